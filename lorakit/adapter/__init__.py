@@ -1,0 +1,1 @@
+"""The folder on disk: atomic save, checked load, merge."""

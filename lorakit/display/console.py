@@ -1,0 +1,60 @@
+"""Writing to the terminal: results to stdout, all else to stderr, and users' text as plain text."""
+
+import os
+import re
+import sys
+from collections.abc import Iterable
+
+from rich.console import Console
+from rich.table import Table
+
+# Control characters move the cursor, retitle the window or write the clipboard; the bidi ones reorder a line.
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def harmless(text: str) -> str:
+    """The text with its terminal controls spelled out. Tabs and line feeds stay."""
+    return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def console(*, stderr: bool = True) -> Console:
+    """A console that reads no markup. Under torchrun, only the first process's prints."""
+    quiet = os.environ.get("RANK", "0") != "0"
+    return Console(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True, quiet=quiet)
+
+
+def notice(message: str) -> None:
+    """Tell the user something on the side."""
+    if not console().quiet:
+        # Looked up on each call: a live progress bar replaces sys.stderr to keep such lines above itself.
+        print(harmless(message), file=sys.stderr, flush=True)
+
+
+def facts(rows: Iterable[tuple[str, str]], *, stderr: bool = True) -> None:
+    """Print labelled values in two columns."""
+    screen = console(stderr=stderr)
+    pairs = [(harmless(label), harmless(value)) for label, value in rows]
+    if not screen.is_terminal:
+        width = max((len(label) for label, _ in pairs), default=0)
+        screen.print("\n".join(f"{label:<{width}}  {value}" for label, value in pairs))
+        return
+    table = Table.grid(padding=(0, 2))
+    table.add_column(style="bold", no_wrap=True)
+    table.add_column(overflow="fold")
+    for pair in pairs:
+        table.add_row(*pair)
+    screen.print(table, soft_wrap=False)
+
+
+def duration(seconds: float) -> str:
+    minutes = round(seconds / 60)
+    if seconds < 90:
+        return f"{seconds:.0f} s"
+    return f"{minutes} min" if minutes < 90 else f"{minutes // 60} h {minutes % 60} min"
+
+
+def size(byte_count: float) -> str:
+    for unit, scale in (("GiB", 2**30), ("MiB", 2**20)):
+        if byte_count >= scale:
+            return f"{byte_count / scale:.1f} {unit}"
+    return f"{byte_count / 2**10:.1f} KiB"

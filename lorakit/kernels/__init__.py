@@ -1,0 +1,1 @@
+"""The fast paths: tensors in, tensors out, each with a plain twin in its test."""

@@ -1,0 +1,210 @@
+"""Every setting of a run. One declaration gives a key's type, default, range and help."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Quantize = Literal["none", "int8", "nf4"]
+Device = Literal["auto", "cpu", "cuda", "mps"]
+Precision = Literal["auto", "fp32", "bf16", "fp16"]
+Format = Literal["text", "lines", "pairs", "chat"]
+
+
+@dataclass(frozen=True)
+class Range:
+    """The numbers that a key accepts. NaN and infinity are in no range."""
+
+    low: float
+    high: float = math.inf
+    low_allowed: bool = True
+
+    def __contains__(self, value: float) -> bool:
+        return (value >= self.low if self.low_allowed else value > self.low) and value < self.high
+
+    def __str__(self) -> str:
+        low = f"{'at least' if self.low_allowed else 'above'} {self.low}"
+        return low if self.high == math.inf else f"{low} and below {self.high}"
+
+
+COUNT = Range(1)
+POSITIVE = Range(0, low_allowed=False)
+FRACTION = Range(0, 1)
+
+
+def _number(default: float | None, allowed: Range) -> Any:
+    return field(default=default, metadata={"range": allowed})
+
+
+def _path(default: str | None, *, or_hub_id: bool = False) -> Any:
+    """A path, made absolute from the folder of the recipe that gives it."""
+    return field(default=default, metadata={"path": True, "or_hub_id": or_hub_id})
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSection:
+    """The model to start from."""
+
+    name: str = _path("openai-community/gpt2", or_hub_id=True)
+    """A Hub id, a model folder, or an adapter folder to train further."""
+    revision: str | None = None
+    """The Hub branch, tag or commit. The adapter records the commit that was used."""
+    quantize: Quantize = "none"
+    """Keep the frozen weights in 8 or 4 bits. The adapter is a standard one either way."""
+    trust_remote_code: bool = False
+    """Run Python code that comes with the model."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataSection:
+    """The text to learn from."""
+
+    train: str | list[str] | None = _path(None, or_hub_id=True)
+    """A file, folder, glob, list of them, or a Hub data set id. Required."""
+    eval: str | list[str] | None = _path(None, or_hub_id=True)
+    """Held-out data, given like data.train. Without it, eval_fraction is held out."""
+    eval_fraction: float = _number(0.1, FRACTION)
+    """The share of the training data to hold out. 0 turns evaluation off."""
+    format: Literal["auto", "text", "lines", "pairs", "chat"] = "auto"
+    """text: running text cut into blocks. lines: an example per line or row. pairs: only the completion is
+    learned. chat: messages with speakers."""
+    text_column: str | None = None
+    """The table column that holds the text."""
+    prompt_column: str | None = None
+    """The table column that holds the prompts of pairs."""
+    completion_column: str | None = None
+    """The table column that holds the completions of pairs."""
+    max_length: int | None = _number(None, Range(2))
+    """Tokens in an example; longer ones are split. Default: 256 for text and chat, else up to 1,024."""
+    encoding: str | None = None
+    """The files' encoding, such as cp1252. Default: detected."""
+    delimiter: str | None = None
+    """What separates a table's cells: one character, or the word tab. Default: detected."""
+    config: str | None = None
+    """The configuration of a Hub data set."""
+    split: str = "train"
+    """The split of a Hub data set that is trained on."""
+    eval_split: str | None = None
+    """The split of a Hub data set that is held out."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TokensSection:
+    """Tokens to add to the vocabulary. Only their own embedding rows are trained."""
+
+    add: list[str] = field(default_factory=list)
+    """Strings that each become one token. Quote them: ["[PAD]"]."""
+    speakers: str | None = _path(None)
+    """A CSV file whose first column lists names. Each becomes the token <name>."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoraSection:
+    """The shape of the adapter."""
+
+    rank: int = _number(8, Range(1, 4097))
+    """The rank of each layer's update. The adapter's size grows with it."""
+    alpha: float = _number(16, POSITIVE)
+    """The update is scaled by alpha / rank."""
+    dropout: float = _number(0.0, FRACTION)
+    """Dropout on the adapter's input."""
+    targets: list[str] = field(default_factory=list)
+    """The layers to adapt, by the end of their name, such as attn.c_attn. Default: every linear layer of the
+    blocks."""
+    variant: Literal["lora", "rslora", "dora"] = "lora"
+    """rslora scales by alpha / sqrt(rank). dora also learns each output's magnitude."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScratchSection:
+    """The size of the new GPT-2 under train.method: scratch. Its tokenizer is that of model.name."""
+
+    layers: int = _number(4, Range(1, 1025))
+    """Transformer blocks."""
+    width: int = _number(256, Range(1, 65537))
+    """The size of the hidden state. A multiple of heads."""
+    heads: int = _number(4, COUNT)
+    """Attention heads in each block."""
+    context: int = _number(1024, Range(2, 2**20))
+    """The most tokens that the model can see at once."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainSection:
+    """How to train."""
+
+    method: Literal["lora", "full", "scratch"] = "lora"
+    """lora writes an adapter. full trains every weight, and scratch a new GPT-2; both write a whole model."""
+    epochs: int = _number(3, COUNT)
+    """Passes over the data."""
+    max_steps: int | None = _number(None, COUNT)
+    """Optimizer steps. Replaces epochs."""
+    max_minutes: float | None = _number(None, POSITIVE)
+    """A time budget. A few steps are timed, and the run is shortened to end within it."""
+    batch_size: int = _number(16, COUNT)
+    """Examples per optimizer step, over all devices."""
+    micro_batch_size: int | None = _number(None, COUNT)
+    """Examples computed at once. Affects memory and speed, never the result. Default: what fits."""
+    gradient_checkpointing: bool | None = None
+    """Recompute activations to save memory. Default: only when nothing else fits."""
+    lr: float | None = _number(None, POSITIVE)
+    """The peak learning rate. Default: 2e-3 for lora, 1e-4 for full, 1e-3 for scratch."""
+    schedule: Literal["linear", "cosine", "constant"] = "linear"
+    """How the learning rate falls after the warm-up."""
+    warmup: float = _number(0.05, FRACTION)
+    """The share of the steps over which the learning rate rises."""
+    weight_decay: float = _number(0.0, Range(0))
+    """AdamW's weight decay."""
+    seed: int = _number(0, Range(0, 2**32))
+    """Decides the held-out split, the order of the examples and the adapter's start."""
+    device: Device = "auto"
+    """auto takes cuda, then mps, then cpu."""
+    precision: Precision = "auto"
+    """auto takes the fastest arithmetic that the hardware really has. fp32 is exact."""
+    save_steps: int | None = _number(None, COUNT)
+    """Save a checkpoint every so many steps."""
+    save_epochs: int | None = _number(1, COUNT)
+    """Save a checkpoint every so many epochs."""
+    save_minutes: float | None = _number(10, POSITIVE)
+    """Save a checkpoint when the last one is this old."""
+    keep_checkpoints: int = _number(2, COUNT)
+    """How many of the newest checkpoints are kept. The best one is kept too."""
+    eval_steps: int | None = _number(None, COUNT)
+    """Evaluate every so many steps. Default: whenever save_steps or save_epochs falls due."""
+    keep_best: bool = True
+    """The checkpoint with the lowest held-out loss becomes the result, not the last one."""
+    patience: int | None = _number(None, COUNT)
+    """Stop after so many evaluations in a row without a new best."""
+
+    @property
+    def peak_lr(self) -> float:
+        return self.lr or {"lora": 2e-3, "full": 1e-4, "scratch": 1e-3}[self.method]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReportSection:
+    """What a run shows. None of it changes the result."""
+
+    prompts: list[str] = field(default_factory=list)
+    """Prompts that are answered before training, at each evaluation and at the end. Default: two from the
+    data."""
+    sample_tokens: int = _number(40, Range(0))
+    """The length of those answers. 0 turns them off."""
+    parameters: bool = False
+    """Show a table of every parameter before training."""
+    to: list[Literal["tensorboard", "wandb", "mlflow"]] = field(default_factory=list)
+    """Trackers that the Trainer also reports to. Install them yourself."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    """A whole run."""
+
+    model: ModelSection = field(default_factory=ModelSection)
+    data: DataSection = field(default_factory=DataSection)
+    tokens: TokensSection = field(default_factory=TokensSection)
+    lora: LoraSection = field(default_factory=LoraSection)
+    scratch: ScratchSection = field(default_factory=ScratchSection)
+    train: TrainSection = field(default_factory=TrainSection)
+    report: ReportSection = field(default_factory=ReportSection)
+    output: str | None = _path(None)
+    """The folder to write. Default: adapters/<recipe name> under the working directory."""

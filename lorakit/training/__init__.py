@@ -1,0 +1,1 @@
+"""The Trainer subclass, and what feeds and watches it."""

@@ -1,0 +1,68 @@
+"""Tiny random models and a tokenizer of their own, so that the tests are quick and need no network."""
+
+import os
+
+import pytest
+from hypothesis import settings
+
+os.environ["HF_HUB_OFFLINE"] = "1"
+# Tiny models are faster on one thread, and subprocesses inherit this.
+os.environ["OMP_NUM_THREADS"] = "1"
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
+settings.load_profile("seeded")
+
+SENTENCES = [
+    "hello world, hi there you",
+    "the quick brown fox jumps over the lazy dog",
+    "Ann said that the train is late again, so we walk.",
+    "what is the colour of the sky? it is blue.\n\n  Indeed  it is.",
+]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    os.environ["LORAKIT_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def tokenizer_folder(tmp_path_factory):
+    """A byte-level BPE tokenizer that works like GPT-2's, with a few hundred tokens."""
+    from transformers import GPT2Tokenizer
+
+    folder = tmp_path_factory.mktemp("tokenizer")
+    GPT2Tokenizer().train_new_from_iterator(SENTENCES * 2, 400, show_progress=False).save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture
+def tokenizer(tokenizer_folder):
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer.from_pretrained(tokenizer_folder)
+
+
+@pytest.fixture(scope="session")
+def save_random_model(tmp_path_factory, tokenizer_folder):
+    """Saves a random model of a transformers model type, with the tiny tokenizer, and returns its folder."""
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+    def save(model_type, **shape):
+        folder = tmp_path_factory.mktemp(model_type)
+        tokenizer = AutoTokenizer.from_pretrained(tokenizer_folder)
+        end = tokenizer.eos_token_id
+        shape = {"vocab_size": len(tokenizer), "bos_token_id": end, "eos_token_id": end, **shape}
+        torch.manual_seed(0)
+        AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **shape)).save_pretrained(folder)
+        tokenizer.save_pretrained(folder)
+        return str(folder)
+
+    return save
+
+
+@pytest.fixture(scope="session")
+def tiny(save_random_model):
+    """The folder of a random 2-layer GPT-2 with 128 positions."""
+    # Larger weights than GPT-2's own start give logits that can be told apart.
+    return save_random_model("gpt2", n_layer=2, n_embd=64, n_head=2, n_positions=128, initializer_range=0.1)
