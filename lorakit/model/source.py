@@ -1,0 +1,195 @@
+"""Finding a model's files, in a folder or on the Hub, and reading all of it but the weights."""
+
+import hashlib
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from huggingface_hub import snapshot_download
+from huggingface_hub.errors import HfHubHTTPError, HFValidationError, LocalEntryNotFoundError
+from safetensors import SafetensorError, safe_open
+
+from lorakit.errors import UserError
+from lorakit.recipe import ModelSection
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig, PreTrainedTokenizerBase
+
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+_SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "*.model", ADAPTER_WEIGHTS]
+_MAX_JSON_BYTES = 16 * 2**20
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    """A base model, and the adapter that lies on it if one was named."""
+
+    name: str
+    """The base's Hub id, or its absolute folder."""
+    revision: str | None
+    """The base's commit, if it is on the Hub."""
+    folder: Path
+    trust_remote_code: bool
+    allow_pickle: bool
+    adapter: Path | None = None
+
+    @property
+    def named_folder(self) -> Path:
+        """The folder of what the user named."""
+        return self.adapter or self.folder
+
+    @cached_property
+    def config(self) -> "PreTrainedConfig":
+        from transformers import AutoConfig
+
+        with reading(self.name, "config.json"):
+            return AutoConfig.from_pretrained(self.folder, trust_remote_code=self.trust_remote_code)
+
+    @property
+    def position_limit(self) -> int | None:
+        return getattr(self.config, "max_position_embeddings", None)
+
+    def load_tokenizer(self) -> "PreTrainedTokenizerBase":
+        from transformers import AutoTokenizer
+
+        folder = self.named_folder if (self.named_folder / "tokenizer_config.json").exists() else self.folder
+        with reading(folder, "tokenizer"):
+            tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=self.trust_remote_code)
+        # Without its files a tokenizer still loads, empty, and encodes every text as nothing.
+        if not tokenizer("a", add_special_tokens=False).input_ids:
+            raise UserError(f"{folder} has no tokenizer files. Save the model's tokenizer beside it.")
+        return tokenizer
+
+    @cached_property
+    def weight_files(self) -> list[Path]:
+        """The base's weights, downloaded if need be."""
+        for pattern in ("model*.safetensors", "pytorch_model*.bin"):
+            if self.revision and not any(self.folder.glob("model.safetensors")):
+                _download(self.name, self.revision, [pattern])
+            if files := sorted(self.folder.glob(pattern)):
+                break
+        else:
+            raise UserError(f"{self.name} has no weights (model.safetensors). Name a whole model.")
+        if files[0].suffix == ".bin" and not self.allow_pickle:
+            raise UserError(
+                f"{self.name} has its weights only as a pickle ({files[0].name}), which can hold code. "
+                "If you trust it, pass --trust_remote_code."
+            )
+        return files
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Tells bases apart by a row of every matrix, whatever the tensors are called or split into."""
+        samples: set[bytes] = set()
+        for file in self.weight_files:
+            if file.suffix == ".bin":
+                with file.open("rb") as pickled:
+                    samples.add(hashlib.file_digest(pickled, "sha256").digest())
+                continue
+            with reading(file, "weights"), safe_open(file, "pt") as tensors:
+                slices = map(tensors.get_slice, tensors.keys())
+                samples.update(s[0].float().numpy().tobytes() for s in slices if len(s.get_shape()) == 2)
+        return hashlib.sha256(b"".join(sorted(samples))).hexdigest()[:16]
+
+
+def resolve_source(section: ModelSection, *, allow_pickle: bool = False) -> ModelSource:
+    """Find what `section` names. `allow_pickle` holds for that model only, never for an adapter's base."""
+    source = _locate(section, allow_pickle or section.trust_remote_code)
+    if (source.folder / ADAPTER_CONFIG).exists():
+        return replace(_locate_base(source), adapter=source.folder)
+    return _whole_model(source)
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """One of a model folder's small JSON files."""
+    with reading(path, "JSON"):
+        if path.stat().st_size > _MAX_JSON_BYTES:
+            raise ValueError(f"it is larger than {_MAX_JSON_BYTES // 2**20} MiB")
+        content = json.loads(path.read_bytes())
+        if not isinstance(content, dict):
+            raise ValueError("it is not an object")
+        return content
+
+
+@contextmanager
+def reading(where: object, what: str) -> Iterator[None]:
+    """Turn the many ways in which libraries reject a model's file into one error that names it."""
+    try:
+        yield
+    except Exception as error:
+        # tokenizers raises a bare Exception.
+        rejections = (OSError, ValueError, TypeError, KeyError, RecursionError, SafetensorError)
+        if not isinstance(error, rejections) and type(error) is not Exception:
+            raise
+        if "trust_remote_code" in str(error):
+            raise UserError(
+                f"{where} needs to run Python code that comes with it. If you trust it, pass "
+                "--trust_remote_code (in a recipe, model.trust_remote_code: true)."
+            ) from error
+        cause = str(error).partition("\n")[0]
+        raise UserError(
+            f"{where}: cannot read the {what} ({cause}). If it is damaged or cut short, get a fresh copy."
+        ) from error
+
+
+def _locate(section: ModelSection, allow_pickle: bool) -> ModelSource:
+    name, trusted = section.name, section.trust_remote_code
+    path = Path(name).expanduser()
+    if path.is_dir():
+        return ModelSource(str(path.resolve()), None, path.resolve(), trusted, allow_pickle)
+    if path.is_absolute() or name.startswith(".") or (path.parent.is_dir() and path.parent != Path()):
+        raise UserError(f"There is no model folder at {name}. Check the path, or give a Hub id.")
+    folder = _download(name, section.revision, [*_SMALL_FILES, "*.py"] if trusted else _SMALL_FILES)
+    return ModelSource(name, folder.name, folder, trusted, allow_pickle)
+
+
+def _locate_base(adapter: ModelSource) -> ModelSource:
+    file = adapter.folder / ADAPTER_CONFIG
+    config = read_json(file)
+    name, revision = config.get("base_model_name_or_path"), config.get("revision")
+    if not name or not isinstance(name, str) or not isinstance(revision, str | None):
+        raise UserError(f"{file} names no base model. Set base_model_name_or_path in it.")
+    section = ModelSection(name=name, revision=revision, trust_remote_code=adapter.trust_remote_code)
+    try:
+        return _whole_model(_locate(section, allow_pickle=adapter.trust_remote_code))
+    except UserError as error:
+        raise UserError(f"{file}: cannot get the base model (base_model_name_or_path). {error}") from error
+
+
+def _whole_model(source: ModelSource) -> ModelSource:
+    if not (source.folder / "config.json").exists():
+        unfinished = any(source.folder.glob("run/checkpoint-*"))
+        advice = "Its run is unfinished: finish it, or name a folder in run/." if unfinished else ""
+        raise UserError(
+            f"{source.name} is neither a model nor an adapter: it has no config.json or {ADAPTER_CONFIG}. "
+            + (advice or "Name the folder that holds one of them.")
+        )
+    return source
+
+
+def _download(name: str, revision: str | None, patterns: Sequence[str]) -> Path:
+    try:
+        return Path(
+            snapshot_download(name, revision=revision, allow_patterns=list(patterns), ignore_patterns="*/*")
+        )
+    except (HfHubHTTPError, HFValidationError, LocalEntryNotFoundError) as error:
+        answer = getattr(error, "response", getattr(error.__cause__, "response", None))
+        if (
+            isinstance(error, HFValidationError)
+            or (answer is not None
+            and answer.status_code in (401, 403, 404))
+        ):
+            at = f" at revision {revision}" if revision else ""
+            raise UserError(
+                f"{name} is not a folder, and the Hub has no such model{at} that you may read. "
+                "Check the name; for a private or gated model, run `hf auth login`."
+            ) from error
+        raise UserError(
+            f"{name} is not in the cache, and the Hub cannot be reached. "
+            "Connect once to download it (HF_HUB_OFFLINE must be unset), or name a model folder."
+        ) from error

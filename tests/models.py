@@ -1,0 +1,55 @@
+"""What the tests of models and training share."""
+
+import numpy as np
+import torch
+
+from lorakit.data.example import Example
+from lorakit.model.base import load_base, skeleton
+from lorakit.model.hardware import choose_hardware
+from lorakit.model.lora import add_lora, lora_config
+from lorakit.model.source import resolve_source
+from lorakit.model.tokens import make_rows
+from lorakit.recipe import LoraSection, ModelSection
+
+EXACT = choose_hardware("cpu", "fp32")
+
+
+def lora_model(folder, *, new_tokens=0, quantize="none", hardware=EXACT, **lora):
+    """A peft model whose B matrices and token rows are not at their start, where most faults hide."""
+    source = resolve_source(ModelSection(name=folder))
+    first = len(source.load_tokenizer())
+    ids = list(range(first, first + new_tokens))
+    base = load_base(source, hardware, quantize)
+    make_rows(base, ids)
+    torch.manual_seed(0)
+    model = add_lora(base, lora_config(LoraSection(**lora), skeleton(source), ids))
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            if "lora_B" in name or "trainable_tokens_delta" in name:
+                parameter.normal_(std=0.05)
+    return model.eval()
+
+
+def random_examples(vocabulary, lengths=(9, 2, 31, 9, 9), seed=0):
+    """Examples with an unlearned start, each ending in the vocabulary's last token."""
+    rng = np.random.default_rng(seed)
+    return [
+        Example(np.append(rng.integers(vocabulary, size=n - 1), vocabulary - 1), np.arange(n) > n // 3)
+        for n in lengths
+    ]
+
+
+def stock_loss(model, examples):
+    """The summed loss by transformers' own code, one example at a time."""
+    total = 0
+    for example in examples:
+        ids = torch.tensor(example.ids, dtype=torch.long, device=model.device)[None]
+        labels = ids.where(torch.tensor(example.learned, device=model.device), -100)
+        total = total + model(input_ids=ids, labels=labels).loss * example.target_count
+    return total
+
+
+def gradients(model, loss):
+    model.zero_grad()
+    loss.backward()
+    return {name: each.grad.clone() for name, each in model.named_parameters() if each.requires_grad}
