@@ -73,6 +73,13 @@ def block_layers(model: PreTrainedModel) -> dict[str, nn.Module]:
     }
 
 
+def quantization_in_use(model: nn.Module) -> str:
+    """For the plan: how the frozen layers are stored, and what multiplies them."""
+    if getattr(model, "is_loaded_in_4bit", False):
+        return "nf4, bitsandbytes"
+    return "int8, bitsandbytes" if getattr(model, "is_loaded_in_8bit", False) else "none"
+
+
 def _quantization(quantize: Quantize, hardware: Hardware) -> dict[str, Any]:
     if quantize == "none":
         return {}
