@@ -1,8 +1,10 @@
 """Text to ids and back, such that a user's text stays text."""
 
+import hashlib
 import itertools
 import json
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from tokenizers import Tokenizer
@@ -11,6 +13,11 @@ from lorakit.errors import UserError
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
+
+# The tokenizer needs about 150 bytes for each character that it is working on, so long texts go in pieces.
+PIECE_CHARACTERS = 50_000
+_LOOKAROUND = 1000
+_LIKELY_CUTS = re.compile(r"\S(?=\s)"), re.compile(r"\w(?=\W)|\d(?=\D)")
 
 
 class Codec:
@@ -35,12 +42,40 @@ class Codec:
         for token in definition["added_tokens"]:
             token["special"] = token["special"] and token["content"] not in wanted
         self._added = {token["id"]: token["content"] for token in definition["added_tokens"]}
-        self._backend = Tokenizer.from_str(json.dumps({**definition, "truncation": None, "padding": None}))
+        self.unmatched = [token["content"] for token in definition["added_tokens"] if token["special"]]
+        """The special tokens whose spelling stays ordinary text."""
+
+        serialized = json.dumps({**definition, "truncation": None, "padding": None})
+        self.digest = hashlib.sha256(serialized.encode()).hexdigest()
+        self._backend = Tokenizer.from_str(serialized)
         self._backend.encode_special_tokens = True
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         """The ids of each text, with nothing put before or after. Runs on all cores."""
-        return [each.ids for each in self._backend.encode_batch_fast(list(texts), add_special_tokens=False)]
+        pieces = [list(self.pieces([text])) for text in texts]
+        encoded = iter(self.encode_pieces([piece for each in pieces for piece in each]))
+        return [list(itertools.chain(*itertools.islice(encoded, len(each)))) for each in pieces]
+
+    def encode_pieces(self, pieces: list[str]) -> list[list[int]]:
+        return [each.ids for each in self._backend.encode_batch_fast(pieces, add_special_tokens=False)]
+
+    def pieces(
+        self, chunks: Iterable[str], on_forced_cut: Callable[[], None] = lambda: None
+    ) -> Iterator[str]:
+        """One text, cut anew at places where the pieces' ids join up to the ids of the whole."""
+        text = ""
+        for chunk in chunks:
+            text, start = text + chunk, 0
+            while len(text) - start > PIECE_CHARACTERS + _LOOKAROUND:
+                cut = self._clean_cut(text, start + PIECE_CHARACTERS // 2, start + PIECE_CHARACTERS)
+                if cut is None:
+                    cut = start + PIECE_CHARACTERS
+                    on_forced_cut()
+                yield text[start:cut]
+                start = cut
+            text = text[start:]
+        if text:
+            yield text
 
     def decode(self, ids: Iterable[int]) -> str:
         # The byte-level decoder garbles added tokens such as <José>, so they bypass it.
@@ -48,3 +83,17 @@ class Codec:
             "".join(self._added[id_] for id_ in run) if added else self._backend.decode(list(run))
             for added, run in itertools.groupby(map(int, ids), key=self._added.__contains__)
         )
+
+    def _clean_cut(self, text: str, low: int, high: int) -> int | None:
+        """Word ends are likely. Each is tried, as tokenizers differ and an added token may hold a space."""
+        for pattern in _LIKELY_CUTS:
+            for match in itertools.islice(pattern.finditer(text, low, high), 20):
+                cut = match.end()
+                before, after = text[max(0, cut - _LOOKAROUND) : cut], text[cut : cut + _LOOKAROUND]
+                left, right, whole = self.encode_pieces([before, after, before + after])
+                if left + right == whole:
+                    return cut
+        return None
+
+    def id_of(self, token: str) -> int:
+        return int(self._backend.token_to_id(token))

@@ -10,9 +10,18 @@ class Origin:
 
     source: str
     line: int
+    unit: str = "line"
 
     def __str__(self) -> str:
-        return f"{self.source}, line {self.line}"
+        return f"{self.source}, {self.unit} {self.line}"
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    """A table's row or a JSON object, before its columns are given a meaning."""
+
+    cells: dict[str, object]
+    origin: Origin
 
 
 @dataclass(frozen=True, slots=True)

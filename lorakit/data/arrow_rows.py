@@ -1,0 +1,91 @@
+"""Typed tables: Parquet files, data set folders and Hub data sets."""
+
+import gzip
+import itertools
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from lorakit.data.columns import CONTEXT_NAMES, KNOWN_NAMES, named_columns, plain
+from lorakit.data.records import Origin, Row
+from lorakit.errors import UserError
+from lorakit.recipe import DataSection
+from lorakit.text_file import stream_bytes
+
+if TYPE_CHECKING:
+    from datasets import Dataset
+
+MAX_ROW_GROUP_BYTES = 2**32
+BATCH_ROWS = 32
+
+
+def looks_like_parquet(path: Path) -> bool:
+    return next(stream_bytes(path), b"").startswith(b"PAR1\x15")
+
+
+def read_parquet(path: Path, data: DataSection) -> Iterator[Row]:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    with path.open("rb") as raw:
+        try:
+            file = pq.ParquetFile(gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw)
+            groups = map(file.metadata.row_group, range(file.num_row_groups))
+            if any(group.total_byte_size > MAX_ROW_GROUP_BYTES for group in groups):
+                raise UserError(
+                    f"{path}: a row group unpacks to over 4 GiB. Save it with smaller row groups."
+                )
+            yield from _rows(file.iter_batches(BATCH_ROWS), str(path), data)
+        except (pa.ArrowException, OSError, EOFError) as error:
+            raise UserError(
+                f"{path}: not a readable Parquet file ({error}). Save or fetch it again."
+            ) from None
+
+
+def is_dataset_folder(folder: Path) -> bool:
+    """Whether `datasets` saved the folder, or it is a copy of a data set's Hub repository."""
+    card = folder / "README.md"
+    head = next(stream_bytes(card), b"") if card.is_file() else b""
+    return _is_saved(folder) or bool(re.search(rb"^(configs|dataset_info):", head, re.MULTILINE))
+
+
+def load_split(name: str, config: str | None, split: str) -> "Dataset":
+    import datasets
+
+    try:
+        if not (Path(name).is_absolute() and _is_saved(Path(name))):
+            return datasets.load_dataset(name, config, split=split)
+        saved = datasets.load_from_disk(name)
+        if isinstance(saved, datasets.DatasetDict) and split not in saved:
+            raise ValueError(f"there is no split {split!r}, only {', '.join(saved)}")
+        return saved[split] if isinstance(saved, datasets.DatasetDict) else saved
+    except Exception as error:  # The library raises a dozen unrelated types.
+        cause = str(error.__cause__ or error).strip().partition("\n\n")[0].rstrip(".")
+        raise UserError(
+            f"{name}: no such file, and it did not load as a data set ({cause}). "
+            "Check the name, data.config, data.split, data.eval_split and the network."
+        ).with_traceback(error.__traceback__) from None
+
+
+def read_dataset(dataset: "Dataset", name: str, data: DataSection) -> Iterator[Row]:
+    return _rows(dataset.with_format("arrow").iter(BATCH_ROWS), name, data)
+
+
+def _is_saved(folder: Path) -> bool:
+    return (folder / "dataset_dict.json").is_file() or (
+        (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file()
+    )
+
+
+def _rows(batches: Iterable[Any], source: str, data: DataSection) -> Iterator[Row]:
+    wanted = named_columns(data) | KNOWN_NAMES | set(CONTEXT_NAMES)
+    numbers = itertools.count(1)
+    for batch in batches:
+        # Other columns, which may be images, keep their names for messages but are never converted.
+        unread = dict.fromkeys(batch.column_names)
+        used = [name for name in unread if plain(name) in wanted or len(unread) == 1]
+        columns = {name: batch[name] for name in used}
+        for index in range(batch.num_rows):
+            cells = {name: column[index].as_py() for name, column in columns.items()}
+            yield Row(unread | cells, Origin(source, next(numbers), "row"))

@@ -1,0 +1,97 @@
+"""The format of the data, and its records in that format."""
+
+import re
+import statistics
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+
+from lorakit.data import columns
+from lorakit.data.records import Origin, Pair, Text
+from lorakit.data.sources import PlainFile, Source, Table
+from lorakit.data.tally import Tally
+from lorakit.errors import UserError
+from lorakit.recipe import DataSection, Format
+from lorakit.text_file import stream_lines, stream_text
+
+_SPEAKER = re.compile(r"<[^<>]{1,60}>|\w[\w .'-]{0,30}:(?=\s|$)")
+
+
+def choose_format(sources: Sequence[Source], data: DataSection, tally: Tally) -> Format:
+    """data.format, or under `auto` what the first source that is not empty looks like."""
+    if data.text_column and (data.prompt_column or data.completion_column) and data.format == "auto":
+        raise UserError(
+            "data.text_column and the columns of pairs are both set. Keep one, or set data.format."
+        )
+    if data.format != "auto":
+        return data.format
+    for source in sources:
+        if guess := _guess_plain(source) if isinstance(source, PlainFile) else _guess_table(source, data):
+            format_, reason = guess
+            tally.remark(f"Format: {format_}, as {source.name} {reason}. Set data.format for another.")
+            return format_
+    return "text"
+
+
+def read_records(source: Source, format_: Format, data: DataSection, tally: Tally) -> Iterator[Text | Pair]:
+    """A plain file's running text comes in stretches, which join up to the whole file."""
+    if format_ == "chat":
+        raise UserError(f"{source.name}: the format chat cannot be read yet. Use text, lines or pairs.")
+    if isinstance(source, Table):
+        return (columns.pairs if format_ == "pairs" else columns.texts)(source.rows(tally), data, tally)
+    if format_ == "pairs":
+        raise UserError(f"{source.path}: pairs need columns, and this is plain text. Use CSV or JSON Lines.")
+    return _stretches(source, tally) if format_ == "text" else _lines(source, tally)
+
+
+def _stretches(file: PlainFile, tally: Tally) -> Iterator[Text]:
+    if not any(map(str.strip, stream_text(file.path, file.encoding))):
+        tally.dropped["files without text"] += 1
+        return
+    line = 1
+    for text in stream_text(file.path, file.encoding):
+        yield Text(text, Origin(str(file.path), line))
+        line += text.count("\n")
+
+
+def _lines(file: PlainFile, tally: Tally) -> Iterator[Text]:
+    source = str(file.path)
+    for number, line in enumerate(stream_lines(file.path, file.encoding), 1):
+        if line.strip():
+            yield Text(line.removesuffix("\n"), Origin(source, number))
+        else:
+            tally.dropped["blank lines"] += 1
+
+
+def _guess_table(table: Table, data: DataSection) -> tuple[Format, str] | None:
+    with closing(table.rows(Tally())) as rows:  # type: ignore[type-var]
+        first = next(rows, None)
+    if first is None:
+        return None
+    if data.prompt_column or data.completion_column or (not data.text_column and columns.holds_pairs(first)):
+        return "pairs", "has prompts and completions"
+    chat_column = columns.known_column(first, columns.CHAT_NAMES)
+    if not data.text_column and chat_column and isinstance(first.cells[chat_column], list):
+        return "chat", "has lists of messages"
+    return "lines", "has a text in each row"
+
+
+def _guess_plain(file: PlainFile) -> tuple[Format, str] | None:
+    """Any sign that lines belong together means running text."""
+    head = next(stream_text(file.path, file.encoding), "")[:200_000].strip()
+    lines = [line.strip() for line in head.split("\n")]
+    filled = [line for line in lines if line]
+    if not filled:
+        return None
+    lengths = sorted(map(len, filled))
+    if len(filled) == 1 or statistics.median(lengths) > 400 or lengths[-1] > 10_000:
+        return "text", "is one line" if len(filled) == 1 else "has long lines"
+    speakers = [match[0] for line in filled if (match := _SPEAKER.match(line))]
+    if len(speakers) > len(filled) / 2 and len(set(speakers)) > 1:
+        return "text", "is a conversation"
+    if len(re.findall(r"\n\s*\n", head)) > len(filled) / 20:
+        return "text", "has paragraphs"
+    margin = lengths[len(lengths) * 9 // 10]
+    broken_off = sum(len(line) > margin - 15 and line[-1] not in ".!?\"'”)" for line in filled)
+    if 55 <= margin <= 120 and broken_off > len(filled) / 2 and head.count(". ") > len(filled) / 10:
+        return "text", "is wrapped prose"
+    return "lines", "is a list of separate lines"

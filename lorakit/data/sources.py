@@ -1,0 +1,169 @@
+"""From what data.train names to opened sources, each with the reader that suits it."""
+
+import glob
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from lorakit.data import arrow_rows
+from lorakit.data.columns import named_columns
+from lorakit.data.delimited import read_delimited, starts_with_header
+from lorakit.data.json_rows import looks_like_json, read_json
+from lorakit.data.records import Row
+from lorakit.data.tally import Tally
+from lorakit.errors import UserError, did_you_mean
+from lorakit.recipe import DataSection
+from lorakit.text_file import detect_encoding
+
+Reader = Callable[[Path, str, DataSection, Tally], Iterator[Row]]
+
+READERS: dict[str, Reader] = {
+    ".csv": read_delimited,
+    ".tsv": read_delimited,
+    ".json": read_json,
+    ".jsonl": read_json,
+    ".ndjson": read_json,
+}
+SUFFIXES = (".txt", ".text", ".md", *READERS, ".parquet")
+"""The files that are taken from a folder."""
+
+
+@dataclass(frozen=True)
+class PlainFile:
+    """Text without columns."""
+
+    path: Path
+    encoding: str
+
+    @property
+    def name(self) -> str:
+        return self.path.name
+
+    @property
+    def files(self) -> tuple[Path, ...]:
+        return (self.path,)
+
+
+@dataclass(frozen=True)
+class Table:
+    """Anything with rows. It can be read more than once."""
+
+    name: str
+    files: tuple[Path, ...]
+    """Where its content lies on disk."""
+    rows: Callable[[Tally], Iterator[Row]]
+
+
+Source = PlainFile | Table
+
+
+def training_sources(data: DataSection, tally: Tally) -> list[Source]:
+    if not data.train:
+        raise UserError("data.train is not set. Give a file, folder, glob or Hub data set id.")
+    return _open_all(data.train, data.split, data, tally)
+
+
+def held_out_sources(data: DataSection, tally: Tally) -> list[Source]:
+    """What data.eval or data.eval_split names, which may be nothing."""
+    if data.eval:
+        return _open_all(data.eval, data.eval_split or "test", data, tally)
+    return _open_all(data.train, data.eval_split, data, tally) if data.train and data.eval_split else []
+
+
+def _open_all(names: str | list[str], split: str, data: DataSection, tally: Tally) -> list[Source]:
+    sources: list[Source] = []
+    paths: list[Path] = []
+    wants_splits = bool(data.config or (data.eval_split and not data.eval) or data.split != "train")
+    for name in [names] if isinstance(names, str) else names:
+        path = Path(name)
+        if _is_hub_id(name) or (path.is_dir() and (wants_splits or arrow_rows.is_dataset_folder(path))):
+            dataset = arrow_rows.load_split(name, data.config, split)
+            files = tuple(Path(each["filename"]) for each in dataset.cache_files)
+            sources.append(_dataset_table(dataset, f"{name} ({split})", files, data))
+        elif data.eval_split and not data.eval:
+            raise UserError(f"{name}: only a data set has splits. Use data.eval, not data.eval_split.")
+        else:
+            paths += _expand(path, tally)
+    unique = dict.fromkeys(paths)
+    tally.counted["Files that were named twice and read once"] += len(paths) - len(unique)
+    return [*sources, *(_open_file(path, data, tally) for path in unique)]
+
+
+def _dataset_table(dataset: object, name: str, files: tuple[Path, ...], data: DataSection) -> Table:
+    return Table(name, files, lambda _: arrow_rows.read_dataset(dataset, name, data))
+
+
+def _is_hub_id(name: str) -> bool:
+    return bool(re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name)) and _suffix(Path(name)) not in SUFFIXES
+
+
+def _expand(path: Path, tally: Tally) -> list[Path]:
+    if path.is_dir():
+        return _data_files(path, tally)
+    if path.exists():
+        return [path]
+    # The folders that exist are taken literally, as their names may hold brackets.
+    root = next((parent for parent in path.parents if parent.is_dir()), Path())
+    matches = glob.glob(str(path.relative_to(root)), root_dir=root, recursive=True)  # noqa: PTH207
+    if files := sorted((root / match for match in matches if (root / match).is_file()), key=_natural_order):
+        return files
+    neighbours = [each.name for each in root.glob("*")] if root == path.parent else []
+    problem = "no file matches" if re.search(r"[*?]", str(path)) else "no such file or folder"
+    raise UserError(f"{path}: {problem}.{did_you_mean(path.name, neighbours) or ' Check the path.'}")
+
+
+def _data_files(folder: Path, tally: Tally) -> list[Path]:
+    visible = [
+        path
+        for path in folder.rglob("*")
+        if path.is_file() and not any(part.startswith((".", "~$")) for part in path.relative_to(folder).parts)
+    ]
+    files = [path for path in visible if _suffix(path) in SUFFIXES and path.stem.lower() != "readme"]
+    if not files:
+        raise UserError(
+            f"{folder}: holds no {', '.join(SUFFIXES)} file. For others, use a glob such as *.py."
+        )
+    if skipped := sorted(set(visible) - set(files)):
+        tally.remark(f"{folder.name}: files such as {skipped[0].name} are not taken from a folder.")
+        tally.dropped["files of other kinds"] += len(skipped)
+    return sorted(files, key=_natural_order)
+
+
+def _natural_order(path: Path) -> tuple[str, str]:
+    """Chapter 2 before chapter 10, and the same order on every system."""
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), path.as_posix()), path.as_posix()
+
+
+def _suffix(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def _open_file(path: Path, data: DataSection, tally: Tally) -> Source:
+    if _suffix(path) == ".parquet" or arrow_rows.looks_like_parquet(path):
+        return Table(path.name, (path,), lambda _: arrow_rows.read_parquet(path, data))
+    encoding = data.encoding or detect_encoding(path, tally.remark)
+    reader = _choose_reader(path, encoding, data, tally)
+    if reader is None:
+        return PlainFile(path, encoding)
+    return Table(path.name, (path,), partial(reader, path, encoding, data))
+
+
+def _choose_reader(path: Path, encoding: str, data: DataSection, tally: Tally) -> Reader | None:
+    """The content outranks the extension, and the recipe outranks both."""
+    by_suffix = READERS.get(_suffix(path))
+    wants_table = bool(named_columns(data) or data.delimiter or data.format == "pairs")
+    if data.format == "text" and not by_suffix and not wants_table:
+        return None
+    if by_suffix is not read_json and not data.delimiter and looks_like_json(path, encoding):
+        tally.remark(f"{path.name} holds JSON, and was read as that.")
+        return read_json
+    if by_suffix or wants_table:
+        return by_suffix or read_delimited
+    if starts_with_header(path, encoding):
+        tally.remark(
+            f"{path.name} starts with a header, and was read as a table. data.format: text does not."
+        )
+        return read_delimited
+    return None

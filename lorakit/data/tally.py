@@ -1,0 +1,25 @@
+"""What happened to the data on its way in. The data layer never prints; it keeps this account."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+MAX_REMARKS = 12
+
+
+@dataclass
+class Tally:
+    dropped: Counter[str] = field(default_factory=Counter)
+    """What is neither trained on nor held out. Each reason names its unit: lines, rows or tokens."""
+    counted: Counter[str] = field(default_factory=Counter)
+    """What was changed or is worth knowing, and how often."""
+    remarks: dict[str, None] = field(default_factory=dict)
+
+    def remark(self, message: str) -> None:
+        self.remarks[message] = None
+
+    def notices(self) -> list[str]:
+        # A folder of a thousand files must not print a thousand guesses.
+        remarks = list(self.remarks)
+        if len(remarks) > MAX_REMARKS + 1:
+            remarks[MAX_REMARKS:] = [f"And {len(remarks) - MAX_REMARKS:,} more notices like these."]
+        return [*remarks, *(f"{what}: {count:,}." for what, count in self.counted.items() if count)]
