@@ -1,0 +1,28 @@
+"""From a messenger's export to conversations that are fit to train on. No tokenizer is involved.
+
+The steps, in order: read_exports, People.apply, Scrubber.scrub_messages, split_conversations and
+hold_out_latest.
+"""
+
+from lorakit.data.chats.conversations import Conversation, hold_out_latest, split_conversations
+from lorakit.data.chats.export import Export
+from lorakit.data.chats.people import People
+from lorakit.data.chats.reader import read_exports, recognise_export
+from lorakit.data.chats.roles import ROLES
+from lorakit.data.chats.scrub import Finding, Scrubber
+from lorakit.data.chats.summary import Summary, summarise
+
+__all__ = [
+    "ROLES",
+    "Conversation",
+    "Export",
+    "Finding",
+    "People",
+    "Scrubber",
+    "Summary",
+    "hold_out_latest",
+    "read_exports",
+    "recognise_export",
+    "split_conversations",
+    "summarise",
+]
