@@ -57,7 +57,7 @@ def read_speakers(path: Path, encoding: str | None, tally: Tally) -> list[str]:
     """The first column of a table, with or without a header."""
     encoding = encoding or detect_encoding(path, tally.remark)
     read_text(path, encoding=encoding, max_bytes=MAX_SPEAKERS_BYTES)
-    rows = list(read_cells(path, encoding, detect_dialect(path, encoding, None, HEADER_NAMES, tally)))
+    rows = list(read_cells(path, encoding, detect_dialect(path, encoding, None, HEADER_NAMES, Tally())))
     table = [cells for cells, _ in rows]
     start = header_position(table, HEADER_NAMES) if table else 0
     column = next((i for i in range(len(table[start])) if table[start][i].strip()), 0) if table else 0

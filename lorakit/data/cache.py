@@ -76,7 +76,7 @@ def _write(
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
-    unused = [token for token in template.layout.tokens if template.codec.id_of(token) not in seen]
+    unused = [token for token in template.layout.tokens if template.codec.added_ids.get(token) not in seen]
     return Summary(_digest(path), dict(+Counter(tally.dropped)), tally.notices(), encoder.longest, unused)
 
 

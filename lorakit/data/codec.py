@@ -42,6 +42,7 @@ class Codec:
         for token in definition["added_tokens"]:
             token["special"] = token["special"] and token["content"] not in wanted
         self._added = {token["id"]: token["content"] for token in definition["added_tokens"]}
+        self.added_ids = {content: id_ for id_, content in self._added.items()}
         self.unmatched = [token["content"] for token in definition["added_tokens"] if token["special"]]
         """The special tokens whose spelling stays ordinary text."""
 
@@ -94,6 +95,3 @@ class Codec:
                 if left + right == whole:
                     return cut
         return None
-
-    def id_of(self, token: str) -> int:
-        return int(self._backend.token_to_id(token))

@@ -9,7 +9,7 @@ from lorakit.data.added_tokens import add_tokens, wanted_tokens
 from lorakit.data.cache import Summary, tokenized
 from lorakit.data.corpus import Corpus
 from lorakit.data.holdout import choose_held_out, count_duplicates, count_overlap
-from lorakit.data.reading import choose_format
+from lorakit.data.reading import choose_format, empty_data
 from lorakit.data.sample_prompts import sample_prompts
 from lorakit.data.sources import Source, held_out_sources, training_sources
 from lorakit.data.store import Examples
@@ -91,8 +91,7 @@ def prepare_held_out(data: DataSection, template: Template, *, max_length: int) 
     if not (sources := held_out_sources(data, tally)):
         raise UserError("There is no held-out data. Name a file to evaluate on.")
     examples, summary = _load(sources, data, template, max_length, tally)
-    dropped = [f"Dropped {reason}: {count:,}." for reason, count in tally.dropped.items()]
-    return examples, [*tally.notices(), *summary.notices, *dropped]
+    return examples, [*tally.notices(), *summary.notices, *tally.drops()]
 
 
 def _max_length(asked: int | None, format_: Format, limit: int | None) -> int:
@@ -110,9 +109,7 @@ def _load(
 ) -> tuple[Examples, Summary]:
     examples, summary = tokenized(sources, data, template, max_length)
     if not examples:
-        names = sources[0].name + (" and the other files" if len(sources) > 1 else "")
-        dropped = "".join(f" ({reason}: {count:,})" for reason, count in summary.dropped.items())
-        raise UserError(f"{names}: the data is empty{dropped}. Give a file that has text in it.")
+        raise empty_data(sources, summary.dropped)
     tally.dropped.update(summary.dropped)
     return examples, summary
 

@@ -2,11 +2,10 @@
 
 import re
 import statistics
-from collections.abc import Iterator, Sequence
-from contextlib import closing
+from collections.abc import Iterator, Mapping, Sequence
 
 from lorakit.data import columns
-from lorakit.data.records import Origin, Pair, Text
+from lorakit.data.records import Origin, Pair, Row, Text
 from lorakit.data.sources import PlainFile, Source, Table
 from lorakit.data.tally import Tally
 from lorakit.errors import UserError
@@ -43,6 +42,16 @@ def read_records(source: Source, format_: Format, data: DataSection, tally: Tall
     return _stretches(source, tally) if format_ == "text" else _lines(source, tally)
 
 
+def first_row(table: Table) -> Row | None:
+    return next(table.rows(Tally()), None)
+
+
+def empty_data(sources: Sequence[Source], dropped: Mapping[str, int]) -> UserError:
+    names = sources[0].name + (" and the other files" if len(sources) > 1 else "")
+    reasons = "".join(f" ({reason}: {count:,})" for reason, count in dropped.items())
+    return UserError(f"{names}: the data is empty{reasons}. Give a file that has text in it.")
+
+
 def _stretches(file: PlainFile, tally: Tally) -> Iterator[Text]:
     if not any(map(str.strip, stream_text(file.path, file.encoding))):
         tally.dropped["files without text"] += 1
@@ -63,9 +72,7 @@ def _lines(file: PlainFile, tally: Tally) -> Iterator[Text]:
 
 
 def _guess_table(table: Table, data: DataSection) -> tuple[Format, str] | None:
-    with closing(table.rows(Tally())) as rows:  # type: ignore[type-var]
-        first = next(rows, None)
-    if first is None:
+    if (first := first_row(table)) is None:
         return None
     if data.prompt_column or data.completion_column or (not data.text_column and columns.holds_pairs(first)):
         return "pairs", "has prompts and completions"

@@ -17,6 +17,9 @@ class Tally:
     def remark(self, message: str) -> None:
         self.remarks[message] = None
 
+    def drops(self) -> list[str]:
+        return [f"Dropped {reason}: {count:,}." for reason, count in self.dropped.items()]
+
     def notices(self) -> list[str]:
         # A folder of a thousand files must not print a thousand guesses.
         remarks = list(self.remarks)

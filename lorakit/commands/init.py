@@ -1,0 +1,141 @@
+"""lorakit init: a short recipe that suits some data."""
+
+import json
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from lorakit.display.console import notice
+from lorakit.errors import UserError
+from lorakit.recipe import Format, Recipe
+from lorakit.recipe_file import load_recipe
+
+if TYPE_CHECKING:
+    from lorakit.data.records import Row
+
+_FORMATS: dict[Format, str] = {
+    "text": "one running text, cut into blocks",
+    "lines": "each line or row is an example",
+    "pairs": "prompts and completions; only the completion is learned",
+    "chat": "messages with speakers",
+}
+_RECIPE = """\
+# See what will be learned with `lorakit preview`, then train with `lorakit fit`, each followed by this file.
+# `lorakit fit --help` lists every key. Paths are relative to this file.
+model:
+  name: {recipe.model.name}  # a Hub id or a folder; distilbert/distilgpt2 trains faster
+data:
+  train: {train}
+  format: {format}  # {meaning}
+{columns}\
+  eval_fraction: {recipe.data.eval_fraction}  # the share that is held out, to tell learning from memorising
+lora:
+  rank: {recipe.lora.rank}  # a higher rank can learn more, in a larger adapter
+train:
+  epochs: {recipe.train.epochs}  # passes over the data
+  batch_size: {recipe.train.batch_size}  # examples in each step
+"""
+
+
+@dataclass(frozen=True)
+class InitResult:
+    output: str
+    format: str
+
+
+def init(
+    data: str | os.PathLike[str], *, output: str | os.PathLike[str] | None = None, overwrite: bool = False
+) -> InitResult:
+    """Write a short, commented recipe that suits the data.
+
+    Args:
+        data: A file, folder, glob or Hub data set id.
+        output: The recipe to write. Default: the data's name with .yaml, in the working directory.
+        overwrite: Replace that file if it exists.
+    """
+    if Path(data).suffix.lower() in (".yaml", ".yml"):
+        raise UserError(f"{data} is a recipe already. Give init the data to learn from.")
+    recipe = load_recipe(data, {})
+    path = Path(output or f"{Path(str(recipe.output)).name}.yaml").expanduser().absolute()
+    if path.suffix.lower() not in (".yaml", ".yml"):
+        raise UserError(f"{path}: a recipe's name must end in .yaml. Choose another --output.")
+    format_, columns = _inspect(recipe)
+    train = _quoted(_relative(str(recipe.data.train), path.parent))
+    text = _RECIPE.format(
+        recipe=recipe, train=train, format=format_, meaning=_FORMATS[format_], columns=columns
+    )
+    _write(path, text, overwrite)
+    notice(f"Wrote {path}. Check it with `lorakit preview`, then train it with `lorakit fit`.")
+    return InitResult(str(path), format_)
+
+
+def _inspect(recipe: Recipe) -> tuple[Format, str]:
+    """The format, and the recipe's lines about columns."""
+    from lorakit.data.reading import choose_format, empty_data, first_row, read_records
+    from lorakit.data.sources import Table, training_sources
+    from lorakit.data.tally import Tally
+
+    tally = Tally()
+    sources = training_sources(recipe.data, tally)
+    format_ = choose_format(sources, recipe.data, tally)
+    row = first_row(sources[0]) if isinstance(sources[0], Table) else None
+    if row is None and not any(
+        next(read_records(each, format_, recipe.data, tally), None) for each in sources
+    ):
+        raise empty_data(sources, tally.dropped)
+    columns = ""
+    if row is not None and format_ == "lines":
+        format_, columns = _guess_columns(row)
+    for message in tally.notices():
+        if not message.startswith("Format:"):  # The recipe says it.
+            notice(message)
+    return format_, columns
+
+
+def _guess_columns(row: "Row") -> tuple[Format, str]:
+    """Training refuses to guess among unknown columns. A recipe may, as its guess is there to be read."""
+    from lorakit.data.columns import TEXT_NAMES, known_column
+
+    if len(row.cells) < 2:
+        return "lines", ""
+    listed = f"  # The columns are {', '.join(map(_quoted, list(row.cells)[:30]))}.\n"
+    if known := known_column(row, TEXT_NAMES):
+        return "lines", f"{listed}  text_column: {_quoted(known)}\n"
+    notice("The columns' names do not say what to learn, so the recipe has a guess. Check it.")
+    wordy = [name for name, cell in row.cells.items() if isinstance(cell, str) and " " in cell.strip()]
+    if len(wordy) == 2:
+        prompt, completion = map(_quoted, wordy)
+        return (
+            "pairs",
+            f"{listed}  prompt_column: {prompt}  # a guess\n  completion_column: {completion}  # a guess\n",
+        )
+    longest = max(row.cells, key=lambda name: len(str(row.cells[name] or "")))
+    return "lines", f"{listed}  text_column: {_quoted(longest)}  # a guess\n"
+
+
+def _relative(name: str, folder: Path) -> str:
+    """Data beside or below the recipe moves with it."""
+    path = Path(name)
+    if not path.is_relative_to(folder):
+        return path.as_posix()
+    return f"./{path.relative_to(folder).as_posix()}"
+
+
+def _quoted(text: str) -> str:
+    """A JSON string is a YAML one, once the characters that YAML forbids are escaped too."""
+    quoted = json.dumps(text, ensure_ascii=False)
+    return re.sub(
+        r"[\x7f-\x9f\u2028\u2029\ud800-\udfff\ufffe\uffff]", lambda m: f"\\u{ord(m[0]):04x}", quoted
+    )
+
+
+def _write(path: Path, text: str, overwrite: bool) -> None:
+    if path.exists() and not overwrite:
+        raise UserError(f"{path} exists already. Pass --overwrite, or choose another --output.")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text, encoding="utf-8")
+    except OSError as error:
+        raise UserError(f"{path}: cannot be written ({error.strerror}). Choose another --output.") from None
