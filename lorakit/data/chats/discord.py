@@ -27,7 +27,10 @@ def recognises_exporter_json(head: str) -> bool:
 
 
 def recognises_exporter_csv(head: str) -> bool:
-    return any({"authorid", "author", "date", "content"} <= names for names in possible_headers(head))
+    return any(
+        {"author", "date", "content"} <= names and names & {"authorid", "author id"}
+        for names in possible_headers(head)
+    )
 
 
 def recognises_package(head: str) -> bool:

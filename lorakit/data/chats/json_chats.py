@@ -15,6 +15,7 @@ from lorakit.text_file import stream_text
 
 Parse = Callable[[Any], Entry]
 
+_SLICE_CHARACTERS = 2048
 _KEY = re.compile(r'"([\w ]+)"\s*:')
 # Sound escapes are matched too, so that none of them is mistaken for the start of a broken one.
 _FLAW = re.compile(
@@ -74,9 +75,11 @@ def _events(text: Iterable[str]) -> Iterator[list[tuple[str, str, Any]]]:
     events = ijson.sendable_list()
     parser = ijson.parse_coro(events)
     for chunk in text:
-        parser.send(chunk.encode())
-        yield events
-        events.clear()
+        # Events that pile up keep the garbage collector busy, so the parser gets a little at a time.
+        for start in range(0, len(chunk), _SLICE_CHARACTERS):
+            parser.send(chunk[start : start + _SLICE_CHARACTERS].encode())
+            yield events
+            events.clear()
     parser.close()
     yield events
 

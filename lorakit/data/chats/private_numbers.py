@@ -16,12 +16,12 @@ _DASH = r"\u2010-\u2015\u2212\uff0d\-"
 # Seven digits close together. Few messages have them, so few pay for the rest.
 _MANY_DIGITS = re.compile(r"\d(?:\D{0,3}\d){6}")
 _RUN = re.compile(rf"\(?[+＋]?\(?\d(?:[{_GAP}{_DASH}./()]{{0,3}}\d)*")
-_GROUP = re.compile(rf"\(?[+＋]?\(?\d(?:[{_DASH}./()]{{0,3}}\d)*")
+_GROUP = re.compile(rf"\(?[+＋]?\(?\d(?:[{_DASH}.()]{{0,3}}\d)*")
 
 _DAY, _MONTH, _YEAR = r"(?:[012]?\d|3[01])", r"(?:0?\d|1[012])", r"(?:19|20)\d\d"
 _DAY_AND_MONTH = rf"(?:{_DAY}[./-]{_MONTH}|{_MONTH}[./-]{_DAY})"
 _DATE = rf"{_DAY_AND_MONTH}[./-](?:{_YEAR}|\d\d)|{_YEAR}[./-]{_MONTH}[./-]{_DAY}"
-_CLOCK = r"(?:[01]?\d|2[0-4])\.?[0-5][05]"
+_CLOCK = r"(?:\d\.|[01]\d\.?|2[0-4]\.?)[0-5][05]"
 _CURRENCY = r"(?:[$¢£¥₠-₿円元원]|(?<![a-z])(?:usd|eur|gbp|chf|rs|rp|kr|zł|руб|euros?|dollars?|pounds)\b\.?)"
 _AMOUNT = rf"(?:\d{{1,3}}(?:[{_GAP}.,']\d{{3}}){{1,4}}(?![{_GAP}{_DASH}]?\d)|\d{{1,12}})(?:[.,]\d\d?)?"
 _PRICE = rf"{_AMOUNT}(?:[{_DASH}]{_AMOUNT})?"
@@ -29,6 +29,7 @@ _HARMLESS_FORMS = (
     rf"(?:{_DATE})(?: ?[{_DASH}] ?(?:{_DATE}))?",
     rf"{_DAY}\. {_MONTH}\. {_YEAR}|{_YEAR}\. {_MONTH}\. {_DAY}|{_YEAR}(?:0\d|1[012])(?:[012]\d|3[01])",
     rf"{_DAY}\.?[{_DASH}](?:{_DATE})|{_DAY}[./]{_MONTH}\.? ?[{_DASH}] ?{_DAY}[./]{_MONTH}(?:[./]{_YEAR})?",
+    rf"(?<!\d ){_DAY} {_MONTH} {_YEAR}(?! \d)|\d{{1,4}}\.\d\d",
     rf"{_YEAR}(?: ?[{_DASH}/ ] ?{_YEAR}){{1,20}}",
     rf"(?<!\d ){_CLOCK} ?[{_DASH}] ?{_CLOCK}",
     rf"{_CURRENCY}[{_GAP}]?{_PRICE}|{_PRICE}[{_GAP}]?{_CURRENCY}(?!\d)",
@@ -38,6 +39,8 @@ _HARMLESS_FORMS = (
 )
 # A form counts only when it stands alone: 06.12.11.56.78 begins like a date, and is a French number.
 _HARMLESS = re.compile(
+    # After a country or area code, nothing is a date.
+    r"(?P<dialled>\+(?:\d[ .-]?){8,11}|(?<![\d:./-])0[1-9]\d{1,3} \d{3,4} \d{3,4})|"
     rf"(?<![\d+])(?<!\d[{_DASH}./])(?<!\d\) )(?:{'|'.join(_HARMLESS_FORMS)})(?![{_DASH}./]?\d)"
     r"|(?<!\d)\d\d?(?:(?::[0-5]\d){1,2}(?!\d)| ?[ap]m\b)",
     re.IGNORECASE,
@@ -48,9 +51,9 @@ def find_numbers(text: str) -> Iterator[tuple[int, int, NumberKind]]:
     """The start, end and kind of each private number."""
     if not _MANY_DIGITS.search(text):
         return
-    text = _HARMLESS.sub(lambda harmless: "_" * len(harmless[0]), text)
+    text = _HARMLESS.sub(lambda match: match["dialled"] or "_" * len(match[0]), text)
     for run in _RUN.finditer(text):
-        # Spaces lie both inside numbers and between them, so the longest reading that fits is taken.
+        # Spaces and slashes lie both inside numbers and between them, so the longest fit is taken.
         groups = list(_GROUP.finditer(text, *run.span()))
         done = 0
         for index, first in enumerate(groups):

@@ -4,6 +4,7 @@ import itertools
 import re
 from collections.abc import Iterator
 from datetime import datetime
+from typing import NamedTuple
 
 from lorakit.data.chats.export import Drop, Entry, Export, Said
 from lorakit.data.chats.files import ExportFile
@@ -26,6 +27,15 @@ _LOG_LEVEL = re.compile(r"\b(?:TRACE|DEBUG|INFO|NOTICE|WARN|WARNING|ERROR|FATAL|
 _WITHOUT_MARKS = str.maketrans("", "", DIRECTION_MARKS)
 
 
+class _Passage(NamedTuple):
+    """A line with a header, and the lines up to the next."""
+
+    number: int
+    header: re.Match[str]
+    time: datetime
+    lines: list[str]
+
+
 def recognises(head: str) -> bool:
     """It starts with a header, and headers are mostly followed by a name. Logs and diaries fail that."""
     first = _first_header(head)
@@ -41,7 +51,7 @@ def read(file: ExportFile, export: Export) -> None:
     first = _first_header(file.head())
     assert first, "only recognised files are read"
     shape = shape_of(first)
-    headers = (header for _, _, header in _lines(file, shape) if header)
+    headers = (header for _, _, header, is_sure in _lines(file, shape) if header and is_sure)
     dates = [date for date, _ in itertools.groupby(map(date_of, headers))]
     order, guessed = choose_order(
         dates, month_first=shape.slash == "/" and first["after"].strip() in ("AM", "PM")
@@ -49,7 +59,7 @@ def read(file: ExportFile, export: Export) -> None:
     if guessed:
         export.notify(f"{file.place.name}: the dates fit more than one order, and were read as {order}.")
     bodies = Bodies()
-    export.add(file, str(file.path), _rows(file, shape, order, bodies))
+    export.add(file, str(file.path), _entries(file, shape, order, bodies))
     file.attachments = bodies.attachments
 
 
@@ -58,29 +68,43 @@ def _first_header(head: str) -> re.Match[str] | None:
     return next(filter(None, map(find_header, lines)), None)
 
 
-def _rows(file: ExportFile, shape: Shape, order: Order, bodies: Bodies) -> Iterator[tuple[int, Entry]]:
-    start: tuple[int, re.Match[str], datetime] | None = None
-    parts: list[str] = []
-    for number, line, header in _lines(file, shape):
+def _entries(file: ExportFile, shape: Shape, order: Order, bodies: Bodies) -> Iterator[tuple[int, Entry]]:
+    passages: list[_Passage] = []
+    for number, line, header, is_sure in _lines(file, shape):
         if header and (time := time_of(header, order)):
-            if start:
-                yield start[0], _row(*start[1:], "".join(parts), bodies)
-            start, parts = (number, header, time), [line[header.end() :]]
-        elif start:
-            parts.append(line)
+            if is_sure:
+                yield from (_entry(each, bodies) for each in _fold_pastes(file, passages, until=time))
+                passages = []
+            passages.append(_Passage(number, header, time, [line]))
+        elif passages:
+            passages[-1].lines.append(line)
         elif line.strip():
             yield number, Drop.PREAMBLE
-    if start:
-        yield start[0], _row(*start[1:], "".join(parts), bodies)
+    yield from (_entry(each, bodies) for each in _fold_pastes(file, passages, until=datetime.max))
 
 
-def _row(header: re.Match[str], time: datetime, entry: str, bodies: Bodies) -> Entry:
-    named = _SPEAKER.match(entry)
+def _fold_pastes(file: ExportFile, passages: list[_Passage], until: datetime) -> list[_Passage]:
+    """All but the first may have been pasted. One whose time fits its place only lost its line end."""
+    kept = passages[:1]
+    for passage in passages[1:]:
+        if kept[-1].time <= passage.time <= until:
+            kept.append(passage)
+        else:
+            kept[-1].lines.extend(passage.lines)
+            file.notify(f"{file.place.name}: some lines look like messages, but were read as pasted text.")
+    return kept
+
+
+def _entry(passage: _Passage, bodies: Bodies) -> tuple[int, Entry]:
+    number, header, time, lines = passage
+    text = "".join(lines)
+    named = _SPEAKER.match(text, header.end())
     if named is None or (not header["bracket"] and _has_open_quote(named[1])):
-        return Drop.NOTICE
-    body = entry[named.end() :].rstrip(" \t\n")
-    text = bodies.ios(body, header.string.startswith(MARK)) if header["bracket"] else bodies.android(body)
-    return text if isinstance(text, Drop) else Said(named[1].translate(_WITHOUT_MARKS), text, time)
+        return number, Drop.NOTICE
+    body = text[named.end() :].rstrip(" \t\n")
+    typed = bodies.ios(body, text.startswith(MARK)) if header["bracket"] else bodies.android(body)
+    speaker = named[1].translate(_WITHOUT_MARKS)
+    return number, typed if isinstance(typed, Drop) else Said(speaker, typed, time)
 
 
 def _has_open_quote(name: str) -> bool:
@@ -88,21 +112,14 @@ def _has_open_quote(name: str) -> bool:
     return len(re.findall('["“”„«»「」]', name)) % 2 == 1
 
 
-def _lines(file: ExportFile, shape: Shape) -> Iterator[tuple[int, str, re.Match[str] | None]]:
-    """Each line with its number and, if it may begin a message, its header."""
-    # iOS ends a message with CRLF, so a header after a bare LF was pasted into the message.
+def _lines(file: ExportFile, shape: Shape) -> Iterator[tuple[int, str, re.Match[str] | None, bool]]:
+    """Each line's number, text and header, and whether the line before it surely ended a message."""
+    # iOS ends a message with CRLF, and a line inside one with LF.
     has_crlf = shape.bracket and re.search(rb"\r\n(?:\xe2\x80\x8e)?\[", next(stream_bytes(file.path)))
-    ends = _crlf_ends(file) if has_crlf else itertools.repeat(True)
-    started, may_start = False, True
-    for number, (line, ends_message) in enumerate(zip(file.lines(), ends, strict=False), 1):
+    sure = itertools.chain([True], _crlf_ends(file)) if has_crlf else itertools.repeat(True)
+    for number, (line, is_sure) in enumerate(zip(file.lines(), sure, strict=False), 1):
         header = find_header(line)
-        if header and shape_of(header) != shape:
-            header = None
-        if header and started and not may_start:
-            file.notify(f"{file.place.name}: some lines look like messages, but were read as pasted text.")
-            header = None
-        started, may_start = started or bool(header), ends_message
-        yield number, line, header
+        yield number, line, header if header and shape_of(header) == shape else None, is_sure
 
 
 def _crlf_ends(file: ExportFile) -> Iterator[bool]:
@@ -111,4 +128,3 @@ def _crlf_ends(file: ExportFile) -> Iterator[bool]:
     for chunk in stream_bytes(file.path):
         *lines, rest = (rest + chunk).splitlines(keepends=True)
         yield from (line.endswith(b"\r\n") for line in lines)
-    yield True

@@ -70,11 +70,12 @@ class Bodies:
     def android(self, body: str) -> str | Drop:
         body = _unedited(body)
         first, _, caption = body.partition("\n")
+        first = first.rstrip(" ")
         if _LEFT_OUT.fullmatch(first):
             return _typed(caption) or Drop.MEDIA
         if first.endswith(")") and (attached := _ATTACHED.fullmatch(first)):
             file, (second, _, rest) = attached["file"], caption.partition("\n")
-            is_repeated = second in (file, file.rpartition(".")[0])
+            is_repeated = second.rstrip(" ") in (file, file.rpartition(".")[0])
             if _APP_FILE_NAME.fullmatch(file):
                 self._labels.add(attached["label"])
             if attached["mark"] or is_repeated or attached["label"] in self._labels:

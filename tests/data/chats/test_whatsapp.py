@@ -161,3 +161,9 @@ def test_one_greeting_sent_to_two_chats_does_not_join_them(tmp_path):
     )
     assert [m.text for m in export.messages] == ["a", "hi", "hi", "b"]
     assert len({m.chat for m in export.messages}) == 2
+
+
+def test_mixed_line_ends_and_trailing_spaces_change_nothing(tmp_path):
+    ios = "[17/04/2025, 21:05:00] Ann: a\n[17/04/2025, 21:06:00] Bo: b\r\n[17/04/2025, 21:07:00] Ann: c\n"
+    android = "18/04/2025, 21:05 - Cy: IMG-20250418-WA0001.jpg (file attached) \nd \n"
+    assert [m.text for m in read(tmp_path, ios, android).messages] == ["a", "b", "c", "d"]
