@@ -206,5 +206,5 @@ class Recipe:
     scratch: ScratchSection = field(default_factory=ScratchSection)
     train: TrainSection = field(default_factory=TrainSection)
     report: ReportSection = field(default_factory=ReportSection)
-    output: str | None = _path(None)
+    output: str = _path("")
     """The folder to write. Default: adapters/<recipe name> under the working directory."""

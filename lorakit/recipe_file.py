@@ -28,6 +28,15 @@ _SECTIONS = {top.name: top.type for top in dataclasses.fields(Recipe) if top.nam
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _DATA_FILE = re.compile(r"\.(txt|text|md|csv|tsv|jsonl?|ndjson|parquet|gz|zip)$", re.IGNORECASE)
 _SWITCH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_USUAL_NAMES = {
+    "learning_rate": "lr",
+    "model": "name",
+    "num_train_epochs": "epochs",
+    "output_dir": "output",
+    "r": "rank",
+    "report_to": "to",
+    "target_modules": "targets",
+}
 _KIND_NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
 
 
@@ -90,8 +99,7 @@ def kinds_of(annotation: Any) -> tuple[Any, ...]:
 def suggest_key(key: str) -> str:
     """Looks for the key in another section and under its usual other names before trying spellings."""
     name = key.rpartition(".")[2]
-    usual = {"learning_rate": "lr", "r": "rank", "target_modules": "targets", "num_train_epochs": "epochs"}
-    same_name = [known for known in KEYS if known.rpartition(".")[2] == usual.get(name, name)]
+    same_name = [known for known in KEYS if known.rpartition(".")[2] == _USUAL_NAMES.get(name, name)]
     if same_name:
         return f" Did you mean {' or '.join(same_name)}?"
     return did_you_mean(key, [*KEYS, *_SECTIONS, "extends"])
@@ -136,7 +144,9 @@ def _check_known(key: str, where: str) -> None:
         example = next(known for known in KEYS if known.startswith(f"{key}."))
         raise UserError(f"{where}{key} is a section and takes no value itself. Set a key such as {example}.")
     if key not in KEYS:
-        raise UserError(f"{where}{key} is not a key.{suggest_key(key) or ' `lorakit fit --help` lists them.'}")
+        raise UserError(
+            f"{where}{key} is not a key.{suggest_key(key) or ' `lorakit fit --help` lists them.'}"
+        )
 
 
 def _checked(key: str, setting: _Setting) -> Any:

@@ -30,6 +30,11 @@ def notice(message: str) -> None:
         print(harmless(message), file=sys.stderr, flush=True)
 
 
+def write(text: str) -> None:
+    """Put a piece of the result on stdout, now."""
+    print(harmless(text), end="", flush=True)
+
+
 def facts(rows: Iterable[tuple[str, str]], *, stderr: bool = True) -> None:
     """Print labelled values in two columns."""
     screen = console(stderr=stderr)

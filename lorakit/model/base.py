@@ -30,6 +30,8 @@ def load_base(source: ModelSource, hardware: Hardware, quantize: Quantize = "non
             device_map={"": hardware.device},
             use_safetensors=source.weight_files[0].suffix == ".safetensors",
             trust_remote_code=source.trust_remote_code,
+            # By default it fetches kernels from the Hub, and each train() or eval() undoes our fused GELU.
+            use_kernels=False,
             output_loading_info=True,
             ignore_mismatched_sizes=True,
             **_quantization(quantize, hardware),

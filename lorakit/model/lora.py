@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import PreTrainedModel
@@ -19,7 +20,7 @@ def lora_config(section: LoraSection, float_base: PreTrainedModel, token_ids: Se
     layers = block_layers(float_base)
     kinds = sorted({_kind(name) for name in layers})
     for target in section.targets:
-        if not any(f".{name}".endswith(f".{target}") for name in layers):
+        if not any(_is_named(name, target) for name in layers):
             raise UserError(
                 f"lora.targets: {target} is no linear layer of the blocks.{did_you_mean(target, kinds)} "
                 f"Choose among {', '.join(kinds)}. The head and the embeddings cannot be targets: they are "
@@ -38,6 +39,45 @@ def lora_config(section: LoraSection, float_base: PreTrainedModel, token_ids: Se
     )
 
 
+def continued_config(
+    section: LoraSection, old: LoraConfig, float_base: PreTrainedModel, new_ids: Sequence[int]
+) -> tuple[LoraSection, LoraConfig]:
+    """The settings for training an existing adapter further. Its shape stays; dropout and tokens may change."""
+    if old.modules_to_save or old.rank_pattern or old.alpha_pattern or isinstance(old.target_modules, str):
+        raise UserError(
+            "model.name: this adapter uses peft options that lorakit does not train. "
+            "Run `lorakit merge` on it, and start from the merged model."
+        )
+    variant: Any = "dora" if old.use_dora else "rslora" if old.use_rslora else "lora"
+    shape = LoraSection(
+        rank=old.r,
+        alpha=old.lora_alpha,
+        dropout=section.dropout,
+        targets=sorted(old.target_modules),
+        variant=variant,
+    )
+    for key, asked in (vars(section) | {"targets": sorted(section.targets)}).items():
+        if asked not in (getattr(shape, key), getattr(LoraSection(), key)):
+            raise UserError(
+                f"lora.{key} is {asked}, but the adapter in model.name has {getattr(shape, key)}. "
+                "Leave the key out, or run `lorakit merge` and start from the merged model."
+            )
+    old_ids = old.trainable_token_indices or []
+    if isinstance(old_ids, dict):
+        old_ids = next(iter(old_ids.values()))
+    return shape, lora_config(shape, float_base, [*old_ids, *new_ids])
+
+
+def trainable_count(config: LoraConfig, float_base: PreTrainedModel) -> int:
+    """The adapter's parameters, without the token rows, counted on a skeleton."""
+    targeted = [
+        layer.weight.shape
+        for name, layer in block_layers(float_base).items()
+        if any(_is_named(name, target) for target in config.target_modules)
+    ]
+    return sum(config.r * sum(shape) for shape in targeted)
+
+
 def add_lora(base: PreTrainedModel, config: LoraConfig, revision: str | None = None) -> PeftModel:
     with keeping_layout_flag(config):
         return get_peft_model(base, config, revision=revision)
@@ -51,6 +91,10 @@ def keeping_layout_flag(config: LoraConfig) -> Iterator[None]:
         warnings.filterwarnings("ignore", "fan_in_fan_out")
         yield
     config.fan_in_fan_out = flag
+
+
+def _is_named(layer_name: str, target: str) -> bool:
+    return f".{layer_name}".endswith(f".{target}")
 
 
 def _kind(layer_name: str) -> str:

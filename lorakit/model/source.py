@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError, LocalEntryNotFoundError
+from huggingface_hub.utils import disable_progress_bars
 from safetensors import SafetensorError, safe_open
 
 from lorakit.errors import UserError
@@ -144,7 +145,8 @@ def _locate(section: ModelSection, allow_pickle: bool) -> ModelSource:
         return ModelSource(str(path.resolve()), None, path.resolve(), trusted, allow_pickle)
     if path.is_absolute() or name.startswith(".") or (path.parent.is_dir() and path.parent != Path()):
         raise UserError(f"There is no model folder at {name}. Check the path, or give a Hub id.")
-    folder = _download(name, section.revision, [*_SMALL_FILES, "*.py"] if trusted else _SMALL_FILES)
+    with disable_progress_bars():
+        folder = _download(name, section.revision, [*_SMALL_FILES, "*.py"] if trusted else _SMALL_FILES)
     return ModelSource(name, folder.name, folder, trusted, allow_pickle)
 
 
@@ -179,10 +181,8 @@ def _download(name: str, revision: str | None, patterns: Sequence[str]) -> Path:
         )
     except (HfHubHTTPError, HFValidationError, LocalEntryNotFoundError) as error:
         answer = getattr(error, "response", getattr(error.__cause__, "response", None))
-        if (
-            isinstance(error, HFValidationError)
-            or (answer is not None
-            and answer.status_code in (401, 403, 404))
+        if isinstance(error, HFValidationError) or (
+            answer is not None and answer.status_code in (401, 403, 404)
         ):
             at = f" at revision {revision}" if revision else ""
             raise UserError(

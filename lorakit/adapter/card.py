@@ -1,0 +1,65 @@
+"""The README.md of an adapter or model: the Hub's metadata, and code that loads this very folder."""
+
+import yaml
+
+from lorakit.adapter.manifest import Manifest
+
+
+def model_card(manifest: Manifest, *, is_adapter: bool, starts_with_token: bool) -> str:
+    """Users' text appears only as string literals in code blocks, so it can never become markup."""
+    base = manifest.base
+    metadata = {
+        "library_name": "peft" if is_adapter else "transformers",
+        "pipeline_tag": "text-generation",
+        "tags": ["lorakit", "lora"] if is_adapter else ["lorakit"],
+        **({"base_model": base.name} if base and base.revision else {}),
+    }
+    parts = [
+        f"---\n{yaml.safe_dump(metadata, sort_keys=False)}---",
+        f"# A {'LoRA adapter' if is_adapter else 'model'} made with lorakit",
+        f"It was trained on data in the format `{manifest.template.format}`. It loads without lorakit:",
+        _code(_usage(manifest, is_adapter, starts_with_token)),
+    ]
+    if perplexity := manifest.run.get("result", {}).get("perplexity"):
+        parts.insert(2, f"Its held-out perplexity is {perplexity:.2f}.")
+    if is_adapter and base and manifest.template.tokens:
+        parts += [
+            "It has tokens of its own. To put it on a base that you load yourself, make room for them first:",
+            _code(
+                "from peft import PeftModel\nfrom transformers import AutoModelForCausalLM\n\n"
+                f"base = AutoModelForCausalLM.from_pretrained({_literal(base.name)})\n"
+                "base.resize_token_embeddings(max(len(tokenizer), base.config.vocab_size))\n"
+                "model = PeftModel.from_pretrained(base, folder)"
+            ),
+        ]
+    return "\n\n".join(parts) + "\n"
+
+
+def _usage(manifest: Manifest, is_adapter: bool, starts_with_token: bool) -> str:
+    layout = manifest.template
+    library, loader = (
+        ("peft", "AutoPeftModelForCausalLM") if is_adapter else ("transformers", "AutoModelForCausalLM")
+    )
+    example = layout.tokens[0] if layout.tokens and layout.format == "text" else "Hello"
+    prompt = _literal(example) + (f" + {_literal(layout.separator)}" if layout.format == "pairs" else "")
+    if starts_with_token:
+        prompt = f"(tokenizer.bos_token or tokenizer.eos_token) + {prompt}"
+    return (
+        f"from {library} import {loader}\nfrom transformers import AutoTokenizer\n\n"
+        'folder = "."  # This folder, or its Hub id.\n'
+        f"model = {loader}.from_pretrained(folder)\n"
+        "tokenizer = AutoTokenizer.from_pretrained(folder)\n\n"
+        f"prompt = {prompt}\n"
+        'inputs = tokenizer(prompt, add_special_tokens=False, return_tensors="pt")\n'
+        "output = model.generate(**inputs, max_new_tokens=40, pad_token_id=tokenizer.eos_token_id)\n"
+        "print(tokenizer.decode(output[0]))"
+    )
+
+
+def _literal(text: str) -> str:
+    """A Python literal on one line, with no backtick to end the code block and no control character."""
+    return repr(text).replace("`", "\\x60")
+
+
+def _code(source: str) -> str:
+    return f"```python\n{source}\n```"

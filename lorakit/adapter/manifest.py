@@ -1,0 +1,88 @@
+"""lorakit.json: what lorakit knows about a folder beyond peft's and transformers' own files."""
+
+import dataclasses
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, get_args
+
+from lorakit.data.template import Layout
+from lorakit.errors import UserError
+from lorakit.model.source import read_json, reading
+from lorakit.recipe import Format
+
+MANIFEST = "lorakit.json"
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Base:
+    """The model that training started from."""
+
+    name: str
+    revision: str | None
+    fingerprint: str | None
+
+
+@dataclass(frozen=True)
+class Manifest:
+    base: Base | None
+    """None for a model trained from scratch."""
+    template: Layout
+    max_length: int | None = None
+    data_fingerprint: str | None = None
+    recipe: dict[str, Any] = field(default_factory=dict)
+    run: dict[str, Any] = field(default_factory=dict)
+    """Of a finished run: its identity, the length that was asked for, and its result."""
+    files: list[str] = field(default_factory=list)
+    """What lorakit wrote beside this file, and so may replace."""
+
+    def write(self, folder: Path) -> None:
+        """Goes last: it lists the files that are there."""
+        files = sorted({MANIFEST, *(path.name for path in folder.iterdir())})
+        content = {"format_version": FORMAT_VERSION, **dataclasses.asdict(self), "files": files}
+        (folder / MANIFEST).write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+
+    def section(self, name: str) -> dict[str, Any]:
+        """A section of the recipe, or nothing if a manifest from elsewhere has none."""
+        section = self.recipe.get(name)
+        return section if isinstance(section, dict) else {}
+
+
+def read_manifest(folder: Path) -> Manifest | None:
+    """None for a folder that lorakit did not write. The content is data: nothing in it is ever run."""
+    file = folder / MANIFEST
+    if not file.exists():
+        return None
+    content = read_json(file)
+    with reading(file, "manifest"):
+        if (version := _of_type(content, "format_version", int)) > FORMAT_VERSION:
+            raise UserError(
+                f"{file} has format version {version}, and this lorakit reads up to {FORMAT_VERSION}. "
+                "Upgrade lorakit."
+            )
+        base, template = _of_type(content, "base", dict | None), _of_type(content, "template", dict)
+        if template["format"] not in get_args(Format):
+            raise ValueError(f"{template['format']!r} is not a format")
+        _of_type(template, "separator", str)
+        return Manifest(
+            base=base and Base(_of_type(base, "name", str), base["revision"], base.get("fingerprint")),
+            template=Layout(**{**template, "tokens": tuple(_texts(template, "tokens"))}),
+            max_length=_of_type(content, "max_length", int | None),
+            data_fingerprint=_of_type(content, "data_fingerprint", str | None),
+            recipe=_of_type(content, "recipe", dict),
+            run=_of_type(content, "run", dict),
+            files=_texts(content, "files"),
+        )
+
+
+def _of_type(content: dict[str, Any], key: str, kind: Any) -> Any:
+    if key not in content or not isinstance(content[key], kind):
+        raise ValueError(f"{key} is missing or of the wrong type")
+    return content[key]
+
+
+def _texts(content: dict[str, Any], key: str) -> list[str]:
+    if not all(isinstance(item, str) for item in _of_type(content, key, list)):
+        raise ValueError(f"{key} must list texts")
+    return content[key]

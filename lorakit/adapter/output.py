@@ -1,0 +1,116 @@
+"""Writing an output folder so that nothing is lost: not to a crash, a full disk or a second writer."""
+
+import errno
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from lorakit.adapter.manifest import MANIFEST, read_manifest
+from lorakit.errors import RunError, UserError
+
+_STAGING = ".lorakit-staging"
+_JOURNAL = ".lorakit-incomplete"
+_NAMES_WE_WRITE = (
+    "README.md",
+    "adapter_*",
+    "chat_template.jinja",
+    "config.json",
+    "generation_config.json",
+    "model*.safetensors*",
+    "tokenizer*",
+)
+
+
+def check_writable(folder: Path) -> None:
+    """Refuse a folder that cannot be written, or in which we would write over someone else's file."""
+    try:
+        existing = next(path for path in (folder, *folder.parents) if path.exists())
+        tempfile.TemporaryFile(dir=existing).close()
+    except OSError as error:
+        raise UserError(f"Cannot write to {folder} ({error.strerror}). Choose another output.") from error
+    ours = _our_files(folder)
+    if theirs := [
+        path.name for name in _NAMES_WE_WRITE for path in folder.glob(name) if path.name not in ours
+    ]:
+        raise UserError(
+            f"{folder} holds {theirs[0]}, which lorakit did not write and so will not replace. "
+            "Choose another output, or move the file away."
+        )
+
+
+def is_half_published(folder: Path) -> bool:
+    return (folder / _JOURNAL).exists()
+
+
+@contextmanager
+def only_writer(folder: Path) -> Iterator[None]:
+    """The system releases the lock when the process dies, however it dies."""
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        held = FileLock(folder / ".lorakit-lock").acquire(blocking=False)
+    except Timeout:
+        raise UserError(
+            f"Another lorakit process is writing to {folder}. Wait for it, or choose another output."
+        ) from None
+    with held:
+        yield
+
+
+@contextmanager
+def publishing(folder: Path) -> Iterator[Path]:
+    """Yields an empty folder. Once it is whole, its files replace those that lorakit wrote in `folder`."""
+    staging = folder / _STAGING
+    shutil.rmtree(staging, ignore_errors=True)
+    try:
+        with explaining_full_disk(folder):
+            staging.mkdir()
+            yield staging
+            new, old = {path.name for path in staging.iterdir()}, _our_files(folder)
+            # Several renames are not one step. While the journal exists, readers refuse the folder.
+            (staging / _JOURNAL).write_text(json.dumps(sorted(new | old)), encoding="utf-8")
+            flush(staging)
+            for name in (_JOURNAL, *new):
+                (staging / name).replace(folder / name)
+            for name in (*(old - new), _JOURNAL):
+                (folder / name).unlink()
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+
+
+def flush(folder: Path) -> None:
+    """Without this, a power cut can leave a renamed folder whose files are empty."""
+    for path in folder.iterdir():
+        with path.open("rb+") as file:
+            os.fsync(file.fileno())
+
+
+@contextmanager
+def explaining_full_disk(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        # torch, safetensors and tokenizers each wrap the system's error in their own.
+        signs = ("No space left", "not enough space", "quota exceeded", "file write failed", "unexpected pos")
+        full = isinstance(error, OSError) and error.errno == errno.ENOSPC
+        if isinstance(error, RunError) or not (full or any(sign in str(error) for sign in signs)):
+            raise
+        raise RunError(
+            f"The disk that holds {folder} is full. What was saved before is intact: free some space and "
+            "run the same command again."
+        ) from error
+
+
+def _our_files(folder: Path) -> set[str]:
+    """Only names that are really in the folder, whatever a manifest from elsewhere may list."""
+    listed = []
+    with suppress(FileNotFoundError):
+        listed = json.loads((folder / _JOURNAL).read_bytes())
+    if not listed and (folder / MANIFEST).exists() and (manifest := read_manifest(folder)):
+        listed = manifest.files
+    return {path.name for path in folder.glob("*") if path.name in listed and path.is_file()}

@@ -1,0 +1,32 @@
+"""The files of an adapter or a whole model."""
+
+from pathlib import Path
+
+from peft import PeftModel
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from lorakit.adapter.card import model_card
+from lorakit.adapter.manifest import Manifest
+from lorakit.data.template import Template
+from lorakit.model.source import ADAPTER_CONFIG
+
+
+def save_model(model: PeftModel | PreTrainedModel, tokenizer: PreTrainedTokenizerBase, folder: Path) -> None:
+    if isinstance(model, PeftModel):
+        # Left to itself, peft stores the whole embedding twice once a token is added: 311 MB for 2.4.
+        model.save_pretrained(str(folder), save_embedding_layers=False)
+    else:
+        model.config.use_cache = True  # The Trainer turns it off, which would slow everyone's generation.
+        model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+
+
+def describe(folder: Path, manifest: Manifest, template: Template) -> None:
+    """Add the model card and the manifest to the saved files."""
+    card = model_card(
+        manifest,
+        is_adapter=(folder / ADAPTER_CONFIG).exists(),
+        starts_with_token=template.encode_prompts(["a"])[0][0] == template.codec.start_id,
+    )
+    (folder / "README.md").write_text(card, encoding="utf-8")
+    manifest.write(folder)

@@ -1,0 +1,133 @@
+"""Opening an adapter or model that anyone may have made: checked first, and only ever read as data."""
+
+import os
+import warnings
+from dataclasses import dataclass
+from functools import cached_property
+
+from peft import LoraConfig, PeftModel, get_peft_model_state_dict
+from safetensors import safe_open
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from lorakit.adapter.manifest import MANIFEST, Manifest, read_manifest
+from lorakit.adapter.output import is_half_published
+from lorakit.data.template import Layout, Template
+from lorakit.errors import UserError
+from lorakit.model.base import load_base
+from lorakit.model.hardware import Hardware
+from lorakit.model.lora import keeping_layout_flag
+from lorakit.model.source import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    ModelSource,
+    read_json,
+    reading,
+    resolve_source,
+)
+from lorakit.model.tokens import make_rows
+from lorakit.recipe import ModelSection, Quantize
+
+
+@dataclass(frozen=True)
+class Stored:
+    """An adapter or a whole model, with everything but the weights read and checked."""
+
+    source: ModelSource
+    manifest: Manifest | None
+    tokenizer: PreTrainedTokenizerBase
+    lora: LoraConfig | None
+
+    @property
+    def layout(self) -> Layout:
+        return self.manifest.template if self.manifest else Layout()
+
+    @cached_property
+    def template(self) -> Template:
+        return Template(self.tokenizer, self.layout)
+
+    def load(self, hardware: Hardware, quantize: Quantize = "none") -> PeftModel | PreTrainedModel:
+        base = self._load_with_rows(self.source, hardware, quantize)
+        return self._attach(base) if self.lora else base
+
+    def load_original(self, hardware: Hardware) -> PreTrainedModel | None:
+        """The model that training started from, with untrained rows for the added tokens, if there is one."""
+        if self.lora:
+            return self._load_with_rows(self.source, hardware)
+        if not (base := self.manifest and self.manifest.base):
+            return None
+        section = ModelSection(
+            name=base.name, revision=base.revision, trust_remote_code=self.source.trust_remote_code
+        )
+        return self._load_with_rows(resolve_source(section), hardware)
+
+    def _load_with_rows(
+        self, source: ModelSource, hardware: Hardware, quantize: Quantize = "none"
+    ) -> PreTrainedModel:
+        base = load_base(source, hardware, quantize)
+        make_rows(base, range(source.config.vocab_size, len(self.tokenizer)))
+        return base
+
+    def _attach(self, base: PreTrainedModel) -> PeftModel:
+        folder = self.source.named_folder
+        with keeping_layout_flag(self.lora), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Found missing adapter keys")
+            try:
+                model = PeftModel.from_pretrained(base, str(folder), config=self.lora)
+            except (IndexError, KeyError, RuntimeError, TypeError, ValueError) as error:
+                raise self.misfit(" ".join(str(error).split())[:300]) from error
+        self.check_tensor_names(model)
+        return model.eval()
+
+    def check_tensor_names(self, model: PeftModel) -> None:
+        """peft would leave missing layers untrained, and pass over those that have no place."""
+        with safe_open(self.source.named_folder / ADAPTER_WEIGHTS, "pt") as tensors:
+            stored = {name for name in tensors.keys() if ".lora_" in name}  # noqa: SIM118 (not a dict)
+        needed = {
+            name for name in get_peft_model_state_dict(model, save_embedding_layers=False) if ".lora_" in name
+        }
+        if unmatched := sorted(stored ^ needed):
+            raise self.misfit(f"{len(unmatched)} tensors have no counterpart, such as {unmatched[0]}")
+
+    def misfit(self, cause: str) -> UserError:
+        return UserError(
+            f"{self.source.named_folder} does not fit the base model {self.source.name} ({cause}). "
+            f"Set base_model_name_or_path in its {ADAPTER_CONFIG} to the model that it was trained on."
+        )
+
+
+def open_named(name: str | os.PathLike[str], trust_remote_code: bool) -> Stored:
+    return open_stored(ModelSection(name=os.fspath(name), trust_remote_code=trust_remote_code))
+
+
+def open_stored(section: ModelSection, *, allow_pickle: bool = False) -> Stored:
+    source = resolve_source(section, allow_pickle=allow_pickle)
+    folder = source.named_folder
+    if is_half_published(folder):
+        raise UserError(f"{folder} was left half written. Run the command that wrote it again.")
+    manifest = read_manifest(folder)
+    stored = Stored(source, manifest, source.load_tokenizer(), _read_lora(source) if source.adapter else None)
+    if manifest and (lost := set(manifest.template.tokens) - set(stored.tokenizer.get_added_vocab())):
+        raise UserError(f"{folder}: its tokenizer lacks the token {min(lost)}. Copy the whole folder again.")
+    trained_on = manifest.base.fingerprint if manifest and manifest.base and source.adapter else None
+    if trained_on and trained_on != source.fingerprint:
+        raise stored.misfit(f"its weights are not those that {MANIFEST} records")
+    return stored
+
+
+def _read_lora(source: ModelSource) -> LoraConfig:
+    folder = source.named_folder
+    settings = read_json(folder / ADAPTER_CONFIG)
+    # With megatron_config set, peft imports whatever module the file names.
+    if settings.get("peft_type") != "LORA" or settings.get("megatron_config"):
+        raise UserError(
+            f"{folder / ADAPTER_CONFIG}: lorakit reads plain LoRA adapters only. Use peft for this."
+        )
+    if not (folder / ADAPTER_WEIGHTS).exists():
+        raise UserError(
+            f"{folder} has no {ADAPTER_WEIGHTS}. lorakit does not open adapter_model.bin, a pickle, which "
+            "can hold code. Ask for the adapter as safetensors."
+        )
+    with reading(folder / ADAPTER_WEIGHTS, "weights"), safe_open(folder / ADAPTER_WEIGHTS, "pt"):
+        pass
+    with reading(folder / ADAPTER_CONFIG, "settings"):
+        return LoraConfig.from_pretrained(str(folder))

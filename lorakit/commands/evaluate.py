@@ -1,0 +1,83 @@
+"""lorakit eval: held-out loss, beside the base model's."""
+
+import math
+import os
+from typing import Literal
+
+from lorakit.display.console import notice
+from lorakit.errors import UserError
+from lorakit.recipe import Device
+from lorakit.results import EvalResult
+
+
+def evaluate(
+    model: str | os.PathLike[str],
+    data: str | os.PathLike[str] | None = None,
+    *,
+    format: Literal["auto", "text", "lines", "pairs", "chat"] | None = None,
+    text_column: str | None = None,
+    prompt_column: str | None = None,
+    completion_column: str | None = None,
+    max_length: int | None = None,
+    memorization: bool = False,
+    device: Device = "auto",
+    trust_remote_code: bool = False,
+) -> EvalResult:
+    """Measure the loss on held-out text, in exact fp32, beside that of the base model.
+
+    Args:
+        model: An adapter's folder, a model's folder or a Hub id.
+        data: The text to measure on. Default: what was held out in training.
+        format: How to read the data. This and the next four default to what training used.
+        text_column: The table column that holds the text.
+        prompt_column: The table column that holds the prompts of pairs.
+        completion_column: The table column that holds the completions of pairs.
+        max_length: Tokens in an example; longer ones are split.
+        memorization: Also measure how much generated text is copied from the training data.
+        device: auto takes cuda, then mps, then cpu.
+        trust_remote_code: Let the model run its own code, or load from a pickle.
+    """
+    from lorakit.adapter.held_out import held_out_examples, training_examples
+    from lorakit.adapter.stored import open_named
+    from lorakit.inference.memorization import copied_share
+    from lorakit.inference.scoring import byte_count, mean_loss, perplexity
+    from lorakit.model.hardware import choose_hardware
+
+    hardware = choose_hardware(device, "fp32")
+    stored = open_named(model, trust_remote_code)
+    reading = {
+        "format": format,
+        "text_column": text_column,
+        "prompt_column": prompt_column,
+        "completion_column": completion_column,
+        "max_length": max_length,
+    }
+    held_out = held_out_examples(
+        stored, data, {key: value for key, value in reading.items() if value is not None}, notice
+    )
+    train = training_examples(stored, notice) if memorization else None
+    codec = stored.template.codec
+
+    def measure(loaded: object) -> tuple[float, float | None]:
+        return mean_loss(loaded, hardware, held_out), copied_share(
+            loaded, train, codec.end_id
+        ) if train else None
+
+    loss, copied = measure(stored.load(hardware))
+    # A model that lorakit knows nothing about is its own base.
+    base_loss, base_copied = (None, None) if stored.manifest else (loss, copied)
+    try:
+        if base := stored.load_original(hardware):
+            base_loss, base_copied = measure(base)
+    except UserError as error:
+        notice(f"The base model was not measured. {error}")
+    total_bytes = sum(byte_count(example, codec) for example in held_out)
+    return EvalResult(
+        loss=loss,
+        perplexity=perplexity(loss),
+        bits_per_byte=loss * held_out.target_count / math.log(2) / max(1, total_bytes),
+        base_perplexity=None if base_loss is None else perplexity(base_loss),
+        tokens=held_out.target_count,
+        memorization=copied,
+        base_memorization=base_copied,
+    )

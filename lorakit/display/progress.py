@@ -1,0 +1,64 @@
+"""Training as it happens: a live bar in a terminal, plain lines anywhere else."""
+
+import math
+import time
+from collections import deque
+from typing import Any, Self
+
+import rich.progress
+
+from lorakit.display.console import console, duration, notice
+from lorakit.display.samples import show_samples
+
+_SECONDS_BETWEEN_LINES = 15
+
+
+class Progress:
+    def __init__(self, step: int, total_steps: int) -> None:
+        self._total = total_steps
+        self._recent: deque[dict[str, Any]] = deque(maxlen=20)
+        self._printed_at = -math.inf
+        screen = console()
+        self._bar = rich.progress.Progress(
+            rich.progress.BarColumn(bar_width=20),
+            rich.progress.TextColumn("{task.description}", markup=False),
+            console=screen,
+            disable=not screen.is_interactive,
+            auto_refresh=False,  # A drawing thread would take time from the two or four cores we have.
+            redirect_stdout=False,
+        )
+        self._task = self._bar.add_task(f"step {step}/{total_steps}", total=total_steps, completed=step)
+
+    def __enter__(self) -> Self:
+        self._bar.start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._bar.stop()
+
+    def show(self, row: dict[str, Any]) -> None:
+        """Take in a row of the run's history."""
+        if "loss" in row:
+            self._show_step(row)
+        if row.get("epoch_loss") is not None:
+            notice(f"Mean training loss in epoch {row['epoch']}: {row['epoch_loss']:.4f}")
+        if "eval_loss" in row:
+            loss = row["eval_loss"]
+            when = f"after step {row['step']}" if row["step"] else "before training"
+            notice(f"Held-out loss {when}: {loss:.4f} (perplexity {math.exp(min(loss, 700)):,.2f})")
+        # The first and the last samples are shown side by side at the end.
+        if 0 < row["step"] < self._total:
+            show_samples(row.get("samples", {}))
+
+    def _show_step(self, row: dict[str, Any]) -> None:
+        self._recent.append(row)
+        step, loss = row["step"], math.nan if row["loss"] is None else row["loss"]
+        seconds = sum(each["seconds"] for each in self._recent)
+        speed = sum(each["tokens"] for each in self._recent) / seconds
+        left = (self._total - step) * seconds / len(self._recent)
+        line = f"step {step}/{self._total}  loss {loss:.3f}  {speed:,.0f} tokens/s  {duration(left)} left"
+        self._bar.update(self._task, completed=step, description=line, refresh=True)
+        overdue = time.monotonic() - self._printed_at > _SECONDS_BETWEEN_LINES
+        if self._bar.disable and (overdue or step == self._total):
+            notice(line)
+            self._printed_at = time.monotonic()

@@ -1,0 +1,39 @@
+"""Whether a run worked, in a few sentences."""
+
+import math
+from collections.abc import Mapping
+
+_NOTICEABLE = 0.01
+"""In nats a token: one per cent of perplexity."""
+
+
+def verdict(eval_losses: Mapping[int, float], kept_step: int, *, has_new_tokens: bool) -> list[str]:
+    """`eval_losses` is by step, with the model before training at 0."""
+    if not eval_losses:
+        return [
+            "Nothing was held out, so there is no telling learning from copying.",
+            "Set data.eval or data.eval_fraction to find out.",
+        ]
+    steps = sorted(eval_losses)
+    before, kept = (math.exp(min(eval_losses[step], 700)) for step in (0, kept_step))
+    sentences = [f"Held-out perplexity went from {before:,.2f} to {kept:,.2f}."]
+    if has_new_tokens:
+        sentences.append("The first figure includes the added tokens, which the model had never seen.")
+    best = min(steps, key=eval_losses.__getitem__)
+    previous, last = (eval_losses[step] for step in steps[-2:])
+    if best == 0:
+        advice = "Training did not help. Try a lower train.lr, and check the data with `lorakit preview`."
+    elif last > eval_losses[best] + _NOTICEABLE:
+        advice = (
+            f"It overfits after step {best}; the weights of step {kept_step} were kept. "
+            "Try more data, fewer epochs or lora.dropout."
+        )
+    elif len(steps) == 2:
+        advice = (
+            "It was evaluated only at the end. Set train.eval_steps to see whether more steps would help."
+        )
+    elif previous - last > _NOTICEABLE:
+        advice = "It was still improving. Run the same command with more epochs or steps to go on."
+    else:
+        advice = "It has levelled off. More data or a larger model will gain more than more steps."
+    return [*sentences, advice]

@@ -1,0 +1,155 @@
+"""Continuing prompts, such that each gets the same text alone as among others."""
+
+import itertools
+import secrets
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import GenerationConfig, LogitsProcessorList, TopPLogitsWarper
+
+from lorakit.data.template import Template
+from lorakit.errors import UserError
+
+_BATCH_TOKENS = 4096
+"""Bounds the attention cache, which takes 74 kB a token in gpt2."""
+
+
+@dataclass(frozen=True)
+class Sampling:
+    max_new_tokens: int
+    temperature: float = 0.0
+    top_p: float = 1.0
+    seed: int | None = None
+
+    def __post_init__(self) -> None:
+        rules = {
+            "max_new_tokens must be at least 1": self.max_new_tokens >= 1,
+            "temperature must be 0 (greedy) or above": 0 <= self.temperature < float("inf"),
+            "top_p must be above 0 and at most 1": 0 < self.top_p <= 1,
+            "seed must be at least 0 and below 2**63": 0 <= (self.seed or 0) < 2**63,
+        }
+        for rule, holds in rules.items():
+            if not holds:
+                raise UserError(f"{rule}.")
+
+
+def continue_texts(
+    model: Any,
+    template: Template,
+    prompts: Sequence[str],
+    sampling: Sampling,
+    notify: Callable[[str], None],
+    on_text: Callable[[str], None] | None = None,
+) -> list[str]:
+    """The continuations alone. `on_text` gets those of a single prompt piece by piece."""
+    stream = None
+    if on_text and len(prompts) == 1:
+        stream = TextStream(lambda ids: template.decode_continuation(prompts[0], ids), on_text)
+    stop_ids = [template.codec.end_id]
+    continuations = continue_ids(model, template.encode_prompts(prompts), sampling, stop_ids, notify, stream)
+    return [template.decode_continuation(*pair) for pair in zip(prompts, continuations, strict=True)]
+
+
+def continue_ids(
+    model: Any,
+    prompts: Sequence[Sequence[int]],
+    sampling: Sampling,
+    stop_ids: Sequence[int],
+    notify: Callable[[str], None],
+    stream: "TextStream | None" = None,
+) -> list[list[int]]:
+    """The new ids of each prompt, up to but without the first of `stop_ids`."""
+    limit = getattr(model.config, "max_position_embeddings", None) or 2**31
+    room = max(limit - sampling.max_new_tokens, limit // 2)
+    if cut := sum(len(prompt) > room for prompt in prompts):
+        notify(
+            f"The model sees {limit:,} tokens at most, so {cut} of the prompts kept only the last {room:,}."
+        )
+    prompts = [prompt[-room:] for prompt in prompts]
+    budgets = [min(sampling.max_new_tokens, limit - len(prompt)) for prompt in prompts]
+
+    results: dict[int, list[int]] = {}
+    shortest_first = sorted(range(len(prompts)), key=lambda index: len(prompts[index]))
+    for budget, group in itertools.groupby(shortest_first, key=budgets.__getitem__):
+        indices = list(group)
+        rows = max(1, _BATCH_TOKENS // (len(prompts[indices[-1]]) + budget))
+        for batch in (indices[start : start + rows] for start in range(0, len(indices), rows)):
+            new = _generate(model, [prompts[index] for index in batch], budget, sampling, stop_ids, stream)
+            results.update(zip(batch, new, strict=True))
+    if any(len(results[index]) == budget < sampling.max_new_tokens for index, budget in enumerate(budgets)):
+        notify(f"Generation stopped early, at the model's limit of {limit:,} tokens.")
+    return [results[index] for index in range(len(prompts))]
+
+
+class TextStream:
+    """Hands on text as its tokens arrive, but never half a character."""
+
+    def __init__(self, decode: Callable[[Sequence[int]], str], on_text: Callable[[str], None]) -> None:
+        self._decode, self._on_text = decode, on_text
+        self._sent = 0
+
+    def show(self, ids: Sequence[int], *, finished: bool = False) -> None:
+        text = self._decode(ids) if finished else self._decode(ids).rstrip("\ufffd")
+        if len(text) > self._sent:
+            self._on_text(text[self._sent :])
+            self._sent = len(text)
+
+
+class _Sampler:
+    """Draws each row's token from that row's own generator, and leaves it as the only choice."""
+
+    def __init__(self, sampling: Sampling, rows: int) -> None:
+        self._temperature, self._nucleus = sampling.temperature, TopPLogitsWarper(sampling.top_p)
+        seeds = (secrets.randbits(63) if sampling.seed is None else sampling.seed for _ in range(rows))
+        self._generators = [torch.Generator().manual_seed(seed) for seed in seeds]
+
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        tempered = (scores - scores.amax(-1, keepdim=True)) / max(self._temperature, 1e-6)
+        rows = zip(self._nucleus(input_ids, tempered).softmax(-1).cpu(), self._generators, strict=True)
+        drawn = torch.stack([torch.multinomial(row, 1, generator=generator) for row, generator in rows])
+        return torch.full_like(scores, -torch.inf).scatter_(1, drawn.to(scores.device), 0.0)
+
+
+def _generate(
+    model: Any,
+    prompts: Sequence[Sequence[int]],
+    budget: int,
+    sampling: Sampling,
+    stop_ids: Sequence[int],
+    stream: TextStream | None,
+) -> list[list[int]]:
+    width, stops = max(map(len, prompts)), set(stop_ids)
+    ids = [[stop_ids[0]] * (width - len(prompt)) + list(prompt) for prompt in prompts]
+    mask = [[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts]
+
+    def new_ids(row: Tensor) -> list[int]:
+        return list(itertools.takewhile(lambda id_: id_ not in stops, row[width:].tolist()))
+
+    def watch(input_ids: Tensor, scores: Tensor) -> Tensor:
+        if stream:
+            stream.show(new_ids(input_ids[0]))
+        return scores
+
+    # Spelled out, because whatever is left unset is taken from the model's own generation_config.json.
+    config = GenerationConfig(
+        max_new_tokens=budget,
+        do_sample=False,
+        num_beams=1,
+        repetition_penalty=1.0,
+        use_cache=True,
+        eos_token_id=list(stop_ids),
+        pad_token_id=stop_ids[0],
+    )
+    samplers = [_Sampler(sampling, len(prompts))] if sampling.temperature else []
+    output = model.eval().generate(
+        input_ids=torch.tensor(ids, device=model.device),
+        attention_mask=torch.tensor(mask, device=model.device),
+        generation_config=config,
+        logits_processor=LogitsProcessorList([watch, *samplers]),
+    )
+    if stream:
+        stream.show(new_ids(output[0]), finished=True)
+    return [new_ids(row) for row in output]

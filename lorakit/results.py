@@ -1,0 +1,61 @@
+"""What the commands return. With --json, the same fields are printed as one object."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class FitResult:
+    output: str
+    steps: int
+    kept_step: int
+    """The step whose weights are in `output`."""
+    tokens: int
+    """Trained on, over all steps. There is no padding among them."""
+    train_loss: float | None
+    """The mean over the last epoch's worth of steps."""
+    eval_loss: float | None
+    """Of the kept step. None without held-out data, like the two perplexities."""
+    perplexity: float | None
+    base_perplexity: float | None
+    """Before the first step."""
+    tokens_per_second: float
+    peak_memory_mb: int
+    """In MiB: the process's resident memory, or what it allocated on a CUDA device."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class DryRunResult:
+    steps: int
+    expected_seconds: float
+    tokens_per_second: float
+    estimated_memory_mb: int
+    peak_memory_mb: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvalResult:
+    loss: float
+    perplexity: float
+    bits_per_byte: float
+    """Comparable between tokenizers, as perplexity is not."""
+    base_perplexity: float | None
+    """None for a model that has no base."""
+    tokens: int
+    memorization: float | None = None
+    """The share of generated tokens that are copied from the training data."""
+    base_memorization: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class GenerateResult:
+    texts: list[str]
+    """The continuations, without their prompts."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class MergeResult:
+    output: str
+    max_logit_difference: float
+    """Between the reloaded model and the adapter on the float base."""
+    quantized_divergence: float | None
+    """If training used a quantized base: the KL divergence from that model, in nats a token."""

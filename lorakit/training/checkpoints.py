@@ -1,0 +1,98 @@
+"""Checkpoints that are either whole or not there."""
+
+import dataclasses
+import json
+import re
+import shutil
+import zlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from lorakit.adapter.manifest import read_manifest
+from lorakit.adapter.output import flush
+from lorakit.errors import UserError
+from lorakit.training.state import RunState
+
+_STATE = "run_state.json"
+_CHECKSUMS = "checksums.json"
+
+
+@dataclass(frozen=True)
+class Checkpoints:
+    """The checkpoint-N folders of one run. Each is an adapter folder, plus what training needs to go on."""
+
+    folder: Path
+
+    @property
+    def staging(self) -> Path:
+        """Where the Trainer saves. Nothing in here is ever read back."""
+        return self.folder / ".staging"
+
+    def path(self, step: int) -> Path:
+        return self.folder / f"checkpoint-{step}"
+
+    def steps(self) -> list[int]:
+        """Newest first."""
+        names = (
+            re.fullmatch(r"checkpoint-([1-9]\d*)", path.name) for path in self.folder.glob("checkpoint-*")
+        )
+        return sorted((int(name[1]) for name in names if name), reverse=True)
+
+    def whole(self, steps: list[int], notify: Callable[[str], None]) -> Iterator[int]:
+        """Those of `steps` that are as they were written. The Trainer would resume from half a checkpoint."""
+        for step in filter(lambda step: self.path(step).exists(), steps):
+            if damage := _damage(self.path(step)):
+                notify(f"Skipping {self.path(step)}: {damage}.")
+            else:
+                yield step
+
+    def newest_state(self, notify: Callable[[str], None]) -> RunState | None:
+        for step in self.whole(self.steps(), notify):
+            read_manifest(self.path(step))  # Refuses a newer format.
+            try:
+                return RunState(**json.loads((self.path(step) / _STATE).read_bytes()))
+            except (OSError, TypeError, ValueError) as error:
+                raise UserError(f"{self.path(step)} is not a lorakit checkpoint. Move it away.") from error
+        return None
+
+    def commit(self, state: RunState, *, keep: int) -> None:
+        """Seal what the Trainer has just staged, give it its name in one rename, and drop older ones."""
+        staged = self.staging / self.path(state.step).name
+        (staged / _STATE).write_text(json.dumps(dataclasses.asdict(state)), encoding="utf-8")
+        checksums = {path.name: _checksum(path) for path in staged.iterdir()}
+        (staged / _CHECKSUMS).write_text(json.dumps(checksums), encoding="utf-8")
+        flush(staged)
+        self.remove(state.step)  # A damaged one that this run has now caught up with.
+        staged.rename(self.path(state.step))
+        older = [step for step in self.steps() if step <= state.step][keep:]
+        for step in set(older) - set(state.ranking[:1]):
+            self.remove(step)
+
+    def remove(self, step: int) -> None:
+        if self.path(step).exists():
+            # Renamed first, so that a crash in mid-removal leaves no damaged checkpoint.
+            self.staging.mkdir(exist_ok=True)
+            shutil.rmtree(self.path(step).rename(self.staging / "old"))
+
+    def clear_staging(self) -> None:
+        shutil.rmtree(self.staging, ignore_errors=True)
+
+
+def _damage(checkpoint: Path) -> str | None:
+    try:
+        checksums = dict(json.loads((checkpoint / _CHECKSUMS).read_bytes()))
+    except (OSError, TypeError, ValueError):
+        return f"{_CHECKSUMS} is missing or damaged"
+    for name, expected in checksums.items():
+        if not (checkpoint / name).is_file() or _checksum(checkpoint / name) != expected:
+            return f"{name} is missing or damaged"
+    return None
+
+
+def _checksum(path: Path) -> int:
+    checksum = 0
+    with path.open("rb") as file:
+        while block := file.read(2**20):
+            checksum = zlib.crc32(block, checksum)
+    return checksum

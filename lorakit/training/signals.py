@@ -1,0 +1,38 @@
+"""Turning Ctrl-C and SIGTERM into a request to stop after the step."""
+
+import os
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+
+@dataclass
+class StopRequest:
+    signal_number: int = 0
+
+
+@contextmanager
+def deferring_signals(*, announce: bool) -> Iterator[StopRequest]:
+    request = StopRequest()
+
+    def handle(number: int, frame: object) -> None:
+        if request.signal_number and number == signal.SIGINT:
+            os._exit(128 + number)  # Safe at any moment: a checkpoint is either whole or not there.
+        request.signal_number = number
+        if announce:
+            # Not print, which may be the very thing that was interrupted. The escape shows the cursor again.
+            show_cursor = b"\x1b[?25h" if os.isatty(2) else b""
+            os.write(
+                2, show_cursor + b"\nFinishing the step and saving. Press Ctrl-C again to leave at once.\n"
+            )
+
+    # Python lets only the main thread handle signals.
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    previous = {number: signal.signal(number, handle) for number in numbers}
+    try:
+        yield request
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)

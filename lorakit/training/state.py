@@ -1,0 +1,55 @@
+"""What a run remembers. Each checkpoint holds a copy, so any one of them is enough to go on."""
+
+from dataclasses import dataclass, field
+from statistics import fmean
+from typing import Any
+
+Row = dict[str, Any]
+"""A line of metrics.jsonl: a step's loss, or a review's held-out loss and samples."""
+
+
+@dataclass
+class RunState:
+    identity: dict[str, Any]
+    """Whatever decides the result, by recipe key. A run goes on only under the same."""
+    length: dict[str, Any]
+    """The steps and minutes that were asked for. These may change."""
+    total_steps: int
+    micro_batch_tokens: int = 0
+    stopped_early: bool = False
+    history: list[Row] = field(default_factory=list)
+
+    @property
+    def step(self) -> int:
+        return self.history[-1]["step"] if self.history else 0
+
+    @property
+    def is_complete(self) -> bool:
+        return self.stopped_early or self.step >= self.total_steps
+
+    @property
+    def updates(self) -> list[Row]:
+        return [row for row in self.history if "loss" in row]
+
+    @property
+    def eval_losses(self) -> dict[int, float]:
+        """By step. Step 0 is the model before training."""
+        return {row["step"]: row["eval_loss"] for row in self.history if "eval_loss" in row}
+
+    @property
+    def ranking(self) -> list[int]:
+        """The evaluated steps after 0, best first."""
+        losses = self.eval_losses
+        return sorted(filter(None, losses), key=losses.__getitem__)
+
+    def samples(self, step: int) -> dict[str, str]:
+        return next((row["samples"] for row in self.history if row["step"] == step and "samples" in row), {})
+
+    def mean_loss(self, last_steps: int) -> float | None:
+        rows = [row for row in self.updates[-last_steps:] if row["loss"] is not None]
+        return fmean([row["loss"] for row in rows], [row["tokens"] for row in rows]) if rows else None
+
+    def tokens_per_second(self) -> float:
+        """The first step also pays for warming up, so it is left out if there are others."""
+        updates = self.updates[1:] or self.updates
+        return sum(row["tokens"] for row in updates) / sum(row["seconds"] for row in updates)
