@@ -145,7 +145,7 @@ def _marked_encoding(head: bytes) -> str | None:
 def _unmarked_utf16(head: bytes) -> str | None:
     """In UTF-16 every ASCII character has a zero byte, always on the same side."""
     even, odd = head[::2].count(0), head[1::2].count(0)
-    if max(even, odd) < max(1, len(head) / 20, 10 * min(even, odd)):
+    if max(even, odd) < max(2, len(head) / 20, 10 * min(even, odd)):
         return None
     return "utf-16-be" if even > odd else "utf-16-le"
 
@@ -153,7 +153,7 @@ def _unmarked_utf16(head: bytes) -> str | None:
 def _refuse_binary(path: Path, head: bytes, text: str) -> None:
     kind = next((kind for magic, kind in _NOT_TEXT.items() if head.startswith(magic)), None)
     # Scraped text has a stray zero byte now and then; compressed data has one in 256.
-    if kind or text.count("\0") > len(text) / 1000:
+    if kind or text.count("\0") > max(2, len(text) / 1000):
         raise UserError(f"{path}: this is {kind or 'binary data'}, not text. Save it as plain text or CSV.")
 
 
@@ -186,10 +186,13 @@ def _code_page(path: Path, sample: bytes) -> str:
     if len(re.findall(r"[^\x00-\x7f\ufffd]", as_utf8)) >= broken:
         return "utf-8"  # Damaged UTF-8: a code page would garble the rest, so let decoding name the line.
 
-    # Western text has a few accents among ASCII letters, and on short samples statistics misjudge it.
+    # Latin scripts have a few accents among ASCII letters, and on so little, statistics often misjudge.
     western = sample.decode("cp1252", "replace")
-    if not re.search(r"\ufffd|[À-ÿ]{4}|[^\x00-\x7f]{6}|[a-z][³¹¿¾¼][a-z]|[øìù][a-z]*[íý]|ý", western):
-        return "cp1252"
+    if not re.search(r"[À-ÿ]{4}|[^\x00-\x7f]{6}", western):
+        if re.search(r"[a-z][³¹¿][a-z]|øí|ìl[aio]", western):  # Polish and Czech, as cp1252 shows them.
+            return "cp1250"
+        if not re.search("[\ufffdý]", western):
+            return "cp1252"
 
     import charset_normalizer
 

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING
 from tokenizers import AddedToken
 
 from lorakit.data.columns import plain
-from lorakit.data.delimited import detect_dialect, header_position, read_cells
+from lorakit.data.delimited import MAX_TITLE_ROWS, Cells, detect_dialect, filled, read_cells
+from lorakit.data.records import Origin
 from lorakit.data.tally import Tally
 from lorakit.errors import UserError
 from lorakit.recipe import TokensSection
@@ -56,18 +57,36 @@ def add_tokens(tokenizer: "PreTrainedTokenizerBase", tokens: Sequence[str]) -> N
 def read_speakers(path: Path, encoding: str | None, tally: Tally) -> list[str]:
     """The first column of a table, with or without a header."""
     encoding = encoding or detect_encoding(path, tally.remark)
-    read_text(path, encoding=encoding, max_bytes=MAX_SPEAKERS_BYTES)
+    read_text(path, encoding=encoding, max_bytes=MAX_SPEAKERS_BYTES)  # Refuses what is too large.
     rows = list(read_cells(path, encoding, detect_dialect(path, encoding, None, HEADER_NAMES, Tally())))
-    table = [cells for cells, _ in rows]
-    start = header_position(table, HEADER_NAMES) if table else 0
-    column = next((i for i in range(len(table[start])) if table[start][i].strip()), 0) if table else 0
-    if table and plain(table[start][column]) in HEADER_NAMES:
-        start += 1
-    if start:
-        tally.remark(f"{path.name}: all up to {table[start - 1][0][:40]!r} was skipped as a title or header.")
-    names = [
-        cells[column].strip() for cells in table[start:] if len(cells) > column and cells[column].strip()
-    ]
+    if start := _first_speaker_row(rows):
+        tally.remark(
+            f"{path.name}: all up to line {rows[start - 1][1].line} was skipped as a title or header."
+        )
+    # A sheet's table need not start in column A.
+    column = min(
+        (next(i for i, cell in enumerate(cells) if cell.strip()) for cells, _ in rows[start:]), default=0
+    )
+    names = [cells[column].strip() for cells, _ in rows[start:] if cells[column].strip()]
+    if column:
+        tally.remark(
+            f"{path.name}: the first column is empty, so the names are taken from column {column + 1}."
+        )
     if not names:
         raise UserError(f"{path}: lists no speakers. Put one name in the first column of each row.")
     return names
+
+
+def _first_speaker_row(rows: list[tuple[Cells, Origin]]) -> int:
+    """A row is skipped on good evidence only: a spare token does no harm, and a missing one does."""
+    top = [cells for cells, _ in rows[:MAX_TITLE_ROWS]]
+    counted = [any(cell.strip().isdigit() for cell in cells[1:]) for cells in top]
+    for index, cells in enumerate(top):
+        after_gap = index == 0 or rows[index][1].line > rows[index - 1][1].line + 1
+        has_header_name = any(plain(cell) in HEADER_NAMES for cell in cells)
+        if filled(cells) > 1:
+            is_header = not counted[index] and (has_header_name or any(counted[index + 1 : index + 2]))
+            return index + 1 if is_header else index if after_gap else 0
+        if after_gap and has_header_name:
+            return index + 1
+    return 0

@@ -11,12 +11,13 @@ from lorakit.data.columns import CONTEXT_NAMES, KNOWN_NAMES, named_columns, plai
 from lorakit.data.records import Origin, Row
 from lorakit.errors import UserError
 from lorakit.recipe import DataSection
-from lorakit.text_file import stream_bytes
+from lorakit.text_file import MAX_RECORD_CHARACTERS, stream_bytes
 
 if TYPE_CHECKING:
     from datasets import Dataset
 
 MAX_ROW_GROUP_BYTES = 2**32
+MAX_ROW_BYTES = 4 * MAX_RECORD_CHARACTERS
 BATCH_ROWS = 32
 
 
@@ -31,11 +32,12 @@ def read_parquet(path: Path, data: DataSection) -> Iterator[Row]:
     with path.open("rb") as raw:
         try:
             file = pq.ParquetFile(gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw)
-            groups = map(file.metadata.row_group, range(file.num_row_groups))
-            if any(group.total_byte_size > MAX_ROW_GROUP_BYTES for group in groups):
-                raise UserError(
-                    f"{path}: a row group unpacks to over 4 GiB. Save it with smaller row groups."
-                )
+            for group in map(file.metadata.row_group, range(file.num_row_groups)):
+                if group.total_byte_size > min(MAX_ROW_GROUP_BYTES, (group.num_rows + 1) * MAX_ROW_BYTES):
+                    raise UserError(
+                        f"{path}: unpacks beyond the limit of 4 GiB a row group or 40 MB a row. "
+                        "Save it with smaller row groups, or split its longest texts."
+                    )
             yield from _rows(file.iter_batches(BATCH_ROWS), str(path), data)
         except (pa.ArrowException, OSError, EOFError) as error:
             raise UserError(
@@ -62,10 +64,11 @@ def load_split(name: str, config: str | None, split: str) -> "Dataset":
         return saved[split] if isinstance(saved, datasets.DatasetDict) else saved
     except Exception as error:  # The library raises a dozen unrelated types.
         cause = str(error.__cause__ or error).strip().partition("\n\n")[0].rstrip(".")
+        no_file = "" if Path(name).exists() else "no such file, and "
         raise UserError(
-            f"{name}: no such file, and it did not load as a data set ({cause}). "
+            f"{name}: {no_file}it did not load as a data set ({cause}). "
             "Check the name, data.config, data.split, data.eval_split and the network."
-        ).with_traceback(error.__traceback__) from None
+        ) from error
 
 
 def read_dataset(dataset: "Dataset", name: str, data: DataSection) -> Iterator[Row]:

@@ -3,7 +3,6 @@
 import itertools
 import unicodedata
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from functools import lru_cache
 
 from lorakit.data.records import Pair, Row, Text
@@ -30,18 +29,6 @@ def plain(name: str) -> str:
 def named_columns(data: DataSection) -> frozenset[str]:
     names = (data.text_column, data.prompt_column, data.completion_column)
     return frozenset(plain(name) for name in names if name)
-
-
-@dataclass(frozen=True)
-class PairColumns:
-    prompt: str
-    completion: str
-    context: str | None = None
-    """Alpaca's input, which follows the instruction in the rows that have one."""
-
-    def __str__(self) -> str:
-        context = f" and {self.context!r}" if self.context else ""
-        return f"the prompt is {self.prompt!r}{context}, the completion is {self.completion!r}"
 
 
 def known_column(row: Row, names: Iterable[str]) -> str | None:
@@ -74,28 +61,25 @@ def texts(rows: Iterator[Row], data: DataSection, tally: Tally) -> Iterator[Text
 def pairs(rows: Iterator[Row], data: DataSection, tally: Tally) -> Iterator[Pair]:
     if (first := next(rows, None)) is None:
         return
-    columns = _pair_columns(first, data)
+    prompt_column = data.prompt_column or known_column(first, PROMPT_NAMES)
+    completion_column = data.completion_column or known_column(first, COMPLETION_NAMES)
+    if not prompt_column or not completion_column or plain(prompt_column) == plain(completion_column):
+        raise _unclear(first, "data.prompt_column and data.completion_column to two of them")
+    is_alpaca = not data.prompt_column and plain(prompt_column) == "instruction"
     if not (data.prompt_column and data.completion_column):
-        tally.remark(f"Columns: {columns}. Set data.prompt_column and data.completion_column for others.")
-    takes_context = not data.prompt_column and plain(columns.prompt) == "instruction"
+        tally.remark(
+            f"The prompt is {prompt_column!r}{' with its input' if is_alpaca else ''}, and the completion is "
+            f"{completion_column!r}. Set data.prompt_column and data.completion_column for others."
+        )
     for row in itertools.chain([first], rows):
-        prompt, completion = _cell(row, columns.prompt, tally), _cell(row, columns.completion, tally)
-        column = known_column(row, CONTEXT_NAMES) if takes_context else None
-        if column and (context := _cell(row, column, tally)).strip():
+        prompt, completion = _cell(row, prompt_column, tally), _cell(row, completion_column, tally)
+        context_column = known_column(row, CONTEXT_NAMES) if is_alpaca else None
+        if context_column and (context := _cell(row, context_column, tally)).strip():
             prompt = f"{prompt}\n\n{context}"
         if completion.strip():
             yield Pair(prompt, completion, row.origin)
         else:
             tally.dropped["rows without a completion"] += 1
-
-
-def _pair_columns(row: Row, data: DataSection) -> PairColumns:
-    prompt = data.prompt_column or known_column(row, PROMPT_NAMES)
-    completion = data.completion_column or known_column(row, COMPLETION_NAMES)
-    if prompt is None or completion is None or plain(prompt) == plain(completion):
-        raise _unclear(row, "data.prompt_column and data.completion_column, to two of them")
-    alpaca = not data.prompt_column and plain(prompt) == "instruction"
-    return PairColumns(prompt, completion, known_column(row, CONTEXT_NAMES) if alpaca else None)
 
 
 def _cell(row: Row, column: str, tally: Tally) -> str:

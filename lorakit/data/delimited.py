@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from lorakit.data.columns import KNOWN_NAMES, named_columns, plain
 from lorakit.data.records import Origin, Row
@@ -14,6 +15,9 @@ from lorakit.data.tally import Tally
 from lorakit.errors import UserError
 from lorakit.recipe import DataSection
 from lorakit.text_file import MAX_RECORD_CHARACTERS, stream_lines, stream_text
+
+if TYPE_CHECKING:
+    from _csv import Reader
 
 DELIMITERS = ",\t;|"
 MAX_TITLE_ROWS = 20
@@ -29,7 +33,7 @@ class Dialect:
     """Whether a space follows each delimiter."""
     skipped_lines: int = 0
 
-    def reader(self, lines: Iterable[str], *, strict: bool) -> "csv._reader":  # type: ignore[name-defined]
+    def reader(self, lines: Iterable[str], *, strict: bool) -> "Reader":
         csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARACTERS))
         return csv.reader(
             itertools.islice(lines, self.skipped_lines, None),
@@ -43,28 +47,27 @@ class Dialect:
 def read_delimited(path: Path, encoding: str, data: DataSection, tally: Tally) -> Iterator[Row]:
     named = named_columns(data)
     dialect = detect_dialect(path, encoding, data.delimiter, named, tally)
-    rows = read_cells(path, encoding, dialect)
-    head = list(itertools.islice(rows, 5 * MAX_TITLE_ROWS))
-    if not head:
+    position = _header_position(_sample(_head_lines(path, encoding), dialect), named)
+    rows = itertools.islice(read_cells(path, encoding, dialect), position, None)
+    if (first := next(rows, None)) is None:
         return
-    position = header_position([cells for cells, _ in head], named)
-    header, origin = head[position]
+    header, origin = first
     names = [name.strip() for name in header]
     _refuse_twins(names, named or KNOWN_NAMES, origin)
-    body = head[position + 1 :]
     if position:
         tally.remark(f"{path.name}: the header is on line {origin.line}. What is above it was skipped.")
     if len(names) == 1 and not named and plain(names[0]) not in KNOWN_NAMES:
         tally.remark(
             f"{path.name} has no header, it seems. If {names[0][:40]!r} is one, set data.text_column."
         )
-        names, body = ["text"], head[position:]
+        names = ["text"]
+        yield Row({"text": header[0]}, origin)
 
-    for cells, origin in itertools.chain(body, rows):
+    for cells, origin in rows:
         if cells == header and len(names) > 1:
             tally.dropped["repeated header rows"] += 1
             continue
-        if _filled(cells[len(names) :]):
+        if filled(cells[len(names) :]):
             raise UserError(
                 f"{origin}: {len(cells)} cells, but the header has {len(names)}. "
                 f"Put quotes around a cell that holds {dialect.delimiter!r}, or set data.delimiter."
@@ -76,19 +79,31 @@ def read_delimited(path: Path, encoding: str, data: DataSection, tally: Tally) -
 
 def read_cells(path: Path, encoding: str, dialect: Dialect) -> Iterator[tuple[Cells, Origin]]:
     """Every row that is not empty, with the line on which it starts."""
-    reader = dialect.reader(stream_lines(path, encoding), strict=True)
+    characters = 0
+
+    def lines() -> Iterator[str]:
+        nonlocal characters
+        for line in stream_lines(path, encoding):
+            if (characters := characters + len(line)) > MAX_RECORD_CHARACTERS:
+                raise UserError(
+                    f"{origin}: a row passes the limit of {MAX_RECORD_CHARACTERS:,} characters. "
+                    "Look for a quote that never closes, or split the row."
+                )
+            yield line
+
+    reader = dialect.reader(lines(), strict=True)
     while True:
-        origin = Origin(str(path), dialect.skipped_lines + reader.line_num + 1)
+        origin, characters = Origin(str(path), dialect.skipped_lines + reader.line_num + 1), 0
         try:
             cells = next(reader, None)
-        except csv.Error as error:
-            cause = "a quote does not close at the end of its cell"
-            if "field limit" in str(error):
-                cause = f"a cell passes the limit of {MAX_RECORD_CHARACTERS:,} characters, or {cause}"
-            raise UserError(f'{origin}: {cause}. Inside a quoted cell, write a quote as "".') from None
+        except csv.Error:
+            raise UserError(
+                f"{origin}: a quote does not close at the end of its cell. "
+                'Inside a quoted cell, write a quote as "".'
+            ) from None
         if cells is None:
             return
-        if _filled(cells):
+        if _has_content(cells):
             yield cells, origin
 
 
@@ -105,7 +120,7 @@ def detect_dialect(
         tally.remark(f"{path.name}: cells are split at {dialect.delimiter!r}. data.delimiter overrides that.")
 
     if rows := _sample(lines, dialect):
-        header = rows[header_position(rows, named)]
+        header = rows[_header_position(rows, named)]
         if len(header) > 1 and all(name.startswith(" ") for name in header[1:]):
             dialect = replace(dialect, spaced=True)
         if dialect.delimiter == "\t" and _has_bare_quotes(path, encoding, dialect, len(header)):
@@ -114,33 +129,35 @@ def detect_dialect(
     return dialect
 
 
-def starts_with_header(path: Path, encoding: str) -> bool:
+def starts_with_header(path: Path, encoding: str, named: frozenset[str]) -> bool:
     """Whether a file that is not called a table begins like one, as Excel's "Unicode Text" does."""
-    line = _head_lines(path, encoding)[:1]
-    rows = [cells for delimiter in DELIMITERS for cells in _sample(line, Dialect(delimiter))]
-    return any(
-        len(cells) > 1 and _matches(cells, KNOWN_NAMES) and all(re.fullmatch(r"\w*( \w+)?", c) for c in cells)
-        for cells in rows
-    )
+    lines = _head_lines(path, encoding)[: MAX_TITLE_ROWS if named else 1]
+    rows = [cells for delimiter in DELIMITERS for cells in _sample(lines, Dialect(delimiter))]
+    if named and ("\t" in "".join(lines) or any(_matches(cells, named) for cells in rows)):
+        return True
+    headers = [cells for cells in rows if all(re.fullmatch(r"\w*( \w+)?", cell) for cell in cells)]
+    return any(len(cells) > 1 and _matches(cells, KNOWN_NAMES) for cells in headers)
 
 
-def header_position(rows: list[Cells], named: frozenset[str]) -> int:
+def _header_position(rows: list[Cells], named: frozenset[str]) -> int:
     """The row with the wanted names, or else the first that is as full as the table's body."""
+    if not rows:
+        return 0
     top = range(min(len(rows), MAX_TITLE_ROWS))
     width = Counter(map(len, reversed(rows))).most_common(1)[0][0]
-    full = next((i for i in top if _filled(rows[i]) > 1 and len(rows[i]) >= width > 1), None)
+    full = next((i for i in top if filled(rows[i]) > 1 and len(rows[i]) >= width > 1), None)
     # Below a full row, a lone known name is more likely a cell that says "text".
     needed = [1 if named or full is None or i <= full else 2 for i in top]
     matches = [_matches(rows[i], named or KNOWN_NAMES) for i in top]
     candidates = [i for i in top if matches[i] >= needed[i]]
-    return max(candidates, key=lambda i: (matches[i], _filled(rows[i])), default=full or 0)
+    return max(candidates, key=lambda i: (matches[i], filled(rows[i])), default=full or 0)
 
 
 def _fit(rows: list[Cells], named: frozenset[str]) -> tuple[int, bool, float]:
     """How well a delimiter explains a sample: by names, then by columns, then by evenness."""
     if not rows:
         return 0, False, 0
-    position = header_position(rows, named)
+    position = _header_position(rows, named)
     header, body = rows[position], rows[position:]
     evenness = sum(len(cells) == len(header) for cells in body) / len(body)
     return _matches(header, named or KNOWN_NAMES), len(header) > 1, evenness
@@ -148,20 +165,17 @@ def _fit(rows: list[Cells], named: frozenset[str]) -> tuple[int, bool, float]:
 
 def _has_bare_quotes(path: Path, encoding: str, dialect: Dialect, width: int) -> bool:
     """Scripts write TSV with no quoting at all, and spreadsheets quote it like CSV."""
+    uneven = stray_quote = multiline = swallows_row = False
+    for cells, _ in read_cells(path, encoding, replace(dialect, quoted=False)):
+        uneven |= len(cells) not in (1, width)
+        stray_quote |= any('"' in cell and not cell.lstrip().startswith('"') for cell in cells)
     try:
-        one_row_a_line = all(
-            len(cells) == width
-            for cells, _ in read_cells(path, encoding, replace(dialect, quoted=False))
-            if len(cells) > 1
-        )
-        joins_lines = False
         for cells, _ in read_cells(path, encoding, dialect):
-            joins_lines = joins_lines or any(
-                cell.count("\t") >= width - 1 > 0 and "\n" in cell for cell in cells
-            )
+            multiline |= any("\n" in cell for cell in cells)
+            swallows_row |= any("\n" in cell and cell.count("\t") >= width - 1 > 0 for cell in cells)
     except UserError:
         return True
-    return one_row_a_line and joins_lines
+    return not uneven and (swallows_row if multiline else stray_quote)
 
 
 def _head_lines(path: Path, encoding: str) -> list[str]:
@@ -170,10 +184,16 @@ def _head_lines(path: Path, encoding: str) -> list[str]:
 
 
 def _sample(lines: list[str], dialect: Dialect) -> list[Cells]:
-    return [cells for cells in dialect.reader(lines, strict=False) if _filled(cells)]
+    return [cells for cells in dialect.reader(lines, strict=False) if _has_content(cells)]
 
 
-def _filled(cells: Cells) -> int:
+def _has_content(cells: Cells) -> bool:
+    """Empty rows have none, nor has the code fence that comes with a chat model's answer."""
+    return bool(filled(cells)) and cells not in (["```"], ["```csv"], ["```tsv"])
+
+
+def filled(cells: Cells) -> int:
+    """How many cells are not blank."""
     return sum(bool(cell.strip()) for cell in cells)
 
 

@@ -15,7 +15,8 @@ from lorakit.text_file import MAX_RECORD_CHARACTERS, stream_text
 MAX_DEPTH = 100
 
 _START = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:|\s*\[\s*"[^\n]*"\s*(,|\]\s*$)')
-_GAP = re.compile(r"[\s,\ufeff]*")
+# Between records: commas, comment lines, and the code fence that comes with a chat model's answer.
+_GAP = re.compile(r"(?:[\s,\ufeff]+|(?:```|//|#).*)*+")
 
 
 def looks_like_json(path: Path, encoding: str) -> bool:

@@ -95,7 +95,7 @@ def _guess_plain(file: PlainFile) -> tuple[Format, str] | None:
     speakers = [match[0] for line in filled if (match := _SPEAKER.match(line))]
     if len(speakers) > len(filled) / 2 and len(set(speakers)) > 1:
         return "text", "is a conversation"
-    if len(re.findall(r"\n\s*\n", head)) > len(filled) / 20:
+    if len(re.findall(r"\n\s*\n", head)) > max(1, len(filled) / 20):
         return "text", "has paragraphs"
     margin = lengths[len(lengths) * 9 // 10]
     broken_off = sum(len(line) > margin - 15 and line[-1] not in ".!?\"'”)" for line in filled)

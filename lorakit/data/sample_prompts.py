@@ -27,7 +27,7 @@ def _prompt(example: Example, template: Template) -> str:
         return text.removesuffix(layout.separator) if text.endswith(layout.separator) else ""
     lines = [line for line in text.split("\n") if line.strip()] or [""]
     starts_mid_line = len(lines) > 1 and example.ids[0] != codec.start_id
-    words = lines[1 if starts_mid_line else 0].strip().split(" ")
+    words = (max(lines[1:], key=len) if starts_mid_line else lines[0]).strip().split(" ")
     count = min(OPENING_WORDS, max(1, len(words) // 2))
     while count < len(words) and _ends_inside(" ".join(words[:count]), layout.tokens):
         count += 1

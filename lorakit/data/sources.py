@@ -79,9 +79,7 @@ def _open_all(names: str | list[str], split: str, data: DataSection, tally: Tall
     for name in [names] if isinstance(names, str) else names:
         path = Path(name)
         if _is_hub_id(name) or (path.is_dir() and (wants_splits or arrow_rows.is_dataset_folder(path))):
-            dataset = arrow_rows.load_split(name, data.config, split)
-            files = tuple(Path(each["filename"]) for each in dataset.cache_files)
-            sources.append(_dataset_table(dataset, f"{name} ({split})", files, data))
+            sources.append(_open_dataset(name, split, data))
         elif data.eval_split and not data.eval:
             raise UserError(f"{name}: only a data set has splits. Use data.eval, not data.eval_split.")
         else:
@@ -91,8 +89,11 @@ def _open_all(names: str | list[str], split: str, data: DataSection, tally: Tall
     return [*sources, *(_open_file(path, data, tally) for path in unique)]
 
 
-def _dataset_table(dataset: object, name: str, files: tuple[Path, ...], data: DataSection) -> Table:
-    return Table(name, files, lambda _: arrow_rows.read_dataset(dataset, name, data))
+def _open_dataset(name: str, split: str, data: DataSection) -> Table:
+    dataset = arrow_rows.load_split(name, data.config, split)
+    files = tuple(Path(each["filename"]) for each in dataset.cache_files)
+    label = f"{name} ({split})"
+    return Table(label, files, lambda _: arrow_rows.read_dataset(dataset, label, data))
 
 
 def _is_hub_id(name: str) -> bool:
@@ -153,17 +154,19 @@ def _open_file(path: Path, data: DataSection, tally: Tally) -> Source:
 def _choose_reader(path: Path, encoding: str, data: DataSection, tally: Tally) -> Reader | None:
     """The content outranks the extension, and the recipe outranks both."""
     by_suffix = READERS.get(_suffix(path))
-    wants_table = bool(named_columns(data) or data.delimiter or data.format == "pairs")
-    if data.format == "text" and not by_suffix and not wants_table:
+    wants_table = bool(
+        data.delimiter or data.prompt_column or data.completion_column or data.format == "pairs"
+    )
+    if data.format == "text" and not (by_suffix or wants_table or data.text_column):
         return None
     if by_suffix is not read_json and not data.delimiter and looks_like_json(path, encoding):
         tally.remark(f"{path.name} holds JSON, and was read as that.")
         return read_json
     if by_suffix or wants_table:
         return by_suffix or read_delimited
-    if starts_with_header(path, encoding):
-        tally.remark(
-            f"{path.name} starts with a header, and was read as a table. data.format: text does not."
-        )
+    if starts_with_header(path, encoding, named_columns(data)):
+        tally.remark(f"{path.name} starts with a header, so it was read as a table.")
         return read_delimited
+    if data.text_column:
+        tally.remark(f"{path.name} has no column {data.text_column!r}, so it was read as plain text.")
     return None

@@ -1,0 +1,65 @@
+import json
+
+import pytest
+
+from lorakit.commands.init import init
+from lorakit.commands.preview import print_records
+from lorakit.errors import UserError
+
+
+@pytest.fixture(autouse=True)
+def in_project(tmp_path, monkeypatch):
+    (tmp_path / "project").mkdir()
+    monkeypatch.chdir(tmp_path / "project")
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "format_", "record"),
+    [
+        ("my #1 é.txt", "hello world", "text", {"text": "hello world"}),
+        ("a.csv", "id,Text\n1,hi\n", "lines", {"text": "hi"}),
+        ("a.csv", "id,no: #\n1,a long poem\n", "lines", {"text": "a long poem"}),
+        ("a.csv", "mr,ref\na b,c d\n", "pairs", {"prompt": "a b", "completion": "c d"}),
+        (
+            "a.json",
+            '{"instruction":"a","input":"b","output":"c"}',
+            "pairs",
+            {"prompt": "a\n\nb", "completion": "c"},
+        ),
+    ],
+)
+def test_the_recipe_reads_the_data_even_after_a_move(
+    tmp_path, monkeypatch, capsys, name, content, format_, record
+):
+    (tmp_path / "project" / name).write_text(content)
+    assert init(name).format == format_
+    monkeypatch.chdir(tmp_path)
+    [recipe] = (tmp_path / "project").rename(tmp_path / "moved").glob("*.yaml")
+    print_records(recipe)
+    assert json.loads(capsys.readouterr().out) == record
+
+
+def test_a_recipe_is_replaced_only_when_asked(tmp_path):
+    data, recipe = tmp_path / "a.txt", tmp_path / "mine.yaml"
+    data.write_text("hello")
+    recipe.write_text("mine")
+    with pytest.raises(UserError, match="--overwrite"):
+        init(data, output=recipe)
+    assert recipe.read_text() == "mine"
+    assert init(data, output=recipe, overwrite=True).output == str(recipe)
+    assert "format: text" in recipe.read_text()
+
+
+@pytest.mark.parametrize(
+    ("data", "output", "message"),
+    [
+        ("empty.txt", None, "is empty"),
+        ("a.yaml", None, "a recipe already"),
+        ("empty.txt", "empty.txt", r"\.yaml"),
+    ],
+)
+def test_mistakes_write_nothing(tmp_path, data, output, message):
+    (tmp_path / "project" / "empty.txt").touch()
+    with pytest.raises(UserError, match=message):
+        init(data, output=output, overwrite=True)
+    assert [path.stat().st_size for path in (tmp_path / "project").iterdir()] == [0]

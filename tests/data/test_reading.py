@@ -1,0 +1,270 @@
+"""Files as people save them, through every reader, to records."""
+
+import csv
+import gzip
+import io
+import json
+import textwrap
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from hypothesis import assume, given
+from hypothesis import strategies as st
+
+from lorakit.data.reading import choose_format, read_records
+from lorakit.data.records import Pair
+from lorakit.data.sources import held_out_sources, training_sources
+from lorakit.data.tally import Tally
+from lorakit.errors import UserError
+from lorakit.recipe import DataSection
+
+PAIRS = [("What is 2, plus 2?", "NA"), ("Zoë; a\tb", 'He said "hi"\nand left'), ("agent", "007")]
+OBJECTS = [{"prompt": prompt, "completion": completion} for prompt, completion in PAIRS]
+JSON_LINES = "".join(json.dumps(each, ensure_ascii=False) + "\n" for each in OBJECTS)
+
+
+def table(rows=PAIRS, header=("prompt", "completion"), **dialect):
+    out = io.StringIO()
+    csv.writer(out, lineterminator="\n", **dialect).writerows([header, *rows])
+    return out.getvalue()
+
+
+def read_all(train, tally=None, **keys):
+    data, tally = DataSection(train=train, **keys), tally or Tally()
+    sources = training_sources(data, tally)
+    format_ = choose_format(sources, data, tally)
+    records = [record for source in sources for record in read_records(source, format_, data, tally)]
+    return [(each.prompt, each.completion) if isinstance(each, Pair) else each.text for each in records]
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(name, content, tally=None, **keys):
+        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        return read_all(str(tmp_path / name), tally, **keys)
+
+    return read
+
+
+SAVED = {
+    "plain.csv": table(),
+    "UPPER.CSV": table(quoting=csv.QUOTE_ALL),
+    "semicolons.csv": table(delimiter=";"),
+    "pipes.csv": table(delimiter="|"),
+    "tabs.csv": table(delimiter="\t"),
+    "tabs.tsv": table(delimiter="\t"),
+    "excel-unicode.txt": table(delimiter="\t"),
+    "declared.csv": "sep=^\n" + table(delimiter="^"),
+    "title.csv": "My data, exported today\n\n" + table(delimiter=";"),
+    "padded-title.csv": "My data,\n,\n" + table(),
+    "header-case.csv": table(header=(" Prompt", "COMPLETION ")),
+    "empty-rows.csv": table([PAIRS[0], (), ("", ""), *PAIRS[1:], ("", "")]),
+    "index.csv": table([(n, *pair) for n, pair in enumerate(PAIRS)], ("", "prompt", "completion")),
+    "joined.csv": table(PAIRS[:1]) + "\ufeff" + table(PAIRS[1:]),
+    "lines.jsonl": JSON_LINES + "\n\n",
+    "fenced.csv": f"```csv\n{table()}```\n",
+    "fenced.jsonl": f"```json\n// three rows\n{JSON_LINES}```\n",
+    "lines.json": JSON_LINES,
+    "lines.txt": JSON_LINES,
+    "list.jsonl": json.dumps(OBJECTS, indent=2),
+    "list.csv": json.dumps(OBJECTS),
+    "wrapped.json": json.dumps({"version": 1, "data": OBJECTS}),
+}
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_every_way_of_saving_gives_the_same_pairs(read, name):
+    for encoding in ("utf-8", "utf-8-sig", "utf-16", "cp1252"):
+        text = SAVED[name].replace("\ufeff", "") if encoding == "cp1252" else SAVED[name]
+        for line_end in ("\n", "\r\n", "\r"):
+            assert read(name, text.replace("\n", line_end).encode(encoding)) == PAIRS
+    assert read(f"{name}.gz", gzip.compress(SAVED[name].encode())) == PAIRS
+
+
+CELLS = st.text('ab ,;|\t"\né', min_size=1).filter(str.strip)
+
+
+@given(st.lists(st.tuples(CELLS, CELLS), min_size=1, max_size=6), st.sampled_from(",;\t|"))
+def test_any_cells_come_back_as_written(tmp_path_factory, rows, delimiter):
+    # A quoted cell with a tab and a line break looks just like two rows with bare quotes.
+    assume(not any({delimiter, "\n"} <= set(cell) and delimiter == "\t" for row in rows for cell in row))
+    path = tmp_path_factory.getbasetemp() / "any.csv"
+    path.write_bytes(table(rows, delimiter=delimiter).encode())
+    assert read_all(str(path)) == rows
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        ['"Hello" on a sign', 'a 5" nail', "x"],
+        ['"it opens', "plain", 'it closes"'],
+        ['"whole"', 'say "a" now'],
+    ],
+)
+def test_bare_quotes_in_tsv_are_text(read, cells):
+    assert read("a.tsv", "text\tkind\n" + "".join(f"{cell}\tk\n" for cell in cells)) == cells
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "keys", "expected"),
+    [
+        ("a.csv", "text\none, two\nthree, four\n", {}, ["one, two", "three, four"]),
+        ("a.csv", "a red fox\na blue dog\n", {}, ["a red fox", "a blue dog"]),
+        ("a.csv", 'id, text\n1, "a, b"\n', {}, ["a, b"]),
+        ("a.csv", "a:b\n1:2\n", {"delimiter": ":", "text_column": "B"}, ["2"]),
+        (
+            "a.csv",
+            "Made,today\nmr,ref\nx,y\n",
+            {"prompt_column": "mr", "completion_column": "ref"},
+            [("x", "y")],
+        ),
+        ("a.jsonl", '{"text": 1.50}\n{"Text": true}\n{"text": null}', {}, ["1.50", "true"]),
+        ("a.jsonl", r'{"text": "cut \ud83d"}', {}, ["cut \ufffd"]),
+        ("a.txt", "a fox\nan owl\n", {"text_column": "Idea"}, ["a fox", "an owl"]),
+        ("a.txt", "id;idea\n1;an owl\n", {"text_column": "Idea"}, ["an owl"]),
+        ("a.json", '["one", "two"]', {}, ["one", "two"]),
+        ("a.txt", '{"text": "a"}', {"format": "text"}, ['{"text": "a"}']),
+        ("a.txt", " a\x0cb \n\nc", {"format": "lines"}, [" a\x0cb ", "c"]),
+        (
+            "alpaca.json",
+            '[{"instruction": "Add", "input": "1 2", "output": "3"}, {"instruction": "Hi", "output": "Yo"}]',
+            {},
+            [("Add\n\n1 2", "3"), ("Hi", "Yo")],
+        ),
+    ],
+)
+def test_records(read, name, content, keys, expected):
+    assert read(name, content, **keys) == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "keys", "message"),
+    [
+        ("a.csv", "mr,ref\nx,y\n", {}, "'mr', 'ref'.*data.prompt_column and data.completion_column"),
+        ("a.csv", "message,kind\nhi,text\nyo,text\n", {}, "not clear .* 'message', 'kind'"),
+        ("a.csv", "id,body\n1,x\n", {"text_column": "bodi"}, "Did you mean body.*are 'id', 'body'"),
+        ("a.csv", "text,Text\nx,y\n", {}, "line 1: 2 columns are called 'text'"),
+        ("a.csv", 'id,text\n1,"a\nb"\n2,c,d\n', {}, "a.csv, line 4: 3 cells, but the header has 2"),
+        ("a.csv", 'id,text\n1,a\n2,"open\n3,b\n', {}, "line 3: a quote does not close"),
+        ("a.csv", "text\nx\n", {"delimiter": "ab"}, "data.delimiter"),
+        ("a.jsonl", '{"text": "a"}\n\n{"text": oops}\n', {}, "line 3: not valid JSON"),
+        ("a.jsonl", '{"text": "a"}\n{"txt": "b"}\n', {}, "line 2: there is no column 'text'"),
+        ("a.jsonl", '{"text": "a", "text": "b"}', {}, "line 1: a key occurs twice"),
+        ("a.jsonl", '{"text": ["a"]}', {}, "holds a list"),
+        ("a.json", '[\n{"text": "a"},\n', {}, "never closes"),
+        ("a.json", "[[1]]", {}, "must be an object"),
+        ("a.parquet", "not parquet", {}, "not a readable Parquet file"),
+        ("a.txt", "x", {"eval_split": "test"}, "only a data set has splits"),
+    ],
+)
+def test_mistakes_name_the_place_and_the_cause(read, name, content, keys, message):
+    with pytest.raises(UserError, match=message):
+        read(name, content, **keys)
+
+
+def test_guesses_and_drops_are_told(read):
+    tally = Tally()
+    read("a.csv", "Title\nid;Text\n1;café\n2;\n".encode("cp1252"), tally)
+    told = " ".join(tally.notices())
+    assert all(guess in told for guess in ("cp1252", "Format: lines", "';'", "on line 2", "column 'Text'"))
+    assert tally.dropped == {"rows without text": 1}
+
+
+PROSE = "It was late when the train came in. Nobody waited for it but a dog and the man who kept the lamps. "
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        ("a red fox\nthe sea at night\nan owl\n", "lines"),
+        ("a red fox\n\nthe sea at night\nan owl\n\n\n", "lines"),
+        ("Q: why?\nQ: how?\nQ: when?\n", "lines"),
+        ("<Ann> hi\n<Bo B> hello\n<Ann> bye\n", "text"),
+        ("Ann: hi\nBo: hello\nAnn: bye\n", "text"),
+        ("One line\nand another.\n\nA new verse\nends here.\n\nA third\nas well.\n", "text"),
+        (textwrap.fill(PROSE * 20, 72), "text"),
+        (f"{PROSE * 8}\n" * 3, "text"),
+        ("hello world", "text"),
+    ],
+)
+def test_auto_tells_running_text_from_a_list(read, content, expected):
+    tally = Tally()
+    read("a.txt", content, tally)
+    assert tally.notices()[0].startswith(f"Format: {expected},")
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+def test_parquet(read, pack):
+    out = io.BytesIO()
+    pq.write_table(pa.Table.from_pylist([{**each, "image": b"\0"} for each in OBJECTS]), out)
+    assert read("no-extension", pack(out.getvalue())) == PAIRS
+
+
+def test_a_parquet_row_beyond_the_limit_is_refused_unread(read, monkeypatch):
+    out = io.BytesIO()
+    pq.write_table(pa.table({"text": ["a" * 5000]}), out)
+    monkeypatch.setattr("lorakit.data.arrow_rows.MAX_ROW_BYTES", 1000)
+    with pytest.raises(UserError, match="unpacks beyond the limit"):
+        read("a.parquet", out.getvalue())
+
+
+def test_folders_globs_and_lists(tmp_path):
+    folder, tally = tmp_path / "my [data]", Tally()
+    (folder / "more").mkdir(parents=True)
+    for name in ("10.txt", "2.txt", "more/3.txt", ".hidden.txt", "cover.png"):
+        (folder / name).write_text(name)
+    assert read_all(str(folder), tally) == ["2.txt", "10.txt", "more/3.txt"]
+    assert tally.dropped == {"files of other kinds": 1}
+    assert read_all(str(folder / "*.txt")) == ["2.txt", "10.txt"]
+    assert read_all([str(folder / "10.txt"), str(folder / "**" / "*.txt")]) == [
+        "10.txt",
+        "2.txt",
+        "more/3.txt",
+    ]
+    with pytest.raises(UserError, match=r"no such file or folder. Did you mean 10\.txt"):
+        read_all(str(folder / "10.text"))
+    with pytest.raises(UserError, match="no file matches"):
+        read_all(str(folder / "*.csv"))
+
+
+@pytest.fixture
+def datasets(tmp_path, monkeypatch):
+    import datasets
+
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "datasets")
+    return datasets
+
+
+def test_a_folder_laid_out_like_a_hub_repository(tmp_path, datasets):
+    folder = tmp_path / "prompts"
+    folder.mkdir()
+    splits = [{"split": split, "path": f"{split}.jsonl"} for split in ("train", "test")]
+    (folder / "README.md").write_text(
+        f"---\nconfigs: {[{'config_name': 'short', 'data_files': splits}]}\n---\n"
+    )
+    for split in ("train", "test"):
+        (folder / f"{split}.jsonl").write_text(json.dumps({"Idea": f"{split} idea", "n": 1}))
+
+    assert read_all(str(folder), config="short", text_column="Idea") == ["train idea"]
+    [held_out] = held_out_sources(
+        DataSection(train=str(folder), eval_split="test", text_column="Idea"), Tally()
+    )
+    assert [row.cells["Idea"] for row in held_out.rows(Tally())] == ["test idea"]
+    assert all(file.is_file() for file in held_out.files) and held_out.files
+    with pytest.raises(UserError, match=r"nope.*train.*test"):
+        read_all(str(folder), split="nope")
+
+
+def test_a_saved_data_set(tmp_path, datasets):
+    datasets.DatasetDict(train=datasets.Dataset.from_list(OBJECTS)).save_to_disk(tmp_path / "saved")
+    assert read_all(str(tmp_path / "saved")) == PAIRS
+
+
+def test_a_hub_id_goes_to_load_dataset_and_its_failure_is_explained(datasets, monkeypatch):
+    def offline(path, name, *, split):
+        raise ConnectionError(f"cannot reach {path} {name} {split}")
+
+    monkeypatch.setattr(datasets, "load_dataset", offline)
+    with pytest.raises(UserError, match=r"cannot reach someone/poems short extra.*network"):
+        read_all("someone/poems", config="short", split="extra")

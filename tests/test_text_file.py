@@ -1,0 +1,92 @@
+import codecs
+import gzip
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from lorakit import text_file
+from lorakit.errors import UserError
+from lorakit.text_file import read_text, stream_lines
+
+TEXT = "Zoë said “hi”\n\nand paid 5 € at the café\n"
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(content, **options):
+        (tmp_path / "a.txt").write_bytes(content)
+        return read_text(tmp_path / "a.txt", **{"max_bytes": 2**22, **options})
+
+    return read
+
+
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+@pytest.mark.parametrize(
+    ("encoding", "guessed"),
+    [
+        *[(name, False) for name in ("utf-8", "utf-8-sig", "utf-16", "utf-32")],
+        *[(name, True) for name in ("utf-16-le", "utf-16-be", "cp1252")],
+    ],
+)
+def test_every_way_of_saving_gives_the_same_text(read, encoding, guessed, line_end, pack):
+    notices = []
+    assert read(pack(TEXT.replace("\n", line_end).encode(encoding)), notify=notices.append) == TEXT
+    assert [encoding in notice for notice in notices] == [True] * guessed
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        ("Сегодня хорошая погода, и мы пойдём гулять в парк.", "cp1251"),
+        ("Wczoraj była piękna pogoda, więc poszliśmy nad rzekę.", "cp1250"),
+        ("今日は良い天気ですね。散歩に行きましょう。", "cp932"),
+        ("Grüße aus Köln, schöne Straße", "cp1252"),
+        ("¿Mañana? ¡Sí, señor!", "cp1252"),
+    ],
+)
+def test_code_pages_are_told_apart(read, text, encoding):
+    assert read(text.encode(encoding)) == text
+
+
+def test_a_named_encoding_replaces_the_guess_but_not_a_mark(read):
+    assert read("é".encode("mac-roman"), encoding="mac-roman") == "é"
+    assert read(codecs.BOM_UTF16_BE + "é".encode("utf-16-be"), encoding="cp1252") == "é"
+
+
+def test_an_accent_far_into_the_file_decides_the_encoding(read):
+    assert read(b"plain\n" * 300_000 + b"caf\xe9").endswith("café")
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "message"),
+    [
+        ("é é\né\n".encode() + b"\xff\n", {}, "line 3: byte 0xff is not valid utf-8"),
+        (b"PK\x03\x04 sheet", {}, "Excel"),
+        (bytes(range(256)) * 4, {}, "binary data"),
+        (gzip.compress(b"hello" * 100)[:-10], {}, "gzip file is damaged"),
+        (b"hello", {"max_bytes": 4}, "limit of 4 bytes"),
+        (gzip.compress(b"a" * 1000), {"max_bytes": 999}, "limit of 999 bytes"),
+        (b"hello", {"encoding": "zip"}, "not an encoding"),
+        (b"hello!", {"encoding": "utf-16"}, "not utf-16"),
+    ],
+)
+def test_refusals_give_the_cause(read, content, options, message):
+    with pytest.raises(UserError, match=message):
+        read(content, **options)
+
+
+@pytest.mark.parametrize(("name", "message"), [("missing", "no such file"), ("", "is a folder")])
+def test_what_is_not_a_file_is_refused(tmp_path, name, message):
+    with pytest.raises(UserError, match=message):
+        read_text(tmp_path / name, max_bytes=10)
+
+
+@given(st.text("aé😀\r\n\x0c\u2028"), st.sampled_from(["utf-8", "utf-16"]), st.integers(4, 9))
+def test_lines_do_not_depend_on_where_chunks_end(tmp_path_factory, text, encoding, chunk_bytes):
+    path = tmp_path_factory.getbasetemp() / "chunks.txt"
+    path.write_bytes(text.encode(encoding))
+    with pytest.MonkeyPatch.context() as patch, path.open(encoding=encoding) as reference:
+        patch.setattr(text_file, "CHUNK_BYTES", chunk_bytes)
+        assert list(stream_lines(path, encoding)) == list(reference)
