@@ -22,7 +22,17 @@ MAX_TOKEN_CHARACTERS = 200
 MAX_SPEAKERS_BYTES = 2**23
 HEADER_NAMES = frozenset(
     name + plural
-    for name in ("name", "user", "username", "user name", "speaker", "author", "sender", "display name")
+    for name in (
+        "name",
+        "user",
+        "username",
+        "user name",
+        "speaker",
+        "author",
+        "sender",
+        "display name",
+        "message",
+    )
     for plural in ("", "s")
 )
 
@@ -79,14 +89,13 @@ def read_speakers(path: Path, encoding: str | None, tally: Tally) -> list[str]:
 
 def _first_speaker_row(rows: list[tuple[Cells, Origin]]) -> int:
     """A row is skipped on good evidence only: a spare token does no harm, and a missing one does."""
-    top = [cells for cells, _ in rows[:MAX_TITLE_ROWS]]
-    counted = [any(cell.strip().isdigit() for cell in cells[1:]) for cells in top]
-    for index, cells in enumerate(top):
-        after_gap = index == 0 or rows[index][1].line > rows[index - 1][1].line + 1
-        has_header_name = any(plain(cell) in HEADER_NAMES for cell in cells)
-        if filled(cells) > 1:
-            is_header = not counted[index] and (has_header_name or any(counted[index + 1 : index + 2]))
-            return index + 1 if is_header else index if after_gap else 0
-        if after_gap and has_header_name:
+    for index, (cells, origin) in enumerate(rows[:MAX_TITLE_ROWS]):
+        above, above_origin = rows[index - 1]
+        starts_table = index == 0 or origin.line > above_origin.line + 1 or above[0].startswith("# ")
+        # Someone may be called "user", but a header has no number beside that.
+        is_header = any(plain(cell) in HEADER_NAMES for cell in cells) and not any(map(str.isdigit, cells))
+        if is_header and (starts_table or filled(cells) > 1):
             return index + 1
+        if filled(cells) > 1:
+            return index if starts_table else 0
     return 0

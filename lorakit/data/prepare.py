@@ -125,7 +125,7 @@ def _split(
         )
         return examples.select(~held), examples.select(held)
     if fraction:
-        tally.remark("The data is too small to hold any out, so all is trained on and nothing is evaluated.")
+        tally.remark("The data is too small or too alike to hold any out. All is trained on, none evaluated.")
     return examples, None
 
 

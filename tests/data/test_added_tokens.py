@@ -17,6 +17,7 @@ from lorakit.recipe import TokensSection
         "sep=,\nMy friends\n\nusername,messages\nJosé,3\nLady Capulet,2\nNA,1\n",
         "José\t3\nLady Capulet\t2\nNA\t1\n",
         "José\nLady Capulet,2\nNA,1\n",
+        "# Exported today\nJosé,n/a\nLady Capulet,2\nNA,1\n",
         "Who,Messages\nJosé,3\nLady Capulet,2\nNA,1\n",
     ],
 )
