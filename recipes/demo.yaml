@@ -6,7 +6,7 @@ model:
 data:
   max_length: 128
 train:
-  epochs: 8
+  epochs: 6
   batch_size: 2  # the sample is small, and small steps get more updates out of it
   save_epochs: 2
 report:

@@ -1,0 +1,29 @@
+"""What the near-exact fast paths cost in held-out loss: python -m benchmarks.quality DATA"""
+
+import lorakit
+from benchmarks.studies import arguments, print_table, tasks, train
+
+STEPS = 200
+PATHS = {
+    "exact": {"train.precision": "fp32"},
+    "default": {},
+    "int8": {"model.quantize": "int8"},
+}
+
+
+def main() -> None:
+    options = arguments(__doc__).parse_args()
+    rows = []
+    for name in ("pairs", "dms"):
+        losses = []
+        for path, settings in PATHS.items():
+            output = options.runs / f"quality-{name}-{path}"
+            train(output, {**tasks(options.data)[name], **settings, "train.max_steps": STEPS})
+            # `evaluate` always takes the float base and exact arithmetic.
+            losses.append(lorakit.evaluate(output).loss)
+        rows.append([name, *(f"{loss:.4f} ({loss / losses[0] - 1:+.2%})" for loss in losses)])
+    print_table(["Task", *PATHS], rows)
+
+
+if __name__ == "__main__":
+    main()
