@@ -1,10 +1,12 @@
 """Loading a base model's weights, or making new ones."""
 
 import logging
+from collections import Counter
 from typing import Any
 
 import torch
-from torch import nn
+from safetensors import safe_open
+from torch import Tensor, nn
 from transformers import (
     AutoModelForCausalLM,
     BitsAndBytesConfig,
@@ -16,6 +18,9 @@ from transformers import (
 from transformers.pytorch_utils import Conv1D
 
 from lorakit.errors import UserError
+from lorakit.kernels.int8_check import int8_obstacle
+from lorakit.kernels.int8_linear import Int8Linear
+from lorakit.model.allocator import discard
 from lorakit.model.hardware import Hardware
 from lorakit.model.source import ModelSource, reading
 from lorakit.recipe import Quantize, ScratchSection
@@ -23,10 +28,16 @@ from lorakit.recipe import Quantize, ScratchSection
 
 def load_base(source: ModelSource, hardware: Hardware, quantize: Quantize = "none") -> PreTrainedModel:
     """The base on its device. Whatever is not quantized is fp32, whatever type it was saved in."""
+    if quantize == "int8" and hardware.device.type == "cpu" and not int8_obstacle():
+        # In the type it was saved in, a weight is only mapped, and takes no memory until it is read.
+        return _to_int8(_load(source, hardware, dtype=_saved_dtype(source)))
+    return _load(source, hardware, dtype=torch.float32, **_bitsandbytes(quantize, hardware))
+
+
+def _load(source: ModelSource, hardware: Hardware, **options: Any) -> PreTrainedModel:
     with reading(source.name, "weights as a causal language model"):
         model, report = AutoModelForCausalLM.from_pretrained(
             source.folder,
-            dtype=torch.float32,
             device_map={"": hardware.device},
             use_safetensors=source.weight_files[0].suffix == ".safetensors",
             trust_remote_code=source.trust_remote_code,
@@ -34,7 +45,7 @@ def load_base(source: ModelSource, hardware: Hardware, quantize: Quantize = "non
             use_kernels=False,
             output_loading_info=True,
             ignore_mismatched_sizes=True,
-            **_quantization(quantize, hardware),
+            **options,
         )
     # transformers fills these in at random, and only logs it.
     if absent := sorted({*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}):
@@ -65,7 +76,7 @@ def new_gpt2(shape: ScratchSection, tokenizer: PreTrainedTokenizerBase) -> PreTr
     return GPT2LMHeadModel(config)
 
 
-def block_layers(model: PreTrainedModel) -> dict[str, nn.Module]:
+def block_layers(model: PreTrainedModel) -> dict[str, nn.Linear | Conv1D]:
     """Every linear layer but the head, by name. GPT-2's are Conv1D: a Linear with its weight transposed."""
     head = set(model.get_output_embeddings().modules())
     return {
@@ -77,12 +88,49 @@ def block_layers(model: PreTrainedModel) -> dict[str, nn.Module]:
 
 def quantization_in_use(model: nn.Module) -> str:
     """For the plan: how the frozen layers are stored, and what multiplies them."""
-    if getattr(model, "is_loaded_in_4bit", False):
-        return "nf4, bitsandbytes"
-    return "int8, bitsandbytes" if getattr(model, "is_loaded_in_8bit", False) else "none"
+    if has_int8_kernel(model):
+        return "int8, lorakit's integer kernel"
+    if getattr(model, "is_loaded_in_8bit", False):
+        obstacle = int8_obstacle() if next(model.parameters()).is_cpu else None
+        return f"int8, bitsandbytes ({obstacle or 'the integer kernel is for CPUs'})"
+    return "nf4, bitsandbytes" if getattr(model, "is_loaded_in_4bit", False) else "none"
 
 
-def _quantization(quantize: Quantize, hardware: Hardware) -> dict[str, Any]:
+def has_int8_kernel(model: nn.Module) -> bool:
+    return any(isinstance(layer, Int8Linear) for layer in model.modules())
+
+
+def linear_weight(layer: nn.Linear | Conv1D) -> Tensor:
+    """As (outputs, inputs)."""
+    return layer.weight.T if isinstance(layer, Conv1D) else layer.weight
+
+
+@torch.no_grad()
+def _to_int8(model: PreTrainedModel) -> PreTrainedModel:
+    owners = Counter(each.data_ptr() for _, each in model.named_parameters(remove_duplicate=False))
+    for name, layer in block_layers(model).items():
+        # A subclass may compute anything, and a shared weight is still needed by its other owner.
+        if type(layer) in (nn.Linear, Conv1D) and owners[layer.weight.data_ptr()] == 1:
+            model.set_submodule(name, Int8Linear(linear_weight(layer), layer.bias))
+            discard(layer.weight)
+    # The file is unmapped once no parameter is a view of it.
+    for parameter in model.parameters():
+        parameter.data = parameter.to(torch.float32, copy=True)
+    model.config.dtype = torch.float32
+    model.float()
+    return model
+
+
+def _saved_dtype(source: ModelSource) -> torch.dtype:
+    file = source.weight_files[0]
+    if file.suffix != ".safetensors":
+        return torch.float32
+    with reading(file, "weights"), safe_open(file, "pt") as tensors:
+        kinds = {tensors.get_slice(name).get_dtype() for name in tensors.keys()}  # noqa: SIM118
+    return torch.float32 if "F32" in kinds else torch.bfloat16 if "BF16" in kinds else torch.float16
+
+
+def _bitsandbytes(quantize: Quantize, hardware: Hardware) -> dict[str, Any]:
     if quantize == "none":
         return {}
     # It logs a line about casting its input for every product.

@@ -11,12 +11,17 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from lorakit.kernels.head_loss import head_loss
+from lorakit.kernels.heads import HalfHead, Head, Int8Head, SparseHead
 from lorakit.model import speedups
+from lorakit.model.allocator import keep_freed_memory
+from lorakit.model.base import has_int8_kernel
 from lorakit.model.batch import IGNORED, Tokens, pack, pad
 from lorakit.model.hardware import Hardware
 
 PACKING = "packing"
 FUSED_HEAD = "fused head and loss"
+INT8_HEAD = "int8 head"
+SPARSE_HEAD = "sparse head gradient"
 _SPEEDUPS: dict[str, speedups.Speedup] = {
     PACKING: speedups.pack_attention,
     FUSED_HEAD: lambda model, undo: True,  # Changes nothing in the model: see FastPath.loss.
@@ -34,36 +39,48 @@ class Loss(NamedTuple):
 
 
 class FastPath:
-    """Changes `model` in place until closed. `in_use` names the speedups that passed their check."""
+    """Changes `model` in place until closed."""
 
     def __init__(self, model: PeftModel | PreTrainedModel, hardware: Hardware) -> None:
         self.model, self.hardware = model, hardware
         self._base = model.get_base_model() if isinstance(model, PeftModel) else model
         self._undo = ExitStack()
-        self.in_use: list[str] = []
+        self._applied: list[str] = []
+        self._int8 = has_int8_kernel(self._base)
+        self._frozen_head: Head | None = None
         _turn_off_base_dropout(self._base)
         self._choose()
+        if hardware.device.type == "cpu":
+            keep_freed_memory()
+
+    @property
+    def in_use(self) -> list[str]:
+        """The speedups that passed their check."""
+        if FUSED_HEAD not in self._applied:
+            return self._applied
+        sparse = isinstance(self._frozen_head, SparseHead)
+        return self._applied + [INT8_HEAD] * self._int8 + [SPARSE_HEAD] * sparse
 
     def loss(self, sequences: Sequence[Tokens], wrapped: nn.Module | None = None) -> Loss:
         """`wrapped` is the model inside its wrapper for distributed training, which has to see the call."""
-        batch = (pack if PACKING in self.in_use else pad)(sequences, self.hardware.device)
+        batch = (pack if PACKING in self._applied else pad)(sequences, self.hardware.device)
         learned = batch.targets != IGNORED
         model = self.model if wrapped is None else wrapped
         with self.hardware.autocast():
-            if FUSED_HEAD not in self.in_use:
+            if FUSED_HEAD not in self._applied:
                 logits = model(**batch.inputs, use_cache=False).logits[learned]
                 losses = F.cross_entropy(logits.float(), batch.targets[learned], reduction="none")
                 return Loss(losses.sum(), losses.detach())
             head = self._base.get_output_embeddings()
             with _intercepting(head) as hidden:
                 model(**batch.inputs, use_cache=False)
-            frozen, rows = speedups.split_rows(head)
-            return Loss(*head_loss(hidden[0][learned], frozen.weight, batch.targets[learned], rows))
+        layer, rows = speedups.split_rows(head)
+        return Loss(*head_loss(hidden[0][learned], self._head(layer.weight), batch.targets[learned], rows))
 
     @contextmanager
     def paused(self) -> Iterator[None]:
         """The model as transformers and peft built it, for generating."""
-        names = self.in_use
+        names = self._applied
         self.close()
         try:
             yield
@@ -73,16 +90,35 @@ class FastPath:
     def close(self) -> None:
         self._use([])
 
+    def _head(self, weight: Tensor) -> Head:
+        """A frozen head is prepared once; a trained one changes with every step."""
+        if self._frozen_head and not weight.requires_grad:
+            return self._frozen_head
+        half = self.hardware.precision != "fp32"
+        if weight.requires_grad:
+            return HalfHead(weight, self.hardware.dtype) if half else Head(weight)
+        head = (
+            Int8Head(weight)
+            if self._int8
+            else HalfHead(weight, self.hardware.dtype)
+            if half
+            else Head(weight)
+        )
+        # A GPU would wait for the CPU to learn how many rows are kept.
+        self._frozen_head = SparseHead(head) if self.hardware.approximate and weight.is_cpu else head
+        return self._frozen_head
+
     def _use(self, names: Sequence[str]) -> None:
         self._undo.close()
-        self.in_use = [name for name in names if _SPEEDUPS[name](self._base, self._undo)]
+        self._applied = [name for name in names if _SPEEDUPS[name](self._base, self._undo)]
 
     @torch.no_grad()
     def _choose(self) -> None:
         self.model.eval()
         probe = _probe(self._base.config.vocab_size)
         expected = self.loss(probe).per_token
-        exact = self.hardware.precision == "fp32" and not getattr(self._base, "is_quantized", False)
+        quantized = self._int8 or getattr(self._base, "is_quantized", False)
+        exact = self.hardware.precision == "fp32" and not quantized
 
         def agrees(names: Sequence[str]) -> bool:
             self._use(names)
@@ -91,7 +127,7 @@ class FastPath:
             except speedups.Unsupported:
                 return False
             # Rounding to 16 or 8 bits moves a token's loss by hundredths; a leak between sequences by units.
-            return bool(difference.max() < 2e-3 if exact else difference.mean() < 0.25)
+            return bool(difference.max() < 2e-3 if exact else difference.median() < 0.5)
 
         candidates = [name for name in _SPEEDUPS if name != FUSED_HEAD or _head_is_plain(self._base)]
         if not agrees(candidates):

@@ -14,9 +14,12 @@ from transformers import AttentionInterface, PreTrainedModel
 from transformers.activations import FastGELUActivation, NewGELUActivation
 from transformers.pytorch_utils import Conv1D
 
+from lorakit.kernels.gelu import gelu
 from lorakit.kernels.head_loss import Rows
+from lorakit.kernels.int8_linear import Int8Linear
 from lorakit.kernels.lora_linear import lora_linear
 from lorakit.kernels.packed_attention import packed_attention
+from lorakit.model.base import has_int8_kernel, linear_weight
 
 Speedup = Callable[[PreTrainedModel, ExitStack], bool]
 """Applies itself, leaves on the stack how to undo that, and says whether the model had such a part."""
@@ -42,8 +45,10 @@ def pack_attention(model: PreTrainedModel, undo: ExitStack) -> bool:
 def fuse_gelu(model: PreTrainedModel, undo: ExitStack) -> bool:
     """GPT-2 spells its GELU as eight operations, most of which keep their input for the backward pass."""
     chains = [each for each in model.modules() if isinstance(each, NewGELUActivation | FastGELUActivation)]
+    # Beside products in 8 bits, a slope in 16 loses nothing.
+    fused = partial(gelu, slope_dtype=torch.float16 if has_int8_kernel(model) else torch.float32)
     for chain in chains:
-        replace_forward(chain, partial(F.gelu, approximate="tanh"), undo)
+        replace_forward(chain, fused, undo)
     return bool(chains)
 
 
@@ -52,7 +57,7 @@ def fuse_lora(model: PreTrainedModel, undo: ExitStack) -> bool:
         layer
         for layer in model.modules()
         if type(layer) is lora.Linear
-        and type(layer.base_layer) in (nn.Linear, Conv1D)
+        and type(layer.base_layer) in (nn.Linear, Conv1D, Int8Linear)
         and not layer.lora_variant
         and isinstance(layer.lora_dropout["default"], nn.Identity)
         and layer.lora_B["default"].bias is None
@@ -97,9 +102,10 @@ def replace_forward(module: nn.Module, forward: Callable[..., Tensor], undo: Exi
 
 def _lora_forward(layer: lora.Linear, x: Tensor) -> Tensor:
     base = layer.base_layer
-    weight = base.weight.T if isinstance(base, Conv1D) else base.weight
     a, b = layer.lora_A["default"].weight, layer.lora_B["default"].weight
-    return lora_linear(x, weight, base.bias, a, b, layer.scaling["default"])
+    if isinstance(base, Int8Linear):
+        return base.with_lora(x, a, b, layer.scaling["default"])
+    return lora_linear(x, linear_weight(base), base.bias, a, b, layer.scaling["default"])
 
 
 def _attend(

@@ -3,6 +3,7 @@ import torch
 import torch.nn.functional as F
 
 from lorakit.kernels.head_loss import CHUNK, Rows, head_loss
+from lorakit.kernels.heads import Head
 from lorakit.kernels.lora_linear import lora_linear
 from lorakit.kernels.packed_attention import packed_attention
 
@@ -28,7 +29,7 @@ def test_head_loss_with_added_rows(positions):
     hidden, values = leaves((positions, 13), (3, 13))
     weight, ids, targets = torch.randn(37, 13), torch.tensor([36, 4, 35]), torch.randint(37, (positions,))
     plain = F.cross_entropy(hidden @ weight.index_copy(0, ids, values).T, targets, reduction="none")
-    total, each = head_loss(hidden, weight, targets, Rows(ids, values))
+    total, each = head_loss(hidden, Head(weight), targets, Rows(ids, values))
     torch.testing.assert_close(each, plain)
     assert_twins(total, plain.sum(), (hidden, values))
 
@@ -37,7 +38,7 @@ def test_head_loss_with_a_trained_head():
     hidden, weight = leaves((CHUNK + 1, 13), (37, 13))
     targets = torch.randint(37, (CHUNK + 1,))
     plain = F.cross_entropy(hidden @ weight.T, targets, reduction="sum")
-    assert_twins(head_loss(hidden, weight, targets)[0], plain, (hidden, weight))
+    assert_twins(head_loss(hidden, Head(weight), targets)[0], plain, (hidden, weight))
 
 
 def test_lora_linear():

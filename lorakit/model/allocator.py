@@ -1,0 +1,31 @@
+"""What the process takes from the operating system, and what it gives back."""
+
+import ctypes
+import mmap
+import platform
+import sys
+
+from torch import Tensor
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+
+
+def keep_freed_memory() -> None:
+    """glibc gives large blocks back as they are freed, and the next step faults every page in again."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+
+
+def discard(tensor: Tensor) -> None:
+    """Gives back the pages of a tensor that will never be read again.
+
+    Loaded weights are views of one mapped file, whose pages stay resident for as long as any view lives.
+    """
+    if sys.platform == "win32" or tensor.device.type != "cpu" or not tensor.is_contiguous():
+        return
+    first = -(-tensor.data_ptr() // mmap.PAGESIZE) * mmap.PAGESIZE
+    length = (tensor.data_ptr() + tensor.nbytes - first) // mmap.PAGESIZE * mmap.PAGESIZE
+    if length > 0:
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(first), ctypes.c_size_t(length), mmap.MADV_DONTNEED)
