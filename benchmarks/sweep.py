@@ -1,4 +1,4 @@
-"""Held-out loss by learning rate, rank and schedule, changing one at a time: python -m benchmarks.sweep DATA"""
+"""Held-out loss by learning rate, rank and schedule, one at a time: python -m benchmarks.sweep DATA"""
 
 import lorakit
 from benchmarks.studies import arguments, print_table, tasks, train

@@ -72,7 +72,7 @@ def _run(arguments: list[str]) -> None:
     command = VERBS[verb]
     options = _parse(verb, arguments[1:])
     as_json, _ = options.pop("json", False), options.pop("debug", False)
-    if options.pop("print_config", False):
+    if "print_config" in options:
         settings = {key: value for key, value in options.items() if key in KEYS}
         write(dump_recipe(load_recipe(options.get("source"), settings, needs_data=False)))
     elif options.pop("records", False):
@@ -145,7 +145,8 @@ def _parser(verb: str) -> ArgumentParser:
         if parameter.kind is parameter.VAR_KEYWORD:
             parser.add_argument(
                 "--print_config",
-                action="store_true",
+                nargs="?",  # jsonargparse gives a flag of this name an empty value.
+                metavar="",
                 default=SUPPRESS,
                 help="Print the whole recipe, with its defaults, and stop.",
             )
@@ -160,11 +161,11 @@ def _parser(verb: str) -> ArgumentParser:
 
 
 def _add_recipe_keys(parser: ArgumentParser) -> None:
-    keys = parser.add_class_arguments(Recipe)
+    parser.add_class_arguments(Recipe)
     for action in parser._actions:
         # jsonargparse's extras would mislead: `--model gpt2` reads a file, and `--tokens.add+` appends to
         # the default, not to the recipe's list.
-        if any(key.startswith(f"{action.dest}.") for key in keys):
+        if any(key.startswith(f"{action.dest}.") for key in KEYS):
             action.help = SUPPRESS
         action.option_strings = [flag for flag in action.option_strings if not flag.endswith("+")]
 

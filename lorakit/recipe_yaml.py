@@ -50,7 +50,7 @@ def read_flag(text: str) -> Value:
     return None if text == "null" else text
 
 
-def _compose(text: str, where: object) -> yaml.Node:
+def _compose(text: str, where: object) -> yaml.Node | None:
     try:
         return yaml.compose(text, yaml.SafeLoader)
     except yaml.MarkedYAMLError as error:
@@ -78,10 +78,10 @@ def _walk(mapping: yaml.MappingNode, section: str, path: Path) -> Iterator[Entry
             yield Entry(key, _value(node, f"{path}, line {line}: {key}"), blank, line)
 
 
-def _value(node: yaml.Node, where: str) -> Value:
+def _value(node: yaml.Node | None, where: str) -> Value:
     if isinstance(node, yaml.ScalarNode):
         return None if node.tag.endswith(":null") else node.value
-    if not all(isinstance(item, yaml.ScalarNode) for item in node.value) or node.id == "mapping":
+    if not isinstance(node, yaml.SequenceNode) or any(item.id != "scalar" for item in node.value):
         raise UserError(
             f"{where} is nested too deeply: it takes one value or a plain list. Check the indentation, and "
             'quote text that has brackets or a colon: ["[PAD]"].'

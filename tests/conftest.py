@@ -66,3 +66,20 @@ def tiny(save_random_model):
     """The folder of a random 2-layer GPT-2 with 128 positions."""
     # Larger weights than GPT-2's own start give logits that can be told apart.
     return save_random_model("gpt2", n_layer=2, n_embd=64, n_head=2, n_positions=128, initializer_range=0.1)
+
+
+@pytest.fixture
+def work(tmp_path, tiny):
+    from tests.runs import Workspace
+
+    return Workspace(tmp_path, tiny)
+
+
+@pytest.fixture(scope="session")
+def trained(tmp_path_factory, tiny):
+    """A finished run with added tokens. Tests copy it before they change it."""
+    from tests.runs import NAMES, Workspace
+
+    workspace = Workspace(tmp_path_factory.mktemp("trained"), tiny)
+    workspace.result = workspace.fit(tokens={"add": NAMES})
+    return workspace

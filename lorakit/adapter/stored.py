@@ -70,7 +70,7 @@ class Stored:
     def _attach(self, base: PreTrainedModel) -> PeftModel:
         folder = self.source.named_folder
         with keeping_layout_flag(self.lora), warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Found missing adapter keys")
+            warnings.filterwarnings("ignore", ".*adapter keys")
             try:
                 model = PeftModel.from_pretrained(base, str(folder), config=self.lora)
             except (IndexError, KeyError, RuntimeError, TypeError, ValueError) as error:

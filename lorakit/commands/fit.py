@@ -49,9 +49,11 @@ def _fit(recipe: Recipe, overwrite: bool, began: float) -> FitResult:
     from lorakit.training.run import plan_length, train
     from lorakit.training.run_folder import find_start
     from lorakit.training.sizing import choose_sizing
+    from lorakit.training.trainer import check_trackers
 
     output = Path(recipe.output)
     check_writable(output)
+    check_trackers(recipe.report.to)
     job = prepare_job(recipe, choose_hardware(recipe.train.device, recipe.train.precision))
     wanted = job.fresh_state()
 

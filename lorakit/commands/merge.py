@@ -46,7 +46,7 @@ def merge(
     earlier = None if is_half_published(folder) else read_manifest(folder)
     if folder in (stored.source.folder, stored.source.adapter) or (earlier and "identity" in earlier.run):
         raise UserError(
-            f"{folder} holds a trained adapter or model, which a merge never replaces. Choose another --output."
+            f"{folder} holds trained weights, which a merge never replaces. Choose another --output."
         )
     if earlier and not overwrite:
         raise UserError(f"{folder} already holds a model. Choose another --output, or pass --overwrite.")

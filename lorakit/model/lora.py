@@ -42,7 +42,7 @@ def lora_config(section: LoraSection, float_base: PreTrainedModel, token_ids: Se
 def continued_config(
     section: LoraSection, old: LoraConfig, float_base: PreTrainedModel, new_ids: Sequence[int]
 ) -> tuple[LoraSection, LoraConfig]:
-    """The settings for training an existing adapter further. Its shape stays; dropout and tokens may change."""
+    """The settings for training an adapter further. Its shape stays; dropout and tokens may change."""
     if old.modules_to_save or old.rank_pattern or old.alpha_pattern or isinstance(old.target_modules, str):
         raise UserError(
             "model.name: this adapter uses peft options that lorakit does not train. "
@@ -70,7 +70,7 @@ def continued_config(
 
 def trainable_count(config: LoraConfig, float_base: PreTrainedModel) -> int:
     """The adapter's parameters, without the token rows, counted on a skeleton."""
-    targeted = [
+    targeted: list[Any] = [
         layer.weight.shape
         for name, layer in block_layers(float_base).items()
         if any(_is_named(name, target) for target in config.target_modules)

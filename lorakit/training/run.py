@@ -74,6 +74,6 @@ def _resuming(learner: Learner, start: Start) -> str:
 
 def _how_to_go_on(run: RunState, folder: RunFolder) -> str:
     return (
-        f"Stopped after step {run.step:,} of {run.total_steps:,}, and saved {folder.checkpoints.path(run.step)}. "
-        "Run the same command again to go on."
+        f"Stopped after step {run.step:,} of {run.total_steps:,}, and saved "
+        f"{folder.checkpoints.path(run.step)}. Run the same command again to go on."
     )

@@ -106,7 +106,7 @@ def find_start(output: Path, wanted: RunState, *, overwrite: bool, notify: Calla
     _refuse_other_run(output, state.identity, wanted)
     if not _can_continue(state, wanted):
         raise UserError(
-            f"{output} has already had {state.step} steps, more than this run's {wanted.total_steps}. {_CHOICES}"
+            f"{output} has already had {state.step} steps, more than {wanted.total_steps}. {_CHOICES}"
         )
     if state.length == wanted.length:
         return Start(folder, state, is_planned=True)

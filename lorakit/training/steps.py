@@ -23,7 +23,7 @@ class Step(TypedDict):
 
 @dataclass
 class Steps:
-    """The Trainer's data loader. One item is a whole optimizer step, and the last of an epoch may be short."""
+    """The Trainer's data loader. An item is a whole optimizer step; an epoch's last may be short."""
 
     examples: Examples
     batch_size: int

@@ -12,7 +12,6 @@ from lorakit.display.progress import Progress
 from lorakit.errors import RunError
 from lorakit.training.learner import Learner
 from lorakit.training.run_folder import RunFolder
-from lorakit.training.schedule import lr_factor
 from lorakit.training.signals import StopRequest
 from lorakit.training.state import Row, RunState
 
@@ -42,13 +41,14 @@ class Supervisor(TrainerCallback):
         if self._learner.processes.is_first:
             self._folder.log(row)
         self._progress.show(row)
+        # A step's time is all since the last thing that was recorded or saved, fetching its data included.
+        self._step_began = time.monotonic()
 
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, *_: Any, **parts: Any) -> None:
-        # The checkpoint's rate is that of its own schedule, which is zero if the run is being lengthened.
-        for group in parts["optimizer"].param_groups:
-            group["lr"] = self._train.peak_lr * lr_factor(self._train, state.max_steps, state.global_step)
-
-    def on_step_begin(self, *_: Any, **parts: Any) -> None:
+        if state.global_step:
+            # The checkpoint's rate is that of its own schedule: zero, if the run is being lengthened.
+            parts["lr_scheduler"].last_epoch -= 1
+            parts["lr_scheduler"].step()
         self._step_began = time.monotonic()
 
     def on_pre_optimizer_step(
@@ -65,7 +65,7 @@ class Supervisor(TrainerCallback):
         else:
             limit = _MAX_BAD_STEPS
             self._learner.model.zero_grad()  # AdamW passes over weights that have no gradient.
-        if self._bad_steps >= min(limit, step if step == state.max_steps else limit):
+        if self._bad_steps in (limit, state.max_steps):
             raise self._diverged(f"The loss or its gradient was NaN or infinite up to step {step}")
         notice(f"Step {step} was skipped: its gradient is not finite.")
 
@@ -97,7 +97,7 @@ class Supervisor(TrainerCallback):
                 {
                     "step": state.global_step,
                     "epoch": state.epoch,
-                    "loss": logs["loss"] if math.isfinite(logs["loss"]) else None,
+                    "loss": None if self._bad_steps else logs["loss"],
                     "lr": logs["learning_rate"],
                     "tokens": self._learner.steps.token_count(state.global_step - 1),
                     "seconds": time.monotonic() - self._step_began,
@@ -127,7 +127,7 @@ class Supervisor(TrainerCallback):
     def on_save(self, *_: Any, **parts: Any) -> None:
         keep = self._train.keep_checkpoints
         self._learner.processes.on_first(lambda: self._folder.checkpoints.commit(self._run, keep=keep))
-        self._saved_at = time.monotonic()
+        self._saved_at = self._step_began = time.monotonic()
 
     def _diverged(self, cause: str) -> RunError:
         checkpoints = self._folder.checkpoints

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import nullcontext
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch import nn
 from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArguments
 
 from lorakit.adapter.save import describe, save_model
+from lorakit.errors import UserError
 from lorakit.training.learner import Learner
 from lorakit.training.schedule import lr_factor
 from lorakit.training.steps import Step, Steps
@@ -22,6 +24,12 @@ class _Arguments(TrainingArguments):
     def n_gpu(self) -> int:
         """Seeing several GPUs, a lone process would otherwise cut each packed row between them."""
         return min(1, super().n_gpu)
+
+
+def check_trackers(names: Sequence[str]) -> None:
+    """The Trainer would find this out too, but only after the weights have loaded."""
+    if missing := [name for name in names if find_spec(name) is None]:
+        raise UserError(f"report.to: {missing[0]} is not installed. Run `pip install {missing[0]}`.")
 
 
 class LoraTrainer(Trainer):
@@ -66,7 +74,7 @@ class LoraTrainer(Trainer):
         return self.lr_scheduler
 
     def training_step(self, model: nn.Module, inputs: Step, num_items_in_batch: Any = None) -> torch.Tensor:
-        """One optimizer step's gradient: that of the mean loss over all its learned tokens, however it is cut."""
+        """The gradient of the mean loss over all of a step's learned tokens, however the step is cut."""
         learner, processes = self.learner, self.learner.processes
         # Seeded by its number, a step draws the same dropout whatever ran before it.
         entropy = [self.args.seed, self.state.global_step, processes.rank]
@@ -85,13 +93,13 @@ class LoraTrainer(Trainer):
                 loss = learner.path.loss(examples, wrapped=model).total * weight
                 self.accelerator.backward(loss)
             step_loss += loss.detach()
-        return step_loss
+        return step_loss.nan_to_num(0, 0, 0)  # The Trainer's running total would stay NaN for good.
 
     def evaluate(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
         review = self.learner.review()
         if "eval_loss" in review:
             self.log({"eval_loss": review["eval_loss"]})
-        self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, review)
+        self.callback_handler.on_evaluate(self.args, self.state, self.control, review)
         return review
 
     def save_model(self, output_dir: str, _internal_call: bool = False) -> None:

@@ -1,0 +1,40 @@
+# Every target sets up what it needs, in .venv.
+PYTHON ?= python3
+BIN := .venv/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+DATA ?= data
+
+.PHONY: demo test test-gpu lint soak benchmark benchmark-gpu
+
+demo: .venv/.core
+	$(BIN)/lorakit fit recipes/demo.yaml --overwrite
+
+test: .venv/.dev
+	$(BIN)/python -m pytest
+
+test-gpu: .venv/.dev
+	$(BIN)/python -m pytest -m gpu -rs
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+soak: .venv/.core
+	$(BIN)/python -m benchmarks.soak
+
+benchmark: .venv/.bench
+	$(BIN)/python -m benchmarks.speed $(DATA)
+
+benchmark-gpu: .venv/.bench
+	$(BIN)/python -m benchmarks.speed $(DATA) --device cuda --steps 30
+
+.venv/.core: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(INSTALL) --editable .
+	touch $@
+
+.venv/.dev .venv/.bench: .venv/.%: .venv/.core
+	$(INSTALL) --editable ".[$*]"
+	touch $@

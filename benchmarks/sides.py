@@ -1,0 +1,152 @@
+"""One side of a comparison, in a process of its own, which imports only what that side needs."""
+
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass, field
+from itertools import pairwise
+from pathlib import Path
+from statistics import fmean
+from typing import Any, Literal
+
+
+@dataclass(frozen=True)
+class Side:
+    label: str
+    library: Literal["lorakit", "peft", "trl"]
+    settings: dict[str, Any] = field(default_factory=dict)
+    """lorakit's keys. A peer also reads them, and the key `dropout`."""
+
+
+@dataclass(frozen=True)
+class Measurement:
+    step_seconds: list[float]
+    start_up_seconds: float
+    """From the start of the process to the end of the first step."""
+    peak_bytes: int
+    eval_loss: float | None = None
+
+
+def measure(side: Side, settings: dict[str, Any], train: list[Any], held_out: list[Any]) -> Measurement:
+    with tempfile.TemporaryDirectory() as folder:
+        task = Path(folder, "task.json")
+        content = {"library": side.library, "settings": settings | side.settings, "rows": [train, held_out]}
+        task.write_text(json.dumps(content, default=str))
+        began = time.time()
+        done = subprocess.run([sys.executable, "-m", __name__, task], capture_output=True, text=True)
+        if done.returncode:
+            sys.exit(f"{side.label} failed:\n{done.stderr}")
+        result = json.loads(task.read_text())
+    return Measurement(start_up_seconds=result.pop("first_step_ended") - began, **result)
+
+
+def _run_lorakit(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
+    import lorakit
+
+    quiet = {"report.sample_tokens": 0, "train.save_epochs": None, "train.save_minutes": None}
+    result = lorakit.fit(output=folder / "adapter", **quiet, **settings)
+    metrics = folder / "adapter/run/metrics.jsonl"
+    seconds = [
+        row["seconds"] for row in map(json.loads, metrics.read_text().splitlines()) if "seconds" in row
+    ]
+    return {
+        "step_seconds": seconds,
+        "first_step_ended": metrics.stat().st_mtime - sum(seconds[1:]),
+        "eval_loss": result.eval_loss,
+    }
+
+
+def _run_peer(library: str, settings: dict[str, Any], rows: list[Any], folder: Path) -> dict[str, Any]:
+    """The script that people copy, at its best: no evaluation, saving or gradient checkpointing."""
+    import torch
+    import transformers
+    from datasets import Dataset
+    from peft import LoraConfig, get_peft_model
+
+    ends = []
+
+    class Clock(transformers.TrainerCallback):
+        def on_step_begin(self, *_: Any, **parts: Any) -> None:
+            ends.extend([] if ends else [time.time()])
+
+        def on_step_end(self, *_: Any, **parts: Any) -> None:
+            if torch.cuda.is_available():
+                torch.cuda.synchronize()
+            ends.append(time.time())
+
+    name, precision = settings["model.name"], settings["train.precision"]
+    no_dropout = (
+        {} if settings.get("dropout", True) else {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0}
+    )
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    tokenizer.pad_token = tokenizer.eos_token
+    base = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, **no_dropout)
+    rank, alpha = settings["lora.rank"], settings["lora.alpha"]
+    torch.manual_seed(0)
+    lora = LoraConfig(
+        task_type="CAUSAL_LM", r=rank, lora_alpha=alpha, target_modules="all-linear", fan_in_fan_out=True
+    )
+    arguments = {
+        "output_dir": str(folder),
+        "max_steps": settings["train.max_steps"],
+        "per_device_train_batch_size": settings["train.batch_size"],
+        "train_sampling_strategy": "sequential",
+        "learning_rate": settings.get("train.lr", 2e-4),
+        "use_cpu": settings["train.device"] == "cpu",
+        "bf16": precision == "bf16",
+        "fp16": precision == "fp16",
+        "activation_checkpointing": False,
+        "save_strategy": "no",
+        "report_to": [],
+    }
+    parts = {
+        "model": get_peft_model(base, lora),
+        "train_dataset": Dataset.from_list(rows[0]),
+        "callbacks": [Clock()],
+    }
+    if library == "trl":
+        from trl import SFTConfig, SFTTrainer
+
+        trainer = SFTTrainer(args=SFTConfig(**arguments), processing_class=tokenizer, **parts)
+    else:
+        collator = transformers.DataCollatorForSeq2Seq(tokenizer)
+        trainer = transformers.Trainer(
+            args=transformers.TrainingArguments(**arguments), data_collator=collator, **parts
+        )
+    trainer.train()
+    return {
+        "step_seconds": [later - earlier for earlier, later in pairwise(ends)],
+        "first_step_ended": ends[1],
+        "eval_loss": _mean_loss(trainer.model, rows[1]) if rows[1] else None,
+    }
+
+
+def _mean_loss(model: Any, rows: list[dict[str, list[int]]]) -> float:
+    """Over the learned tokens, as lorakit takes it. The Trainer would average the batches' means."""
+    import torch
+
+    counts = [sum(label != -100 for label in row["labels"][1:]) for row in rows]
+    batches = ({key: torch.tensor([ids], device=model.device) for key, ids in row.items()} for row in rows)
+    with torch.no_grad():
+        return fmean([model.eval()(**batch).loss.item() for batch in batches], counts)
+
+
+def _main(file: Path) -> None:
+    task = json.loads(file.read_text())
+    settings = task["settings"]
+    if task["library"] == "lorakit":
+        result = _run_lorakit(settings, file.parent)
+    else:
+        result = _run_peer(task["library"], settings, task["rows"], file.parent)
+
+    from lorakit.model.hardware import choose_hardware
+    from lorakit.training.sizing import peak_memory
+
+    result["peak_bytes"] = peak_memory(choose_hardware(settings["train.device"]))
+    file.write_text(json.dumps(result))
+
+
+if __name__ == "__main__":
+    _main(Path(sys.argv[1]))

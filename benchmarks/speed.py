@@ -1,0 +1,91 @@
+"""lorakit beside its peers, as a table for docs/performance.md: python -m benchmarks.speed DATA"""
+
+import argparse
+import sys
+from collections import defaultdict
+from importlib.metadata import version
+from pathlib import Path
+from statistics import median
+
+from benchmarks.limit import product_limit
+from benchmarks.sides import Measurement, Side, measure
+from benchmarks.studies import print_table
+from benchmarks.workloads import NAMES, examples_for_peers, workload
+from lorakit.model.hardware import Hardware, choose_hardware
+from lorakit.recipe_file import load_recipe
+from lorakit.training.job import prepare_job
+from lorakit.training.sizing import choose_sizing
+
+OURS = [Side("lorakit", "lorakit"), Side("lorakit, int8", "lorakit", {"model.quantize": "int8"})]
+HEADER = ["Side", "Tokens/s (range)", "Ratio", "Of the limit", "Peak GiB", "Estimated", "Start-up s"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, help="the folder with e2e/ and shakespeare/")
+    parser.add_argument("--workloads", nargs="+", choices=NAMES, default=NAMES)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--steps", type=int, default=3, help="timed, after one that is not")
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--large-model", type=Path, default=Path("adapters/random-gpt2-large"))
+    options = parser.parse_args()
+
+    hardware = choose_hardware(options.device)
+    libraries = ", ".join(f"{name} {version(name)}" for name in ("torch", "transformers", "peft", "trl"))
+    print(f"{hardware.describe()}; {libraries}. {options.rounds} rounds of {options.steps} timed steps.")
+    for name in options.workloads:
+        settings = workload(name, options.data.absolute(), options.large_model.absolute())
+        settings |= {"train.device": options.device, "train.max_steps": options.steps + 1}
+        compare(name, settings, hardware, options.rounds)
+
+
+def compare(name: str, settings: dict, hardware: Hardware, rounds: int) -> None:
+    rows, _ = examples_for_peers(settings, settings["train.max_steps"])
+    timed_rows = rows[settings["train.batch_size"] :]
+    tokens = sum(len(row["input_ids"]) for row in timed_rows)
+    peers = [
+        Side(f"{label}, {precision}", library, {"train.precision": precision})
+        for label, library in (("peft + Trainer", "peft"), ("TRL", "trl"))
+        for precision in dict.fromkeys(["fp32", hardware.precision])
+    ]
+    dropout_off = Side(
+        "peft + Trainer, dropout off", "peft", {"train.precision": hardware.precision, "dropout": False}
+    )
+    sides = [*peers, dropout_off, *OURS]
+
+    runs: dict[str, list[Measurement]] = defaultdict(list)
+    for _ in range(rounds):
+        for side in sides:
+            runs[side.label].append(measure(side, settings, rows, []))
+            print(name, side.label, runs[side.label][-1], file=sys.stderr)
+    rates = {label: [tokens / sum(run.step_seconds[1:]) for run in each] for label, each in runs.items()}
+    baseline = max((side.label for side in peers), key=lambda label: median(rates[label]))
+    limits = product_limit(settings, timed_rows, hardware)
+
+    def cells(side: Side) -> list[str]:
+        each, rate = rates[side.label], median(rates[side.label])
+        limit = limits.get(side.settings.get("model.quantize", "none"))
+        return [
+            side.label + (" (the baseline)" if side.label == baseline else ""),
+            f"{rate:,.0f} ({min(each):,.0f} to {max(each):,.0f})",
+            f"{rate / median(rates[baseline]):.2f}x",
+            f"{rate / limit:.0%}" if limit else "",
+            f"{max(run.peak_bytes for run in runs[side.label]) / 2**30:.2f}",
+            f"{estimate(settings | side.settings, hardware) / 2**30:.2f}" if side in OURS else "",
+            f"{median(run.start_up_seconds for run in runs[side.label]):.0f}",
+        ]
+
+    in_words = ", ".join(
+        f"{rate:,.0f} tokens/s in {kind.replace('none', hardware.precision)}" for kind, rate in limits.items()
+    )
+    print(f"\n**{name}**. The limit: {in_words}.\n")
+    print_table(HEADER, [cells(side) for side in sides])
+    sys.stdout.flush()
+
+
+def estimate(settings: dict, hardware: Hardware) -> int:
+    return choose_sizing(prepare_job(load_recipe(None, settings), hardware)).estimate
+
+
+if __name__ == "__main__":
+    main()

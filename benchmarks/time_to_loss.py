@@ -1,0 +1,59 @@
+"""How long each side needs for the held-out loss of 200 usual steps: python -m benchmarks.time_to_loss DATA"""
+
+import argparse
+import sys
+from pathlib import Path
+
+from benchmarks.sides import Measurement, Side, measure
+from benchmarks.studies import print_table
+from benchmarks.workloads import GPT2, examples_for_peers, workload
+from lorakit.recipe import TrainSection
+
+USUAL_LR, USUAL_STEPS, OUR_LR = 2e-4, 200, TrainSection().peak_lr
+LADDER = (16, 24, 32, 48, 64, 96, 128, 200)
+"""Each length is a whole run with its own schedule, as a user would ask for it."""
+USUAL = Side(f"peft + Trainer at {USUAL_LR:g}", "peft", {"train.precision": "fp32", "train.lr": USUAL_LR})
+OTHERS = [
+    Side("lorakit, int8", "lorakit", {"model.quantize": "int8"}),
+    Side("lorakit", "lorakit"),
+    Side(f"peft + Trainer at {OUR_LR:g}", "peft", {"train.precision": "fp32", "train.lr": OUR_LR}),
+]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, help="the folder with e2e/")
+    parser.add_argument("--model", default=GPT2)
+    options = parser.parse_args()
+    settings = workload("pairs", options.data.absolute(), Path())
+    settings |= {"model.name": options.model, "data.eval_fraction": 0.015, "train.device": "cpu"}
+
+    def run(side: Side, steps: int) -> Measurement:
+        result = measure(side, settings | {"train.max_steps": steps}, *examples_for_peers(settings, steps))
+        print(side.label, steps, result.eval_loss, sum(result.step_seconds), file=sys.stderr)
+        return result
+
+    usual = run(USUAL, USUAL_STEPS)
+    results = {USUAL.label: usual}
+    for side in OTHERS:
+        for steps in LADDER:
+            results[side.label] = run(side, steps)
+            if results[side.label].eval_loss <= usual.eval_loss:
+                break
+    print_table(
+        ["Side", "Steps", "Held-out loss", "Seconds in steps", "Ratio"],
+        (
+            [
+                label,
+                str(len(result.step_seconds)),
+                f"{result.eval_loss:.3f}",
+                f"{sum(result.step_seconds):.0f}",
+                f"{sum(usual.step_seconds) / sum(result.step_seconds):.1f}x",
+            ]
+            for label, result in results.items()
+        ),
+    )
+
+
+if __name__ == "__main__":
+    main()

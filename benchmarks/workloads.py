@@ -1,0 +1,59 @@
+"""The three workloads, as lorakit settings, and as the very same examples for the peers."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoTokenizer, GPT2Config, GPT2LMHeadModel
+
+from lorakit.data.example import Example
+from lorakit.model.hardware import choose_hardware
+from lorakit.recipe_file import load_recipe
+from lorakit.training.job import prepare_job
+from lorakit.training.processes import Processes
+from lorakit.training.steps import Steps
+
+GPT2 = "openai-community/gpt2"
+NAMES = ("pairs", "blocks", "large")
+
+Row = dict[str, list[int]]
+
+
+def workload(name: str, data: Path, large_model: Path) -> dict[str, Any]:
+    common = {"model.name": GPT2, "lora.rank": 8, "lora.alpha": 16, "data.eval_fraction": 0}
+    if name == "pairs":
+        columns = {"data.prompt_column": "mr", "data.completion_column": "ref"}
+        return {**common, **columns, "data.train": str(data / "e2e/devset.csv"), "train.batch_size": 16}
+    blocks = {
+        "data.train": str(data / "shakespeare/input.txt"),
+        "data.format": "text",
+        "data.max_length": 256,
+    }
+    if name == "blocks":
+        return {**common, **blocks, "train.batch_size": 4}
+    return {**common, **blocks, "train.batch_size": 1, "model.name": str(_random_large(large_model))}
+
+
+def examples_for_peers(settings: dict[str, Any], steps: int) -> tuple[list[Row], list[Row]]:
+    """What lorakit trains on in its first steps, in order, and what it holds out."""
+    job = prepare_job(load_recipe(None, settings), choose_hardware("cpu"))
+    train = job.recipe.train
+    order = Steps(job.corpus.train, train.batch_size, train.seed, Processes(job.hardware.device))
+    examples = [example for step in range(steps) for example in order.collate(step)["examples"]]
+    return [_row(example) for example in examples], [_row(example) for example in job.corpus.eval or ()]
+
+
+def _row(example: Example) -> Row:
+    labels = [
+        int(id_) if learned else -100 for id_, learned in zip(example.ids, example.learned, strict=True)
+    ]
+    return {"input_ids": example.ids.tolist(), "labels": labels}
+
+
+def _random_large(folder: Path) -> Path:
+    """gpt2-large's shape. Speed and memory hardly depend on the weights, and this needs no download."""
+    if not (folder / "tokenizer.json").exists():
+        torch.manual_seed(0)
+        GPT2LMHeadModel(GPT2Config(n_layer=36, n_embd=1280, n_head=20)).save_pretrained(folder)
+        AutoTokenizer.from_pretrained(GPT2).save_pretrained(folder)
+    return folder

@@ -1,0 +1,47 @@
+import math
+import shutil
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+import lorakit
+from lorakit import UserError
+from tests.runs import Workspace, lines
+
+
+def test_it_repeats_what_fit_measured(trained):
+    result = lorakit.evaluate(trained.output)
+    assert result.loss == pytest.approx(trained.result.eval_loss, abs=1e-5)
+    assert result.base_perplexity == pytest.approx(trained.result.base_perplexity, rel=1e-4)
+
+
+def test_a_plain_model_is_scored_as_transformers_scores_it(tiny, tokenizer, tmp_path):
+    text = "hello wörld"
+    (tmp_path / "one.txt").write_text(text, encoding="utf-8")
+    ids = torch.tensor([[tokenizer.eos_token_id, *tokenizer(text).input_ids, tokenizer.eos_token_id]])
+    loss = AutoModelForCausalLM.from_pretrained(tiny)(ids, labels=ids).loss.item()
+    result = lorakit.evaluate(tiny, tmp_path / "one.txt", format="lines")
+    assert result.loss == pytest.approx(loss, abs=1e-5)
+    assert result.perplexity == result.base_perplexity == pytest.approx(math.exp(loss), rel=1e-4)
+    assert result.bits_per_byte == pytest.approx(loss * (ids.numel() - 1) / math.log(2) / 12, rel=1e-4)
+
+
+def test_without_the_training_data_it_asks_for_data(work, capsys):
+    work.fit()
+    work.write(lines(20))
+    lorakit.evaluate(work.output)
+    assert "The data has changed since training" in capsys.readouterr().err
+    moved = shutil.move(work.data, work.folder / "moved.txt")
+    with pytest.raises(UserError, match="--data FILE"):
+        lorakit.evaluate(work.output)
+    assert lorakit.evaluate(work.output, moved).tokens > 0
+
+
+def test_memorization_is_high_when_overfitted_and_low_for_the_base(tmp_path, tiny):
+    work = Workspace(tmp_path, tiny)
+    work.write([f"{line} {line}" for line in lines(7)[3:]])
+    work.fit(data={"eval_fraction": 0}, train={"max_steps": 80, "save_epochs": None})
+    result = lorakit.evaluate(work.output, work.data, memorization=True)
+    assert result.memorization > 0.9
+    assert result.base_memorization < 0.1

@@ -1,0 +1,198 @@
+import json
+
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model, get_peft_model_state_dict
+from transformers import AutoModelForCausalLM
+
+import lorakit
+from lorakit import UserError
+from lorakit.model.hardware import Hardware
+from lorakit.recipe_file import load_recipe
+from lorakit.training.job import prepare_job
+from lorakit.training.processes import Processes
+from lorakit.training.steps import Steps
+from tests.models import EXACT, stock_loss
+from tests.runs import NAMES, assert_same_weights, lines, metrics, weights
+
+NO_EVAL = {"eval_fraction": 0}
+
+
+def test_thirty_steps_equal_plain_peft_loss_by_loss(work, tiny):
+    settings = {"tokens": {"add": NAMES}, "data": NO_EVAL, "train": {"max_steps": 30, "lr": 2e-3}}
+    work.fit(**settings)
+
+    corpus = prepare_job(load_recipe(work.recipe, settings), EXACT).corpus
+    base = AutoModelForCausalLM.from_pretrained(tiny)
+    known = base.config.vocab_size
+    base.resize_token_embeddings(known + len(NAMES))
+    base.transformer.wte.weight.data[known:] = base.transformer.wte.weight.data[:known].mean(0)
+    torch.manual_seed(0)
+    rows = list(range(known, known + len(NAMES)))
+    config = LoraConfig(
+        r=8, lora_alpha=16, target_modules="all-linear", fan_in_fan_out=True, trainable_token_indices=rows
+    )
+    model = get_peft_model(base, config).eval()
+    optimizer = torch.optim.AdamW(model.parameters(), weight_decay=0)
+    steps, losses = Steps(corpus.train, 4, 0, Processes(EXACT.device)), []
+    for step, rate in enumerate(metrics(work.output, "lr")):
+        examples = steps.collate(step)["examples"]
+        loss = stock_loss(model, examples) / sum(example.target_count for example in examples)
+        optimizer.zero_grad()
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.param_groups[0]["lr"] = rate
+        optimizer.step()
+        losses.append(loss.item())
+
+    assert len(losses) == 30
+    assert losses[-1] < losses[0] - 0.5
+    assert metrics(work.output, "loss") == pytest.approx(losses, abs=1e-4)
+    expected = get_peft_model_state_dict(model, save_embedding_layers=False)
+    torch.testing.assert_close(weights(work.output), expected, rtol=0, atol=1e-3)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "auto"])
+@pytest.mark.parametrize(
+    "change", [{"micro_batch_size": 1}, {"micro_batch_size": 3, "gradient_checkpointing": True}]
+)
+def test_memory_settings_never_change_the_result(work, change, precision):
+    if precision == "auto" and lorakit.model.hardware.choose_hardware("cpu").precision != "fp32":
+        pytest.skip("16-bit rounding depends on the shape of a product")
+    work.fit("whole", tokens={"add": NAMES}, train={"precision": precision})
+    work.fit("cut", tokens={"add": NAMES}, train={"precision": precision, **change})
+    assert metrics(work.folder / "cut", "loss") == pytest.approx(
+        metrics(work.folder / "whole", "loss"), abs=1e-4
+    )
+    assert_same_weights(work.folder / "whole", work.folder / "cut", tolerance=1e-3)
+
+
+def test_an_overfitted_model_stops_by_itself(work):
+    work.write(["hi", "hello there you"])
+    work.fit(data=NO_EVAL, train={"max_steps": 60, "save_epochs": None})
+    assert lorakit.generate(work.output, prompts=["hi", "hello"], temperature=0).texts == ["", " there you"]
+
+
+def test_pairs_are_answered_as_they_were_trained_wherever_the_boundary_falls(work):
+    pairs = {"the qu": "ick fox", "hello ": "world", "so": " we walk", "sky?\n": "\nblue"}
+    work.write(json.dumps({"prompt": prompt, "completion": text}) for prompt, text in pairs.items())
+    data = work.data.rename(work.folder / "pairs.jsonl")
+    work.fit(data={**NO_EVAL, "train": data, "format": "pairs"}, train={"max_steps": 80, "save_epochs": None})
+    assert lorakit.generate(work.output, prompts=list(pairs), temperature=0).texts == list(pairs.values())
+
+
+@pytest.mark.parametrize("format_", ["text", "lines"])
+def test_a_file_shorter_than_a_block_trains(work, format_):
+    work.write(["hello world"])
+    result = work.fit(data={"format": format_, "max_length": 128}, train={"max_steps": 1})
+    assert (result.steps, result.eval_loss) == (1, None)
+    assert all(tensor.any() for tensor in weights(work.output).values())
+
+
+def test_an_epoch_trains_on_every_token_once(work):
+    work.write(lines(11))
+    result = work.fit(data=NO_EVAL, train={"epochs": 2})
+    assert result.steps == 6
+    assert result.tokens == 2 * lorakit.preview(work.recipe, data=NO_EVAL).tokens
+
+
+def test_added_tokens_cost_their_own_rows_in_adapter_and_checkpoints(trained):
+    folders = [trained.output, *trained.output.glob("run/checkpoint-*")]
+    assert len(folders) > 1
+    for folder in folders:
+        others = [tuple(tensor.shape) for name, tensor in weights(folder).items() if ".lora_" not in name]
+        assert others == [(len(NAMES), 64)]
+
+
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+def test_trainable_weights_stay_fp32_under_half_precision(work, precision):
+    recipe = load_recipe(work.recipe, {"tokens": {"add": NAMES}})
+    model = prepare_job(recipe, Hardware(torch.device("cpu"), precision)).load_model()
+    trainable = {name: each.dtype for name, each in model.named_parameters() if each.requires_grad}
+    assert any("trainable_tokens" in name for name in trainable)
+    assert set(trainable.values()) == {torch.float32}
+
+
+@pytest.mark.parametrize("method", ["full", "scratch"])
+def test_whole_model_methods_write_an_ordinary_model(work, method):
+    shape = {"layers": 1, "width": 32, "heads": 2, "context": 64}
+    result = work.fit(tokens={"add": NAMES}, scratch=shape, train={"method": method, "lr": 3e-3})
+    model = AutoModelForCausalLM.from_pretrained(work.output)
+    assert model.config.n_embd == (32 if method == "scratch" else 64)
+    assert model.config.use_cache
+    assert result.perplexity < result.base_perplexity
+    measured = lorakit.evaluate(work.output)
+    assert measured.loss == pytest.approx(result.eval_loss, abs=1e-4)
+    assert measured.base_perplexity == (
+        None if method == "scratch" else pytest.approx(result.base_perplexity, rel=1e-4)
+    )
+
+
+def test_an_adapter_is_trained_further_with_more_tokens(work, trained):
+    work.write(lines(names=[*NAMES, "<New>"]))
+    start = {"name": trained.output}
+    work.fit(model=start, tokens={"add": ["<New>", "<Ann>"]}, train={"lr": 1e-9})
+    old, new = weights(trained.output), weights(work.output)
+    torch.testing.assert_close({name: new[name][: len(tensor)] for name, tensor in old.items()}, old)
+    assert [len(tensor) for name, tensor in new.items() if "tokens" in name] == [len(NAMES) + 1]
+    assert lorakit.merge(work.output).max_logit_difference < 1e-4
+    with pytest.raises(UserError, match=r"lora\.rank is 4, but the adapter in model\.name has 8"):
+        work.fit("other", model=start, lora={"rank": 4})
+
+
+def test_a_dry_run_reports_and_writes_nothing(work):
+    result = work.fit(dry_run=True)
+    assert result.steps == 4
+    assert min(result.expected_seconds, result.estimated_memory_mb, result.peak_memory_mb) > 0
+    assert not work.output.exists()
+
+
+def test_a_time_budget_shortens_the_schedule(work, monkeypatch):
+    from lorakit.training.timing import Forecast
+
+    monkeypatch.setattr("lorakit.training.run.forecast", lambda _: Forecast(1, 1000, 0, 1))
+    settings = {"max_steps": 1000, "max_minutes": 100}
+    assert work.fit(train=settings).steps == 5
+    work.fit("planned", train={"max_steps": 5})
+    assert_same_weights(work.output, work.folder / "planned")
+
+
+def test_a_run_that_falls_behind_still_ends_with_an_adapter(work, monkeypatch):
+    monkeypatch.setattr("lorakit.training.run.plan_length", lambda *_: 0)
+    assert work.fit().steps == 1
+    assert weights(work.output)
+
+
+def test_trackers_get_the_losses_through_the_trainer(work, monkeypatch):
+    from transformers import TrainerCallback
+
+    logged = []
+
+    class Tracker(TrainerCallback):
+        def on_log(self, *_, logs, **parts):
+            logged.extend(logs)
+
+    monkeypatch.setattr(
+        "transformers.trainer.get_reporting_integration_callbacks",
+        lambda names: [Tracker] * (names == ["wandb"]),
+    )
+    monkeypatch.setattr("lorakit.training.trainer.check_trackers", lambda names: None)
+    work.fit("default")
+    assert not logged
+    work.fit(report={"to": ["wandb"]})
+    assert {"loss", "eval_loss"} <= set(logged)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not (torch.cuda.is_available() or torch.backends.mps.is_available()), reason="no GPU")
+@pytest.mark.parametrize("quantize", ["none", "int8", "nf4"])
+@pytest.mark.parametrize("precision", ["auto", "fp32", "fp16"])
+def test_a_gpu_learns_what_the_cpu_learns(work, precision, quantize):
+    if not torch.cuda.is_available() and (precision == "fp16" or quantize != "none"):
+        pytest.skip("needs CUDA")
+    train = {"max_steps": 30, "lr": 2e-3}
+    on_cpu = work.fit("cpu", tokens={"add": NAMES}, train=train)
+    train |= {"device": "auto", "precision": precision}
+    on_gpu = work.fit(tokens={"add": NAMES}, model={"quantize": quantize}, train=train)
+    assert on_gpu.eval_loss == pytest.approx(on_cpu.eval_loss, rel=0.05)
+    assert lorakit.merge(work.output).max_logit_difference < 1e-3

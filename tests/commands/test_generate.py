@@ -1,0 +1,63 @@
+import pytest
+
+import lorakit
+from lorakit import UserError
+from lorakit.inference.generation import TextStream
+from tests.runs import NAMES, lines
+
+PROMPTS = ["hello", "", "<Ann> the quick brown fox jumps over the lazy dog", "so we "]
+
+
+@pytest.mark.parametrize("temperature", [0, 1.0])
+def test_many_prompts_give_what_each_gives_alone(trained, temperature):
+    options = {"temperature": temperature, "seed": 3, "max_new_tokens": 12}
+    alone = [lorakit.generate(trained.output, prompt, **options).texts[0] for prompt in PROMPTS]
+    assert lorakit.generate(trained.output, prompts=PROMPTS, **options).texts == alone
+    assert len(set(alone)) > 1
+
+
+def test_the_seed_decides_the_text(tiny):
+    texts = [
+        lorakit.generate(tiny, "hi", seed=seed, max_new_tokens=10).texts[0] for seed in (1, 1, 2, None, None)
+    ]
+    assert texts[0] == texts[1]
+    assert len(set(texts)) == 4
+
+
+@pytest.mark.parametrize(
+    ("words", "new", "message"), [(124, 20, "kept only the last 108"), (9, 500, "limit of 128")]
+)
+def test_the_context_limit_gives_a_notice_and_no_crash(tiny, capsys, words, new, message):
+    result = lorakit.generate(tiny, prompts=["hi", " the" * words], max_new_tokens=new, temperature=0)
+    assert all(result.texts)
+    assert message in capsys.readouterr().err
+
+
+def test_names_with_accents_spaces_and_emoji_come_out_whole(work, capsys):
+    work.write([f"hi {''.join(NAMES)} \x1b[2J"])
+    work.fit(tokens={"add": NAMES}, train={"max_steps": 80, "save_epochs": None})
+    assert lorakit.generate(work.output, "hi", temperature=0, show=True).texts == [
+        f" {''.join(NAMES)} \x1b[2J"
+    ]
+    assert capsys.readouterr().out == f" {''.join(NAMES)} \\x1b[2J\n"
+
+
+def test_a_stream_never_shows_half_a_character():
+    pieces, whole = [], "a🐔é".encode()
+    stream = TextStream(lambda ids: bytes(ids).decode(errors="replace"), pieces.append)
+    for length in range(len(whole) + 1):
+        stream.show(whole[:length])
+    assert pieces == ["a", "🐔", "é"]
+
+
+def test_prompts_come_from_a_file_as_notepad_saves_it(trained, tmp_path):
+    (tmp_path / "prompts.txt").write_bytes("hello\r\n\r\n<José>\r\n".encode("utf-16"))
+    options = {"temperature": 0, "max_new_tokens": 4}
+    expected = lorakit.generate(trained.output, prompts=["hello", "<José>"], **options)
+    assert lorakit.generate(trained.output, prompts=tmp_path / "prompts.txt", **options) == expected
+
+
+@pytest.mark.parametrize("option", [{"temperature": -1}, {"max_new_tokens": 0}, {"top_p": 0}])
+def test_options_out_of_range_are_named(tiny, option):
+    with pytest.raises(UserError, match=next(iter(option))):
+        lorakit.generate(tiny, lines()[0], **option)

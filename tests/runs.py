@@ -1,0 +1,74 @@
+"""Small training runs, and ways to look at what they wrote."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+
+import lorakit
+
+NAMES = ["<Ann>", "<José>", "<Old Pete 🐔>"]
+WORDS = ["hello", "world", "the", "quick", "brown", "fox", "jumps", "over", "lazy", "dog", "train"]
+
+
+def lines(count=12, *, names=()):
+    """Lines of uneven length, no two alike."""
+    starts = [f"{name} " for name in names] or [""]
+    return [
+        starts[n % len(starts)] + " ".join(WORDS[(n + k * (1 + n // 11)) % 11] for k in range(2 + n % 7))
+        for n in range(count)
+    ]
+
+
+class Workspace:
+    """A folder with a data file and a recipe for the tiny model."""
+
+    def __init__(self, folder, model):
+        self.folder, self.output = folder, folder / "out"
+        self.data, self.recipe = folder / "data.txt", folder / "recipe.yaml"
+        self.write(lines(names=NAMES))
+        recipe = {
+            "model": {"name": model},
+            "data": {"train": "data.txt", "format": "lines", "eval_fraction": 0.2},
+            "train": {"max_steps": 4, "batch_size": 4, "device": "cpu", "precision": "fp32", "lr": 0.01},
+            "report": {"sample_tokens": 0},
+            "output": "out",
+        }
+        self.recipe.write_text(json.dumps(recipe))
+
+    def write(self, texts):
+        self.data.write_text("\n".join(texts) + "\n", encoding="utf-8")
+
+    def fit(self, output="out", **settings):
+        return lorakit.fit(self.recipe, output=self.folder / output, **settings)
+
+
+def weights(folder):
+    [file] = Path(folder).glob("*.safetensors")
+    return load_file(file)
+
+
+def assert_same_weights(first, second, tolerance=0.0):
+    torch.testing.assert_close(weights(first), weights(second), rtol=0, atol=tolerance)
+
+
+def metrics(folder, key):
+    rows = map(json.loads, (Path(folder) / "run/metrics.jsonl").read_text().splitlines())
+    return [row[key] for row in rows if key in row]
+
+
+def checkpoints(folder):
+    return sorted(int(path.name.partition("-")[2]) for path in Path(folder).glob("run/checkpoint-*"))
+
+
+def snapshot(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def python(*arguments, **options):
+    done = subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stderr
+    return done.stdout

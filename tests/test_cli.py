@@ -1,0 +1,104 @@
+import json
+import re
+from pathlib import Path
+
+import pytest
+import yaml
+
+from lorakit import UserError
+from lorakit.cli import VERBS, main
+from tests.runs import python
+
+
+@pytest.fixture
+def run(capsys):
+    def run(*arguments):
+        status = main([str(argument) for argument in arguments])
+        return status, *capsys.readouterr()
+
+    return run
+
+
+def test_help_needs_no_torch():
+    script = f"""
+import contextlib, sys
+from lorakit.cli import main
+main(["--help"])
+for verb in {list(VERBS)}:
+    with contextlib.suppress(SystemExit):
+        main([verb, "--help"])
+assert not {{"torch", "transformers", "datasets"}} & set(sys.modules)
+"""
+    output = python("-c", script)
+    assert "--train.max_steps" in output
+    assert "Optimizer steps." in output
+
+
+def test_fit_shows_its_plan_and_progress_aside_and_prints_one_object(run, work):
+    status, out, err = run("fit", "--train.max_steps", "2", work.recipe, "--json")
+    result = json.loads(out)
+    promised = "output steps tokens train_loss eval_loss perplexity tokens_per_second peak_memory_mb"
+    assert (status, result["steps"]) == (0, 2)
+    assert all(result[field] for field in promised.split())
+    for label in ("model", "device", "precision", "fast paths", "parameters", "examples", "tokens", "steps"):
+        assert re.search(f"^{label}  ", err, re.MULTILINE)
+    assert re.search(r"^step 2/2  loss [\d.]+  [\d,]+ tokens/s  0 s left$", err, re.MULTILINE)
+
+
+def test_the_other_verbs_print_their_promised_fields(run, trained, tmp_path):
+    def fields(*arguments):
+        return set(json.loads(run(*arguments, "--json")[1]))
+
+    assert fields("eval", trained.output) >= {"loss", "perplexity", "bits_per_byte", "base_perplexity"}
+    assert fields("generate", trained.output, "--prompt", "null", "--max_new_tokens", "2") == {"texts"}
+    assert fields("merge", trained.output, "--output", tmp_path) >= {"output", "max_logit_difference"}
+    assert fields("preview", trained.recipe) >= {"examples", "tokens", "target_tokens", "dropped"}
+
+
+def test_print_config_shows_flags_over_the_recipe_over_the_defaults(run, work):
+    flags = ["--train.lr", "1e-4", "--tokens.add", '["[PAD]", "1"]', "--data.delimiter", "#"]
+    config = yaml.safe_load(run("fit", work.recipe, *flags, "--print_config")[1])
+    assert (config["train"]["lr"], config["train"]["batch_size"], config["lora"]["rank"]) == (1e-4, 4, 8)
+    assert (config["tokens"]["add"], config["data"]["delimiter"]) == (["[PAD]", "1"], "#")
+    assert not work.output.exists()
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--train.epoch 2", "Did you mean --train.epochs?"),
+        ("--model gpt2", "Did you mean --model.name?"),
+        ("--train.max_steps many", "--train.max_steps must be a whole number."),
+        ("--train.lr -1", "train.lr must be above 0"),
+        ("--data.train missing.txt", "missing.txt"),
+        ("--data.train empty.txt", "empty.txt"),
+        ("--data.max_length 2048", "the model's limit is 128"),
+        ("--model.name ./nowhere", "no model folder"),
+        ("--model.name someone/not-cached", "the Hub cannot be reached"),
+        ("--lora.targets [lm_head]", "The head and the embeddings cannot be targets"),
+        ("--lora.targets [c_atn]", "Did you mean attn.c_attn?"),
+        ("--output empty.txt/out", "Cannot write to"),
+        ("--output .", "holds README.md, which lorakit did not write"),
+    ],
+)
+def test_a_mistake_is_one_line_before_any_weights_load(run, work, monkeypatch, flags, message):
+    monkeypatch.chdir(work.folder)
+    monkeypatch.setattr("lorakit.training.job.Job.load_model", lambda _: pytest.fail("weights were loaded"))
+    for name in ("empty.txt", "README.md"):
+        Path(name).touch()
+    status, out, err = run("fit", work.recipe, *flags.split())
+    assert (status, out) == (2, "")
+    assert err.splitlines()[-1].startswith("lorakit: ")
+    assert message in err.splitlines()[-1]
+    assert not work.output.exists()
+
+
+def test_debug_shows_the_traceback():
+    with pytest.raises(UserError):
+        main(["fit", "missing.yaml", "--debug"])
+
+
+def test_an_unknown_verb_gets_a_suggestion(run):
+    status, _, err = run("evaluate")
+    assert status == 2
+    assert "Did you mean eval?" in err

@@ -1,0 +1,26 @@
+from pathlib import Path
+
+import pytest
+
+import lorakit
+from lorakit.recipe_file import load_recipe
+
+RECIPES = Path(__file__).parents[1] / "recipes"
+
+
+@pytest.fixture(scope="module")
+def long_model(save_random_model):
+    return save_random_model("gpt2", n_layer=1, n_embd=16, n_head=1, n_positions=1024)
+
+
+@pytest.mark.parametrize("recipe", sorted(RECIPES.rglob("*.yaml")), ids=lambda path: path.stem)
+def test_a_shipped_recipe_trains_and_its_output_generates(recipe, long_model, tmp_path):
+    settings = {"model.name": long_model, "train.max_steps": 2, "report.sample_tokens": 2}
+    if not Path(load_recipe(recipe, {}).data.train).is_absolute():
+        table = tmp_path / "as-on-the-hub.tsv"
+        table.write_text("Prompt\tNote\n" + "".join(f"a painting of {n} cats\t\n" for n in range(60)))
+        settings["data.train"] = table
+    result = lorakit.fit(recipe, output=tmp_path / "out", **settings)
+    assert result.steps == 2
+    assert result.perplexity < result.base_perplexity
+    assert len(lorakit.generate(result.output, max_new_tokens=2).texts) == 1

@@ -1,0 +1,183 @@
+import os
+import shutil
+import signal
+
+import pytest
+from filelock import FileLock
+
+import lorakit
+from lorakit import UserError
+from lorakit.errors import Interrupted
+from lorakit.training.supervisor import Supervisor
+from tests.runs import NAMES, assert_same_weights, checkpoints, lines, metrics, snapshot
+
+RANDOM = {
+    "tokens": {"add": NAMES},
+    "lora": {"dropout": 0.2},
+    "train.max_steps": 8,
+    "train.keep_checkpoints": 9,
+}
+
+
+def stop_in_step(work, step, number=signal.SIGINT, **settings):
+    def signalling(self, args, state, *rest, **parts):
+        if state.global_step + 1 == step:
+            signal.raise_signal(number)
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(Interrupted, match="same command") as stop:
+        patch.setattr(Supervisor, "on_step_begin", signalling)
+        work.fit(**settings)
+    assert stop.value.signal_number == number
+
+
+@pytest.mark.parametrize(
+    ("step", "number", "extra"),
+    [
+        (3, signal.SIGINT, {}),
+        (4, signal.SIGTERM, {}),
+        (4, signal.SIGINT, {"model.quantize": "int8", "train.precision": "auto"}),
+        (4, signal.SIGINT, {"train.method": "full"}),
+    ],
+)
+def test_a_stopped_run_ends_bit_equal(work, step, number, extra):
+    work.fit("unbroken", **RANDOM, **extra)
+    stop_in_step(work, step, number, **RANDOM, **extra)
+    assert checkpoints(work.output)[-1] == step
+    # Samples draw random numbers too, and must not take them from training.
+    work.fit(**RANDOM, **extra, report={"sample_tokens": 3})
+    assert_same_weights(work.output, work.folder / "unbroken")
+    assert metrics(work.output, "loss") == metrics(work.folder / "unbroken", "loss")
+
+
+@pytest.mark.parametrize("name", ["optimizer.pt", "adapter_model.safetensors", "checksums.json"])
+@pytest.mark.parametrize("damage", [os.unlink, lambda path: os.truncate(path, 20)], ids=["gone", "cut"])
+def test_a_damaged_checkpoint_is_skipped(work, capsys, name, damage):
+    work.fit("unbroken", **RANDOM)
+    stop_in_step(work, 5, **RANDOM)
+    damage(work.output / "run/checkpoint-5" / name)
+    work.fit(**RANDOM)
+    assert f"checkpoint-5: {name} is missing or damaged" in capsys.readouterr().err
+    assert_same_weights(work.output, work.folder / "unbroken")
+
+
+def test_a_finished_run_says_so_and_does_nothing(work, capsys):
+    first, before = work.fit(), snapshot(work.output)
+    assert work.fit() == first
+    assert snapshot(work.output) == before
+    assert "finished already" in capsys.readouterr().err
+
+
+def test_more_steps_go_on_with_the_optimizer_state(work, capsys):
+    flat = {"schedule": "constant", "warmup": 0, "keep_best": False}
+    work.fit("straight", train={**flat, "max_steps": 7})
+    work.fit(train=flat)
+    assert work.fit(train={**flat, "max_steps": 7}).steps == 7
+    assert_same_weights(work.output, work.folder / "straight")
+    assert "schedule is laid out afresh over 7 steps" in capsys.readouterr().err
+
+
+def test_a_lengthened_schedule_leaves_zero(work):
+    work.fit()
+    work.fit(train={"max_steps": 8})
+    work.fit("straight", train={"max_steps": 8})
+    assert metrics(work.output, "lr")[4:] == metrics(work.folder / "straight", "lr")[4:]
+
+
+@pytest.mark.parametrize("finished", [True, False])
+def test_another_run_is_refused_with_the_difference(work, save_random_model, finished):
+    work.fit() if finished else stop_in_step(work, 3)
+    before = snapshot(work.output)
+    changes = {
+        "lora.rank was 8 and is now 4": {"lora.rank": 4},
+        "the model that it starts from has changed": {
+            "model.name": save_random_model("gpt2", n_layer=1, n_embd=8, n_head=1)
+        },
+        "the data .* has changed": {"data.max_length": 5},
+        "steps, more than 2": {"train.max_steps": 2},
+    }
+    for message, settings in changes.items():
+        with pytest.raises(UserError, match=f"{message}.*--output.*--overwrite"):
+            work.fit(**settings)
+    work.write(lines(13))
+    with pytest.raises(UserError, match="the data"):
+        work.fit()
+    assert snapshot(work.output) == before
+
+
+def test_overwrite_replaces_only_our_files_and_only_at_the_end(work):
+    work.fit(train={"max_steps": 9})
+    theirs = [work.output / "notes.txt", work.output / "run/plot.png"]
+    for path in theirs:
+        path.write_text("mine")
+    before = snapshot(work.output)
+    other = {"overwrite": True, "train": {"method": "full"}}
+    stop_in_step(work, 2, **other)
+    assert before.items() <= snapshot(work.output).items()
+
+    work.fit(**other)
+    work.fit("unbroken", **other)
+    assert_same_weights(work.output, work.folder / "unbroken")
+    assert checkpoints(work.output) == checkpoints(work.folder / "unbroken")
+    assert not (work.output / "adapter_config.json").exists()
+    assert not (work.output / "run.new").exists()
+    assert [path.read_text() for path in theirs] == ["mine", "mine"]
+
+
+def test_a_finished_run_without_checkpoints_is_not_started_over(work):
+    work.fit()
+    shutil.rmtree(work.output / "run")
+    with pytest.raises(UserError, match=r"--model\.name"):
+        work.fit(train={"max_steps": 8})
+
+
+def test_two_runs_cannot_write_one_folder(work):
+    work.output.mkdir()
+    with FileLock(work.output / ".lorakit-lock"), pytest.raises(UserError, match="Another lorakit process"):
+        work.fit()
+
+
+def overfitting(work, **train):
+    """Held-out loss falls at first, as the model learns which tokens occur at all, and then rises."""
+    (work.folder / "held.txt").write_text("<Ann> dog lazy the\n<Ann> fox world\n")
+    settings = {
+        "max_steps": 30,
+        "lr": 0.03,
+        "schedule": "constant",
+        "eval_steps": 1,
+        "save_epochs": None,
+        **train,
+    }
+    return work.fit(tokens={"add": NAMES}, data={"eval": work.folder / "held.txt"}, train=settings)
+
+
+def test_the_best_checkpoint_is_kept_and_becomes_the_adapter(work, capsys):
+    result = overfitting(work, save_steps=1, keep_checkpoints=2)
+    losses = metrics(work.output, "eval_loss")
+    best = losses.index(min(losses))
+    assert 0 < best < 29
+    assert (result.kept_step, result.eval_loss) == (best, min(losses))
+    assert checkpoints(work.output) == [best, 29, 30]
+    assert_same_weights(work.output, work.output / f"run/checkpoint-{best}")
+    assert f"overfits after step {best}" in capsys.readouterr().err
+
+
+def test_patience_stops_early(work):
+    result = overfitting(work, patience=3)
+    assert result.steps == result.kept_step + 3 < 30
+    assert overfitting(work, patience=3) == result
+
+
+def test_checkpoints_by_the_clock_and_by_epochs(work):
+    work.fit(train={"save_minutes": 1e-9, "save_epochs": None, "keep_checkpoints": 9})
+    assert checkpoints(work.output) == [1, 2, 3, 4]
+    work.fit("epochs", train={"epochs": 5, "save_epochs": 2, "keep_checkpoints": 9})
+    assert checkpoints(work.folder / "epochs") == [6, 12, 15]
+
+
+def test_any_checkpoint_generates_evaluates_and_merges(trained, tmp_path):
+    checkpoint = trained.output / "run/checkpoint-3"
+    assert lorakit.generate(checkpoint, "<Ann>", max_new_tokens=2).texts
+    assert lorakit.evaluate(checkpoint).loss == pytest.approx(
+        metrics(trained.output, "eval_loss")[1], abs=1e-5
+    )
+    assert lorakit.merge(checkpoint, output=tmp_path).max_logit_difference < 1e-4
