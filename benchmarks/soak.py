@@ -1,9 +1,12 @@
-"""Kill training again and again, and check that it ends bit-equal to an unbroken run: python -m benchmarks.soak
+"""Kill training again and again, and check that it ends as an unbroken run does: python -m benchmarks.soak
 
 Runs are forked from this process, which has imported the libraries already, so it needs Linux or macOS.
 """
 
 import argparse
+import contextlib
+import gc
+import io
 import json
 import multiprocessing
 import os
@@ -21,8 +24,7 @@ from pathlib import Path
 import torch
 from transformers import GPT2Config, GPT2LMHeadModel, GPT2Tokenizer
 
-import lorakit.training.finish  # Imported here once, and not in every run.
-import lorakit.training.run  # noqa: F401
+import lorakit
 from lorakit.cli import main as lorakit_main
 
 SAMPLE = Path(__file__).parents[1] / "recipes/data"
@@ -41,14 +43,13 @@ def main() -> None:
     rng = random.Random(options.seed)
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
-        os.environ["LORAKIT_CACHE"] = str(folder / "cache")
-        wait([fork(lambda: save_tiny_model(folder / "model"))])
+        warm_up(folder)
         for name, (processes, quantize) in CASES.items():
             soak = Soak(folder / name, processes, recipe(folder / "model", quantize, options.steps), rng)
             while soak.kills.total() < options.kills / len(CASES):
                 soak.broken_run(options.kills // len(CASES))
             print(f"{name}: {soak.runs} runs ended bit-equal, after {soak.kills.total()} kills", flush=True)
-            for (number, moment), count in sorted(soak.kills.items()):
+            for (number, moment), count in sorted((+soak.kills).items()):
                 print(f"  {number.name} {moment}: {count}")
 
 
@@ -124,10 +125,19 @@ class Soak:
                 place = {"RANK": rank, "LOCAL_RANK": rank, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
                 size = {"WORLD_SIZE": self.processes, "LOCAL_WORLD_SIZE": self.processes}
                 os.environ.update({name: str(value) for name, value in (place | size).items()})
-            torch.set_num_threads(1)
             sys.exit(lorakit_main(["fit", str(self.folder / "recipe.yaml"), "--output", str(output)]))
 
         return [fork(lambda rank=rank: worker(rank)) for rank in range(self.processes)]
+
+
+def warm_up(folder: Path) -> None:
+    """A run in this process imports all that the forked ones need. Threads would not survive the fork."""
+    os.environ |= {"LORAKIT_CACHE": str(folder / "cache"), "TOKENIZERS_PARALLELISM": "false"}
+    torch.set_num_threads(1)
+    with contextlib.redirect_stderr(io.StringIO()):
+        save_tiny_model(folder / "model")
+        lorakit.fit(output=folder / "warm-up", **recipe(folder / "model", "none", steps=1))
+    gc.freeze()
 
 
 def recipe(model: Path, quantize: str, steps: int) -> dict[str, object]:

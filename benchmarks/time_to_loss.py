@@ -1,4 +1,4 @@
-"""How long each side needs for the held-out loss of 200 usual steps: python -m benchmarks.time_to_loss DATA"""
+"""The time to reach the held-out loss of 200 usual steps: python -m benchmarks.time_to_loss DATA"""
 
 import argparse
 import sys

@@ -4,6 +4,7 @@ PyYAML's own reading makes 2e-4 a string, 010 the number 8 and a column called n
 second of two equal keys win in silence.
 """
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -15,6 +16,9 @@ from lorakit.text_file import read_text
 
 MAX_BYTES = 2**20
 """Holds for a file, and again for each list in it once its aliases are expanded."""
+
+_KEY = re.compile(r"^[ \xa0]*(?:[\w.]+:|-)[ \xa0]*", re.MULTILINE)
+"""A recipe pasted from a web page has no-break spaces here, which YAML would take for letters."""
 
 Value = str | list[str] | None
 
@@ -28,7 +32,8 @@ class Entry(NamedTuple):
 
 
 def read_entries(path: Path) -> list[Entry]:
-    root = _compose(read_text(path, max_bytes=MAX_BYTES), path)
+    text = _KEY.sub(lambda key: key[0].replace("\xa0", " "), read_text(path, max_bytes=MAX_BYTES))
+    root = _compose(text, path)
     if not isinstance(root, yaml.MappingNode):
         raise UserError(f"{path}: a recipe consists of `key: value` lines. `lorakit init DATA` writes one.")
     entries: dict[str, Entry] = {}

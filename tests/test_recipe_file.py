@@ -108,6 +108,11 @@ def test_a_recipe_saved_by_notepad_reads_the_same(load, encoding):
     assert load(text.replace("\n", "\r\n").encode(encoding)) == load(text)
 
 
+def test_a_recipe_pasted_from_a_web_page_reads_the_same(load):
+    recipe = load("report:\xa0\n\xa0\xa0prompts:\n\xa0\xa0-\xa0a\xa0b\ntrain:\n\xa0 lr:\xa01")
+    assert (recipe.report.prompts, recipe.train.lr) == (["a\xa0b"], 1)
+
+
 def test_a_printed_recipe_reads_back_the_same(load):
     recipe = load("train: {lr: 1e-5}\nreport: {prompts: ['null', \"a\\nb\", '# no']}\ndata: {train: a.txt}")
     assert load(dump_recipe(recipe)) == recipe
