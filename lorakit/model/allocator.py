@@ -8,14 +8,22 @@ import sys
 from torch import Tensor
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_GLIBC = platform.libc_ver()[0] == "glibc"
 
 
 def keep_freed_memory() -> None:
     """glibc gives large blocks back as they are freed, and the next step faults every page in again."""
-    if platform.libc_ver()[0] == "glibc":
+    close_gaps()
+    if _GLIBC:
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_MAX, 0)
         libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+
+
+def close_gaps() -> None:
+    """Gives back freed blocks that lie between living ones. Packing gpt2-large can leave 400 MB."""
+    if _GLIBC:
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def discard(tensor: Tensor) -> None:

@@ -20,7 +20,7 @@ from transformers.pytorch_utils import Conv1D
 from lorakit.errors import UserError
 from lorakit.kernels.int8_check import int8_obstacle
 from lorakit.kernels.int8_linear import Int8Linear
-from lorakit.model.allocator import discard
+from lorakit.model.allocator import close_gaps, discard
 from lorakit.model.hardware import Hardware
 from lorakit.model.source import ModelSource, reading
 from lorakit.recipe import Quantize, ScratchSection
@@ -106,13 +106,41 @@ def linear_weight(layer: nn.Linear | Conv1D) -> Tensor:
 
 
 @torch.no_grad()
-def _to_int8(model: PreTrainedModel) -> PreTrainedModel:
+def store_frozen_as(model: PreTrainedModel, dtype: torch.dtype) -> None:
+    """Rounds the frozen block layers for good, where autocast would round them anew for every product."""
+    for name, layer in _convertible(model).items():
+        if "lora_" in name:
+            continue  # Frozen for now perhaps, but they are what gets saved.
+        if layer.weight.dtype != dtype and not any(each.requires_grad for each in layer.parameters()):
+            old = layer.weight.data
+            for parameter in layer.parameters():
+                parameter.data = parameter.to(dtype)
+            discard(old)
+            # So that the layer also works outside autocast.
+            layer.register_forward_pre_hook(lambda _, inputs: inputs[0].to(dtype))
+            layer.register_forward_hook(_widen_outside_autocast)
+
+
+def _widen_outside_autocast(layer: nn.Module, inputs: object, output: Tensor) -> Tensor:
+    return output if torch.is_autocast_enabled(output.device.type) else output.float()
+
+
+def _convertible(model: PreTrainedModel) -> dict[str, nn.Linear | Conv1D]:
+    """A subclass may compute anything, and a shared weight is still needed by its other owner."""
     owners = Counter(each.data_ptr() for _, each in model.named_parameters(remove_duplicate=False))
-    for name, layer in block_layers(model).items():
-        # A subclass may compute anything, and a shared weight is still needed by its other owner.
-        if type(layer) in (nn.Linear, Conv1D) and owners[layer.weight.data_ptr()] == 1:
-            model.set_submodule(name, Int8Linear(linear_weight(layer), layer.bias))
-            discard(layer.weight)
+    return {
+        name: layer
+        for name, layer in block_layers(model).items()
+        if type(layer) in (nn.Linear, Conv1D) and owners[layer.weight.data_ptr()] == 1
+    }
+
+
+@torch.no_grad()
+def _to_int8(model: PreTrainedModel) -> PreTrainedModel:
+    for name, layer in _convertible(model).items():
+        model.set_submodule(name, Int8Linear(linear_weight(layer), layer.bias))
+        discard(layer.weight)
+        close_gaps()
     # The file is unmapped once no parameter is a view of it.
     for parameter in model.parameters():
         parameter.data = parameter.to(torch.float32, copy=True)

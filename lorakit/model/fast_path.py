@@ -1,7 +1,7 @@
 """A model's loss, computed by every fast path that agrees with the model's own forward pass."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import NamedTuple
 
 import torch
@@ -14,7 +14,7 @@ from lorakit.kernels.head_loss import head_loss
 from lorakit.kernels.heads import HalfHead, Head, Int8Head, SparseHead
 from lorakit.model import speedups
 from lorakit.model.allocator import keep_freed_memory
-from lorakit.model.base import has_int8_kernel
+from lorakit.model.base import has_int8_kernel, store_frozen_as
 from lorakit.model.batch import IGNORED, Tokens, pack, pad
 from lorakit.model.hardware import Hardware
 
@@ -39,7 +39,7 @@ class Loss(NamedTuple):
 
 
 class FastPath:
-    """Changes `model` in place until closed."""
+    """Changes `model` in place until closed. Under 16 bits, an adapter's frozen layers stay rounded."""
 
     def __init__(self, model: PeftModel | PreTrainedModel, hardware: Hardware) -> None:
         self.model, self.hardware = model, hardware
@@ -49,6 +49,8 @@ class FastPath:
         self._int8 = has_int8_kernel(self._base)
         self._frozen_head: Head | None = None
         _turn_off_base_dropout(self._base)
+        if isinstance(model, PeftModel) and hardware.precision != "fp32":
+            store_frozen_as(self._base, hardware.dtype)
         self._choose()
         if hardware.device.type == "cpu":
             keep_freed_memory()
@@ -66,7 +68,7 @@ class FastPath:
         batch = (pack if PACKING in self._applied else pad)(sequences, self.hardware.device)
         learned = batch.targets != IGNORED
         model = self.model if wrapped is None else wrapped
-        with self.hardware.autocast():
+        with self.hardware.autocast(), _keeping_attention_in_fp16() if self._int8 else nullcontext():
             if FUSED_HEAD not in self._applied:
                 logits = model(**batch.inputs, use_cache=False).logits[learned]
                 losses = F.cross_entropy(logits.float(), batch.targets[learned], reduction="none")
@@ -126,7 +128,7 @@ class FastPath:
                 difference = (self.loss(probe).per_token - expected).abs()
             except speedups.Unsupported:
                 return False
-            # Rounding to 16 or 8 bits moves a token's loss by hundredths; a leak between sequences by units.
+            # Rounding moves a typical token's loss by tenths at most; a leak between sequences by units.
             return bool(difference.max() < 2e-3 if exact else difference.median() < 0.5)
 
         candidates = [name for name in _SPEEDUPS if name != FUSED_HEAD or _head_is_plain(self._base)]
@@ -158,6 +160,16 @@ def _intercepting(head: nn.Module) -> Iterator[list[Tensor]]:
     with ExitStack() as undo:
         speedups.replace_forward(head, collect, undo)
         yield seen
+
+
+def _keeping_attention_in_fp16() -> torch.autograd.graph.saved_tensors_hooks:
+    """Beside int8 layers, queries, keys and values are the largest part of what the backward pass keeps."""
+
+    def narrow(kept: Tensor) -> tuple[Tensor, torch.dtype]:
+        has_heads = kept.dim() == 4 and kept.dtype == torch.float32 and kept.requires_grad
+        return kept.detach().half() if has_heads else kept.detach(), kept.dtype
+
+    return torch.autograd.graph.saved_tensors_hooks(narrow, lambda kept: kept[0].to(kept[1]))
 
 
 def _head_is_plain(model: PreTrainedModel) -> bool:

@@ -10,12 +10,15 @@ import torch
 from transformers import PreTrainedModel
 
 from lorakit.kernels.head_loss import CHUNK
+from lorakit.kernels.int8_check import int8_obstacle
 from lorakit.model.base import block_layers
 from lorakit.model.hardware import Hardware
 from lorakit.recipe import Quantize
 
-_LIBRARIES = 500 * 2**20
+_LIBRARIES = 560 * 2**20
 """Python with torch, transformers, peft and a tokenizer loaded."""
+_GAPS = 1.35
+"""Freed blocks that the allocator cannot reuse, as micro-batches differ in size."""
 _MEMBERSHIP = Path("/proc/self/cgroup")
 _CGROUPS = Path("/sys/fs/cgroup")
 
@@ -31,20 +34,34 @@ def estimate_peak(
     checkpointing: bool,
 ) -> int:
     """Bytes at the peak, with `tokens` in a micro-batch: the process's RSS, or what a GPU allocates."""
-    on_cpu, size = hardware.device.type == "cpu", hardware.dtype.itemsize
+    on_cpu = hardware.device.type == "cpu"
+    integer_kernel = quantize == "int8" and on_cpu and not int8_obstacle()
     layers = block_layers(skeleton_model).values()
     in_blocks = sum(layer.weight.numel() for layer in layers)
-    others = skeleton_model.num_parameters() - in_blocks
-    head = skeleton_model.get_output_embeddings().weight
-    per_weight = {"none": 4 if train_all else size, "int8": 2 if on_cpu else 1, "nf4": 0.57}[quantize]
-    weights = in_blocks * per_weight + others * 4
-    optimizer = trainable_parameters * (12 if train_all else 16)
-    per_token = sum(sum(layer.weight.shape) for layer in layers) * size
+    vocabulary, width = skeleton_model.get_output_embeddings().weight.shape
+    size = hardware.dtype.itemsize
+
+    per_weight = {"none": 4 if train_all else size, "int8": 2 if integer_kernel else 1, "nf4": 0.57}[quantize]
+    others = (skeleton_model.num_parameters() - in_blocks) * 4
+    head_copy = vocabulary * width * (1 if integer_kernel else size if size < 4 else 0)
+    # A gradient and Adam's two averages. An adapter's weights come on top, and a trained head has its
+    # gradient made three times before the sum.
+    learning = trainable_parameters * (12 if train_all else 16) + train_all * 2 * vocabulary * width * 4
+
+    # The backward pass keeps about as many numbers as the block layers take in and give out.
+    per_token = sum(sum(layer.weight.shape) for layer in layers) * (2 if integer_kernel else size)
     if checkpointing:
         depth = skeleton_model.config.num_hidden_layers
-        per_token = per_token // depth + depth * head.shape[1] * 4
-    logits = 2 * min(tokens, CHUNK) * head.shape[0] * 4
-    return int(_LIBRARIES * on_cpu + weights + optimizer + tokens * per_token + logits)
+        per_token = 2 * per_token // depth + depth * width * 4
+    passing = (tokens * per_token + min(tokens, CHUNK) * vocabulary * 4) * _GAPS
+    training = in_blocks * per_weight + others + head_copy + learning + passing
+
+    # bitsandbytes reads the whole mapped file before letting go of it, and a GPU gets floats in fp32 first.
+    whole_at_first = (on_cpu and quantize != "none" and not integer_kernel) or (
+        not on_cpu and quantize == "none"
+    )
+    loading = others + in_blocks * (4 + on_cpu * per_weight) if whole_at_first else 0
+    return int(_LIBRARIES * on_cpu + max(training, loading))
 
 
 def available_memory(hardware: Hardware) -> int:
