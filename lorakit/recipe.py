@@ -58,9 +58,9 @@ class ModelSection:
 class DataSection:
     """The text to learn from."""
 
-    train: str | list[str] | None = _path(None, or_hub_id=True)
+    train: str | list[str] | None = _path(None, or_hub_id=True)  # noqa: RUF009 (it returns a field)
     """A file, folder, glob, list of them, or a Hub data set id. Required."""
-    eval: str | list[str] | None = _path(None, or_hub_id=True)
+    eval: str | list[str] | None = _path(None, or_hub_id=True)  # noqa: RUF009
     """Held-out data, given like data.train. Without it, eval_fraction is held out."""
     eval_fraction: float = _number(0.1, FRACTION)
     """The share of the training data to hold out. 0 turns evaluation off."""
@@ -73,6 +73,8 @@ class DataSection:
     """The table column that holds the prompts of pairs."""
     completion_column: str | None = None
     """The table column that holds the completions of pairs."""
+    speaker_column: str | None = None
+    """The table column that holds the speakers of a chat."""
     max_length: int | None = _number(None, Range(2))
     """Tokens in an example; longer ones are split. Default: 256 for text and chat, else up to 1,024."""
     encoding: str | None = None
@@ -85,6 +87,22 @@ class DataSection:
     """The split of a Hub data set that is trained on."""
     eval_split: str | None = None
     """The split of a Hub data set that is held out."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChatSection:
+    """The people in a chat, and what is kept private. Only the format chat reads these."""
+
+    rename: list[str] = field(default_factory=list)
+    """Entries such as "Old name = New name". People who get the same name are merged."""
+    leave_out: list[str] = field(default_factory=list)
+    """People whose messages are dropped."""
+    learn: list[str] = field(default_factory=list)
+    """People whose messages are learned; the others' are context. Default: everyone, or the assistant."""
+    scrub: bool = True
+    """Replace phone numbers, e-mail addresses, card numbers and private_words, in names too."""
+    private_words: list[str] = field(default_factory=list)
+    """Words and phrases of your own to replace, such as a street or a surname."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -201,6 +219,7 @@ class Recipe:
 
     model: ModelSection = field(default_factory=ModelSection)
     data: DataSection = field(default_factory=DataSection)
+    chat: ChatSection = field(default_factory=ChatSection)
     tokens: TokensSection = field(default_factory=TokensSection)
     lora: LoraSection = field(default_factory=LoraSection)
     scratch: ScratchSection = field(default_factory=ScratchSection)

@@ -44,12 +44,38 @@ class EvalResult:
     memorization: float | None = None
     """The share of generated tokens that are copied from the training data."""
     base_memorization: float | None = None
+    speaker_loss: dict[str, float] | None = None
+    """Of a chat: the loss on each speaker's turns."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class GenerateResult:
     texts: list[str]
     """The continuations, without their prompts."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChatMessage:
+    speaker: str
+    text: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChatResult:
+    messages: list[ChatMessage]
+    """The conversation as it stood at the end, without what was undone or reset."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ShareResult:
+    output: str
+    findings: list[str]
+    """What the copy gives away, by kind and place. Empty unless allow_findings let it pass."""
+    probed: int | None
+    """The private values that the model was asked for. None if the training data is not at hand."""
+    names: list[str]
+    """The added tokens, which anyone with the copy can read."""
+    url: str | None
 
 
 @dataclass(frozen=True, kw_only=True)

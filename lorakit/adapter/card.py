@@ -42,7 +42,12 @@ def _usage(manifest: Manifest, is_adapter: bool, starts_with_token: bool) -> str
     )
     example = layout.tokens[0] if layout.tokens and layout.format == "text" else "Hello"
     prompt = _literal(example) + (f" + {_literal(layout.separator)}" if layout.format == "pairs" else "")
-    if starts_with_token:
+    if layout.format == "chat":
+        prompt = (
+            'tokenizer.apply_chat_template(\n    [{"role": "user", "content": "Hello"}], '
+            "add_generation_prompt=True, tokenize=False\n)"
+        )
+    elif starts_with_token:
         prompt = f"(tokenizer.bos_token or tokenizer.eos_token) + {prompt}"
     return (
         f"from {library} import {loader}\nfrom transformers import AutoTokenizer\n\n"

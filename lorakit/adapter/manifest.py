@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, get_args
 
-from lorakit.data.template import Layout
+from lorakit.data.framing import speaker_token
+from lorakit.data.template import Layout, Turns
 from lorakit.errors import UserError
 from lorakit.model.source import read_json, reading
 from lorakit.recipe import Format
@@ -64,10 +65,15 @@ def read_manifest(folder: Path) -> Manifest | None:
         base, template = _of_type(content, "base", dict | None), _of_type(content, "template", dict)
         if template["format"] not in get_args(Format):
             raise ValueError(f"{template['format']!r} is not a format")
+        template = {"turns": "people", "speakers": [], **template}
+        if template["turns"] not in get_args(Turns):
+            raise ValueError(f"{template['turns']!r} is not a layout of turns")
         _of_type(template, "separator", str)
+        if not {*map(speaker_token, _texts(template, "speakers"))} <= {*_texts(template, "tokens")}:
+            raise ValueError("a speaker has no token")
         return Manifest(
             base=base and Base(_of_type(base, "name", str), base["revision"], base.get("fingerprint")),
-            template=Layout(**{**template, "tokens": tuple(_texts(template, "tokens"))}),
+            template=Layout.from_json(template),
             max_length=_of_type(content, "max_length", int | None),
             data_fingerprint=_of_type(content, "data_fingerprint", str | None),
             recipe=_of_type(content, "recipe", dict),

@@ -38,9 +38,12 @@ def evaluate(
         trust_remote_code: Let the model run its own code, or load from a pickle.
     """
     from lorakit.adapter.held_out import held_out_examples, training_examples
+    from lorakit.adapter.speaker_rows import start_from_names
     from lorakit.adapter.stored import open_named
+    from lorakit.data.framing import NamedFraming
     from lorakit.inference.memorization import copied_share
     from lorakit.inference.scoring import byte_count, mean_loss, perplexity
+    from lorakit.inference.speakers import loss_by_speaker
     from lorakit.model.hardware import choose_hardware
 
     hardware = choose_hardware(device, "fp32")
@@ -52,23 +55,28 @@ def evaluate(
         "completion_column": completion_column,
         "max_length": max_length,
     }
-    held_out = held_out_examples(
+    held_out, template = held_out_examples(
         stored, data, {key: value for key, value in reading.items() if value is not None}, notice
     )
     train = training_examples(stored, notice) if memorization else None
     codec = stored.template.codec
 
-    def measure(loaded: object) -> tuple[float, float | None]:
-        return mean_loss(loaded, hardware, held_out), copied_share(
-            loaded, train, codec.end_id
-        ) if train else None
+    def measure(loaded: object) -> tuple[float, dict[str, float] | None, float | None]:
+        copied = copied_share(loaded, train, codec.end_id) if train else None
+        if template.layout.format == "chat" and isinstance(template.framing, NamedFraming):
+            return *loss_by_speaker(loaded, hardware, held_out, template.framing), copied
+        return mean_loss(loaded, hardware, held_out), None, copied
 
-    loss, copied = measure(stored.load(hardware))
+    loss, speaker_loss, copied = measure(stored.load(hardware))
     # A model that lorakit knows nothing about is its own base.
     base_loss, base_copied = (None, None) if stored.manifest else (loss, copied)
     try:
         if base := stored.load_original(hardware):
-            base_loss, base_copied = measure(base)
+            # As fit began, so that both report the same base.
+            start_from_names(
+                base, stored.template, range(stored.source.config.vocab_size, len(stored.tokenizer))
+            )
+            base_loss, _, base_copied = measure(base)
     except UserError as error:
         notice(f"The base model was not measured. {error}")
     total_bytes = sum(byte_count(example, codec) for example in held_out)
@@ -80,4 +88,5 @@ def evaluate(
         tokens=held_out.target_count,
         memorization=copied,
         base_memorization=base_copied,
+        speaker_loss=speaker_loss,
     )

@@ -31,11 +31,20 @@ data:
   format: {format}  # {meaning}
 {columns}\
   eval_fraction: {recipe.data.eval_fraction}  # the share that is held out, to tell learning from memorising
+{chat}\
 lora:
   rank: {recipe.lora.rank}  # a higher rank can learn more, in a larger adapter
 train:
   epochs: {recipe.train.epochs}  # passes over the data
   batch_size: {recipe.train.batch_size}  # examples in each step
+"""
+_CHAT = """\
+chat:  # `lorakit preview` lists the people
+  rename: []  # such as ["Ann Lee = Ann"]; people who get the same name are merged
+  leave_out: []  # people whose messages are dropped
+  learn: []  # people whose messages are learned; empty is everyone, or the assistant
+  scrub: true  # replace phone numbers, e-mail addresses, card numbers and the words below
+  private_words: []  # such as a street or a surname
 """
 
 
@@ -64,7 +73,12 @@ def init(
     format_, columns = _inspect(recipe)
     train = _quoted(_relative(str(recipe.data.train), path.parent))
     text = _RECIPE.format(
-        recipe=recipe, train=train, format=format_, meaning=_FORMATS[format_], columns=columns
+        recipe=recipe,
+        train=train,
+        format=format_,
+        meaning=_FORMATS[format_],
+        columns=columns,
+        chat=_CHAT if format_ == "chat" else "",
     )
     _write(path, text, overwrite)
     notice(f"Wrote {path}. Check it with `lorakit preview`, then train it with `lorakit fit`.")
@@ -73,6 +87,7 @@ def init(
 
 def _inspect(recipe: Recipe) -> tuple[Format, str]:
     """The format, and the recipe's lines about columns."""
+    from lorakit.data.chat_messages import read_chats
     from lorakit.data.reading import choose_format, empty_data, first_row, read_records
     from lorakit.data.sources import Table, training_sources
     from lorakit.data.tally import Tally
@@ -81,7 +96,9 @@ def _inspect(recipe: Recipe) -> tuple[Format, str]:
     sources = training_sources(recipe.data, tally)
     format_ = choose_format(sources, recipe.data, tally)
     row = first_row(sources[0]) if isinstance(sources[0], Table) else None
-    if row is None and not any(
+    if format_ == "chat":
+        read_chats(sources, recipe.data, tally)  # Refuses an export without messages.
+    elif row is None and not any(
         next(read_records(each, format_, recipe.data, tally), None) for each in sources
     ):
         raise empty_data(sources, tally.dropped)

@@ -4,11 +4,14 @@ import json
 import os
 import sys
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from lorakit.display.console import harmless, notice
 from lorakit.display.preview import show_corpus
 from lorakit.recipe_file import load_recipe
+
+if TYPE_CHECKING:
+    from lorakit.data.corpus import ChatFacts
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,8 @@ class PreviewResult:
     dropped: dict[str, int]
     notices: list[str]
     cache_bytes: int
+    chat: "ChatFacts | None"
+    """Of all messages, the held-out ones too."""
 
 
 def preview(
@@ -55,7 +60,8 @@ def preview(
         model.load_tokenizer(),
         seed=recipe.train.seed,
         position_limit=limit,
-        inherited_tokens=manifest.template.tokens if manifest else (),
+        chat=recipe.chat,
+        inherited=manifest.template if manifest else None,
     )
     for message in corpus.notices:
         notice(message)
@@ -76,6 +82,7 @@ def preview(
         dropped=corpus.dropped,
         notices=corpus.notices,
         cache_bytes=corpus.cache_bytes,
+        chat=corpus.chat,
     )
 
 
@@ -86,6 +93,7 @@ def print_records(source: str | os.PathLike[str] | None = None, **settings: Any)
         source: A recipe, or a data file to read on defaults.
         **settings: Recipe keys, which win over the recipe's.
     """
+    from lorakit.data.chat_messages import read_chats
     from lorakit.data.reading import choose_format, empty_data, read_records
     from lorakit.data.sources import training_sources
     from lorakit.data.tally import Tally
@@ -94,7 +102,8 @@ def print_records(source: str | os.PathLike[str] | None = None, **settings: Any)
     sources = training_sources(data, tally)
     format_ = choose_format(sources, data, tally)
     printed = False
-    for record in (record for each in sources for record in read_records(each, format_, data, tally)):
+    records = (record for each in sources for record in read_records(each, format_, data, tally))
+    for record in read_chats(sources, data, tally).messages if format_ == "chat" else records:
         keys = ("speaker", "text", "prompt", "completion")
         print(_json_line({key: getattr(record, key) for key in keys if hasattr(record, key)}))
         printed = True

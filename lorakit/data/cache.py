@@ -5,15 +5,16 @@ import json
 import os
 import sys
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Any
 
 import tokenizers
 from filelock import FileLock
 
-from lorakit.data.encoder import Encoder
-from lorakit.data.sources import Source
+from lorakit.data.encoder import Encoder, Keyed
+from lorakit.data.sources import ChatExport, Source
 from lorakit.data.store import Examples, write_examples
 from lorakit.data.tally import Tally
 from lorakit.data.template import Template
@@ -30,6 +31,7 @@ class Summary:
     notices: list[str]
     longest: int
     unused_tokens: list[str]
+    chat: dict[str, Any] = field(default_factory=dict)
 
 
 def cache_folder() -> Path:
@@ -45,15 +47,28 @@ def cache_folder() -> Path:
 def tokenized(
     sources: Sequence[Source], data: DataSection, template: Template, max_length: int
 ) -> tuple[Examples, Summary]:
-    """The sources' examples, from the cache if they are there. Of two processes, one writes and one waits."""
+    """The examples of text, lines or pairs."""
+    encoder = Encoder(template, data, max_length, Tally())
+    examples = (each for source in sources for each in encoder.examples(source))
+    return cached(sources, data, template, max_length, lambda path: write_entry(path, examples, encoder))
+
+
+def cached(
+    sources: Sequence[Source],
+    data: DataSection,
+    template: Template,
+    settings: object,
+    write: Callable[[Path], Summary],
+) -> tuple[Examples, Summary]:
+    """What `write` makes, from the cache if it is there. Of two processes, one writes and one waits."""
     folder = cache_folder() / "data"
     try:
         stamps = _stamps(sources)
-        path = folder / f"{_key(sources, data, template, max_length)}.arrow"
+        path = folder / f"{_key(sources, data, template, settings)}.arrow"
         folder.mkdir(parents=True, exist_ok=True, mode=0o700)  # The ids spell out private text.
         with FileLock(path.with_suffix(".lock")):
             if (summary := _intact_summary(path)) is None:
-                summary = _write(path, sources, data, template, max_length)
+                summary = write(path)
                 if _stamps(sources) != stamps:
                     raise UserError(f"{sources[0].name}: the data changed while it was read. Run again.")
                 path.with_suffix(".json").write_text(json.dumps(asdict(summary)), encoding="utf-8")
@@ -65,14 +80,11 @@ def tokenized(
         ) from None
 
 
-def _write(
-    path: Path, sources: Sequence[Source], data: DataSection, template: Template, max_length: int
-) -> Summary:
-    tally = Tally()
-    encoder = Encoder(template, data, max_length, tally)
+def write_entry(path: Path, examples: Iterable[Keyed], encoder: Encoder) -> Summary:
+    template, tally = encoder.template, encoder.tally
     partial = path.with_suffix(".partial")
     try:
-        seen = set(write_examples(partial, (each for source in sources for each in encoder.examples(source))))
+        seen = set(write_examples(partial, examples))
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
@@ -88,15 +100,17 @@ def _intact_summary(path: Path) -> Summary | None:
         return None
 
 
-def _key(sources: Sequence[Source], data: DataSection, template: Template, max_length: int) -> str:
+def _key(sources: Sequence[Source], data: DataSection, template: Template, settings: object) -> str:
     codec = template.codec
     parts = [
         # With the code in the key, no change to a reader can meet an entry from before it.
         [_digest(module) for module in _code()],
         [tokenizers.__version__, codec.digest, codec.start_id, codec.end_id, codec.expects_start],
-        [asdict(template.layout), max_length],
+        [asdict(template.layout), settings],
         {key: value for key, value in asdict(data).items() if key not in ("train", "eval", "eval_fraction")},
         [[source.name, *map(_digest, source.files)] for source in sources],
+        # In an export, the folders say which files make up a chat.
+        [source.members for source in sources if isinstance(source, ChatExport)],
     ]
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]
 

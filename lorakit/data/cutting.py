@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lorakit.data.example import Example
+from lorakit.data.framing import Framing, Turn
 from lorakit.data.tally import Tally
 
 
@@ -44,6 +45,33 @@ def split(example: Example, max_length: int, tally: Tally) -> Iterator[Example]:
         learned = example.learned[start:done].copy()
         learned[0] = False
         yield Example(example.ids[start:done], learned)
+
+
+def windows(turns: Iterable[Turn], framing: Framing, max_length: int, tally: Tally) -> Iterator[list[Turn]]:
+    """A conversation, cut between messages. Context stays with the learned turn that it leads to."""
+    system: list[Turn] = []
+    window: list[Turn] = []
+    waiting: list[Turn] = []
+    for index, turn in enumerate(turns):
+        if index == 0 and framing.roles and turn.speaker == "system":
+            system = [turn]
+            continue
+        waiting.append(turn)
+        if not turn.learned:
+            continue
+        if window and framing.length(window + waiting) <= max_length:
+            window += waiting
+        else:
+            if window:
+                yield window
+            window = framing.recent(system + waiting, max_length)
+            if lost := len(system + waiting) - len(window):
+                tally.dropped["messages (context beyond max_length)"] += lost
+        waiting = []
+    if unanswered := len(waiting if window else system + waiting):
+        tally.dropped["messages (context that nothing learned follows)"] += unanswered
+    if window:
+        yield window
 
 
 def _block(ids: NDArray[np.int32]) -> Example:

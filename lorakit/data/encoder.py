@@ -2,19 +2,21 @@
 
 import hashlib
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 import numpy as np
 
 from lorakit.data.codec import PIECE_CHARACTERS
-from lorakit.data.cutting import blocks, split
+from lorakit.data.cutting import blocks, split, windows
 from lorakit.data.example import Example
+from lorakit.data.framing import Turn
 from lorakit.data.reading import read_records
-from lorakit.data.records import Pair, Text
+from lorakit.data.records import Message, Pair, Text
 from lorakit.data.sources import PlainFile, Source
 from lorakit.data.tally import Tally
 from lorakit.data.template import Template
+from lorakit.errors import UserError
 from lorakit.recipe import DataSection
 
 BATCH_CHARACTERS = 2_000_000
@@ -30,30 +32,47 @@ class Encoder:
     """Encodes sources under one template, and keeps count of what it had to do to them."""
 
     def __init__(self, template: Template, data: DataSection, max_length: int, tally: Tally) -> None:
-        self._template, self._codec = template, template.codec
-        self._data, self._max_length, self._tally = data, max_length, tally
+        self.template, self._codec = template, template.codec
+        self._data, self._max_length, self.tally = data, max_length, tally
         self.longest = 0
-        """The tokens of the longest line or pair, before any split."""
+        """The tokens of the longest line, pair or message, before any split."""
 
     def examples(self, source: Source) -> Iterator[Keyed]:
-        format_ = self._template.layout.format
-        records = read_records(source, format_, self._data, self._tally)
+        format_ = self.template.layout.format
+        records = read_records(source, format_, self._data, self.tally)
         if format_ != "text":
             return self._separate(records)
         texts = (record.text for record in records if isinstance(record, Text))
         stream = self._running(texts) if isinstance(source, PlainFile) else self._documents(texts)
         return ((block, _passage_key(block)) for block in blocks(self._started(stream), self._max_length))
 
+    def conversations(self, conversations: Sequence[Sequence[Message]]) -> Iterator[Keyed]:
+        framing, turns = self.template.framing, self._turns(itertools.chain.from_iterable(conversations))
+        for messages in conversations:
+            own = itertools.islice(turns, len(messages))
+            try:
+                for example in map(framing.example, windows(own, framing, self._max_length, self.tally)):
+                    self.longest = max(self.longest, len(example))
+                    key = _key(example.ids.tobytes())
+                    yield from ((piece, key) for piece in split(example, self._max_length, self.tally))
+            except UserError as error:
+                raise UserError(f"{messages[0].origin}: {error}") from error
+
+    def _turns(self, messages: Iterable[Message]) -> Iterator[Turn]:
+        for batch in _batches(messages, lambda message: len(message.text)):
+            encoded = self.template.framing.encode([message.text for message in batch])
+            yield from (Turn(m.speaker, ids, m.learned) for m, ids in zip(batch, encoded, strict=True))
+
     def _separate(self, records: Iterable[Text | Pair]) -> Iterator[Keyed]:
         for batch in _batches(records, lambda record: sum(map(len, _texts(record)))):
             self._count_look_alikes([text for record in batch for text in _texts(record)])
             # A batch holds one kind, so one of these is empty.
-            lines = self._template.encode_lines([each for each in batch if isinstance(each, Text)])
-            pairs = self._template.encode_pairs([each for each in batch if isinstance(each, Pair)])
+            lines = self.template.encode_lines([each for each in batch if isinstance(each, Text)])
+            pairs = self.template.encode_pairs([each for each in batch if isinstance(each, Pair)])
             for record, example in zip(batch, lines + pairs, strict=True):
                 self.longest = max(self.longest, len(example))
                 key = _text_key(_texts(record)[0].strip() or _texts(record)[-1])
-                yield from ((piece, key) for piece in split(example, self._max_length, self._tally))
+                yield from ((piece, key) for piece in split(example, self._max_length, self.tally))
 
     def _running(self, stretches: Iterable[str]) -> Iterator[list[int]]:
         empty = True
@@ -78,11 +97,11 @@ class Encoder:
             what = (
                 f"Times that {token} in the data stayed ordinary text (list it in tokens.add to change that)"
             )
-            self._tally.counted[what] += joined.count(token)
+            self.tally.counted[what] += joined.count(token)
 
     def _count_forced_cut(self) -> None:
         what = f"Stretches of {PIECE_CHARACTERS // 2:,} characters without a word end, tokenized in two parts"
-        self._tally.counted[what] += 1
+        self.tally.counted[what] += 1
 
 
 def _texts(record: Text | Pair) -> tuple[str, ...]:
@@ -104,8 +123,11 @@ def _batches(items: Iterable[T], size: Callable[[T], int]) -> Iterator[list[T]]:
 
 def _text_key(text: str) -> int:
     """Equal for texts that differ in case or spacing only."""
-    folded = " ".join(text.casefold().split())
-    return int.from_bytes(hashlib.blake2b(folded.encode(), digest_size=8).digest())
+    return _key(" ".join(text.casefold().split()).encode())
+
+
+def _key(content: bytes) -> int:
+    return int.from_bytes(hashlib.blake2b(content, digest_size=8).digest())
 
 
 def _passage_key(block: Example) -> int:

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING
 
 from lorakit.data.added_tokens import add_tokens, wanted_tokens
 from lorakit.data.cache import Summary, tokenized
-from lorakit.data.corpus import Corpus
+from lorakit.data.chat_examples import ChatEncoding
+from lorakit.data.corpus import Corpus, Parts
 from lorakit.data.holdout import choose_held_out, count_duplicates, count_overlap
 from lorakit.data.reading import choose_format, empty_data
 from lorakit.data.sample_prompts import sample_prompts
@@ -16,7 +17,7 @@ from lorakit.data.store import Examples
 from lorakit.data.tally import Tally
 from lorakit.data.template import Layout, Template
 from lorakit.errors import UserError
-from lorakit.recipe import DataSection, Format, TokensSection
+from lorakit.recipe import ChatSection, DataSection, Format, TokensSection
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -37,28 +38,39 @@ def prepare(
     *,
     seed: int,
     position_limit: int | None,
-    inherited_tokens: Sequence[str] = (),
+    chat: ChatSection | None = None,
+    inherited: Layout | None = None,
+    trained: bool = False,
 ) -> Corpus:
-    """Read, tokenize, cache and split the data. The recipe's tokens are added to `tokenizer` in place."""
-    tally = Tally()
-    sources, eval_sources = training_sources(data, tally), held_out_sources(data, tally)
+    """Read, tokenize, cache and split the data. New tokens are added to `tokenizer` in place.
+
+    `inherited` is the layout of the model that the data is for. If that is `trained`, no speaker is added.
+    """
+    tally, chat, inherited = Tally(), chat or ChatSection(), inherited or Layout()
+    sources = training_sources(data, tally)
     format_ = choose_format(sources, data, tally)
+    if format_ == "chat":
+        data = replace(data, format="chat")
+    elif replace(chat, scrub=True) != ChatSection():
+        raise UserError(
+            f"The data is read as {format_}, where the chat section would hide or change nothing. "
+            "Set data.format to chat, or remove the section."
+        )
+    eval_sources = held_out_sources(data, tally)
     max_length = _max_length(data.max_length, format_, position_limit)
     added = wanted_tokens(tokens, data.encoding, tally)
     add_tokens(tokenizer, added)
-    template = Template(tokenizer, Layout(format_, tuple(dict.fromkeys([*inherited_tokens, *added]))))
+    layout = Layout(format_, tuple(dict.fromkeys([*inherited.tokens, *added])))
 
-    train, summary = _load(sources, data, template, max_length, tally)
-    notices, longest = summary.notices, summary.longest
-    held_out: Examples | None
-    if eval_sources:
-        held_out, eval_summary = _load(eval_sources, data, template, max_length, tally)
-        notices = notices + [
-            f"Held-out data: {notice}" for notice in eval_summary.notices if notice not in notices
-        ]
-        longest = max(longest, eval_summary.longest)
+    if format_ == "chat":
+        layout = replace(layout, speakers=inherited.speakers)
+        parts = ChatEncoding(
+            sources, eval_sources, data, chat, tokenizer, layout, max_length, trained
+        ).parts()
+        tally.dropped.update(parts.summary.dropped)
     else:
-        train, held_out = _split(train, data.eval_fraction, seed, format_, tally)
+        parts = _parts(sources, eval_sources, data, Template(tokenizer, layout), max_length, seed, tally)
+    train, held_out, summary = parts.train, parts.held_out, parts.summary
 
     if unused := [token for token in summary.unused_tokens if token in added]:
         shown = ", ".join(unused[:5]) + (", ..." if len(unused) > 5 else "")
@@ -67,31 +79,45 @@ def prepare(
     overlap = count_overlap(train, held_out) if held_out else 0
     tally.counted["Training examples that repeat an earlier one, and were kept"] = duplicates
     tally.counted[f"{_OVERLAP[format_]}, which flatters the held-out loss"] = overlap
-    parts = [train, held_out] if held_out else [train]
+    both = [train, held_out] if held_out else [train]
     return Corpus(
-        template=template,
+        template=parts.template,
         train=train,
         eval=held_out,
         max_length=max_length,
-        fingerprint=_fingerprint(parts),
+        fingerprint=_fingerprint(both),
         dropped=dict(tally.dropped),
-        notices=[*tally.notices(), *notices],
-        sample_prompts=sample_prompts(held_out or train, template) or sample_prompts(train, template),
-        cache_bytes=sum(path.stat().st_size for path in {part.path for part in parts}),
-        longest=max(longest, *(int(part.lengths.max()) for part in parts)),
+        notices=[*tally.notices(), *summary.notices],
+        sample_prompts=parts.sample_prompts,
+        cache_bytes=sum(path.stat().st_size for path in {part.path for part in both}),
+        longest=max(summary.longest, *(int(part.lengths.max()) for part in both)),
         duplicates=duplicates,
         overlap=overlap,
+        chat=parts.chat,
     )
 
 
-def prepare_held_out(data: DataSection, template: Template, *, max_length: int) -> tuple[Examples, list[str]]:
-    """All of data.eval under a template that already exists, with the notices about it."""
-    tally = Tally()
-    data = replace(data, format=template.layout.format)
-    if not (sources := held_out_sources(data, tally)):
-        raise UserError("There is no held-out data. Name a file to evaluate on.")
-    examples, summary = _load(sources, data, template, max_length, tally)
-    return examples, [*tally.notices(), *summary.notices, *tally.drops()]
+def _parts(
+    sources: Sequence[Source],
+    eval_sources: Sequence[Source],
+    data: DataSection,
+    template: Template,
+    max_length: int,
+    seed: int,
+    tally: Tally,
+) -> Parts:
+    train, summary = _load(sources, data, template, max_length, tally)
+    held_out: Examples | None
+    if eval_sources:
+        held_out, theirs = _load(eval_sources, data, template, max_length, tally)
+        notices = [f"Held-out data: {notice}" for notice in theirs.notices if notice not in summary.notices]
+        summary = replace(
+            summary, notices=summary.notices + notices, longest=max(summary.longest, theirs.longest)
+        )
+    else:
+        train, held_out = _split(train, data.eval_fraction, seed, template.layout.format, tally)
+    prompts = sample_prompts(held_out or train, template) or sample_prompts(train, template)
+    return Parts(template, train, held_out, prompts, summary)
 
 
 def _max_length(asked: int | None, format_: Format, limit: int | None) -> int:

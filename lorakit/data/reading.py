@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from lorakit.data import columns
 from lorakit.data.records import Origin, Pair, Row, Text
-from lorakit.data.sources import PlainFile, Source, Table
+from lorakit.data.sources import ChatExport, PlainFile, Source, Table
 from lorakit.data.tally import Tally
 from lorakit.errors import UserError
 from lorakit.recipe import DataSection, Format
@@ -24,7 +24,7 @@ def choose_format(sources: Sequence[Source], data: DataSection, tally: Tally) ->
     if data.format != "auto":
         return data.format
     for source in sources:
-        if guess := _guess_plain(source) if isinstance(source, PlainFile) else _guess_table(source, data):
+        if guess := _guess(source, data):
             format_, reason = guess
             tally.remark(f"Format: {format_}, as {source.name} {reason}. Set data.format for another.")
             return format_
@@ -33,8 +33,7 @@ def choose_format(sources: Sequence[Source], data: DataSection, tally: Tally) ->
 
 def read_records(source: Source, format_: Format, data: DataSection, tally: Tally) -> Iterator[Text | Pair]:
     """A plain file's running text comes in stretches, which join up to the whole file."""
-    if format_ == "chat":
-        raise UserError(f"{source.name}: the format chat cannot be read yet. Use text, lines or pairs.")
+    assert not isinstance(source, ChatExport), "chats are read together, by read_chats"
     if isinstance(source, Table):
         return (columns.pairs if format_ == "pairs" else columns.texts)(source.rows(tally), data, tally)
     if format_ == "pairs":
@@ -69,6 +68,12 @@ def _lines(file: PlainFile, tally: Tally) -> Iterator[Text]:
             yield Text(line.removesuffix("\n"), Origin(source, number))
         else:
             tally.dropped["blank lines"] += 1
+
+
+def _guess(source: Source, data: DataSection) -> tuple[Format, str] | None:
+    if isinstance(source, ChatExport):
+        return "chat", "looks like a chat export"
+    return _guess_plain(source) if isinstance(source, PlainFile) else _guess_table(source, data)
 
 
 def _guess_table(table: Table, data: DataSection) -> tuple[Format, str] | None:

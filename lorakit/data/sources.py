@@ -3,11 +3,12 @@
 import glob
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from pathlib import Path
 
 from lorakit.data import arrow_rows
+from lorakit.data.chats import export_files, recognise_export
 from lorakit.data.columns import named_columns
 from lorakit.data.delimited import read_delimited, starts_with_header
 from lorakit.data.json_rows import looks_like_json, read_json
@@ -56,13 +57,33 @@ class Table:
     rows: Callable[[Tally], Iterator[Row]]
 
 
-Source = PlainFile | Table
+@dataclass(frozen=True)
+class ChatExport:
+    """A messenger's file, folder or zip. It is read whole, as its files refer to each other."""
+
+    path: Path
+
+    @property
+    def name(self) -> str:
+        return self.path.name
+
+    @cached_property
+    def files(self) -> tuple[Path, ...]:
+        return tuple(export_files(self.path))
+
+    @property
+    def members(self) -> list[str]:
+        return [file.relative_to(self.path).as_posix() for file in self.files]
+
+
+Source = PlainFile | Table | ChatExport
 
 
 def training_sources(data: DataSection, tally: Tally) -> list[Source]:
     if not data.train:
         raise UserError("data.train is not set. Give a file, folder, glob or Hub data set id.")
-    return _open_all(data.train, data.split, data, tally)
+    holds_chats = data.format == "auto" and _holds_chats(data.train, data)
+    return _open_all(data.train, data.split, replace(data, format="chat") if holds_chats else data, tally)
 
 
 def held_out_sources(data: DataSection, tally: Tally) -> list[Source]:
@@ -70,6 +91,17 @@ def held_out_sources(data: DataSection, tally: Tally) -> list[Source]:
     if data.eval:
         return _open_all(data.eval, data.eval_split or "test", data, tally)
     return _open_all(data.train, data.eval_split, data, tally) if data.train and data.eval_split else []
+
+
+def _holds_chats(names: str | list[str], data: DataSection) -> bool:
+    """Judged by the first path, like every format. No other format comes as a zip."""
+    if data.speaker_column or named_columns(data):
+        return bool(data.speaker_column)
+    name = names if isinstance(names, str) else names[0]
+    if _is_hub_id(name):
+        return False
+    path = Path(name) if Path(name).exists() else _expand(Path(name), Tally())[0]
+    return _suffix(path) == ".zip" or recognise_export(path, encoding=data.encoding) is not None
 
 
 def _open_all(names: str | list[str], split: str, data: DataSection, tally: Tally) -> list[Source]:
@@ -83,7 +115,7 @@ def _open_all(names: str | list[str], split: str, data: DataSection, tally: Tall
         elif data.eval_split and not data.eval:
             raise UserError(f"{name}: only a data set has splits. Use data.eval, not data.eval_split.")
         else:
-            paths += _expand(path, tally)
+            paths += [path] if data.format == "chat" and path.is_dir() else _expand(path, tally)
     unique = dict.fromkeys(paths)
     tally.counted["Files that were named twice and read once"] += len(paths) - len(unique)
     return [*sources, *(_open_file(path, data, tally) for path in unique)]
@@ -142,8 +174,10 @@ def _suffix(path: Path) -> str:
 
 
 def _open_file(path: Path, data: DataSection, tally: Tally) -> Source:
-    if _suffix(path) == ".parquet" or arrow_rows.looks_like_parquet(path):
+    if not path.is_dir() and (_suffix(path) == ".parquet" or arrow_rows.looks_like_parquet(path)):
         return Table(path.name, (path,), lambda _: arrow_rows.read_parquet(path, data))
+    if data.format == "chat":
+        return ChatExport(path)
     encoding = data.encoding or detect_encoding(path, tally.remark)
     reader = _choose_reader(path, encoding, data, tally)
     if reader is None:

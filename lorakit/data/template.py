@@ -2,17 +2,21 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
 from lorakit.data.codec import Codec
 from lorakit.data.example import Example
+from lorakit.data.framing import Framing, NamedFraming, OwnFraming, Turn, speaker_of
 from lorakit.data.records import Pair, Text
 from lorakit.recipe import Format
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
+
+Turns = Literal["people", "roles", "model"]
 
 
 @dataclass(frozen=True)
@@ -21,9 +25,29 @@ class Layout:
 
     format: Format = "text"
     tokens: tuple[str, ...] = ()
-    """The special tokens that are recognised in the user's text."""
+    """The special tokens that are recognised in the user's text. In a chat's messages, no <name> is."""
     separator: str = "\n"
     """What follows the prompt of a pair."""
+    turns: Turns = "people"
+    """Of a chat: people or roles under their names, or roles in the model's own chat template."""
+    speakers: tuple[str, ...] = ()
+    """Of a chat: those who have a token, with the one who is learned most first."""
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> "Layout":
+        tuples: dict[str, Any] = {key: tuple(fields[key]) for key in ("tokens", "speakers")}
+        return cls(**fields | tuples)
+
+    @property
+    def has_roles(self) -> bool:
+        return self.format == "chat" and self.turns != "people"
+
+    @property
+    def cast(self) -> dict[str, str]:
+        """Who plays the assistant and the user unless others are chosen."""
+        if self.has_roles or not self.speakers:
+            return {"assistant": "assistant", "user": "user"}
+        return {"assistant": self.speakers[0], "user": self.speakers[:2][-1]}
 
 
 class Template:
@@ -32,6 +56,23 @@ class Template:
     def __init__(self, tokenizer: "PreTrainedTokenizerBase", layout: Layout) -> None:
         self.layout = layout
         self.codec = Codec(tokenizer, layout.tokens)
+        self._tokenizer = tokenizer
+
+    @cached_property
+    def framing(self) -> Framing:
+        """How a conversation is laid out. Running text has one in which each line is a turn."""
+        layout = self.layout
+        codec = Codec(self._tokenizer, [token for token in layout.tokens if speaker_of(token) is None])
+        if layout.turns == "model":
+            return OwnFraming(codec, self._tokenizer)
+        start, end = codec.start_id, codec.end_id
+        if layout.format != "chat":
+            start = end = codec.encode(["\n"])[0][-1]
+        return NamedFraming(codec, layout.tokens, roles=layout.has_roles, start_id=start, end_id=end)
+
+    @property
+    def stop_ids(self) -> list[int]:
+        return [self.codec.end_id, self.framing.end_id] if self.layout.has_roles else [self.codec.end_id]
 
     def encode_lines(self, lines: Sequence[Text]) -> list[Example]:
         """The start token lets the first word be learned, and the end token teaches the model to stop."""
@@ -45,13 +86,18 @@ class Template:
         return [self._example(*halves) for halves in zip(prompts, completions, strict=True)]
 
     def encode_prompts(self, prompts: Sequence[str]) -> list[list[int]]:
-        """The ids that stood before the learned tokens in training."""
+        """The ids that stood before the learned tokens in training. With roles, a prompt is the user's."""
+        if self.layout.has_roles:
+            asked = self.framing.encode(prompts)
+            return [self.framing.prompt([Turn("user", ids), Turn("assistant", [])]) for ids in asked]
         encoded = self.codec.encode([self._prompt_text(prompt) for prompt in prompts])
-        always_start = self.layout.format == "lines" or self.codec.expects_start
+        always_start = self.layout.format in ("lines", "chat") or self.codec.expects_start
         return [[self.codec.start_id, *ids] if always_start or not ids else ids for ids in encoded]
 
     def decode_continuation(self, prompt: str, ids: Sequence[int]) -> str:
         """The text that `ids` add to `prompt`."""
+        if self.layout.has_roles:
+            return self.framing.decode(ids)
         text = self.codec.decode(ids)
         return text.removeprefix(" ") if self._holds_back_space(prompt) else text
 

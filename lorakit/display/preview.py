@@ -10,11 +10,12 @@ from lorakit.display.console import console, facts, harmless, size
 
 if TYPE_CHECKING:
     from lorakit.data.codec import Codec
-    from lorakit.data.corpus import Corpus
+    from lorakit.data.corpus import ChatFacts, Corpus
     from lorakit.data.example import Example
 
 SHOWN_EXAMPLES = 3
 SHOWN_CHARACTERS = 300
+SHOWN_SPEAKERS = 30
 BINS = 8
 BAR_WIDTH = 40
 
@@ -24,6 +25,7 @@ def corpus_facts(corpus: "Corpus") -> list[tuple[str, str]]:
     dropped = "; ".join(f"{reason}: {count:,}" for reason, count in corpus.dropped.items())
     return [
         ("format", corpus.template.layout.format),
+        *(_chat_facts(corpus.chat) if corpus.chat else []),
         ("examples", f"{len(train):,}"),
         ("tokens", f"{train.token_count:,}"),
         ("learned tokens", f"{train.target_count:,} ({train.target_count / train.token_count:.0%})"),
@@ -43,6 +45,9 @@ def show_corpus(corpus: "Corpus") -> None:
     overlap = [("overlap", f"{corpus.overlap:,} held-out examples")] if corpus.eval else []
     facts(corpus_facts(corpus) + repeats + overlap, stderr=False)
     screen = console(stderr=False)
+    if corpus.chat:
+        _counts(screen, "Messages by person", corpus.chat.speakers)
+        _counts(screen, "Frequent lines, which may be the app's placeholders", corpus.chat.frequent_lines)
     _heading(screen, "Examples by their length in tokens")
     _histogram(screen, corpus)
     coloured = screen.is_terminal and bool(screen.color_system) and not screen.no_color
@@ -51,6 +56,33 @@ def show_corpus(corpus: "Corpus") -> None:
     for index in sorted({count * step // SHOWN_EXAMPLES for step in range(SHOWN_EXAMPLES)}):
         _heading(screen, f"Example {index + 1:,} (what is learned is {legend})")
         screen.print(_marked(corpus.train[index], corpus.template.codec, coloured, screen.encoding))
+
+
+def _chat_facts(chat: "ChatFacts") -> list[tuple[str, str]]:
+    span = f", from {chat.first[:10]} to {chat.last[:10]}" if chat.first and chat.last else ""
+    replaced = "; ".join(f"{kind}: {count:,}" for kind, count in (chat.replaced or {}).items())
+    return [
+        ("read as", ", ".join(chat.apps)),
+        ("messages", f"{sum(chat.speakers.values()):,}{span}"),
+        (
+            "chats",
+            f"{chat.chats:,} (conversations: {chat.conversations:,}; speakers: {len(chat.speakers):,})",
+        ),
+        (
+            "scrubbed",
+            "nothing, as chat.scrub is off" if chat.replaced is None else replaced or "nothing found",
+        ),
+    ]
+
+
+def _counts(screen: Console, title: str, counts: dict[str, int]) -> None:
+    if not counts:
+        return
+    _heading(screen, title)
+    rows = [(f"{count:>11,}", _shortened(text)) for text, count in counts.items()]
+    if len(rows) > SHOWN_SPEAKERS:
+        rows[SHOWN_SPEAKERS:] = [("", f"and {len(rows) - SHOWN_SPEAKERS:,} more, which --json lists")]
+    facts(rows, stderr=False)
 
 
 def _heading(screen: Console, title: str) -> None:

@@ -10,16 +10,24 @@ from lorakit.display.console import console, duration, facts, size
 
 def show_json(result: Any) -> None:
     if not console().quiet:
-        # JSON has no NaN, and strict parsers refuse the word.
-        fields = dataclasses.asdict(result).items()
-        print(
-            json.dumps({k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in fields})
-        )
+        print(json.dumps(_finite(dataclasses.asdict(result))))
 
 
 def show_result(result: Any) -> None:
-    fields = dataclasses.asdict(result).items()
-    facts((_row(name, value) for name, value in fields if value is not None), stderr=False)
+    rows = []
+    for name, value in dataclasses.asdict(result).items():
+        if isinstance(value, dict):
+            rows += [(f"{name.replace('_', ' ')}: {key}", f"{each:.4g}") for key, each in value.items()]
+        elif value is not None:
+            rows.append(_row(name, value))
+    facts(rows, stderr=False)
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN, and strict parsers refuse the word."""
+    if isinstance(value, dict):
+        return {key: _finite(each) for key, each in value.items()}
+    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def _row(name: str, value: Any) -> tuple[str, str]:
@@ -32,4 +40,6 @@ def _row(name: str, value: Any) -> tuple[str, str]:
         return label, f"{value:.0%} of the generated text is copied from the training data"
     if isinstance(value, int | float):
         return label, f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
+    if isinstance(value, list):
+        return label, ", ".join(value) or "none"
     return label, str(value)

@@ -23,6 +23,8 @@ class Sampling:
     temperature: float = 0.0
     top_p: float = 1.0
     seed: int | None = None
+    among: Sequence[int] = ()
+    """The only tokens that may be written. Empty allows all."""
 
     def __post_init__(self) -> None:
         rules = {
@@ -48,8 +50,8 @@ def continue_texts(
     stream = None
     if on_text and len(prompts) == 1:
         stream = TextStream(lambda ids: template.decode_continuation(prompts[0], ids), on_text)
-    stop_ids = [template.codec.end_id]
-    continuations = continue_ids(model, template.encode_prompts(prompts), sampling, stop_ids, notify, stream)
+    encoded = template.encode_prompts(prompts)
+    continuations = continue_ids(model, encoded, sampling, template.stop_ids, notify, stream)
     return [template.decode_continuation(*pair) for pair in zip(prompts, continuations, strict=True)]
 
 
@@ -62,8 +64,7 @@ def continue_ids(
     stream: "TextStream | None" = None,
 ) -> list[list[int]]:
     """The new ids of each prompt, up to but without the first of `stop_ids`."""
-    limit = getattr(model.config, "max_position_embeddings", None) or 2**31
-    room = max(limit - sampling.max_new_tokens, limit // 2)
+    limit, room = _position_limit(model), prompt_room(model, sampling)
     if cut := sum(len(prompt) > room for prompt in prompts):
         notify(
             f"The model sees {limit:,} tokens at most, so {cut} of the prompts kept only the last {room:,}."
@@ -82,6 +83,16 @@ def continue_ids(
     if any(len(results[index]) == budget < sampling.max_new_tokens for index, budget in enumerate(budgets)):
         notify(f"Generation stopped early, at the model's limit of {limit:,} tokens.")
     return [results[index] for index in range(len(prompts))]
+
+
+def prompt_room(model: Any, sampling: Sampling) -> int:
+    """The most tokens of a prompt: what the answer leaves, and at least half of what the model sees."""
+    limit = _position_limit(model)
+    return max(limit - sampling.max_new_tokens, limit // 2)
+
+
+def _position_limit(model: Any) -> int:
+    return getattr(model.config, "max_position_embeddings", None) or 2**31
 
 
 class TextStream:
@@ -148,6 +159,7 @@ def _generate(
         input_ids=torch.tensor(ids, device=model.device),
         attention_mask=torch.tensor(mask, device=model.device),
         generation_config=config,
+        prefix_allowed_tokens_fn=(lambda *_: list(sampling.among)) if sampling.among else None,
         logits_processor=LogitsProcessorList([watch, *samplers]),
     )
     if stream:

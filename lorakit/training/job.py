@@ -12,7 +12,9 @@ from safetensors.torch import load_file
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from lorakit.adapter.manifest import Base, Manifest
+from lorakit.adapter.speaker_rows import start_from_names
 from lorakit.adapter.stored import Stored, open_stored
+from lorakit.data.chat_template import chat_template
 from lorakit.data.corpus import Corpus
 from lorakit.data.prepare import prepare
 from lorakit.display.console import notice
@@ -71,6 +73,7 @@ class Job:
             return new_gpt2(recipe.scratch, self.tokenizer).to(self.hardware.device)
         base = load_base(source, self.hardware, recipe.model.quantize)
         make_rows(base, sorted({*self.new_ids, *range(source.config.vocab_size, len(self.tokenizer))}))
+        start_from_names(base, self.corpus.template, self.new_ids)
         if self.lora is None:
             return base
         torch.manual_seed(recipe.train.seed)
@@ -126,8 +129,12 @@ def prepare_job(recipe: Recipe, hardware: Hardware) -> Job:
         start.tokenizer,
         seed=recipe.train.seed,
         position_limit=recipe.scratch.context if method == "scratch" else start.source.position_limit,
-        inherited_tokens=start.layout.tokens,
+        chat=recipe.chat,
+        inherited=start.layout,
     )
+    template = corpus.template
+    if jinja := chat_template(template.layout, expects_start=template.codec.expects_start):
+        start.tokenizer.chat_template = jinja
     for message in corpus.notices:
         notice(message)
     new_ids = list(range(known, len(start.tokenizer)))

@@ -11,7 +11,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from lorakit.data import cache, encoder, store
-from lorakit.data.prepare import prepare, prepare_held_out
+from lorakit.data.prepare import prepare
+from lorakit.data.template import Layout
 from lorakit.errors import UserError
 from lorakit.recipe import DataSection, TokensSection
 
@@ -29,7 +30,8 @@ def corpus_of(tmp_path, tokenizer, monkeypatch):
         if content is not None:
             (tmp_path / name).write_bytes(content.encode())
         data, tokens = DataSection(train=str(tmp_path / name), **keys), TokensSection(add=list(add))
-        return prepare(data, tokens, tokenizer, seed=seed, position_limit=128, inherited_tokens=inherited)
+        layout = Layout(tokens=tuple(inherited))
+        return prepare(data, tokens, tokenizer, seed=seed, position_limit=128, inherited=layout)
 
     return corpus_of
 
@@ -160,16 +162,6 @@ def test_tokens_are_recognised_only_when_listed(corpus_of, tokenizer):
     listed = corpus_of(text, add=["<|endoftext|>"], inherited=["<Ann>"])
     assert listed.template.layout.tokens == ("<Ann>", "<|endoftext|>")
     assert learned(listed.train) == [*tokenizer(text).input_ids, end]
-
-
-def test_held_out_data_takes_the_template_as_it_is(corpus_of, tmp_path):
-    corpus = corpus_of(LINES, eval_fraction=0)
-    (tmp_path / "b.txt").write_text(LINES.replace("\n", "\n\n"))
-    examples, notices = prepare_held_out(
-        DataSection(eval=str(tmp_path / "b.txt")), corpus.template, max_length=128
-    )
-    assert learned(examples) == learned(corpus.train)
-    assert notices == ["Dropped blank lines: 100."]
 
 
 def test_examples_are_a_sequence_that_is_pickled_by_reference(corpus_of, monkeypatch):

@@ -54,10 +54,10 @@ class Export:
     """Speakers are roles such as user and assistant, and only the assistant's messages are `learned`."""
 
     def add(
-        self, file: ExportFile, chat: str, entries: Iterable[tuple[int, Entry]], unit: str = "line"
+        self, file: ExportFile | str, chat: str, entries: Iterable[tuple[int, Entry]], unit: str = "line"
     ) -> None:
         """Each entry comes with the number of its line or, in a JSON document, of its record."""
-        source = sys.intern(str(file.path))
+        source = sys.intern(file if isinstance(file, str) else str(file.path))
         for number, entry in entries:
             if isinstance(entry, Drop):
                 self.dropped[entry.value] += 1

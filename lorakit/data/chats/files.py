@@ -76,7 +76,7 @@ def open_files(source: Path, encoding: str | None, notify: Notify) -> Iterator[l
     """Nothing is unpacked to disk: zips stay open while the files are in use."""
     with ExitStack() as stack:
         paths: list[Path] = []
-        for path in _on_disk(source):
+        for path in export_files(source):
             paths += _Archive(path, stack, notify).members() if _is_zip(path) else [path]
         by_name: defaultdict[str, list[ExportFile]] = defaultdict(list)
         files = [ExportFile(path, encoding, notify, by_name) for path in paths]
@@ -88,7 +88,8 @@ def open_files(source: Path, encoding: str | None, notify: Notify) -> Iterator[l
             raise _damaged(source, error) from None
 
 
-def _on_disk(source: Path) -> list[Path]:
+def export_files(source: Path) -> list[Path]:
+    """What is read of an export on disk: a folder's text files and zips, but not its media."""
     if not source.is_dir():
         return [source]
     found = (path for path in source.rglob("*") if _may_be_text(path.relative_to(source).as_posix()))

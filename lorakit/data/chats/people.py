@@ -28,7 +28,7 @@ class People:
         ):
             for name in names:
                 if _as_typed(name) not in allowed:
-                    hint = did_you_mean(name, allowed) or " `lorakit preview` lists the names."
+                    hint = did_you_mean(name, allowed) or " `lorakit preview --records` shows the names."
                     raise UserError(f"Cannot {purpose} {name!r}: nobody in the chats has that name.{hint}")
         if "" in renamed:
             raise UserError("A person cannot be renamed to nothing. Give a name, or leave them out.")

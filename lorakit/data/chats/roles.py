@@ -1,11 +1,13 @@
 """Training sets whose speakers are roles: OpenAI's messages, and ShareGPT."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from lorakit.data.chats.export import Drop, Entry, Export, Said, parsed
 from lorakit.data.chats.files import ExportFile
 from lorakit.data.chats.json_chats import json_keys
 from lorakit.data.chats.tables import read_table
+from lorakit.data.records import Row
 
 ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "developer": "system"}
 """What chat templates call the speakers that these formats name otherwise."""
@@ -24,12 +26,18 @@ def recognises_sharegpt(head: str) -> bool:
 
 
 def read(file: ExportFile, export: Export) -> None:
-    for number, row in enumerate(read_table(file, export), 1):
+    read_role_rows(read_table(file, export), str(file.path), export)
+
+
+def read_role_rows(rows: Iterable[Row], source: str, export: Export) -> None:
+    """Each row is a chat. They may also come from Parquet or the Hub."""
+    for number, row in enumerate(rows, 1):
         turns = row.cells.get("messages") or row.cells.get("conversations")
         entries = [parsed(_parse, turn) for turn in (turns if isinstance(turns, list) else [turns])]
         if isinstance(system := row.cells.get("system"), str) and system:
             entries.insert(0, Said("system", system, learned=False))
-        export.add(file, f"{file.path}#{number}", ((row.origin.line, entry) for entry in entries))
+        numbered = ((row.origin.line, entry) for entry in entries)
+        export.add(source, f"{source}#{number}", numbered, row.origin.unit)
 
 
 def _has_turns(keys: set[str]) -> bool:

@@ -63,7 +63,7 @@ class Scrubber:
 
     def scrub_text(self, text: str, speaker: str = "") -> str:
         pieces, done = [], 0
-        for start, end, kind in sorted(self._find(text), key=lambda span: (span[0], -span[1])):
+        for start, end, kind in sorted(self.find(text), key=lambda span: (span[0], -span[1])):
             if end <= done:
                 continue
             self.findings[Finding(kind, text[start:end], _words_before(text, start), speaker)] += 1
@@ -71,7 +71,8 @@ class Scrubber:
             done = end
         return "".join(pieces) + text[done:]
 
-    def _find(self, text: str) -> Iterator[tuple[int, int, Kind]]:
+    def find(self, text: str) -> Iterator[tuple[int, int, Kind]]:
+        """The start, end and kind of each private value, in no order. They may overlap."""
         yield from find_numbers(text)
         if "@" in text:
             yield from ((*match.span(), "email") for match in _EMAIL.finditer(text))
