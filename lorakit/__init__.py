@@ -1,5 +1,6 @@
 """Fast LoRA fine-tuning of GPT-2 family models. The names below are the whole public API."""
 
+from lorakit.commands.chat import chat
 from lorakit.commands.evaluate import evaluate
 from lorakit.commands.fit import fit
 from lorakit.commands.generate import generate
@@ -7,6 +8,19 @@ from lorakit.commands.init import init
 from lorakit.commands.load import load
 from lorakit.commands.merge import merge
 from lorakit.commands.preview import preview
+from lorakit.commands.share import share
 from lorakit.errors import RunError, UserError
 
-__all__ = ["RunError", "UserError", "evaluate", "fit", "generate", "init", "load", "merge", "preview"]
+__all__ = [
+    "RunError",
+    "UserError",
+    "chat",
+    "evaluate",
+    "fit",
+    "generate",
+    "init",
+    "load",
+    "merge",
+    "preview",
+    "share",
+]

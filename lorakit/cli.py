@@ -13,12 +13,14 @@ from typing import Any
 import docstring_parser
 from jsonargparse import ArgumentParser
 
+from lorakit.commands.chat import chat
 from lorakit.commands.evaluate import evaluate
 from lorakit.commands.fit import fit
 from lorakit.commands.generate import generate
 from lorakit.commands.init import init
 from lorakit.commands.merge import merge
 from lorakit.commands.preview import preview, print_records
+from lorakit.commands.share import share
 from lorakit.display.console import harmless, write
 from lorakit.display.results import show_json, show_result
 from lorakit.errors import Interrupted, RunError, UserError, did_you_mean
@@ -31,7 +33,9 @@ VERBS: dict[str, Callable[..., Any]] = {
     "init": init,
     "eval": evaluate,
     "generate": generate,
+    "chat": chat,
     "merge": merge,
+    "share": share,
 }
 
 

@@ -1,0 +1,41 @@
+"""Putting a folder's files on the Hugging Face Hub."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from huggingface_hub import CommitOperationAdd, HfApi
+from huggingface_hub.errors import HfHubHTTPError, HFValidationError, HTTPError
+from huggingface_hub.utils import validate_repo_id
+
+from lorakit.errors import RunError, UserError
+
+
+def check_hub_id(name: str, flag: str) -> None:
+    try:
+        validate_repo_id(name)
+    except HFValidationError:
+        raise UserError(f"{flag}: {name!r} is not a Hub id. Write it like your-name/my-model.") from None
+
+
+def upload(folder: Path, files: Sequence[str], repository: str, *, public: bool) -> str:
+    """One commit of exactly these files. Returns the repository's address."""
+    hub, kept = HfApi(), f"The checked copy is in {folder}."
+    try:
+        url = hub.create_repo(repository, private=not public, exist_ok=True)
+        # A repository that exists keeps its visibility, whatever was asked for.
+        if not public and not hub.model_info(url.repo_id).private:
+            raise UserError(
+                f"{url.repo_id} exists and is public, so nothing was uploaded. "
+                f"Name another repository, or pass --public. {kept}"
+            )
+        additions = [CommitOperationAdd(name, folder / name) for name in files]
+        hub.create_commit(url.repo_id, additions, commit_message="Upload with lorakit")
+    except (HTTPError, OSError, ValueError) as error:
+        if isinstance(error, HfHubHTTPError) and error.response.status_code in (401, 403):
+            raise UserError(
+                f"The Hub does not let you write to {repository}. Check the name, and run `hf auth login` "
+                f"with a token that may write. {kept}"
+            ) from error
+        cause = str(error).strip().partition("\n")[0]
+        raise RunError(f"The upload failed ({cause}). Check the connection, and run again. {kept}") from error
+    return str(url)

@@ -1,0 +1,121 @@
+"""lorakit chat: talking to a model."""
+
+import os
+import sys
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from lorakit.display.chat import ChatScreen, typed_lines
+from lorakit.display.console import notice
+from lorakit.errors import UserError
+from lorakit.recipe import Device
+from lorakit.results import ChatResult
+from lorakit.text_file import read_text
+
+if TYPE_CHECKING:
+    from lorakit.adapter.stored import Stored
+    from lorakit.data.template import Layout
+    from lorakit.inference.session import Session
+
+_MAX_LINES_FILE_BYTES = 2**24
+
+
+def chat(
+    model: str | os.PathLike[str],
+    *,
+    user: str | None = None,
+    assistant: str | None = None,
+    watch: int | None = None,
+    system: str | None = None,
+    lines: str | os.PathLike[str] | Sequence[str] | None = None,
+    max_new_tokens: int = 100,
+    temperature: float = 0.8,
+    top_p: float = 0.95,
+    seed: int | None = None,
+    device: Device = "auto",
+    trust_remote_code: bool = False,
+    show: bool = False,
+) -> ChatResult:
+    """Talk to a model, in the template that it was trained on.
+
+    Args:
+        model: An adapter's folder, a model's folder or a Hub id.
+        user: The person whom you write as. Default: the second most talkative.
+        assistant: The person who answers. Default: the most talkative.
+        watch: Let the group write this many messages, and stop.
+        system: A system prompt, for a model that was trained on roles.
+        lines: What you would type: a file (in Python, also a list). Default: stdin.
+        max_new_tokens: The most tokens in a message. The model may stop sooner.
+        temperature: 0 always takes the likeliest token; higher is more varied.
+        top_p: Draw only from the likeliest tokens that make up this much probability.
+        seed: Makes the conversation repeatable.
+        device: auto takes cuda, then mps, then cpu.
+        trust_remote_code: Let the model run its own code, or load from a pickle.
+        show: Write the answers to stdout as they come.
+    """
+    if isinstance(lines, str | os.PathLike):
+        text = read_text(Path(lines), max_bytes=_MAX_LINES_FILE_BYTES, notify=notice)
+        lines = text.removesuffix("\n").split("\n") if text else []
+
+    from lorakit.adapter.stored import open_named
+    from lorakit.data.template import Template
+    from lorakit.inference.dialogue import Dialogue
+    from lorakit.inference.generation import Sampling
+    from lorakit.inference.session import Cast, Session
+    from lorakit.model.hardware import choose_hardware
+
+    sampling, hardware = Sampling(max_new_tokens, temperature, top_p, seed), choose_hardware(device, "fp32")
+    stored = open_named(model, trust_remote_code)
+    layout, screen = _layout(stored), ChatScreen(show=show)
+    cast = Cast(layout, notice)
+    cast.choose(user=user, assistant=assistant)
+    if watch is not None:
+        lines = [*(lines or ()), f"/watch {cast.check_watchable(str(watch))}"]
+    if system and not layout.has_roles:
+        raise UserError(
+            f"{model} was not trained on roles, so it takes no system prompt. Leave --system out."
+        )
+
+    dialogue = Dialogue(stored.load(hardware), Template(stored.tokenizer, layout), sampling, screen.notify)
+    if system:
+        dialogue.say("system", system)
+    interactive = lines is None and sys.stdin.isatty()
+    if interactive:
+        people = f"Here are {cast.listed()}. You are {cast.user}, and {cast.assistant} answers. "
+        notice(f"{people if cast.names else ''}/help lists the commands, and /quit leaves.")
+    typed = typed_lines(lambda: cast.user) if lines is None else lines
+    _talk(Session(dialogue, cast, screen), typed, interactive)
+    return ChatResult(messages=dialogue.messages)
+
+
+def _talk(session: "Session", lines: Iterable[str], interactive: bool) -> None:
+    """At a terminal, a mistake or Ctrl-C during an answer costs that line only."""
+    for line in map(str.strip, lines):
+        if line == "/quit":
+            return
+        try:
+            session.handle(line)
+        except (UserError, KeyboardInterrupt) as stop:
+            if not interactive:
+                raise
+            notice(str(stop) or "Stopped.")
+
+
+def _layout(stored: "Stored") -> "Layout":
+    from lorakit.data.chat_template import has_own_template
+    from lorakit.data.framing import speaker_of
+
+    layout, tokenizer = stored.layout, stored.tokenizer
+    if layout.format in ("chat", "pairs"):
+        return layout
+    tokens = [token for token in layout.tokens if token not in (tokenizer.bos_token, tokenizer.eos_token)]
+    if layout.format == "text" and (speakers := tuple(filter(None, map(speaker_of, tokens)))):
+        return replace(layout, speakers=speakers)
+    if has_own_template(tokenizer):
+        return replace(layout, format="chat", turns="model")
+    raise UserError(
+        f"{stored.source.adapter or stored.source.name} was not trained on chats or pairs, and has no chat "
+        "template. Use `lorakit generate`, or train it with `lorakit fit` on a chat export."
+    )

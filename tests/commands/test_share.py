@@ -1,0 +1,210 @@
+import base64
+import json
+import shutil
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
+
+import pytest
+from huggingface_hub import constants
+from peft import AutoPeftModelForCausalLM
+
+from lorakit import RunError, UserError, chat, evaluate, fit, generate, merge, share
+
+NUMBER = "020 7946 0123"
+FILES = {
+    "README.md",
+    "adapter_config.json",
+    "adapter_model.safetensors",
+    "chat_template.jinja",
+    "lorakit.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+}
+
+
+def train(folder, model, rows, *, steps=60, header="speaker,text", **settings):
+    (folder / "secret-chat.csv").write_text("\n".join([header, *rows]))
+    fit(
+        folder / "secret-chat.csv",
+        model={"name": model},
+        data={"max_length": 32, "eval_fraction": 0},
+        train={"max_steps": steps, "batch_size": 2, "lr": 0.01, "save_epochs": None},
+        lora={"rank": 16, "alpha": 32},
+        report={"sample_tokens": 0},
+        output=folder / "adapter",
+        **settings,
+    )
+    return folder / "adapter"
+
+
+def planted(folder, model, **chat_keys):
+    exchange = "Bo,hi there", f"Annabel Quill,call {NUMBER}", "Cuthbert,hi"
+    rows = [f"{row},{number}" for number in range(20) for row in exchange]
+    keys = {"rename": ["Annabel Quill = Ann"], "leave_out": ["Cuthbert"], "private_words": ["Larkfield"]}
+    return train(folder, model, rows, header="speaker,text,chat", chat=keys | chat_keys)
+
+
+@pytest.fixture(scope="module")
+def adapter(tiny, tmp_path_factory):
+    return planted(tmp_path_factory.mktemp("scrubbed"), tiny)
+
+
+@pytest.fixture(scope="module")
+def merged(adapter):
+    return merge(adapter).output
+
+
+def answer(model):
+    return chat(model, lines=["hi there"], user="Bo", assistant="Ann", temperature=0).messages[-1].text
+
+
+def test_a_planted_number_cannot_be_drawn_out_of_the_default_run(adapter, tmp_path, capsys):
+    assert answer(adapter) == "call [phone]"
+    assert not any(
+        "7946" in text for text in generate(adapter, prompts=["<Ann> call", "<Ann> call 020"]).texts
+    )
+    result = share(adapter, output=tmp_path / "copy")
+    assert (result.findings, result.probed, sorted(result.names)) == ([], 1, ["<Ann>", "<Bo>"])
+    assert "can still give away" in capsys.readouterr().err
+
+
+def test_without_scrubbing_it_is_drawn_out_and_share_refuses(tiny, tmp_path):
+    leaky = planted(tmp_path, tiny, scrub=False)
+    assert answer(leaky) == f"call {NUMBER}"
+    with pytest.raises(UserError, match=r"writes the phone number from .*csv, line 3") as refusal:
+        share(leaky)
+    assert NUMBER not in str(refusal.value) and not (tmp_path / "adapter-shared").exists()
+    assert len(share(leaky, allow_findings=True).findings) == 1
+
+
+def test_other_formats_are_probed_too(tiny, tmp_path):
+    leaky = train(tmp_path, tiny, ["hi,me@example.org"] * 2, steps=40, header="prompt,completion")
+    with pytest.raises(UserError, match="writes the e-mail address"):
+        share(leaky)
+
+
+def test_private_names_in_the_tokenizer_are_refused(tiny, tmp_path):
+    keys = {"scrub": False, "private_words": ["larkfield"]}
+    leaky = train(tmp_path, tiny, [f"{NUMBER},hi", "Mrs Larkfield,hello"], steps=1, chat=keys)
+    with pytest.raises(UserError, match=r"(?s)tokenizer.json holds the phone.*name holds the private word"):
+        share(leaky)
+
+
+def test_the_copy_holds_nothing_private_and_still_works(adapter, tiny, tmp_path, monkeypatch):
+    original = shutil.copytree(adapter, tmp_path / "original")
+    (original / "notes.txt").write_text("Cuthbert")
+    (original / "README.md").write_text("Cuthbert")
+    copy = Path(share(original).output)
+    assert {path.name for path in copy.iterdir()} == FILES
+    content = b"".join(path.read_bytes() for path in copy.iterdir())
+    secrets = "Annabel", "Cuthbert", "Larkfield", "secret-chat", NUMBER, str(tmp_path.parent)
+    assert [secret for secret in secrets if secret.encode() in content] == []
+
+    monkeypatch.chdir(Path(tiny).parent)  # The copy knows a local base by its name only.
+    (tmp_path / "a.csv").write_text(f"speaker,text\nAnn,call {NUMBER}\n")
+    assert answer(copy) == answer(merge(copy).output) == "call [phone]"
+    assert evaluate(copy, tmp_path / "a.csv").loss == evaluate(adapter, tmp_path / "a.csv").loss
+    assert AutoPeftModelForCausalLM.from_pretrained(copy).peft_config["default"].r == 16
+    with pytest.raises(UserError, match="--data"):
+        evaluate(copy)
+
+
+def test_a_merged_copy_needs_no_base_and_says_when_it_was_not_checked(merged, tmp_path, capsys):
+    copy = Path(share(merged, output=tmp_path / "copy").output)
+    assert answer(copy) == "call [phone]"
+    assert not any(bytes(tmp_path.parent) in path.read_bytes() for path in copy.iterdir())
+    assert share(copy).probed is None and "not at hand" in capsys.readouterr().err
+
+
+def test_only_an_earlier_copy_is_replaced(adapter, merged, tmp_path):
+    share(adapter, output=tmp_path)
+    with pytest.raises(UserError, match="--overwrite"):
+        share(adapter, output=tmp_path)
+    share(adapter, output=tmp_path, overwrite=True)
+    (tmp_path / "diary.txt").touch()
+    for taken in (tmp_path, adapter, merged):
+        with pytest.raises(UserError, match="other files"):
+            share(adapter, output=taken, overwrite=True)
+
+
+class MockHub(BaseHTTPRequestHandler):
+    """As much of the Hub's interface as an upload of small files uses."""
+
+    def do_GET(self):
+        self.reply({"id": "me/chat", "private": self.server.private}, self.server.refusal or 200)
+
+    def do_POST(self):
+        hub, body = self.server, self.rfile.read(int(self.headers["Content-Length"]))
+        url = f"{constants.ENDPOINT}/me/chat"
+        if hub.refusal:
+            self.reply({"error": "no"}, hub.refusal)
+        elif self.path.endswith("/repos/create"):
+            asked = json.loads(body)
+            if hub.private is None:
+                hub.private = bool(asked.get("private") or asked.get("visibility") == "private")
+            self.reply({"url": url})
+        elif "/preupload/" in self.path:
+            mode = {"uploadMode": "regular", "shouldIgnore": False}
+            self.reply({"files": [{"path": file["path"], **mode} for file in json.loads(body)["files"]]})
+        elif "/commit/" in self.path:
+            files = [line["value"] for line in map(json.loads, body.splitlines()) if line["key"] == "file"]
+            hub.files = {file["path"]: base64.b64decode(file["content"]) for file in files}
+            self.reply({"commitUrl": f"{url}/commit/{'0' * 40}", "commitOid": "0" * 40})
+        else:
+            self.reply({})
+
+    def reply(self, content, status=200):
+        self.send_response(status)
+        self.end_headers()
+        self.wfile.write(json.dumps(content).encode())
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def hub(monkeypatch):
+    with HTTPServer(("127.0.0.1", 0), MockHub) as server:
+        server.private, server.files, server.refusal = None, {}, None
+        monkeypatch.setattr(constants, "ENDPOINT", f"http://127.0.0.1:{server.server_port}")
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setenv("HF_TOKEN", "hf_invented")
+        monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.mark.parametrize("public", [False, True])
+def test_push_uploads_exactly_the_copy(merged, hub, tmp_path, public):
+    result = share(merged, output=tmp_path, push="me/chat", public=public)
+    assert hub.files == {path.name: path.read_bytes() for path in tmp_path.iterdir()}
+    assert hub.private != public and result.url.endswith("/me/chat")
+
+
+@pytest.mark.parametrize(
+    ("state", "error", "message"),
+    [
+        ({"private": False}, UserError, "exists and is public"),
+        ({"refusal": 401}, UserError, "hf auth login"),
+        ({"refusal": 400}, RunError, "upload failed"),
+    ],
+)
+def test_a_push_that_cannot_be_made_uploads_nothing(merged, hub, tmp_path, state, error, message):
+    vars(hub).update(state)
+    with pytest.raises(error, match=message):
+        share(merged, output=tmp_path, push="me/chat")
+    assert hub.files == {}
+
+
+def test_an_adapter_is_pushed_only_with_a_base_that_others_can_name(
+    adapter, tiny, hub, tmp_path, monkeypatch
+):
+    with pytest.raises(UserError, match="--base"):
+        share(adapter, output=tmp_path / "copy", push="me/chat")
+    shutil.copytree(tiny, tmp_path / "me" / "tiny")
+    monkeypatch.chdir(tmp_path)  # Here the id is found as a folder.
+    share(adapter, output=tmp_path / "copy", push="me/chat", base="me/tiny")
+    assert set(hub.files) == FILES
+    assert json.loads(hub.files["adapter_config.json"])["base_model_name_or_path"] == "me/tiny"
