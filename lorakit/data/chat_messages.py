@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from lorakit.data.chats import ROLES, Export, People, Scrubber, read_exports, read_role_rows
 from lorakit.data.reading import empty_data
 from lorakit.data.records import Message
-from lorakit.data.sources import ChatExport, Source, Table
+from lorakit.data.sources import Source, Table
 from lorakit.data.tally import Tally
 from lorakit.errors import UserError
 from lorakit.recipe import ChatSection, DataSection
@@ -24,7 +24,7 @@ class Chats:
 def read_chats(sources: Sequence[Source], data: DataSection, tally: Tally) -> Export:
     """The messages as they were written."""
     export = Export(role_based=True)
-    if paths := [source.path for source in sources if isinstance(source, ChatExport)]:
+    if paths := [source.path for source in sources if not isinstance(source, Table)]:
         export = read_exports(
             paths,
             encoding=data.encoding,

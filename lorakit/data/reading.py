@@ -33,7 +33,10 @@ def choose_format(sources: Sequence[Source], data: DataSection, tally: Tally) ->
 
 def read_records(source: Source, format_: Format, data: DataSection, tally: Tally) -> Iterator[Text | Pair]:
     """A plain file's running text comes in stretches, which join up to the whole file."""
-    assert not isinstance(source, ChatExport), "chats are read together, by read_chats"
+    if isinstance(source, ChatExport):
+        raise UserError(
+            f"{source.path}: a chat export cannot be mixed with {format_}. Train on them in turn."
+        )
     if isinstance(source, Table):
         return (columns.pairs if format_ == "pairs" else columns.texts)(source.rows(tally), data, tally)
     if format_ == "pairs":

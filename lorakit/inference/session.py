@@ -101,7 +101,7 @@ class Session:
                 self._marks.append(len(messages))
                 for _ in range(count):
                     self._answer(self._dialogue.next_speaker())
-            case "/retry" | "/undo" if not self._marks:
+            case "/retry" | "/undo" if not self._marks or len(messages) == self._opening:
                 self._screen.notify(f"There is nothing to {command[1:]} yet.")
             case "/retry":
                 self._answer(messages.pop().speaker)

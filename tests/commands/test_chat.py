@@ -1,6 +1,7 @@
 import io
 import json
 import random
+import shutil
 
 import pytest
 import torch
@@ -164,3 +165,15 @@ def test_other_kinds_of_adapter(tiny, tmp_path, prompts, name, content, settings
         assert [load(adapter)[1].decode(ids) for ids in prompts] == [prompt]
     else:
         assert answer == "there"
+
+
+def test_a_models_own_template_is_trained_in_and_kept(tiny, tokenizer, tmp_path, prompts):
+    base = shutil.copytree(tiny, tmp_path / "base")
+    tokenizer.chat_template = "{% for m in messages %}[{{ m.role }}] {{ m.content + eos_token }}{% endfor %}"
+    tokenizer.save_pretrained(base)
+    record = {"conversations": [{"from": "human", "value": "hi"}, {"from": "gpt", "value": "there"}]}
+    steps = {"max_steps": 25, "lr": 0.02, "save_epochs": None}
+    adapter = train(tmp_path, str(base), "a.jsonl", json.dumps(record), train=steps)
+    assert said(adapter, "hi") == [("user", "hi"), ("assistant", "there")]
+    assert prompts == [tokenizer("[user] hi<|endoftext|>[assistant]").input_ids]
+    assert load(adapter)[1].chat_template == tokenizer.chat_template

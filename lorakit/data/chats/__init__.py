@@ -10,14 +10,13 @@ from lorakit.data.chats.files import export_files
 from lorakit.data.chats.people import People
 from lorakit.data.chats.reader import read_exports, recognise_export
 from lorakit.data.chats.roles import ROLES, read_role_rows
-from lorakit.data.chats.scrub import Finding, Scrubber
+from lorakit.data.chats.scrub import Scrubber
 from lorakit.data.chats.summary import Summary, summarise
 
 __all__ = [
     "ROLES",
     "Conversation",
     "Export",
-    "Finding",
     "People",
     "Scrubber",
     "Summary",

@@ -1,10 +1,10 @@
-"""Replaces private values before they reach the tokenizer, and remembers what they were."""
+"""Replaces private values before they reach the tokenizer."""
 
 import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Literal
 
 from lorakit.data.chats.private_numbers import find_numbers
@@ -18,7 +18,6 @@ PLACEHOLDERS: dict[Kind, str] = {
     "word": "[private]",
 }
 
-_CONTEXT_CHARACTERS = 120
 # Chinese, Japanese and Thai put no space around a word, so only other letters extend one.
 _LETTER = r"[^\W_\u0e00-\u0eff\u3040-\u9fff\uac00-\ud7af]"
 _EMAIL = re.compile(
@@ -26,47 +25,31 @@ _EMAIL = re.compile(
 )
 
 
-@dataclass(frozen=True, slots=True)
-class Finding:
-    """A value that was replaced."""
-
-    kind: Kind
-    value: str
-    before: str
-    """The words that led up to it in its message, as they were written."""
-    speaker: str
-    """Who wrote it, by the name that they have after scrubbing. Empty for a value in a name."""
-
-
 class Scrubber:
     """Use one for the training and the held-out data, so that a person has the same name in both."""
 
     def __init__(self, words: Iterable[str] = ()) -> None:
-        self.findings: Counter[Finding] = Counter()
+        self.counts: Counter[Kind] = Counter()
+        """Replacements by kind. A name counts once, however much its owner wrote."""
         self._words = _word_pattern(words)
         self._names: dict[str, str] = {}
-
-    @property
-    def counts(self) -> Counter[Kind]:
-        """Replacements by kind. A name counts once, however much its owner wrote."""
-        return Counter(finding.kind for finding in self.findings.elements())
 
     def scrub_messages(self, messages: Sequence[Message]) -> list[Message]:
         self._name(dict.fromkeys(message.speaker for message in messages))
         scrubbed = []
         for message in messages:
             speaker = self._names[message.speaker]
-            text = self.scrub_text(message.text, speaker)
+            text = self.scrub_text(message.text)
             unchanged = speaker == message.speaker and text == message.text
             scrubbed.append(message if unchanged else replace(message, speaker=speaker, text=text))
         return scrubbed
 
-    def scrub_text(self, text: str, speaker: str = "") -> str:
+    def scrub_text(self, text: str) -> str:
         pieces, done = [], 0
         for start, end, kind in sorted(self.find(text), key=lambda span: (span[0], -span[1])):
             if end <= done:
                 continue
-            self.findings[Finding(kind, text[start:end], _words_before(text, start), speaker)] += 1
+            self.counts[kind] += 1
             pieces += [text[done:start], PLACEHOLDERS[kind]]
             done = end
         return "".join(pieces) + text[done:]
@@ -109,10 +92,3 @@ def _word_pattern(words: Iterable[str]) -> re.Pattern[str] | None:
         end = f"(?!{_LETTER})" if re.match(_LETTER, word[-1]) else ""
         choices.append(first + start + "".join(rest) + end)
     return re.compile("|".join(choices), re.IGNORECASE) if choices else None
-
-
-def _words_before(text: str, end: int) -> str:
-    if end <= _CONTEXT_CHARACTERS:
-        return text[:end]
-    context = text[end - _CONTEXT_CHARACTERS : end]
-    return context.partition(" ")[2] or context

@@ -2,7 +2,7 @@ import phonenumbers
 import pytest
 from phonenumbers import PhoneNumberFormat, PhoneNumberType
 
-from lorakit.data.chats import Finding, Scrubber
+from lorakit.data.chats import Scrubber
 from lorakit.data.records import Message, Origin
 
 
@@ -87,10 +87,3 @@ def test_people_stay_distinct_across_calls():
     second = scrubber.scrub_messages([said("+1 202 555 0145", "hi"), said(names[0], "hi")])
     assert [m.speaker for m in first] == ["[phone] 2", "[phone] 3", "[phone] 1", "[private] Lee 1", "Bo"]
     assert [m.speaker for m in second] == ["[phone] 4", "[phone] 2"]
-
-
-def test_findings_hold_the_value_and_what_led_up_to_it():
-    scrubber = Scrubber()
-    scrubber.scrub_messages([said("Bo", "my number is 202-555-0143")] * 2)
-    assert scrubber.findings == {Finding("phone", "202-555-0143", "my number is ", "Bo"): 2}
-    assert scrubber.counts == {"phone": 2}
