@@ -20,7 +20,7 @@ class Rows(NamedTuple):
 
 def head_loss(hidden: Tensor, head: Head, targets: Tensor, rows: Rows | None = None) -> tuple[Tensor, Tensor]:
     """The summed cross-entropy of hidden @ head.weight.T, and each position's share (without a gradient)."""
-    ids, values = rows or (targets[:0], head.weight.detach()[:0])
+    ids, values = rows or (targets[:0], head.weight.detach()[:0].float())
     # The head chooses the type of its two large products. All else is cheap, and stays in fp32.
     with torch.autocast(hidden.device.type, enabled=False):
         return _HeadLoss.apply(

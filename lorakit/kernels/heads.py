@@ -97,6 +97,7 @@ class SparseHead(Head):
         columns, positions = torch.from_numpy(np.concatenate(kept)), torch.repeat_interleave(counts)
         shares = probs[positions, columns].clamp_(min=CERTAIN)
         starts = counts.cumsum(0) - counts
-        mixed = F.embedding_bag(columns, self.weight, starts, mode="sum", per_sample_weights=shares)
+        weights = shares.to(self.weight.dtype)
+        mixed = F.embedding_bag(columns, self.weight, starts, mode="sum", per_sample_weights=weights).float()
         # The rows have much in common, so mass that the sample misses or doubles goes to their mean.
         return mixed.addr_(probs.sum(dim=1).index_add_(0, positions, shares, alpha=-1), self._mean)

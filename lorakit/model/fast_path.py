@@ -52,6 +52,8 @@ class FastPath:
         if isinstance(model, PeftModel) and hardware.precision != "fp32":
             store_frozen_as(self._base, hardware.dtype)
         self._choose()
+        if INT8_HEAD in self.in_use:
+            self._halve_embeddings()
         if hardware.device.type == "cpu":
             keep_freed_memory()
 
@@ -96,19 +98,25 @@ class FastPath:
         """A frozen head is prepared once; a trained one changes with every step."""
         if self._frozen_head and not weight.requires_grad:
             return self._frozen_head
-        half = self.hardware.precision != "fp32"
         if weight.requires_grad:
-            return HalfHead(weight, self.hardware.dtype) if half else Head(weight)
-        head = (
-            Int8Head(weight)
-            if self._int8
-            else HalfHead(weight, self.hardware.dtype)
-            if half
-            else Head(weight)
-        )
+            return self._float_head(weight)
+        head = Int8Head(weight) if self._int8 else self._float_head(weight)
         # A GPU would wait for the CPU to learn how many rows are kept.
         self._frozen_head = SparseHead(head) if self.hardware.approximate and weight.is_cpu else head
         return self._frozen_head
+
+    def _halve_embeddings(self) -> None:
+        """Once the head is packed, rows are only looked up. fp16 takes 123 MiB less in gpt2-large."""
+        embedding, head = self._base.get_input_embeddings(), self._base.get_output_embeddings()
+        for layer in (embedding, head):
+            weight = speedups.split_rows(layer)[0].weight
+            weight.data = weight.data.half()
+            layer.register_forward_hook(lambda _, inputs, output: output.float())
+        # Generating goes through the model's own head, which needs its input in the same type.
+        head.register_forward_pre_hook(lambda _, inputs: None if self._applied else inputs[0].half())
+
+    def _float_head(self, weight: Tensor) -> Head:
+        return Head(weight) if self.hardware.precision == "fp32" else HalfHead(weight, self.hardware.dtype)
 
     def _use(self, names: Sequence[str]) -> None:
         self._undo.close()
@@ -129,7 +137,7 @@ class FastPath:
             except speedups.Unsupported:
                 return False
             # Rounding moves a typical token's loss by tenths at most; a leak between sequences by units.
-            return bool(difference.max() < 2e-3 if exact else difference.median() < 0.5)
+            return bool(difference.max() < 2e-3 if exact else difference.median() < 0.25)
 
         candidates = [name for name in _SPEEDUPS if name != FUSED_HEAD or _head_is_plain(self._base)]
         if not agrees(candidates):

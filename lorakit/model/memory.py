@@ -43,7 +43,8 @@ def estimate_peak(
 
     per_weight = {"none": 4 if train_all else size, "int8": 2 if integer_kernel else 1, "nf4": 0.57}[quantize]
     others = (skeleton_model.num_parameters() - in_blocks) * 4
-    head_copy = vocabulary * width * (1 if integer_kernel else size if size < 4 else 0)
+    # The int8 head adds a byte for each weight, and takes two off the embedding.
+    head_copy = vocabulary * width * (1 - 2 if integer_kernel else size if size < 4 else 0)
     # A gradient and Adam's two averages. An adapter's weights come on top, and a trained head has its
     # gradient made three times before the sum.
     learning = trainable_parameters * (12 if train_all else 16) + train_all * 2 * vocabulary * width * 4

@@ -121,6 +121,5 @@ def _attend(
     if "sequence_lengths" not in options or any(extra is not None for extra in extras):
         raise Unsupported
     query, key, value = (each.squeeze(0).transpose(0, 1) for each in (query, key, value))
-    return packed_attention(query, key, value, options["sequence_lengths"], options.get("scaling"))[
-        None
-    ], None
+    attended = packed_attention(query, key, value, options["sequence_lengths"], options.get("scaling"))
+    return attended[None], None

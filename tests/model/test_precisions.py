@@ -76,7 +76,8 @@ def test_an_int8_model_moves_generates_saves_and_loads(tiny, tmp_path):
     model.save_pretrained(tmp_path, save_embedding_layers=False)
     again = PeftModel.from_pretrained(load(tiny, quantize="int8"), tmp_path)
     again.load_adapter(tmp_path, "default")
-    assert torch.equal(again(ids).logits, logits)
+    with FastPath(again, AUTO).paused():
+        assert torch.equal(again(ids).logits, logits)
     on_float = PeftModel.from_pretrained(load(tiny), tmp_path)(ids).logits
     assert (on_float - logits).norm() < 0.04 * logits.norm()
 
