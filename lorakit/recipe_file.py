@@ -86,7 +86,7 @@ def expected(annotation: Any) -> str:
     if get_origin(annotation) is Literal:
         return f"one of {', '.join(get_args(annotation))}"
     if get_origin(annotation) is list:
-        return f"a list of {expected(get_args(annotation)[0]).removeprefix('one of ')}"
+        return f"a list in brackets, of {expected(get_args(annotation)[0]).removeprefix('one of ')}"
     if len(kinds := kinds_of(annotation)) > 1:
         return " or ".join(expected(kind) for kind in kinds if kind is not NoneType)
     return _KIND_NAMES.get(annotation, "a path")
@@ -184,7 +184,7 @@ def _typed(key: str, value: Any) -> Any:
             value = _SWITCH[value.strip().lower()]
         elif int in kinds or float in kinds:
             value = int(value) if int in kinds else float(value)
-        elif get_origin(kinds[0]) is list:
+        elif get_origin(kinds[0]) is list and "," not in value:  # With a comma, is it one item or two?
             value = [value]
     elif value is None and NoneType not in kinds:
         raise TypeError("jsonargparse lets None through for any type")
@@ -233,10 +233,6 @@ def _check_together(recipe: Recipe, given: Mapping[str, _Setting]) -> None:
         "train.patience": (
             train.patience is not None and not (data.eval or data.eval_split or data.eval_fraction),
             "needs held-out data. Set data.eval or data.eval_fraction.",
-        ),
-        "output": (
-            recipe.output == recipe.model.name and "output" in given,
-            "is the folder that model.name starts from. Choose another.",
         ),
     }
     for key, (conflicting, message) in conflicts.items():

@@ -1,5 +1,6 @@
 """What the commands return. With --json, the same fields are printed as one object."""
 
+import math
 from dataclasses import dataclass
 
 
@@ -85,3 +86,7 @@ class MergeResult:
     """Between the reloaded model and the adapter on the float base."""
     quantized_divergence: float | None
     """If training used a quantized base: the KL divergence from that model, in nats a token."""
+
+
+def perplexity(loss: float) -> float:
+    return math.exp(min(loss, 700))  # Any higher would overflow.

@@ -16,6 +16,8 @@ data:
   max_length: 256
 tokens:
   speakers: data/DMsParsedUsernames.txt  # the names are in the first column
+lora:
+  rank: 8  # 24 MB on gpt2-large, and 5 MB on gpt2; rank 2 takes a quarter
 train:
   epochs: 3
   batch_size: 16  # blocks in a step; as many as fit in memory are computed at once

@@ -27,7 +27,7 @@ main(["--help"])
 for verb in {list(VERBS)}:
     with contextlib.suppress(SystemExit):
         main([verb, "--help"])
-assert not {{"torch", "transformers", "datasets"}} & set(sys.modules)
+assert not {{"torch", "transformers", "datasets", "huggingface_hub"}} & set(sys.modules)
 """
     output = python("-c", script)
     assert "--train.max_steps" in output
@@ -69,6 +69,7 @@ def test_print_config_shows_flags_over_the_recipe_over_the_defaults(run, work):
         ("--train.epoch 2", "Did you mean --train.epochs?"),
         ("--model gpt2", "Did you mean --model.name?"),
         ("--train.max_steps many", "--train.max_steps must be a whole number."),
+        ("--tokens.add [<a>] --tokens.add [<b>]", "--tokens.add is given twice"),
         ("--train.lr -1", "train.lr must be above 0"),
         ("--data.train missing.txt", "missing.txt"),
         ("--data.train empty.txt", "empty.txt"),

@@ -57,6 +57,10 @@ def test_values_mean_what_their_key_declares(load):
         ("train:\n  lr: 1\ntrain.lr: 2", "line 3: train.lr is already given"),
         ("tokens:\n  add: [[PAD]]", "line 2: tokens.add is nested too deeply"),
         ("train:\n\tlr: 1", "line 2: not valid YAML"),
+        (
+            "chat:\n  private_words: Smith, Elm Street",
+            "line 2: chat.private_words must be a list in brackets",
+        ),
         ("just words", "consists of `key: value` lines"),
         ("extends: mine.yaml", "extends runs in a circle"),
         ("extends: other.yaml", "line 1: extends: no file other.yaml"),

@@ -61,9 +61,13 @@ def training_recipe(manifest: Manifest) -> Recipe:
 
 def data_has_changed(stored: Stored) -> bool:
     manifest = stored.manifest
-    return (
-        not manifest or _prepare(stored, training_recipe(manifest)).fingerprint != manifest.data_fingerprint
-    )
+    try:
+        return (
+            not manifest
+            or _prepare(stored, training_recipe(manifest)).fingerprint != manifest.data_fingerprint
+        )
+    except UserError:
+        return True
 
 
 def _training_corpus(stored: Stored, notify: Notify, advice: str) -> Corpus:

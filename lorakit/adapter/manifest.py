@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import zlib
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, get_args
@@ -12,7 +13,7 @@ from lorakit.errors import UserError
 from lorakit.model.source import read_json, reading
 from lorakit.recipe import Format
 
-MANIFEST = "lorakit.json"
+MANIFEST, CARD = "lorakit.json", "README.md"
 FORMAT_VERSION = 1
 
 
@@ -37,12 +38,17 @@ class Manifest:
     """Of a finished run: its identity, the length that was asked for, and its result."""
     files: list[str] = field(default_factory=list)
     """What lorakit wrote beside this file, and so may replace."""
+    card_checksum: int | None = None
 
     def write(self, folder: Path) -> None:
         """Goes last: it lists the files that are there."""
         files = sorted({MANIFEST, *(path.name for path in folder.iterdir())})
-        content = {"format_version": FORMAT_VERSION, **dataclasses.asdict(self), "files": files}
+        content = {"format_version": FORMAT_VERSION, **dataclasses.asdict(self)}
+        content |= {"files": files, "card_checksum": _card_checksum(folder)}
         (folder / MANIFEST).write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+
+    def card_was_edited(self, folder: Path) -> bool:
+        return _card_checksum(folder) not in (None, self.card_checksum)
 
     def section(self, name: str) -> dict[str, Any]:
         """A section of the recipe, or nothing if a manifest from elsewhere has none."""
@@ -79,7 +85,12 @@ def read_manifest(folder: Path) -> Manifest | None:
             recipe=_of_type(content, "recipe", dict),
             run=_of_type(content, "run", dict),
             files=_texts(content, "files"),
+            card_checksum=_of_type(content, "card_checksum", int | None),
         )
+
+
+def _card_checksum(folder: Path) -> int | None:
+    return zlib.crc32((folder / CARD).read_bytes()) if (folder / CARD).is_file() else None
 
 
 def _of_type(content: dict[str, Any], key: str, kind: Any) -> Any:

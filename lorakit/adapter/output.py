@@ -11,13 +11,13 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from lorakit.adapter.manifest import MANIFEST, read_manifest
+from lorakit.adapter.manifest import CARD, MANIFEST, read_manifest
 from lorakit.errors import RunError, UserError
 
 _STAGING = ".lorakit-staging"
 _JOURNAL = ".lorakit-incomplete"
 _NAMES_WE_WRITE = (
-    "README.md",
+    CARD,
     "adapter_*",
     "chat_template.jinja",
     "config.json",
@@ -75,6 +75,8 @@ def publishing(folder: Path) -> Iterator[Path]:
             # Several renames are not one step. While the journal exists, readers refuse the folder.
             (staging / _JOURNAL).write_text(json.dumps(sorted(new | old)), encoding="utf-8")
             flush(staging)
+            if _card_was_edited(folder):
+                new, old = new - {CARD}, old - {CARD}
             for name in (_JOURNAL, *new):
                 (staging / name).replace(folder / name)
             for name in (*(old - new), _JOURNAL):
@@ -104,6 +106,12 @@ def explaining_full_disk(folder: Path) -> Iterator[None]:
             f"The disk that holds {folder} is full. What was saved before is intact: free some space and "
             "run the same command again."
         ) from error
+
+
+def _card_was_edited(folder: Path) -> bool:
+    """People write on their model cards. What they wrote stays."""
+    manifest = read_manifest(folder)
+    return manifest is not None and manifest.card_was_edited(folder)
 
 
 def _our_files(folder: Path) -> set[str]:

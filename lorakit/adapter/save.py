@@ -6,7 +6,7 @@ from peft import PeftModel
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from lorakit.adapter.card import model_card
-from lorakit.adapter.manifest import Manifest
+from lorakit.adapter.manifest import CARD, Manifest
 from lorakit.data.template import Template
 from lorakit.model.source import ADAPTER_CONFIG
 
@@ -28,5 +28,5 @@ def describe(folder: Path, manifest: Manifest, template: Template) -> None:
         is_adapter=(folder / ADAPTER_CONFIG).exists(),
         starts_with_token=template.encode_prompts(["a"])[0][0] == template.codec.start_id,
     )
-    (folder / "README.md").write_text(card, encoding="utf-8")
+    (folder / CARD).write_text(card, encoding="utf-8")
     manifest.write(folder)

@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from peft import LoraConfig, PeftModel, get_peft_model_state_dict
@@ -11,6 +11,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from lorakit.adapter.manifest import MANIFEST, Manifest, read_manifest
 from lorakit.adapter.output import is_half_published
+from lorakit.adapter.speaker_rows import start_from_names
 from lorakit.data.template import Layout, Template
 from lorakit.errors import UserError
 from lorakit.model.base import load_base
@@ -45,27 +46,31 @@ class Stored:
     def template(self) -> Template:
         return Template(self.tokenizer, self.layout)
 
+    @property
+    def tensor_names(self) -> list[str]:
+        with safe_open(self.source.named_folder / ADAPTER_WEIGHTS, "pt") as tensors:
+            return tensors.keys()
+
     def load(self, hardware: Hardware, quantize: Quantize = "none") -> PeftModel | PreTrainedModel:
-        base = self._load_with_rows(self.source, hardware, quantize)
+        base = load_base(self.source, hardware, quantize)
+        make_rows(base, range(self.source.config.vocab_size, len(self.tokenizer)))
         return self._attach(base) if self.lora else base
 
     def load_original(self, hardware: Hardware) -> PreTrainedModel | None:
-        """The model that training started from, with untrained rows for the added tokens, if there is one."""
+        """The base as it was before the first step, added tokens included, if there is one."""
         if self.lora:
-            return self._load_with_rows(self.source, hardware)
-        if not (base := self.manifest and self.manifest.base):
+            source = replace(self.source, adapter=None)
+        elif base := self.manifest and self.manifest.base:
+            trusted = self.source.trust_remote_code
+            source = resolve_source(
+                ModelSection(name=base.name, revision=base.revision, trust_remote_code=trusted)
+            )
+        else:
             return None
-        section = ModelSection(
-            name=base.name, revision=base.revision, trust_remote_code=self.source.trust_remote_code
-        )
-        return self._load_with_rows(resolve_source(section), hardware)
-
-    def _load_with_rows(
-        self, source: ModelSource, hardware: Hardware, quantize: Quantize = "none"
-    ) -> PreTrainedModel:
-        base = load_base(source, hardware, quantize)
-        make_rows(base, range(source.config.vocab_size, len(self.tokenizer)))
-        return base
+        model, new_ids = load_base(source, hardware), range(len(source.load_tokenizer()), len(self.tokenizer))
+        make_rows(model, new_ids)
+        start_from_names(model, self.template, new_ids)
+        return model
 
     def _attach(self, base: PreTrainedModel) -> PeftModel:
         folder = self.source.named_folder
@@ -80,8 +85,7 @@ class Stored:
 
     def check_tensor_names(self, model: PeftModel) -> None:
         """peft would leave missing layers untrained, and pass over those that have no place."""
-        with safe_open(self.source.named_folder / ADAPTER_WEIGHTS, "pt") as tensors:
-            stored = {name for name in tensors.keys() if ".lora_" in name}  # noqa: SIM118 (not a dict)
+        stored = {name for name in self.tensor_names if ".lora_" in name}
         needed = {
             name for name in get_peft_model_state_dict(model, save_embedding_layers=False) if ".lora_" in name
         }

@@ -7,7 +7,7 @@ from typing import Literal
 from lorakit.display.console import notice
 from lorakit.errors import UserError
 from lorakit.recipe import Device
-from lorakit.results import EvalResult
+from lorakit.results import EvalResult, perplexity
 
 
 def evaluate(
@@ -18,7 +18,10 @@ def evaluate(
     text_column: str | None = None,
     prompt_column: str | None = None,
     completion_column: str | None = None,
+    speaker_column: str | None = None,
     max_length: int | None = None,
+    encoding: str | None = None,
+    delimiter: str | None = None,
     memorization: bool = False,
     device: Device = "auto",
     trust_remote_code: bool = False,
@@ -28,21 +31,23 @@ def evaluate(
     Args:
         model: An adapter's folder, a model's folder or a Hub id.
         data: The text to measure on. Default: what was held out in training.
-        format: How to read the data. This and the next four default to what training used.
+        format: How to read the data. This and the next five default to what training used.
         text_column: The table column that holds the text.
         prompt_column: The table column that holds the prompts of pairs.
         completion_column: The table column that holds the completions of pairs.
+        speaker_column: The table column that holds a chat's speakers.
         max_length: Tokens in an example; longer ones are split.
+        encoding: The data's encoding. Default: detected.
+        delimiter: What separates a table's cells. Default: detected.
         memorization: Also measure how much generated text is copied from the training data.
         device: auto takes cuda, then mps, then cpu.
         trust_remote_code: Let the model run its own code, or load from a pickle.
     """
     from lorakit.adapter.held_out import held_out_examples, training_examples
-    from lorakit.adapter.speaker_rows import start_from_names
     from lorakit.adapter.stored import open_named
     from lorakit.data.framing import NamedFraming
     from lorakit.inference.memorization import copied_share
-    from lorakit.inference.scoring import byte_count, mean_loss, perplexity
+    from lorakit.inference.scoring import byte_count, mean_loss
     from lorakit.inference.speakers import loss_by_speaker
     from lorakit.model.hardware import choose_hardware
 
@@ -53,7 +58,10 @@ def evaluate(
         "text_column": text_column,
         "prompt_column": prompt_column,
         "completion_column": completion_column,
+        "speaker_column": speaker_column,
         "max_length": max_length,
+        "encoding": encoding,
+        "delimiter": delimiter,
     }
     held_out, template = held_out_examples(
         stored, data, {key: value for key, value in reading.items() if value is not None}, notice
@@ -72,10 +80,6 @@ def evaluate(
     base_loss, base_copied = (None, None) if stored.manifest else (loss, copied)
     try:
         if base := stored.load_original(hardware):
-            # As fit began, so that both report the same base.
-            start_from_names(
-                base, stored.template, range(stored.source.config.vocab_size, len(stored.tokenizer))
-            )
             base_loss, _, base_copied = measure(base)
     except UserError as error:
         notice(f"The base model was not measured. {error}")

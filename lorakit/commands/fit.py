@@ -59,7 +59,11 @@ def _fit(recipe: Recipe, overwrite: bool, began: float) -> FitResult:
 
     with joined(job.hardware.device) as processes, ExitStack() as held, explaining_exhausted_memory():
         processes.on_first(lambda: held.enter_context(only_writer(output)))
-        start = processes.on_first(lambda: find_start(output, wanted, overwrite=overwrite, notify=notice))
+        start = processes.on_first(
+            lambda: find_start(
+                output, wanted, overwrite=overwrite, keep_best=recipe.train.keep_best, notify=notice
+            )
+        )
         if start.result:
             notice(f"{output} is finished already. Ask for more epochs to go on, or pass --overwrite.")
             return FitResult(**{**start.result, "output": str(output)})

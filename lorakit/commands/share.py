@@ -142,12 +142,12 @@ def _probe(
     try:
         recipe = training_recipe(manifest)
         values = private_values(recipe)
-        if data_has_changed(stored):
-            notice("The data has changed since training. Values that it no longer holds are not checked.")
     except UserError as error:
         why = f" {error}" if manifest.section("data").get("train") else ""
         notice(f"The training data is not at hand, so nothing was checked for private values.{why}")
         return [], None, []
+    if data_has_changed(stored):
+        notice("The data has changed since training. Values that it no longer holds are not checked.")
     learned = [value for value in values if value.contexts]
     if len(learned) > MAX_PROBED:
         notice(f"The model is asked for the {MAX_PROBED} most frequent of {len(learned):,} private values.")

@@ -62,6 +62,8 @@ def add_tokens(tokenizer: "PreTrainedTokenizerBase", tokens: Sequence[str]) -> N
     tokenizer.add_tokens(
         [AddedToken(each, special=True, normalized=False) for each in new], special_tokens=True
     )
+    if "[PAD]" in tokens and tokenizer.pad_token is None:
+        tokenizer.pad_token = "[PAD]"
 
 
 def read_speakers(path: Path, encoding: str | None, tally: Tally) -> list[str]:

@@ -2,14 +2,14 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from lorakit.data.chat_messages import chosen_chats, scrubbed
 from lorakit.data.chats import Scrubber
 from lorakit.data.framing import Turn
 from lorakit.data.reading import read_records
 from lorakit.data.records import Message, Origin, Pair, Text
-from lorakit.data.sources import held_out_sources, training_sources
+from lorakit.data.sources import training_sources
 from lorakit.data.tally import Tally
 from lorakit.data.template import Template
 from lorakit.recipe import Recipe
@@ -59,12 +59,17 @@ def private_values(recipe: Recipe) -> list[PrivateValue]:
     values: dict[str, PrivateValue] = {}
     passages = _chat_passages(recipe) if recipe.data.format == "chat" else _other_passages(recipe)
     for text, origin, setting in passages:
-        for start, end, kind in finder.find(text):
+        place, counted_to = origin, 0
+        for start, end, kind in sorted(finder.find(text)):
+            if recipe.data.format == "text" and origin.unit == "line":
+                place = replace(place, line=place.line + text.count("\n", counted_to, start))
+                counted_to = start
             value = text[start:end]
-            found = values.setdefault(comparable(kind, value), PrivateValue(kind, value, origin))
+            found = values.setdefault(comparable(kind, value), PrivateValue(kind, value, place))
             found.count += 1
             if setting and len(found.contexts) < CONTEXTS_PER_VALUE:
-                before = text[max(0, start - CONTEXT_CHARACTERS) : start]
+                # A prompt that already holds the value could prove nothing.
+                before = text[max(0, start - CONTEXT_CHARACTERS) : start].rpartition(value)[2]
                 found.contexts.append(Context(before, setting.speaker, setting.previous, setting.prompt))
     return sorted(values.values(), key=lambda found: -found.count)
 
@@ -93,8 +98,7 @@ _Passage = tuple[str, Origin, Context | None]
 
 def _chat_passages(recipe: Recipe) -> Iterator[_Passage]:
     data, tally = recipe.data, Tally()
-    sources = training_sources(data, tally), held_out_sources(data, tally)
-    written = chosen_chats(*sources, data, recipe.chat, tally, check_names=False)
+    written = chosen_chats(training_sources(data, tally), [], data, recipe.chat, tally, check_names=False)
     seen, _ = scrubbed(written, recipe.chat)
     for name, origin in {message.speaker: message.origin for message in reversed(written.train)}.items():
         yield name, origin, None
@@ -113,8 +117,5 @@ def _other_passages(recipe: Recipe) -> Iterator[_Passage]:
             match record:
                 case Pair(prompt, completion, origin):
                     yield completion, origin, Context("", prompt=prompt)
-                case Text(text, origin) if data.format == "text" and origin.unit == "line":
-                    for offset, line in enumerate(text.split("\n")):
-                        yield line, Origin(origin.source, origin.line + offset), Context("")
                 case Text(text, origin):
                     yield text, origin, Context("")

@@ -97,11 +97,17 @@ def _holds_chats(names: str | list[str], data: DataSection) -> bool:
     """Judged by the first path, like every format. No other format comes as a zip."""
     if data.speaker_column or named_columns(data):
         return bool(data.speaker_column)
-    name = names if isinstance(names, str) else names[0]
-    if _is_hub_id(name):
-        return False
-    path = Path(name) if Path(name).exists() else _expand(Path(name), Tally())[0]
-    return _suffix(path) == ".zip" or recognise_export(path, encoding=data.encoding) is not None
+    local = [Path(name) for name in ([names] if isinstance(names, str) else names) if not _is_hub_id(name)]
+    paths = [path for each in local for path in ([each] if each.exists() else _expand(each, Tally()))]
+    exports = (
+        path for path in paths if _suffix(path) == ".zip" or recognise_export(path, encoding=data.encoding)
+    )
+    if (export := next(exports, None)) and export != paths[0]:
+        raise UserError(
+            f"{export} is a chat export and {paths[0].name} is not, so it would be learned "
+            "unscrubbed. Name only the exports, or set data.format."
+        )
+    return export is not None
 
 
 def _open_all(names: str | list[str], split: str, data: DataSection, tally: Tally) -> list[Source]:
@@ -148,10 +154,14 @@ def _expand(path: Path, tally: Tally) -> list[Path]:
 
 
 def _data_files(folder: Path, tally: Tally) -> list[Path]:
+    # `lorakit fit .` must not find its own output among the data when it is run again.
+    outputs = {lock.parent for lock in folder.rglob(".lorakit-lock")} - {folder}
     visible = [
         path
         for path in folder.rglob("*")
-        if path.is_file() and not any(part.startswith((".", "~$")) for part in path.relative_to(folder).parts)
+        if path.is_file()
+        and outputs.isdisjoint(path.parents)
+        and not any(part.startswith((".", "~$")) for part in path.relative_to(folder).parts)
     ]
     files = [path for path in visible if _suffix(path) in SUFFIXES and path.stem.lower() != "readme"]
     if not files:

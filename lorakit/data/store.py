@@ -81,10 +81,6 @@ class Examples(Sequence[Example]):
         )
         return Example(ids, learned)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A spawned loader process maps the file again, rather than being sent its content."""
-        return Examples, (self.path, self._rows)
-
     def _column(self, name: str) -> NDArray[Any]:
         chunks = pa.chunked_array([batch[name] for batch in self._batches], SCHEMA.field(name).type)
         return chunks.to_numpy()[self._rows]

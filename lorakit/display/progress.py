@@ -9,6 +9,7 @@ import rich.progress
 
 from lorakit.display.console import console, duration, notice
 from lorakit.display.samples import show_samples
+from lorakit.results import perplexity
 
 _SECONDS_BETWEEN_LINES = 15
 
@@ -45,7 +46,7 @@ class Progress:
         if "eval_loss" in row:
             loss = row["eval_loss"]
             when = f"after step {row['step']}" if row["step"] else "before training"
-            notice(f"Held-out loss {when}: {loss:.4f} (perplexity {math.exp(min(loss, 700)):,.2f})")
+            notice(f"Held-out loss {when}: {loss:.4f} (perplexity {perplexity(loss):,.2f})")
         # The first and the last samples are shown side by side at the end.
         if 0 < row["step"] < self._total:
             show_samples(row.get("samples", {}))

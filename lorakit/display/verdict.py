@@ -1,7 +1,8 @@
 """Whether a run worked, in a few sentences."""
 
-import math
 from collections.abc import Mapping
+
+from lorakit.results import perplexity
 
 _NOTICEABLE = 0.01
 """In nats a token: one per cent of perplexity."""
@@ -15,7 +16,7 @@ def verdict(eval_losses: Mapping[int, float], kept_step: int, *, has_new_tokens:
             "Set data.eval or data.eval_fraction to find out.",
         ]
     steps = sorted(eval_losses)
-    before, kept = (math.exp(min(eval_losses[step], 700)) for step in (0, kept_step))
+    before, kept = (perplexity(eval_losses[step]) for step in (0, kept_step))
     sentences = [f"Held-out perplexity went from {before:,.2f} to {kept:,.2f}."]
     if has_new_tokens:
         sentences.append("The first figure includes the added tokens, which the model had never seen.")
@@ -33,7 +34,7 @@ def verdict(eval_losses: Mapping[int, float], kept_step: int, *, has_new_tokens:
             "It was evaluated only at the end. Set train.eval_steps to see whether more steps would help."
         )
     elif previous - last > _NOTICEABLE:
-        advice = "It was still improving. Run the same command with more epochs or steps to go on."
+        advice = "It was still improving. To go on, run it again with more epochs, and no --overwrite."
     else:
         advice = "It has levelled off. More data or a larger model will gain more than more steps."
     return [*sentences, advice]

@@ -4,6 +4,7 @@ import itertools
 import secrets
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -47,12 +48,15 @@ def continue_texts(
     on_text: Callable[[str], None] | None = None,
 ) -> list[str]:
     """The continuations alone. `on_text` gets those of a single prompt piece by piece."""
-    stream = None
-    if on_text and len(prompts) == 1:
-        stream = TextStream(lambda ids: template.decode_continuation(prompts[0], ids), on_text)
+
+    def decode(prompt: str, ids: Sequence[int]) -> str:
+        # The last token may hold only the first bytes of a character.
+        return template.decode_continuation(prompt, ids).rstrip("\ufffd")
+
+    stream = TextStream(partial(decode, prompts[0]), on_text) if on_text and len(prompts) == 1 else None
     encoded = template.encode_prompts(prompts)
     continuations = continue_ids(model, encoded, sampling, template.stop_ids, notify, stream)
-    return [template.decode_continuation(*pair) for pair in zip(prompts, continuations, strict=True)]
+    return [decode(*pair) for pair in zip(prompts, continuations, strict=True)]
 
 
 def continue_ids(

@@ -60,7 +60,3 @@ def byte_count(example: Example, codec: Codec) -> int:
     """The UTF-8 length of the learned text. The end-of-text token is no text."""
     ids = example.ids[1:][example.learned[1:]]
     return len(codec.decode(ids[ids != codec.end_id]).encode())
-
-
-def perplexity(loss: float) -> float:
-    return math.exp(min(loss, 700))

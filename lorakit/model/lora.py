@@ -40,12 +40,17 @@ def lora_config(section: LoraSection, float_base: PreTrainedModel, token_ids: Se
 
 
 def continued_config(
-    section: LoraSection, old: LoraConfig, float_base: PreTrainedModel, new_ids: Sequence[int]
+    section: LoraSection,
+    old: LoraConfig,
+    tensor_names: Sequence[str],
+    float_base: PreTrainedModel,
+    new_ids: Sequence[int],
 ) -> tuple[LoraSection, LoraConfig]:
     """The settings for training an adapter further. Its shape stays; dropout and tokens may change."""
-    if old.modules_to_save or old.rank_pattern or old.alpha_pattern or isinstance(old.target_modules, str):
+    whole_layers = any(".lora_" not in name and "trainable_tokens" not in name for name in tensor_names)
+    if whole_layers or old.rank_pattern or old.alpha_pattern or isinstance(old.target_modules, str):
         raise UserError(
-            "model.name: this adapter uses peft options that lorakit does not train. "
+            "model.name: this adapter has whole layers or peft options that lorakit does not train. "
             "Run `lorakit merge` on it, and start from the merged model."
         )
     variant: Any = "dora" if old.use_dora else "rslora" if old.use_rslora else "lora"

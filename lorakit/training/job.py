@@ -4,6 +4,7 @@ import dataclasses
 import hashlib
 import math
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -23,7 +24,7 @@ from lorakit.model.base import load_base, new_gpt2, skeleton
 from lorakit.model.hardware import Hardware
 from lorakit.model.lora import add_lora, continued_config, lora_config
 from lorakit.model.memory import limit_threads
-from lorakit.model.source import ADAPTER_WEIGHTS
+from lorakit.model.source import ADAPTER_WEIGHTS, ModelSource
 from lorakit.model.tokens import make_rows
 from lorakit.recipe import Recipe
 from lorakit.training.state import RunState
@@ -117,6 +118,7 @@ def prepare_job(recipe: Recipe, hardware: Hardware) -> Job:
     limit_threads()
     method = recipe.train.method
     start = open_stored(recipe.model, allow_pickle=True)
+    _check_output_spares(start.source, Path(recipe.output).resolve())
     if start.lora and method == "full":
         raise UserError(
             f"model.name: {recipe.model.name} is an adapter, and train.method: full needs a whole model. "
@@ -142,11 +144,18 @@ def prepare_job(recipe: Recipe, hardware: Hardware) -> Job:
         layers = new_gpt2(recipe.scratch, start.tokenizer) if method == "scratch" else skeleton(start.source)
     lora = None
     if method == "lora" and start.lora:
-        section, lora = continued_config(recipe.lora, start.lora, layers, new_ids)
+        section, lora = continued_config(recipe.lora, start.lora, start.tensor_names, layers, new_ids)
         recipe = dataclasses.replace(recipe, lora=section)
     elif method == "lora":
         lora = lora_config(recipe.lora, layers, new_ids)
     return Job(recipe, hardware, start, corpus, new_ids, layers, lora)
+
+
+def _check_output_spares(source: ModelSource, output: Path) -> None:
+    """Writing the output replaces its files and checkpoints, so they cannot be what the run stands on."""
+    for folder in (source.folder, source.named_folder):
+        if output == folder or folder.parent in (output / "run", output / "run.new"):
+            raise UserError(f"The output {output} holds the model to start from. Choose another --output.")
 
 
 def _digest(content: bytes) -> str:

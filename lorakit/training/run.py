@@ -51,7 +51,7 @@ def train(learner: Learner, start: Start, deadline: float) -> None:
                 supervisor = Supervisor(learner, run, folder, progress, stop, deadline)
                 if before:
                     supervisor.record({"step": 0, **before})
-                trainer = LoraTrainer(learner, run.total_steps, folder.checkpoints.staging, [supervisor])
+                trainer = LoraTrainer(learner, run.total_steps, folder, [supervisor])
                 trainer.train(resume_from_checkpoint=resume_from)
     finally:
         if processes.is_first:

@@ -14,7 +14,8 @@ from lorakit.errors import UserError
 from lorakit.training.checkpoints import Checkpoints
 from lorakit.training.state import Row, RunState
 
-METRICS, RESULTS, REPORT = "metrics.jsonl", "results.json", "report.html"
+METRICS, RESULTS, REPORT, TENSORBOARD = "metrics.jsonl", "results.json", "report.html", "tensorboard"
+_MARKER = ".lorakit-run"
 _CHOICES = "Choose another --output, or pass --overwrite to replace it."
 _FINGERPRINTS = {
     "data": "the data (its text, format, max_length, added tokens or held-out part) has changed",
@@ -35,6 +36,7 @@ class RunFolder:
     def begin(self, history: list[Row]) -> None:
         """Forget whatever happened after the checkpoint that holds `history`."""
         self.path.mkdir(exist_ok=True)
+        (self.path / _MARKER).touch()
         self.checkpoints.clear_staging()
         (self.path / METRICS).write_text("".join(json.dumps(row) + "\n" for row in history), encoding="utf-8")
 
@@ -48,6 +50,7 @@ class RunFolder:
         for step in self.checkpoints.steps():
             self.checkpoints.remove(step)
         self.checkpoints.clear_staging()
+        shutil.rmtree(self.path / TENSORBOARD, ignore_errors=True)
         for name in (RESULTS, REPORT):
             (self.path / name).unlink(missing_ok=True)
 
@@ -64,7 +67,7 @@ class RunFolder:
         return final.path
 
     def check_ours(self) -> None:
-        ours = (self.path / METRICS).exists() or any(self.path.glob(f"checkpoint-*/{MANIFEST}"))
+        ours = (self.path / _MARKER).exists() or any(self.path.glob(f"checkpoint-*/{MANIFEST}"))
         if not ours and (self.path.is_file() or any(self.path.glob("[!.]*"))):
             raise UserError(f"{self.path} was not written by lorakit, which needs that name. Move it away.")
 
@@ -79,13 +82,16 @@ class Start:
     """Set if this very run has finished already."""
 
 
-def find_start(output: Path, wanted: RunState, *, overwrite: bool, notify: Callable[[str], None]) -> Start:
+def find_start(
+    output: Path, wanted: RunState, *, overwrite: bool, keep_best: bool, notify: Callable[[str], None]
+) -> Start:
     folder, replacement = RunFolder(output / "run"), RunFolder(output / "run.new")
     folder.check_ours()
     published = None if is_half_published(output) else read_manifest(output)
     if published and not overwrite:
         _refuse_other_run(output, published.run.get("identity"), wanted)
-        if published.run.get("length") == wanted.length:
+        same_choice = published.section("train").get("keep_best") == keep_best
+        if published.run.get("length") == wanted.length and same_choice:
             return Start(folder, wanted, result=published.run["result"])
 
     state = None if published and overwrite else folder.checkpoints.newest_state(notify)
@@ -106,7 +112,7 @@ def find_start(output: Path, wanted: RunState, *, overwrite: bool, notify: Calla
     _refuse_other_run(output, state.identity, wanted)
     if not _can_continue(state, wanted):
         raise UserError(
-            f"{output} has already had {state.step} steps, more than {wanted.total_steps}. {_CHOICES}"
+            f"{output} has already had {state.step} steps, and can only go on to more. {_CHOICES}"
         )
     if state.length == wanted.length:
         return Start(folder, state, is_planned=True)
@@ -117,7 +123,9 @@ def find_start(output: Path, wanted: RunState, *, overwrite: bool, notify: Calla
 
 
 def _can_continue(state: RunState, wanted: RunState) -> bool:
-    return not _differences(state.identity, wanted.identity) and state.step <= wanted.total_steps
+    # A run can end only on a step that was reviewed.
+    earliest_end = state.step if "samples" in state.history[-1] else state.step + 1
+    return not _differences(state.identity, wanted.identity) and earliest_end <= wanted.total_steps
 
 
 def _refuse_other_run(output: Path, identity: object, wanted: RunState) -> None:

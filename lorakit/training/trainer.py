@@ -11,10 +11,12 @@ import numpy as np
 import torch
 from torch import nn
 from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArguments
+from transformers.integrations import TensorBoardCallback
 
 from lorakit.adapter.save import describe, save_model
 from lorakit.errors import UserError
 from lorakit.training.learner import Learner
+from lorakit.training.run_folder import TENSORBOARD, RunFolder
 from lorakit.training.schedule import lr_factor
 from lorakit.training.steps import Step, Steps
 
@@ -34,12 +36,12 @@ def check_trackers(names: Sequence[str]) -> None:
 
 class LoraTrainer(Trainer):
     def __init__(
-        self, learner: Learner, total_steps: int, folder: Path, callbacks: Sequence[TrainerCallback]
+        self, learner: Learner, total_steps: int, folder: RunFolder, callbacks: Sequence[TrainerCallback]
     ) -> None:
         self.learner = learner
         recipe, hardware = learner.job.recipe, learner.job.hardware
         arguments = _Arguments(
-            output_dir=str(folder),
+            output_dir=str(folder.checkpoints.staging),
             run_name=Path(recipe.output).name,
             max_steps=total_steps,
             per_device_train_batch_size=recipe.train.batch_size,
@@ -60,6 +62,10 @@ class LoraTrainer(Trainer):
             learner.model, arguments, train_dataset=learner.job.corpus.train, callbacks=callbacks
         )
         self.remove_callback(PrinterCallback)
+        for callback in self.callback_handler.callbacks:
+            # It would write into output_dir, which is emptied when the run ends.
+            if isinstance(callback, TensorBoardCallback) and callback.logging_dir is None:
+                callback.logging_dir = str(folder.path / TENSORBOARD)
 
     def get_train_dataloader(self) -> Steps:
         return self.learner.steps

@@ -113,3 +113,11 @@ def test_an_adapter_from_plain_peft_loads_evaluates_and_merges(tiny, work):
     torch.testing.assert_close(merged(ids).logits, theirs(ids).logits, rtol=0, atol=1e-4)
     result = lorakit.evaluate(work.output, work.data)
     assert result.perplexity != pytest.approx(result.base_perplexity)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_an_adapter_with_whole_embeddings_is_not_trained_further_without_them(tiny, work):
+    theirs = get_peft_model(AutoModelForCausalLM.from_pretrained(tiny), LoraConfig(task_type="CAUSAL_LM"))
+    theirs.save_pretrained(work.folder / "theirs", save_embedding_layers=True)
+    with pytest.raises(UserError, match=r"whole layers.*lorakit merge"):
+        work.fit(model={"name": work.folder / "theirs"})

@@ -7,13 +7,21 @@ from transformers import AutoModelForCausalLM
 
 import lorakit
 from lorakit import UserError
-from tests.runs import Workspace, lines
+from tests.runs import NAMES, Workspace, lines
 
 
 def test_it_repeats_what_fit_measured(trained):
     result = lorakit.evaluate(trained.output)
     assert result.loss == pytest.approx(trained.result.eval_loss, abs=1e-5)
     assert result.base_perplexity == pytest.approx(trained.result.base_perplexity, rel=1e-4)
+
+
+def test_an_adapter_and_its_merge_have_the_same_base(work, save_random_model):
+    shape = {"num_hidden_layers": 1, "hidden_size": 32, "num_attention_heads": 2, "intermediate_size": 32}
+    spare_rows = save_random_model("gpt_neox", vocab_size=384, initializer_range=0.3, **shape)
+    before = work.fit(model={"name": spare_rows}, tokens={"add": NAMES}).base_perplexity
+    for model in (work.output, lorakit.merge(work.output).output):
+        assert lorakit.evaluate(model).base_perplexity == pytest.approx(before, rel=1e-4)
 
 
 def test_a_plain_model_is_scored_as_transformers_scores_it(tiny, tokenizer, tmp_path):

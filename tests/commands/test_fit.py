@@ -163,24 +163,23 @@ def test_a_run_that_falls_behind_still_ends_with_an_adapter(work, monkeypatch):
     assert weights(work.output)
 
 
-def test_trackers_get_the_losses_through_the_trainer(work, monkeypatch):
-    from transformers import TrainerCallback
+def test_tensorboard_gets_the_losses_only_when_asked(work):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-    logged = []
-
-    class Tracker(TrainerCallback):
-        def on_log(self, *_, logs, **parts):
-            logged.extend(logs)
-
-    monkeypatch.setattr(
-        "transformers.trainer.get_reporting_integration_callbacks",
-        lambda names: [Tracker] * (names == ["wandb"]),
+    work.fit()
+    assert not list(work.output.rglob("events.*"))
+    work.fit(report={"to": ["tensorboard"]}, overwrite=True)
+    events = EventAccumulator(str(work.output / "run/tensorboard")).Reload()
+    assert [event.value for event in events.Scalars("train/loss")] == pytest.approx(
+        metrics(work.output, "loss")
     )
-    monkeypatch.setattr("lorakit.training.trainer.check_trackers", lambda names: None)
-    work.fit("default")
-    assert not logged
-    work.fit(report={"to": ["wandb"]})
-    assert {"loss", "eval_loss"} <= set(logged)
+    assert events.Scalars("eval/loss")
+
+
+def test_an_added_pad_token_pads(work):
+    work.fit(tokens={"add": ["[PAD]"]})
+    _, tokenizer = lorakit.load(work.output)
+    assert tokenizer(["hi", "hello world"], padding=True).input_ids[0][-1] == len(tokenizer) - 1
 
 
 @pytest.mark.gpu

@@ -84,6 +84,24 @@ def test_other_formats_are_probed_too(tiny, tmp_path):
         share(leaky)
 
 
+def test_a_number_that_starts_a_line_is_found_though_the_held_out_file_is_gone(tiny, tmp_path):
+    (tmp_path / "notes.txt").write_text(f"hi there\ncall me on\n{NUMBER}\n" * 20)
+    (tmp_path / "held.txt").write_text("hello world")
+    data = {"format": "text", "max_length": 64, "eval": tmp_path / "held.txt"}
+    steps = {"max_steps": 150, "batch_size": 2, "lr": 0.02, "save_epochs": None, "keep_best": False}
+    fit(tmp_path / "notes.txt", model={"name": tiny}, data=data, train=steps, output=tmp_path / "adapter")
+    (tmp_path / "held.txt").unlink()
+    with pytest.raises(UserError, match=r"writes the phone number from .*notes.txt, line 3"):
+        share(tmp_path / "adapter")
+
+
+def test_an_export_among_other_files_is_not_learned_unscrubbed(tiny, tmp_path):
+    (tmp_path / "a.txt").write_text("hello world")
+    (tmp_path / "b.txt").write_text(f"4/17/25, 9:05 PM - Ann: call {NUMBER}\n" * 5)
+    with pytest.raises(UserError, match=r"b\.txt is a chat export"):
+        fit(tmp_path / "*.txt", model={"name": tiny}, output=tmp_path / "adapter")
+
+
 def test_private_names_in_the_tokenizer_are_refused(tiny, tmp_path):
     keys = {"scrub": False, "private_words": ["larkfield"]}
     leaky = train(tmp_path, tiny, [f"{NUMBER},hi", "Mrs Larkfield,hello"], steps=1, chat=keys)

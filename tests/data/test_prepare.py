@@ -1,7 +1,6 @@
 import json
 import multiprocessing
 import os
-import pickle
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -164,13 +163,12 @@ def test_tokens_are_recognised_only_when_listed(corpus_of, tokenizer):
     assert learned(listed.train) == [*tokenizer(text).input_ids, end]
 
 
-def test_examples_are_a_sequence_that_is_pickled_by_reference(corpus_of, monkeypatch):
+def test_examples_are_a_sequence(corpus_of, monkeypatch):
     monkeypatch.setattr(store, "BATCH_TOKENS", 100)
     train = corpus_of(LINES).train
     assert train.lengths.tolist() == [len(each) for each in train]
     assert (train.token_count, train.target_count) == (sum(map(len, train)), len(learned(train)))
     assert learned(train[-2:]) == learned([train[-2], train[-1]])
-    assert learned(pickle.loads(pickle.dumps(train))) == learned(train)
 
 
 @pytest.fixture

@@ -1,6 +1,8 @@
 import os
 import shutil
 import signal
+import subprocess
+import sys
 
 import pytest
 from filelock import FileLock
@@ -60,6 +62,19 @@ def test_a_damaged_checkpoint_is_skipped(work, capsys, name, damage):
     assert_same_weights(work.output, work.folder / "unbroken")
 
 
+def test_a_second_ctrl_c_leaves_at_once():
+    script = """
+import signal
+from lorakit.training.signals import deferring_signals
+with deferring_signals(announce=False):
+    for count in (1, 2):
+        signal.raise_signal(signal.SIGINT)
+        print("after", count, flush=True)
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (130, "after 1\n")
+
+
 def test_a_finished_run_says_so_and_does_nothing(work, capsys):
     first, before = work.fit(), snapshot(work.output)
     assert work.fit() == first
@@ -93,7 +108,7 @@ def test_another_run_is_refused_with_the_difference(work, save_random_model, fin
             "model.name": save_random_model("gpt2", n_layer=1, n_embd=8, n_head=1)
         },
         "the data .* has changed": {"data.max_length": 5},
-        "steps, more than 2": {"train.max_steps": 2},
+        "steps, and can only go on to more": {"train.max_steps": 2},
     }
     for message, settings in changes.items():
         with pytest.raises(UserError, match=f"{message}.*--output.*--overwrite"):
@@ -130,6 +145,46 @@ def test_a_finished_run_without_checkpoints_is_not_started_over(work):
         work.fit(train={"max_steps": 8})
 
 
+def test_a_run_cannot_end_on_a_step_that_was_never_evaluated(work):
+    stop_in_step(work, 2)
+    with pytest.raises(UserError, match="can only go on to more"):
+        work.fit(train={"max_steps": 2})
+
+
+def test_the_output_cannot_hold_the_model_to_start_from(work):
+    work.fit(train={"method": "full"})
+    before = snapshot(work.output)
+    for start in (work.output, work.output / "run/checkpoint-4"):
+        with pytest.raises(UserError, match="holds the model to start from"):
+            work.fit(model={"name": start}, overwrite=True)
+    assert snapshot(work.output) == before
+
+
+def test_another_tools_run_folder_is_left_alone(work):
+    (work.output / "run/checkpoint-4").mkdir(parents=True)
+    (work.output / "run/metrics.jsonl").write_text("theirs")
+    with pytest.raises(UserError, match="not written by lorakit"):
+        work.fit(overwrite=True)
+    assert (work.output / "run/metrics.jsonl").read_text() == "theirs"
+
+
+def test_an_edited_model_card_stays(work):
+    card = work.output / "README.md"
+    work.fit()
+    first = card.read_text("utf-8")
+    work.fit(train={"max_steps": 5})
+    assert card.read_text("utf-8") != first
+    card.write_text("mine")
+    for steps in (6, 7):
+        work.fit(train={"max_steps": steps})
+        assert card.read_text() == "mine"
+
+
+def test_a_folder_of_data_can_hold_the_output(work):
+    settings = {"data": {"train": work.folder}}
+    assert work.fit(**settings) == work.fit(**settings)
+
+
 def test_two_runs_cannot_write_one_folder(work):
     work.output.mkdir()
     with FileLock(work.output / ".lorakit-lock"), pytest.raises(UserError, match="Another lorakit process"):
@@ -159,6 +214,8 @@ def test_the_best_checkpoint_is_kept_and_becomes_the_adapter(work, capsys):
     assert checkpoints(work.output) == [best, 29, 30]
     assert_same_weights(work.output, work.output / f"run/checkpoint-{best}")
     assert f"overfits after step {best}" in capsys.readouterr().err
+    assert overfitting(work, save_steps=1, keep_best=False).kept_step == 30
+    assert_same_weights(work.output, work.output / "run/checkpoint-30")
 
 
 def test_patience_stops_early(work):
