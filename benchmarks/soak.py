@@ -15,6 +15,7 @@ import signal
 import socket
 import sys
 import tempfile
+import threading
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -22,13 +23,14 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 
 import torch
+from tqdm import tqdm
 from transformers import GPT2Config, GPT2LMHeadModel, GPT2Tokenizer
 
 import lorakit
 from lorakit.cli import main as lorakit_main
 
 SAMPLE = Path(__file__).parents[1] / "recipes/data"
-CASES = {"float": (1, "none"), "int8": (1, "int8"), "two processes": (2, "none")}
+CASES = {"float": (1, "none"), "int8": (1, "int8"), "int8, two processes": (2, "int8")}
 SIGNALS = (signal.SIGKILL, signal.SIGKILL, signal.SIGTERM, signal.SIGINT)
 MOMENTS = ("at random", "in mid-save", "in mid-step")
 PATIENCE_SECONDS = 300
@@ -85,6 +87,8 @@ class Soak:
 
         def wait_for(*patterns: str) -> None:
             while workers[0].is_alive() and not written_since_start(*patterns):
+                if time.time() > started + PATIENCE_SECONDS:
+                    sys.exit(f"A run hangs:\n{self.log.read_text()}")
                 time.sleep(0.001)
 
         if moment == "at random":
@@ -134,6 +138,7 @@ def warm_up(folder: Path) -> None:
     """A run in this process imports all that the forked ones need. Threads would not survive the fork."""
     os.environ |= {"LORAKIT_CACHE": str(folder / "cache"), "TOKENIZERS_PARALLELISM": "false"}
     torch.set_num_threads(1)
+    tqdm.set_lock(threading.RLock())  # Its own lock is shared by forks, and a killed run may die holding it.
     with contextlib.redirect_stderr(io.StringIO()):
         save_tiny_model(folder / "model")
         lorakit.fit(output=folder / "warm-up", **recipe(folder / "model", "none", steps=1))

@@ -13,6 +13,7 @@ from transformers import GenerationConfig, LogitsProcessorList, TopPLogitsWarper
 
 from lorakit.data.template import Template
 from lorakit.errors import UserError
+from lorakit.model.speedups import rows_in_place
 
 _BATCH_TOKENS = 4096
 """Bounds the attention cache, which takes 74 kB a token in gpt2."""
@@ -159,13 +160,14 @@ def _generate(
         pad_token_id=stop_ids[0],
     )
     samplers = [_Sampler(sampling, len(prompts))] if sampling.temperature else []
-    output = model.eval().generate(
-        input_ids=torch.tensor(ids, device=model.device),
-        attention_mask=torch.tensor(mask, device=model.device),
-        generation_config=config,
-        prefix_allowed_tokens_fn=(lambda *_: list(sampling.among)) if sampling.among else None,
-        logits_processor=LogitsProcessorList([watch, *samplers]),
-    )
+    with rows_in_place(model):
+        output = model.eval().generate(
+            input_ids=torch.tensor(ids, device=model.device),
+            attention_mask=torch.tensor(mask, device=model.device),
+            generation_config=config,
+            prefix_allowed_tokens_fn=(lambda *_: list(sampling.among)) if sampling.among else None,
+            logits_processor=LogitsProcessorList([watch, *samplers]),
+        )
     if stream:
         stream.show(new_ids(output[0]), finished=True)
     return [new_ids(row) for row in output]

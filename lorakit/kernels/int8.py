@@ -1,6 +1,7 @@
 """Products with a fixed matrix on the CPU's integer instructions, through oneDNN."""
 
 import functools
+import os
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -13,6 +14,11 @@ GROUP = 32
 ZERO = 128
 """The byte that stands for zero in a row: x86 multiplies unsigned bytes by signed ones."""
 _ROWS_AT_ONCE = 1024
+
+# oneDNN and torch each keep the code for their last 1,024 shapes, and nearly every packed row is a new shape.
+# That grows by 3 MB a step. One micro-batch needs about 25.
+os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "64")
+os.environ.setdefault("LRU_CACHE_CAPACITY", "64")
 
 
 class Bytes(NamedTuple):

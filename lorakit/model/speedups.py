@@ -1,7 +1,7 @@
 """Faster forms of a model's parts. Each changes one model instance, and can be taken back."""
 
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -82,6 +82,20 @@ def look_up_rows(model: PreTrainedModel, undo: ExitStack) -> bool:
 
     replace_forward(embedding, forward, undo)
     return True
+
+
+@contextmanager
+def rows_in_place(model: PreTrainedModel) -> Iterator[None]:
+    """For generating, where peft would copy the whole embedding twice for every token."""
+    with ExitStack() as undo:
+        for layer in (model.get_input_embeddings(), model.get_output_embeddings()):
+            frozen, rows = split_rows(layer)
+            if rows:
+                weight = frozen.weight.data
+                undo.callback(weight.index_copy_, 0, rows.ids, weight[rows.ids])
+                weight[rows.ids] = rows.values.detach().to(weight)
+                replace_forward(layer, frozen.forward, undo)
+        yield
 
 
 def split_rows(layer: nn.Module) -> tuple[Any, Rows | None]:

@@ -15,6 +15,7 @@ from transformers.integrations import TensorBoardCallback
 
 from lorakit.adapter.save import describe, save_model
 from lorakit.errors import UserError
+from lorakit.model.allocator import close_gaps
 from lorakit.training.learner import Learner
 from lorakit.training.run_folder import TENSORBOARD, RunFolder
 from lorakit.training.schedule import lr_factor
@@ -85,6 +86,8 @@ class LoraTrainer(Trainer):
         # Seeded by its number, a step draws the same dropout whatever ran before it.
         entropy = [self.args.seed, self.state.global_step, processes.rank]
         torch.manual_seed(int(np.random.SeedSequence(entropy).generate_state(1)[0]))
+        if self.state.global_step % 20 == 19:
+            close_gaps()  # Micro-batches of ever new sizes leave gaps that would add up over a long run.
         model.train()
         # Gradients are averaged over the processes, and what we need is their sum.
         weight = processes.count / inputs["target_count"]

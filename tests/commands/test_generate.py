@@ -1,8 +1,11 @@
 import pytest
+import torch
 
 import lorakit
 from lorakit import UserError
-from lorakit.inference.generation import TextStream
+from lorakit.inference.generation import Sampling, TextStream, continue_ids
+from lorakit.model.speedups import rows_in_place
+from tests.models import lora_model
 from tests.runs import NAMES, lines
 
 PROMPTS = ["hello", "", "<Ann> the quick brown fox jumps over the lazy dog", "so we "]
@@ -14,6 +17,18 @@ def test_many_prompts_give_what_each_gives_alone(trained, temperature):
     alone = [lorakit.generate(trained.output, prompt, **options).texts[0] for prompt in PROMPTS]
     assert lorakit.generate(trained.output, prompts=PROMPTS, **options).texts == alone
     assert len(set(alone)) > 1
+
+
+def test_greedy_text_equals_stock_generation_and_leaves_the_model_as_it_was(tiny):
+    model = lora_model(tiny, new_tokens=40)
+    before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    prompt = [5, model.config.vocab_size - 1, model.config.vocab_size - 2]
+    stock = model.generate(input_ids=torch.tensor([prompt]), max_new_tokens=12, do_sample=False)[0, 3:]
+    assert continue_ids(model, [prompt], Sampling(12), [0], print) == [stock.tolist()]
+    with rows_in_place(model):
+        logits = model(torch.tensor([prompt])).logits
+    assert torch.equal(logits, model(torch.tensor([prompt])).logits)
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
 
 
 def test_the_seed_decides_the_text(tiny):
