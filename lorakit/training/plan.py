@@ -61,6 +61,6 @@ def _parameters(learner: Learner) -> str:
 
 def _memory(learner: Learner) -> str:
     sizing, limit = learner.sizing, learner.sizing.limit
-    at_once = f"{limit.examples} examples" if limit.examples else f"{limit.tokens:,} tokens"
+    at_once = f"micro-batches of {limit.examples}" if limit.examples else f"{limit.tokens:,} tokens at once"
     checkpointing = ", with gradient checkpointing" if sizing.checkpointing else ""
-    return f"about {size(sizing.estimate)} of {size(sizing.available)} free, {at_once} at once{checkpointing}"
+    return f"about {size(sizing.estimate)} of {size(sizing.available)} free, {at_once}{checkpointing}"
