@@ -19,7 +19,7 @@ def verdict(eval_losses: Mapping[int, float], kept_step: int, *, has_new_tokens:
     before, kept = (perplexity(eval_losses[step]) for step in (0, kept_step))
     sentences = [f"Held-out perplexity went from {before:,.2f} to {kept:,.2f}."]
     if has_new_tokens:
-        sentences.append("Added tokens in that text raise the first figure, as the model had never seen them.")
+        sentences.append("Added tokens in that text raise the first figure: the model had never seen them.")
     best = min(steps, key=eval_losses.__getitem__)
     previous, last = (eval_losses[step] for step in steps[-2:])
     if best == 0:
