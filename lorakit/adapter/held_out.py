@@ -1,7 +1,7 @@
 """The data that a stored model was trained on, or is to be measured on, read the way training read it."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from lorakit.adapter.manifest import Manifest
@@ -12,8 +12,8 @@ from lorakit.data.template import Template
 from lorakit.errors import UserError
 from lorakit.recipe import Recipe, TokensSection
 from lorakit.recipe_file import load_recipe
+from lorakit.text_file import Notify
 
-Notify = Callable[[str], None]
 COLUMNS = ("text_column", "prompt_column", "completion_column", "speaker_column")
 
 

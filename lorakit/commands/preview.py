@@ -47,22 +47,14 @@ def preview(
         **settings: Recipe keys, which win over the recipe's.
     """
     from lorakit.adapter.manifest import read_manifest
-    from lorakit.data.prepare import prepare
+    from lorakit.data.prepare import prepare_recipe
     from lorakit.model.source import resolve_source
 
     recipe = load_recipe(source, settings)
     model = resolve_source(recipe.model)
-    limit = recipe.scratch.context if recipe.train.method == "scratch" else model.position_limit
     manifest = read_manifest(model.named_folder)
-    corpus = prepare(
-        recipe.data,
-        recipe.tokens,
-        model.load_tokenizer(),
-        seed=recipe.train.seed,
-        position_limit=limit,
-        chat=recipe.chat,
-        inherited=manifest.template if manifest else None,
-    )
+    inherited = manifest.template if manifest else None
+    corpus = prepare_recipe(recipe, model.load_tokenizer(), model.position_limit, inherited)
     for message in corpus.notices:
         notice(message)
     if show:

@@ -17,7 +17,7 @@ from lorakit.data.store import Examples
 from lorakit.data.tally import Tally
 from lorakit.data.template import Layout, Template
 from lorakit.errors import UserError
-from lorakit.recipe import ChatSection, DataSection, Format, TokensSection
+from lorakit.recipe import ChatSection, DataSection, Format, Recipe, TokensSection
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -29,6 +29,21 @@ _OVERLAP: dict[Format, str] = {
     "lines": "Held-out examples that are also in the training data",
     "pairs": "Held-out examples whose prompt is also in the training data",
 }
+
+
+def prepare_recipe(
+    recipe: Recipe, tokenizer: "PreTrainedTokenizerBase", model_limit: int | None, inherited: Layout | None
+) -> Corpus:
+    """What `fit` trains on and `preview` shows. A model from scratch has a position limit of its own."""
+    return prepare(
+        recipe.data,
+        recipe.tokens,
+        tokenizer,
+        seed=recipe.train.seed,
+        position_limit=recipe.scratch.context if recipe.train.method == "scratch" else model_limit,
+        chat=recipe.chat,
+        inherited=inherited,
+    )
 
 
 def prepare(

@@ -17,7 +17,7 @@ from lorakit.adapter.speaker_rows import start_from_names
 from lorakit.adapter.stored import Stored, open_stored
 from lorakit.data.chat_template import chat_template
 from lorakit.data.corpus import Corpus
-from lorakit.data.prepare import prepare
+from lorakit.data.prepare import prepare_recipe
 from lorakit.display.console import notice
 from lorakit.errors import UserError
 from lorakit.model.base import load_base, new_gpt2, skeleton
@@ -125,15 +125,7 @@ def prepare_job(recipe: Recipe, hardware: Hardware) -> Job:
             "Run `lorakit merge` on it first."
         )
     known = len(start.tokenizer)
-    corpus = prepare(
-        recipe.data,
-        recipe.tokens,
-        start.tokenizer,
-        seed=recipe.train.seed,
-        position_limit=recipe.scratch.context if method == "scratch" else start.source.position_limit,
-        chat=recipe.chat,
-        inherited=start.layout,
-    )
+    corpus = prepare_recipe(recipe, start.tokenizer, start.source.position_limit, start.layout)
     template = corpus.template
     if jinja := chat_template(template.layout, expects_start=template.codec.expects_start):
         start.tokenizer.chat_template = jinja
