@@ -27,14 +27,13 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--steps", type=int, default=3, help="timed, after one that is not")
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--large-model", type=Path, default=Path("adapters/random-gpt2-large"))
     options = parser.parse_args()
 
     hardware = choose_hardware(options.device)
     libraries = ", ".join(f"{name} {version(name)}" for name in ("torch", "transformers", "peft", "trl"))
     print(f"{hardware.describe()}; {libraries}. {options.rounds} rounds of {options.steps} timed steps.")
     for name in options.workloads:
-        settings = workload(name, options.data.absolute(), options.large_model.absolute())
+        settings = workload(name, options.data.absolute())
         settings |= {"train.device": options.device, "train.max_steps": options.steps + 1}
         compare(name, settings, hardware, options.rounds)
 
@@ -78,7 +77,7 @@ def compare(name: str, settings: dict, hardware: Hardware, rounds: int) -> None:
     in_words = ", ".join(
         f"{rate:,.0f} tokens/s in {kind.replace('none', hardware.precision)}" for kind, rate in limits.items()
     )
-    print(f"\n**{name}**. The limit: {in_words}.\n")
+    print(f"\n**{name}**, on {settings['model.name']}. The limit: {in_words}.\n")
     print_table(HEADER, [cells(side) for side in sides])
     sys.stdout.flush()
 

@@ -25,7 +25,7 @@ def main() -> None:
     parser.add_argument("data", type=Path, help="the folder with e2e/")
     parser.add_argument("--model", default=GPT2)
     options = parser.parse_args()
-    settings = workload("pairs", options.data.absolute(), Path())
+    settings = workload("pairs", options.data.absolute())
     settings |= {"model.name": options.model, "data.eval_fraction": 0.015, "train.device": "cpu"}
 
     def run(side: Side, steps: int) -> Measurement:

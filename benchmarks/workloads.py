@@ -1,5 +1,6 @@
 """The three workloads, as lorakit settings, and as the very same examples for the peers."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -7,19 +8,22 @@ import torch
 from transformers import AutoTokenizer, GPT2Config, GPT2LMHeadModel
 
 from lorakit.data.example import Example
+from lorakit.errors import UserError
 from lorakit.model.hardware import choose_hardware
+from lorakit.model.source import resolve_source
+from lorakit.recipe import ModelSection
 from lorakit.recipe_file import load_recipe
 from lorakit.training.job import prepare_job
 from lorakit.training.processes import Processes
 from lorakit.training.steps import Steps
 
-GPT2 = "openai-community/gpt2"
+GPT2, GPT2_LARGE = "openai-community/gpt2", "openai-community/gpt2-large"
 NAMES = ("pairs", "blocks", "large")
 
 Row = dict[str, list[int]]
 
 
-def workload(name: str, data: Path, large_model: Path) -> dict[str, Any]:
+def workload(name: str, data: Path) -> dict[str, Any]:
     common = {"model.name": GPT2, "lora.rank": 8, "lora.alpha": 16, "data.eval_fraction": 0}
     if name == "pairs":
         columns = {"data.prompt_column": "mr", "data.completion_column": "ref"}
@@ -31,7 +35,7 @@ def workload(name: str, data: Path, large_model: Path) -> dict[str, Any]:
     }
     if name == "blocks":
         return {**common, **blocks, "train.batch_size": 4}
-    return {**common, **blocks, "train.batch_size": 1, "model.name": str(_random_large(large_model))}
+    return {**common, **blocks, "train.batch_size": 1, "model.name": _large_model()}
 
 
 def examples_for_peers(settings: dict[str, Any], steps: int) -> tuple[list[Row], list[Row]]:
@@ -50,10 +54,14 @@ def _row(example: Example) -> Row:
     return {"input_ids": example.ids.tolist(), "labels": labels}
 
 
-def _random_large(folder: Path) -> Path:
-    """gpt2-large's shape. Speed and memory hardly depend on the weights, and this needs no download."""
+def _large_model() -> str:
+    """Where gpt2-large cannot be had, random weights of its shape: speed and memory hardly depend on them."""
+    with suppress(UserError):
+        if resolve_source(ModelSection(name=GPT2_LARGE)).weight_files:
+            return GPT2_LARGE
+    folder = Path("adapters/random-gpt2-large").absolute()
     if not (folder / "tokenizer.json").exists():
         torch.manual_seed(0)
         GPT2LMHeadModel(GPT2Config(n_layer=36, n_embd=1280, n_head=20)).save_pretrained(folder)
         AutoTokenizer.from_pretrained(GPT2).save_pretrained(folder)
-    return folder
+    return str(folder)
