@@ -38,7 +38,7 @@ class Int8Matrix:
         self._steps = torch.empty(self.outputs)
         for start in range(0, self.outputs, _ROWS_AT_ONCE):
             part = slice(start, start + _ROWS_AT_ONCE)
-            rotated = rotate(prepare(matrix[part]))
+            rotated = rotate(prepare(matrix[part]).float())
             # Without VNNI, neighbouring products are summed in 16 bits, where 255 * 128 just fits. Bounding
             # the neighbours' sum leaves steps a third finer than halving the range of each weight would.
             neighbours = rotated[:, ::2] + rotated[:, 1::2]
@@ -48,22 +48,22 @@ class Int8Matrix:
         self._zeros = torch.zeros(self.outputs, dtype=torch.long)
 
     def __call__(self, rows: Bytes, bias: Tensor | None = None) -> Tensor:
-        """rows @ matrix.T + bias, in fp32."""
+        """rows @ matrix.T + bias, in the type that the rows had."""
         weight = (self._packed, self._steps, self._zeros)
         product = torch.ops.onednn.qlinear_pointwise(
-            rows.values, 1.0, ZERO, *weight, None, 1.0, 0, torch.float32, "none", [], ""
+            rows.values, 1.0, ZERO, *weight, None, 1.0, 0, rows.steps.dtype, "none", [], ""
         ).mul_(rows.steps)
-        return product if bias is None else product.add_(bias)
+        return product if bias is None else product.add_(bias.to(product))
 
     def dequantize(self) -> Tensor:
         return rotate(self._packed.to_dense().T * self._steps[:, None])[:, : self.inputs]
 
 
 def to_bytes(rows: Tensor) -> Bytes:
-    rotated = rotate(rows)
-    steps = _largest(rotated)[:, None] / 127
+    rotated = rotate(rows).float()
+    steps = (_largest(rotated)[:, None] / 127).to(rows.dtype)
     # Floats from 2**23 up are whole, so this sum rounds, and leaves the result in its lowest byte.
-    rounded = rotated.mul_(1 / steps).add_(2**23 + ZERO)
+    rounded = rotated.mul_(1 / steps.float()).add_(2**23 + ZERO)
     return Bytes(rounded.view(torch.int32).to(torch.uint8), steps)
 
 
@@ -71,18 +71,20 @@ def rotate(rows: Tensor) -> Tensor:
     """Spreads each outlier over its group of channels. It keeps dot products, and is its own inverse."""
     if spare := -rows.shape[1] % GROUP:
         rows = F.pad(rows, (0, spare))
-    return thin_linear(rows.float().reshape(-1, GROUP), _hadamard()).view(rows.shape)
+    return thin_linear(rows.reshape(-1, GROUP), _hadamard(rows.dtype)).view(rows.shape)
 
 
 def thin_linear(rows: Tensor, matrix: Tensor) -> Tensor:
     """rows @ matrix.T. With so few outputs, oneDNN is up to twice as fast as torch's default, MKL."""
+    if rows.dtype != torch.float32:
+        return rows @ matrix.T  # bf16 goes to oneDNN anyway.
     return torch.ops.mkldnn._linear_pointwise(rows, matrix.contiguous(), None, "none", [], "")
 
 
 @functools.cache
-def _hadamard() -> Tensor:
+def _hadamard(dtype: torch.dtype) -> Tensor:
     signs = [[(-1) ** (row & column).bit_count() for column in range(GROUP)] for row in range(GROUP)]
-    return torch.tensor(signs, dtype=torch.float32) / GROUP**0.5
+    return torch.tensor(signs, dtype=dtype) / GROUP**0.5
 
 
 def _largest(rows: Tensor) -> Tensor:

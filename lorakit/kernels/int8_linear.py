@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.amp import custom_bwd, custom_fwd
 
 from lorakit.kernels.int8 import ZERO, Int8Matrix, rotate, thin_linear, to_bytes
 
@@ -21,26 +20,31 @@ class Int8Linear(nn.Linear):
         self.weight = self.W_q = torch.empty(0, dtype=torch.int8)
 
     def forward(self, x: Tensor) -> Tensor:
-        return _Frozen.apply(x.flatten(0, -2), self).unflatten(0, x.shape[:-1])
+        return _Frozen.apply(_rows(x), self).unflatten(0, x.shape[:-1])
 
     def with_lora(self, x: Tensor, a: Tensor, b: Tensor, scale: float) -> Tensor:
         """forward(x) + scale * x @ a.T @ b.T"""
-        return _WithLora.apply(x.flatten(0, -2), self, a, b, scale).unflatten(0, x.shape[:-1])
+        rows = _rows(x)
+        return _WithLora.apply(rows, self, a.to(rows), b.to(rows), scale).unflatten(0, x.shape[:-1])
 
     def dequantize(self) -> Tensor:
         with torch.autocast("cpu", enabled=False):
             return self.matrix.dequantize()
 
 
+def _rows(x: Tensor) -> Tensor:
+    """All the work around the integer product is done in autocast's type."""
+    dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else torch.float32
+    return x.flatten(0, -2).to(dtype)
+
+
 class _Frozen(torch.autograd.Function):
     @staticmethod
-    @custom_fwd(device_type="cpu", cast_inputs=torch.float32)
     def forward(ctx: Any, x: Tensor, layer: Int8Linear) -> Tensor:
         ctx.layer = layer
         return layer.matrix(to_bytes(x), layer.bias)
 
     @staticmethod
-    @custom_bwd(device_type="cpu")
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         return ctx.layer.transposed(to_bytes(grad)), None
 
@@ -49,7 +53,6 @@ class _WithLora(torch.autograd.Function):
     """Keeps the input as the bytes that the product used: a quarter of the memory."""
 
     @staticmethod
-    @custom_fwd(device_type="cpu", cast_inputs=torch.float32)
     def forward(ctx: Any, x: Tensor, layer: Int8Linear, a: Tensor, b: Tensor, scale: float) -> Tensor:
         narrow, rows = thin_linear(x, a).mul_(scale), to_bytes(x)
         ctx.save_for_backward(*rows, narrow, a, b)
@@ -57,13 +60,12 @@ class _WithLora(torch.autograd.Function):
         return layer.matrix(rows, layer.bias).addmm_(narrow, b.T)
 
     @staticmethod
-    @custom_bwd(device_type="cpu")
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         values, steps, narrow, a, b = ctx.saved_tensors
         grad_narrow, grad_b = thin_linear(grad, b.T).mul_(ctx.scale), (narrow.T @ grad).T
-        # grad_narrow.T @ x, with the steps, the zero and the rotation all undone on the narrow side.
-        weights = (grad_narrow * steps).T
-        grad_a = rotate(weights @ values.float() - ZERO * weights.sum(dim=1, keepdim=True))[:, : a.shape[1]]
+        # grad_narrow.T @ x, with the steps and the rotation undone on the narrow side.
+        signed = (values ^ ZERO).view(torch.int8).to(grad)
+        grad_a = rotate((grad_narrow * steps).T @ signed)[:, : a.shape[1]]
         needed = ctx.needs_input_grad[0]
         grad_x = ctx.layer.transposed(to_bytes(grad)).addmm_(grad_narrow, a) if needed else None
         return grad_x, None, grad_a, grad_b, None
