@@ -31,7 +31,12 @@ def load_base(source: ModelSource, hardware: Hardware, quantize: Quantize = "non
     if quantize == "int8" and hardware.device.type == "cpu" and not int8_obstacle():
         # In the type it was saved in, a weight is only mapped, and takes no memory until it is read.
         return _to_int8(_load(source, hardware, dtype=_saved_dtype(source)))
-    return _load(source, hardware, dtype=torch.float32, **_bitsandbytes(quantize, hardware))
+    model = _load(source, hardware, dtype=torch.float32, **_bitsandbytes(quantize, hardware))
+    for layer in model.modules():
+        # On such a CPU, the first evaluation would repack nf4 weights into a form that cannot be trained on.
+        if getattr(layer, "support_avx512bf16_for_cpu", False):
+            layer.support_avx512bf16_for_cpu = False
+    return model
 
 
 def _load(source: ModelSource, hardware: Hardware, **options: Any) -> PreTrainedModel:

@@ -21,7 +21,9 @@ def load(folder, hardware=EXACT, quantize="none"):
     return base.load_base(resolve_source(ModelSection(name=folder)), hardware, quantize)
 
 
-def assert_near_stock_peft(folder, hardware, quantize="none", checkpointing=False, cosine=0.995, **lora):
+def assert_near_stock_peft(
+    folder, hardware, quantize="none", checkpointing=False, cosine=0.995, slack=1, **lora
+):
     reference = lora_model(folder, new_tokens=2, **lora)
     model = lora_model(folder, new_tokens=2, quantize=quantize, hardware=hardware, **lora)
     model.load_state_dict({n: p for n, p in reference.named_parameters() if p.requires_grad}, strict=False)
@@ -30,12 +32,12 @@ def assert_near_stock_peft(folder, hardware, quantize="none", checkpointing=Fals
     path, examples = FastPath(model, hardware), random_examples(model.config.vocab_size)
     model.train("dropout" not in lora)
     loss, expected = path.loss(examples).total, stock_loss(reference, examples)
-    assert loss.item() == pytest.approx(expected.item(), rel=0.003)
+    assert loss.item() == pytest.approx(expected.item(), rel=0.003 * slack)
     got = gradients(model, loss)
     for name, exact in gradients(reference, expected).items():
         assert got[name].dtype == torch.float32
         assert torch.cosine_similarity(got[name].cpu().flatten(), exact.flatten(), dim=0) > cosine, name
-        assert got[name].norm().item() == pytest.approx(exact.norm().item(), rel=0.05), name
+        assert got[name].norm().item() == pytest.approx(exact.norm().item(), rel=0.05 * slack), name
     assert {PACKING, FUSED_HEAD} <= set(path.in_use)
     return path
 
@@ -52,8 +54,9 @@ def assert_near_stock_peft(folder, hardware, quantize="none", checkpointing=Fals
         {"checkpointing": True},
     ],
 )
-def test_int8(tiny, options):
-    path = assert_near_stock_peft(tiny, AUTO, "int8", **options)
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_int8(tiny, options, precision):
+    path = assert_near_stock_peft(tiny, Hardware(CPU, precision, approximate=True), "int8", **options)
     assert {INT8_HEAD, SPARSE_HEAD} <= set(path.in_use)
     assert base.quantization_in_use(path.model) == "int8, lorakit's integer kernel"
 
@@ -80,6 +83,11 @@ def test_an_int8_model_moves_generates_saves_and_loads(tiny, tmp_path):
         assert torch.equal(again(ids).logits, logits)
     on_float = PeftModel.from_pretrained(load(tiny), tmp_path)(ids).logits
     assert (on_float - logits).norm() < 0.04 * logits.norm()
+
+
+def test_nf4_still_trains_after_an_evaluation_on_a_cpu_with_bf16(tiny, monkeypatch):
+    monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: True)
+    assert_near_stock_peft(tiny, EXACT, "nf4", cosine=0.7, slack=10)
 
 
 def test_bitsandbytes_steps_in_and_says_why(tiny, monkeypatch):
