@@ -4,7 +4,7 @@ BIN := .venv/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 DATA ?= data
 
-.PHONY: demo test test-gpu lint soak benchmark benchmark-gpu
+.PHONY: demo test test-gpu lint reference soak benchmark benchmark-gpu
 
 demo: .venv/.core
 	$(BIN)/lorakit fit recipes/demo.yaml --overwrite
@@ -20,6 +20,9 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+reference: .venv/.core
+	$(BIN)/python -m scripts.reference
 
 soak: .venv/.core
 	$(BIN)/python -m benchmarks.soak

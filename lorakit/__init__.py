@@ -7,6 +7,7 @@ from lorakit.commands.generate import generate
 from lorakit.commands.init import init
 from lorakit.commands.load import load
 from lorakit.commands.merge import merge
+from lorakit.commands.mix import mix
 from lorakit.commands.preview import preview
 from lorakit.commands.share import share
 from lorakit.errors import RunError, UserError
@@ -21,6 +22,7 @@ __all__ = [
     "init",
     "load",
     "merge",
+    "mix",
     "preview",
     "share",
 ]

@@ -2,6 +2,7 @@
 
 import inspect
 import io
+import json
 import os
 import sys
 from collections.abc import Sequence
@@ -13,13 +14,16 @@ from lorakit.commands.fit import fit
 from lorakit.commands.generate import generate
 from lorakit.commands.init import init
 from lorakit.commands.merge import merge
+from lorakit.commands.mix import mix
 from lorakit.commands.preview import preview, print_records
 from lorakit.commands.share import share
+from lorakit.completion import completion_script
 from lorakit.display.console import harmless, write
 from lorakit.display.results import show_json, show_result
 from lorakit.errors import Interrupted, RunError, UserError, did_you_mean
 from lorakit.flags import Command, parse_flags, summary
 from lorakit.recipe_file import KEYS, dump_recipe, load_recipe
+from lorakit.recipe_schema import recipe_schema
 
 VERBS: dict[str, Command] = {
     "fit": fit,
@@ -29,6 +33,7 @@ VERBS: dict[str, Command] = {
     "generate": generate,
     "chat": chat,
     "merge": merge,
+    "mix": mix,
     "share": share,
 }
 
@@ -63,8 +68,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _run(arguments: list[str]) -> None:
     verb = arguments[0] if arguments else "--help"
-    if verb in ("-h", "--help", "--version"):
-        write(f"lorakit {version('lorakit')}\n" if verb == "--version" else _overview())
+    if about := _about_lorakit(verb, arguments[1:]):
+        write(about)
         return
     if verb not in VERBS:
         raise UserError(f"{verb} is not a command.{did_you_mean(verb, VERBS)} There are {', '.join(VERBS)}.")
@@ -85,11 +90,28 @@ def _run(arguments: list[str]) -> None:
             show_result(result)
 
 
+def _about_lorakit(flag: str, rest: list[str]) -> str | None:
+    match flag.split("=") + rest:
+        case ["-h" | "--help", *_]:
+            return _overview()
+        case ["--version", *_]:
+            return f"lorakit {version('lorakit')}\n"
+        case ["--print_schema", *_]:
+            return json.dumps(recipe_schema(), indent=2) + "\n"
+        case ["--print_completion", *shell]:
+            return completion_script(" ".join(shell), VERBS)
+    return None
+
+
 def _overview() -> str:
     verbs = "".join(f"  {verb:<10}{summary(command)}\n" for verb, command in VERBS.items())
     return (
         "usage: lorakit COMMAND ...\n\nFast LoRA fine-tuning of GPT-2 family models.\n\n"
-        f"{verbs}\nTo begin: lorakit fit my-text.txt\nFor a command's flags: lorakit COMMAND --help\n"
+        f"{verbs}\n"
+        "  --version                 Print the version.\n"
+        "  --print_completion SHELL  Print a completion script, such as for bash or zsh.\n"
+        "  --print_schema            Print the JSON schema of recipes, for your editor.\n"
+        "\nTo begin: lorakit fit my-text.txt\nFor a command's flags: lorakit COMMAND --help\n"
     )
 
 

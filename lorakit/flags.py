@@ -3,8 +3,8 @@
 import inspect
 import re
 from argparse import SUPPRESS, ArgumentError
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, get_origin
 
 import docstring_parser
 from jsonargparse import ArgumentParser
@@ -29,7 +29,7 @@ def summary(command: Command) -> str:
 
 def parse_flags(verb: str, command: Command, arguments: list[str]) -> dict[str, Any]:
     """Only what was typed, so that a recipe's values are not buried under the flags' defaults."""
-    parser = _parser(verb, command)
+    parser = verb_parser(verb, command)
     flags = [flag for action in parser._actions if action.help != SUPPRESS for flag in action.option_strings]
     names = [argument.partition("=")[0] for argument in arguments]
     for name in names:
@@ -45,10 +45,14 @@ def parse_flags(verb: str, command: Command, arguments: list[str]) -> dict[str, 
         raise UserError(f"{_shortened(str(error), command)} See `lorakit {verb} --help`.") from error
 
 
+def flag_types(command: Command) -> dict[str, Any]:
+    own = {name: each.annotation for name, each in inspect.signature(command).parameters.items()}
+    return {key: declared.type for key, declared in KEYS.items()} | own
+
+
 def _shortened(message: str, command: Command) -> str:
     """jsonargparse explains a wrong type in up to eight lines of Python type names."""
-    types = {name: each.annotation for name, each in inspect.signature(command).parameters.items()}
-    types |= {key: declared.type for key, declared in KEYS.items()}
+    types = flag_types(command)
     if (key := re.match(r'Parser key "([\w.]+)"', message)) and key[1] in types:
         kind = expected(types[key[1]])
         example = f", {_LIST_EXAMPLE}" if kind.startswith("a list") else ""
@@ -56,13 +60,14 @@ def _shortened(message: str, command: Command) -> str:
     return message.partition("\n")[0].rstrip(".") + "."
 
 
-def _parser(verb: str, command: Command) -> ArgumentParser:
+def verb_parser(verb: str, command: Command) -> ArgumentParser:
     first, *others = inspect.signature(command).parameters.values()
     helps = {each.arg_name: each.description for each in docstring_parser.parse(command.__doc__ or "").params}
-    usage = f"%(prog)s {first.name.upper()} [flags]"
+    many = Sequence in map(get_origin, kinds_of(first.annotation))
+    usage = f"%(prog)s {first.name.upper()}{'...' * many} [flags]"
     parser = new_parser(prog=f"lorakit {verb}", usage=usage, description=summary(command))
-    required = first.default is first.empty
-    parser.add_argument(first.name, nargs=None if required else "?", help=helps[first.name])
+    count = "+" if many else None if first.default is first.empty else "?"
+    parser.add_argument(first.name, nargs=count, help=helps[first.name])
     for flag, help_ in (_SWITCHES | ({"--records": _RECORDS} if verb == "preview" else {})).items():
         parser.add_argument(flag, action="store_true", default=SUPPRESS, help=help_)
     for parameter in (each for each in others if each.name != "show"):
@@ -74,7 +79,10 @@ def _parser(verb: str, command: Command) -> ArgumentParser:
         else:
             # Plain str, or else the prompt "null" would be read as no prompt.
             kind = str if str in kinds_of(parameter.annotation) else parameter.annotation
-            parser.add_argument(flag, type=kind, default=parameter.default, help=helps[parameter.name])
+            needed = (
+                {"required": True} if parameter.default is parameter.empty else {"default": parameter.default}
+            )
+            parser.add_argument(flag, type=kind, help=helps[parameter.name], **needed)
     return parser
 
 

@@ -188,11 +188,11 @@ def _typed(key: str, value: Any) -> Any:
             value = [value]
     elif value is None and NoneType not in kinds:
         raise TypeError("jsonargparse lets None through for any type")
-    return _type_checker().parse_object({key: value}, defaults=False)[key]
+    return recipe_parser().parse_object({key: value}, defaults=False)[key]
 
 
 @cache
-def _type_checker() -> ArgumentParser:
+def recipe_parser() -> ArgumentParser:
     parser = new_parser()
     parser.add_class_arguments(Recipe)
     return parser

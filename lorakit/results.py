@@ -86,6 +86,16 @@ class MergeResult:
     """Between the reloaded model and the adapter on the float base."""
     quantized_divergence: float | None
     """If training used a quantized base: the KL divergence from that model, in nats a token."""
+    rounding_divergence: float | None = None
+    """If the weights were written in less than fp32: the KL divergence from the adapter, likewise."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class MixResult:
+    output: str
+    rank: int
+    relative_error: float
+    """What a chosen rank loses, as a share of the Frobenius norm of all the layers' updates. 0 is exact."""
 
 
 def perplexity(loss: float) -> float:

@@ -1,7 +1,10 @@
 import json
 import re
+import shutil
+import subprocess
 from pathlib import Path
 
+import jsonschema
 import pytest
 import yaml
 
@@ -53,6 +56,36 @@ def test_the_other_verbs_print_their_promised_fields(run, trained, tmp_path):
     assert fields("generate", trained.output, "--prompt", "null", "--max_new_tokens", "2") == {"texts"}
     assert fields("merge", trained.output, "--output", tmp_path) >= {"output", "max_logit_difference"}
     assert fields("preview", trained.recipe) >= {"examples", "tokens", "target_tokens", "dropped"}
+
+
+@pytest.mark.skipif(not shutil.which("bash"), reason="no bash")
+@pytest.mark.parametrize(
+    ("typed", "offered"),
+    [
+        ("m", "merge mix"),
+        ("fit --train.max_", "--train.max_steps --train.max_minutes"),
+        ("fit a.yaml --model.quantize n", "none nf4"),
+        ("merge a --overwrite --format g", "gguf"),
+        ("fit reci", "recipe.yaml"),
+    ],
+)
+def test_bash_completes_verbs_flags_choices_and_files(run, work, typed, offered):
+    words = f"COMP_WORDS=(lorakit {typed}); COMP_CWORD={len(typed.split())}"
+    script = f'{run("--print_completion", "bash")[1]}\n{words}; _shtab_lorakit; echo "${{COMPREPLY[@]}}"'
+    done = subprocess.run(["bash"], input=script, cwd=work.folder, capture_output=True, text=True)
+    assert set(done.stdout.split()) == set(offered.split())
+
+
+def test_the_schema_takes_the_shipped_recipes_and_refuses_mistakes(run):
+    validator = jsonschema.Draft202012Validator(json.loads(run("--print_schema")[1]))
+    recipes = sorted(Path(__file__).parents[1].glob("recipes/*.yaml"))
+    for recipe in recipes:
+        # PyYAML follows YAML 1.1, in which 1e-3 is text. Editors do not.
+        validator.validate(yaml.safe_load(re.sub(r"\b(\d)e-", r"\1.0e-", recipe.read_text("utf-8"))))
+    assert recipes
+    assert validator.is_valid({"extends": "a.yaml", "train": None})
+    for mistake in ({"trian": {}}, {"train": {"lr": 0}}, {"lora": {"variant": "x"}}, {"lora": {"r": 8}}):
+        assert not validator.is_valid(mistake)
 
 
 def test_print_config_shows_flags_over_the_recipe_over_the_defaults(run, work):

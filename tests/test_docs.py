@@ -5,6 +5,7 @@ import pytest
 
 import lorakit
 from lorakit.recipe_file import load_recipe
+from scripts.reference import generated_files
 from tests.runs import lines
 
 ROOT = Path(__file__).parents[1]
@@ -35,6 +36,10 @@ def test_the_yaml_examples_are_valid_recipes(tmp_path):
         (tmp_path / "example.yaml").write_text(example, "utf-8")
         load_recipe(tmp_path / "example.yaml", {}, needs_data=False)
     assert examples
+
+
+def test_make_reference_has_nothing_to_change():
+    assert [file.name for file, text in generated_files().items() if file.read_text("utf-8") != text] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -2,49 +2,93 @@
 
 import dataclasses
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from lorakit.adapter.manifest import Base, Manifest
+from lorakit.adapter.modelfile import MODELFILE, modelfile
 from lorakit.adapter.save import describe, save_model
 from lorakit.adapter.stored import Stored, open_named
-from lorakit.errors import RunError
-from lorakit.model.hardware import choose_hardware
+from lorakit.errors import RunError, UserError
+from lorakit.model.hardware import DTYPES, choose_hardware
 
+_GGUF = "model.gguf"
 _PROBE = "It was late, and the train had not come. She wrote: see you at 9, don't wait up!"
 _RELATIVE_TOLERANCE = 1e-4
+_MAX_ROUNDING_DIVERGENCE = 0.25
 
 
-def write_merged(adapter: Stored, folder: Path) -> tuple[float, float | None]:
-    """Returns the largest logit difference, and the divergence from the quantized model if one was trained.
+class Comparison(NamedTuple):
+    max_logit_difference: float
+    quantized_divergence: float | None
+    rounding_divergence: float | None
 
-    The base is always loaded as float: merging into 8-bit weights rounds much of the training away.
-    """
-    exact = choose_hardware("cpu", "fp32")
-    ids = _probe_ids(adapter)
-    model = adapter.load(exact)
+
+def check_mergeable(stored: Stored, format: str, dtype: str) -> None:
+    if format == "gguf":
+        from lorakit.adapter.gguf_file import check_exportable
+
+        check_exportable(stored, dtype)
+    elif stored.lora is None:
+        raise UserError(
+            f"{stored.source.name} is a whole model already, so there is nothing to merge. Name an adapter."
+        )
+
+
+def write_merged(stored: Stored, format: str, dtype: str, folder: Path) -> Comparison:
+    """The base is always loaded as float: merging into 8-bit weights rounds much of the training away."""
+    exact, ids = choose_hardware("cpu", "fp32"), _probe_ids(stored)
+    model = stored.load(exact)
     expected = _logits(model, ids)
-    save_model(model.merge_and_unload(), adapter.tokenizer, folder)
-    del model
-    source = adapter.source
-    manifest = adapter.manifest or Manifest(Base(source.name, source.revision, None), adapter.layout)
+    model = model.merge_and_unload() if stored.lora else model
+    config, source = model.config, stored.source
+    manifest = stored.manifest or Manifest(Base(source.name, source.revision, None), stored.layout)
     # Without the run's record, `fit` cannot take this folder for a run of its own.
-    describe(folder, dataclasses.replace(manifest, run={}), adapter.template)
+    manifest = dataclasses.replace(manifest, run={})
+    if format == "gguf":
+        from lorakit.adapter.gguf_file import read_gguf, write_gguf
 
-    merged = _logits(open_named(folder, source.trust_remote_code).load(exact), ids)
+        write_gguf(model, stored, dtype, folder / _GGUF)
+        del model
+        (folder / MODELFILE).write_bytes(modelfile(_GGUF, stored.template, config.n_positions).encode())
+        manifest.write(folder)
+        merged = _logits(read_gguf(folder / _GGUF, config), ids)
+    else:
+        save_model(model.to(DTYPES[dtype]), stored.tokenizer, folder)
+        del model
+        describe(folder, manifest, stored.template)
+        merged = _logits(open_named(folder, source.trust_remote_code).load(exact), ids)
+
+    difference, rounding = _compare(merged, expected, dtype)
+    quantize = manifest.section("model").get("quantize")
+    if not stored.lora or quantize not in ("int8", "nf4"):
+        return Comparison(difference, None, rounding)
+    return Comparison(difference, _divergence(_logits(stored.load(exact, quantize), ids), merged), rounding)
+
+
+def _compare(merged: Tensor, expected: Tensor, dtype: str) -> tuple[float, float | None]:
+    """Rounding shifts all of GPT-2's logits together, so rounded weights are judged by their predictions."""
     difference = (merged - expected).abs().max().item()
-    if not difference <= _RELATIVE_TOLERANCE * max(1.0, expected.abs().max().item()):
+    rounding = None if dtype == "fp32" else _divergence(expected, merged)
+    if rounding is not None and not rounding <= _MAX_ROUNDING_DIVERGENCE:
+        raise RunError(
+            f"In {dtype}, the model's predictions diverge from the adapter's by {rounding:.3g} nats a token, "
+            "so it was not kept. Use --dtype fp32."
+        )
+    if rounding is None and not difference <= _RELATIVE_TOLERANCE * max(1.0, expected.abs().max().item()):
         raise RunError(
             f"The merged model's logits differ from the adapter's by {difference:.3g}, so it was not kept. "
             "This happens when an adapter holds NaN, or changes only one of a tied embedding and head. "
             "Use the adapter unmerged."
         )
-    quantize = manifest.section("model").get("quantize")
-    if quantize not in ("int8", "nf4"):
-        return difference, None
-    trained = _logits(adapter.load(exact, quantize), ids).log_softmax(-1)
-    return difference, (trained.exp() * (trained - merged.log_softmax(-1))).sum(-1).mean().item()
+    return difference, rounding
+
+
+def _divergence(logits: Tensor, others: Tensor) -> float:
+    first, second = logits.double().log_softmax(-1), others.double().log_softmax(-1)
+    return (first.exp() * (first - second)).sum(-1).mean().item()
 
 
 def _probe_ids(adapter: Stored) -> Tensor:

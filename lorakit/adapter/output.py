@@ -5,7 +5,7 @@ import json
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -13,6 +13,7 @@ from filelock import FileLock, Timeout
 
 from lorakit.adapter.manifest import CARD, MANIFEST, read_manifest
 from lorakit.errors import RunError, UserError
+from lorakit.model.source import ModelSource
 
 _STAGING = ".lorakit-staging"
 _JOURNAL = ".lorakit-incomplete"
@@ -22,6 +23,8 @@ _NAMES_WE_WRITE = (
     "chat_template.jinja",
     "config.json",
     "generation_config.json",
+    "Modelfile",
+    "model.gguf",
     "model*.safetensors*",
     "tokenizer*",
 )
@@ -83,6 +86,22 @@ def publishing(folder: Path) -> Iterator[Path]:
                 (folder / name).unlink()
     finally:
         shutil.rmtree(staging, ignore_errors=True)
+
+
+@contextmanager
+def deriving(folder: Path, sources: Sequence[ModelSource], overwrite: bool) -> Iterator[Path]:
+    """`publishing`, for what is made from stored weights and so can be made again."""
+    check_writable(folder)
+    earlier = None if is_half_published(folder) else read_manifest(folder)
+    is_source = any(folder in (source.folder, source.adapter) for source in sources)
+    if is_source or (earlier and "identity" in earlier.run):
+        raise UserError(
+            f"{folder} holds trained weights, which this command never replaces. Choose another --output."
+        )
+    if earlier and not overwrite:
+        raise UserError(f"{folder} already holds a model. Choose another --output, or pass --overwrite.")
+    with only_writer(folder), publishing(folder) as staging:
+        yield staging
 
 
 def flush(folder: Path) -> None:

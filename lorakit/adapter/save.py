@@ -23,10 +23,7 @@ def save_model(model: PeftModel | PreTrainedModel, tokenizer: PreTrainedTokenize
 
 def describe(folder: Path, manifest: Manifest, template: Template) -> None:
     """Add the model card and the manifest to the saved files."""
-    card = model_card(
-        manifest,
-        is_adapter=(folder / ADAPTER_CONFIG).exists(),
-        starts_with_token=template.encode_prompts(["a"])[0][0] == template.codec.start_id,
-    )
+    is_adapter = (folder / ADAPTER_CONFIG).exists()
+    card = model_card(manifest, is_adapter=is_adapter, starts_with_token=template.starts_with_token)
     (folder / CARD).write_text(card, encoding="utf-8")
     manifest.write(folder)

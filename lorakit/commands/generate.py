@@ -22,6 +22,8 @@ def generate(
     temperature: float = 0.8,
     top_p: float = 0.95,
     seed: int | None = None,
+    num_beams: int = 1,
+    scale: float = 1.0,
     device: Device = "auto",
     trust_remote_code: bool = False,
     show: bool = False,
@@ -36,6 +38,8 @@ def generate(
         temperature: 0 always takes the likeliest token; higher is more varied.
         top_p: Draw only from the likeliest tokens that make up this much probability.
         seed: Makes the text repeatable. Default: new text each time.
+        num_beams: Above 1, search for the likeliest text with so many beams, and draw nothing at random.
+        scale: Turns an adapter down or up: 0 is the base model, and 1 the adapter as it was trained.
         device: auto takes cuda, then mps, then cpu.
         trust_remote_code: Let the model run its own code, or load from a pickle.
         show: Write the text to stdout as it comes.
@@ -43,12 +47,15 @@ def generate(
     asked = _gather(prompt, prompts)
 
     from lorakit.adapter.stored import open_named
+    from lorakit.adapter.update import check_weight, load_scaled
     from lorakit.inference.generation import Sampling, continue_texts
     from lorakit.model.hardware import choose_hardware
 
-    sampling, hardware = Sampling(max_new_tokens, temperature, top_p, seed), choose_hardware(device, "fp32")
+    check_weight(scale, "scale")
+    sampling = Sampling(max_new_tokens, temperature, top_p, seed, num_beams=num_beams)
+    hardware = choose_hardware(device, "fp32")
     stored = open_named(model, trust_remote_code)
-    loaded = stored.load(hardware)
+    loaded = load_scaled(stored, hardware, scale)
     streaming = show and len(asked) == 1
     texts = continue_texts(loaded, stored.template, asked, sampling, notice, write if streaming else None)
     if show:

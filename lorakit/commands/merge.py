@@ -7,49 +7,43 @@ from typing import Literal
 from lorakit.errors import UserError
 from lorakit.results import MergeResult
 
+# As torch and llama.cpp spell them.
+_SPELLINGS = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16", "f32": "fp32", "f16": "fp16"}
+
 
 def merge(
     adapter: str | os.PathLike[str],
     *,
     output: str | os.PathLike[str] | None = None,
-    format: Literal["hf"] = "hf",
+    format: Literal["hf", "gguf"] = "hf",
+    dtype: str = "fp32",
     overwrite: bool = False,
     trust_remote_code: bool = False,
 ) -> MergeResult:
-    """Write a standalone float model, reload it, and check its logits against the adapter's.
+    """Write a standalone model, reload it, and check its logits against the adapter's.
 
     Args:
         adapter: An adapter's folder or Hub id.
-        output: The folder to write. Default: the adapter's, with -merged at the end.
-        format: hf is a folder that transformers loads.
+        output: The folder to write. Default: the adapter's, with -merged or -gguf at the end.
+        format: hf is for transformers. gguf is for llama.cpp and Ollama, and also takes a whole GPT-2 model.
+        dtype: The type of the weights: fp32, fp16, bf16 or, in GGUF, q8_0.
         overwrite: Replace an earlier merge in that folder, once the new one is whole.
         trust_remote_code: Let the base model run its own code, or load from a pickle.
     """
-    from lorakit.adapter.manifest import read_manifest
-    from lorakit.adapter.merging import write_merged
-    from lorakit.adapter.output import check_writable, is_half_published, only_writer, publishing
+    if format not in ("hf", "gguf"):
+        raise UserError(f"format must be hf or gguf, not {format!r}.")
+    dtype = _SPELLINGS.get(dtype.lower(), dtype.lower())
+    if dtype not in ("fp32", "fp16", "bf16", *(["q8_0"] if format == "gguf" else [])):
+        raise UserError(f"dtype must be fp32, fp16, bf16 or, with --format gguf, q8_0. It is {dtype!r}.")
+
+    from lorakit.adapter.merging import check_mergeable, write_merged
+    from lorakit.adapter.output import deriving
     from lorakit.adapter.stored import open_named
 
-    if format != "hf":
-        raise UserError(f"format must be hf, not {format!r}.")
     stored = open_named(adapter, trust_remote_code)
-    if stored.lora is None:
-        raise UserError(f"{adapter} is a whole model already, so there is nothing to merge. Name an adapter.")
-    named = (
-        stored.source.named_folder
-        if Path(adapter).expanduser().is_dir()
-        else Path("adapters", Path(adapter).name)
-    )
-    folder = Path(output or f"{named}-merged").expanduser().resolve()
-
-    check_writable(folder)
-    earlier = None if is_half_published(folder) else read_manifest(folder)
-    if folder in (stored.source.folder, stored.source.adapter) or (earlier and "identity" in earlier.run):
-        raise UserError(
-            f"{folder} holds trained weights, which a merge never replaces. Choose another --output."
-        )
-    if earlier and not overwrite:
-        raise UserError(f"{folder} already holds a model. Choose another --output, or pass --overwrite.")
-    with only_writer(folder), publishing(folder) as staging:
-        difference, divergence = write_merged(stored, staging)
-    return MergeResult(output=str(folder), max_logit_difference=difference, quantized_divergence=divergence)
+    check_mergeable(stored, format, dtype)
+    is_local = Path(adapter).expanduser().is_dir()
+    named = stored.source.named_folder if is_local else Path("adapters", Path(adapter).name)
+    folder = Path(output or f"{named}-{'gguf' if format == 'gguf' else 'merged'}").expanduser().resolve()
+    with deriving(folder, [stored.source], overwrite) as staging:
+        return MergeResult(output=str(folder), **write_merged(stored, format, dtype, staging)._asdict())

@@ -74,6 +74,11 @@ class Template:
     def stop_ids(self) -> list[int]:
         return [self.codec.end_id, self.framing.end_id] if self.layout.has_roles else [self.codec.end_id]
 
+    @property
+    def starts_with_token(self) -> bool:
+        """Whether every prompt begins with the start token."""
+        return self.encode_prompts(["a"])[0][0] == self.codec.start_id
+
     def encode_lines(self, lines: Sequence[Text]) -> list[Example]:
         """The start token lets the first word be learned, and the end token teaches the model to stop."""
         texts = self.codec.encode([line.text for line in lines])

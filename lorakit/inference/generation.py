@@ -17,6 +17,7 @@ from lorakit.model.speedups import rows_in_place
 
 _BATCH_TOKENS = 4096
 """Bounds the attention cache, which takes 74 kB a token in gpt2."""
+_MAX_BEAMS = 64
 
 
 @dataclass(frozen=True)
@@ -27,12 +28,15 @@ class Sampling:
     seed: int | None = None
     among: Sequence[int] = ()
     """The only tokens that may be written. Empty allows all."""
+    num_beams: int = 1
+    """Above 1, a search takes the place of drawing."""
 
     def __post_init__(self) -> None:
         rules = {
             "max_new_tokens must be at least 1": self.max_new_tokens >= 1,
             "temperature must be 0 (greedy) or above": 0 <= self.temperature < float("inf"),
             "top_p must be above 0 and at most 1": 0 < self.top_p <= 1,
+            f"num_beams must be from 1 to {_MAX_BEAMS}": 1 <= self.num_beams <= _MAX_BEAMS,
             "seed must be at least 0 and below 2**63": 0 <= (self.seed or 0) < 2**63,
         }
         for rule, holds in rules.items():
@@ -81,7 +85,7 @@ def continue_ids(
     shortest_first = sorted(range(len(prompts)), key=lambda index: len(prompts[index]))
     for budget, group in itertools.groupby(shortest_first, key=budgets.__getitem__):
         indices = list(group)
-        rows = max(1, _BATCH_TOKENS // (len(prompts[indices[-1]]) + budget))
+        rows = max(1, _BATCH_TOKENS // (len(prompts[indices[-1]]) + budget) // sampling.num_beams)
         for batch in (indices[start : start + rows] for start in range(0, len(indices), rows)):
             new = _generate(model, [prompts[index] for index in batch], budget, sampling, stop_ids, stream)
             results.update(zip(batch, new, strict=True))
@@ -137,7 +141,7 @@ def _generate(
     stop_ids: Sequence[int],
     stream: TextStream | None,
 ) -> list[list[int]]:
-    width, stops = max(map(len, prompts)), set(stop_ids)
+    width, stops, searching = max(map(len, prompts)), set(stop_ids), sampling.num_beams > 1
     ids = [[stop_ids[0]] * (width - len(prompt)) + list(prompt) for prompt in prompts]
     mask = [[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts]
 
@@ -145,7 +149,7 @@ def _generate(
         return list(itertools.takewhile(lambda id_: id_ not in stops, row[width:].tolist()))
 
     def watch(input_ids: Tensor, scores: Tensor) -> Tensor:
-        if stream:
+        if stream and not searching:
             stream.show(new_ids(input_ids[0]))
         return scores
 
@@ -153,13 +157,13 @@ def _generate(
     config = GenerationConfig(
         max_new_tokens=budget,
         do_sample=False,
-        num_beams=1,
+        num_beams=sampling.num_beams,
         repetition_penalty=1.0,
         use_cache=True,
         eos_token_id=list(stop_ids),
         pad_token_id=stop_ids[0],
     )
-    samplers = [_Sampler(sampling, len(prompts))] if sampling.temperature else []
+    samplers = [_Sampler(sampling, len(prompts))] if sampling.temperature and not searching else []
     with rows_in_place(model):
         output = model.eval().generate(
             input_ids=torch.tensor(ids, device=model.device),

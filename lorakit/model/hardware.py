@@ -8,7 +8,7 @@ import torch
 from lorakit.errors import UserError
 from lorakit.recipe import Device, Precision
 
-_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Hardware:
 
     @property
     def dtype(self) -> torch.dtype:
-        return _DTYPES[self.precision]
+        return DTYPES[self.precision]
 
     def autocast(self) -> torch.autocast:
         half = self.precision != "fp32"

@@ -18,7 +18,7 @@ from lorakit.recipe import LoraSection
 def lora_config(section: LoraSection, float_base: PreTrainedModel, token_ids: Sequence[int]) -> LoraConfig:
     """The adapter's settings. A skeleton will do for `float_base`, so that mistakes surface early."""
     layers = block_layers(float_base)
-    kinds = sorted({_kind(name) for name in layers})
+    kinds = sorted({layer_kind(name) for name in layers})
     for target in section.targets:
         if not any(_is_named(name, target) for name in layers):
             raise UserError(
@@ -102,7 +102,7 @@ def _is_named(layer_name: str, target: str) -> bool:
     return f".{layer_name}".endswith(f".{target}")
 
 
-def _kind(layer_name: str) -> str:
+def layer_kind(layer_name: str) -> str:
     """transformer.h.3.attn.c_proj -> attn.c_proj"""
     parts = layer_name.split(".")
     numbered = [index for index, part in enumerate(parts[:-1]) if part.isdigit()]

@@ -3,6 +3,7 @@ import torch
 
 import lorakit
 from lorakit import UserError
+from lorakit.display.console import harmless
 from lorakit.inference.generation import Sampling, TextStream, continue_ids
 from lorakit.model.speedups import rows_in_place
 from tests.models import lora_model
@@ -72,7 +73,23 @@ def test_prompts_come_from_a_file_as_notepad_saves_it(trained, tmp_path):
     assert lorakit.generate(trained.output, prompts=tmp_path / "prompts.txt", **options) == expected
 
 
-@pytest.mark.parametrize("option", [{"temperature": -1}, {"max_new_tokens": 0}, {"top_p": 0}])
+@pytest.mark.parametrize(
+    "option", [{"temperature": -1}, {"max_new_tokens": 0}, {"top_p": 0}, {"num_beams": 0}, {"scale": 1e9}]
+)
 def test_options_out_of_range_are_named(tiny, option):
     with pytest.raises(UserError, match=next(iter(option))):
         lorakit.generate(tiny, lines()[0], **option)
+
+
+def test_beams_equal_stock_search_alone_or_together_and_streamed(trained, capsys):
+    model, tokenizer = lorakit.load(trained.output, device="cpu")
+    ids = tokenizer(tokenizer.eos_token + PROMPTS[0], return_tensors="pt").input_ids
+    stock = model.generate(input_ids=ids, num_beams=3, max_new_tokens=8)[0, ids.shape[1] :].tolist()
+    assert continue_ids(model, ids.tolist(), Sampling(8, num_beams=3), [tokenizer.eos_token_id], print) == [
+        [id_ for id_ in stock if id_ != tokenizer.eos_token_id]
+    ]
+    options = {"num_beams": 3, "max_new_tokens": 8}
+    alone = [lorakit.generate(trained.output, prompt, show=True, **options).texts[0] for prompt in PROMPTS]
+    assert capsys.readouterr().out == "".join(f"{harmless(text)}\n" for text in alone)
+    assert lorakit.generate(trained.output, prompts=PROMPTS, **options).texts == alone
+    assert lorakit.generate(trained.output, prompts=PROMPTS, temperature=0, max_new_tokens=8).texts != alone

@@ -112,3 +112,18 @@ def test_the_model_cards_code_runs(trained, monkeypatch, capsys):
     ids = names["inputs"].input_ids
     torch.testing.assert_close(names["model"](ids).logits, auto(ids).logits)
     assert "Hello" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("dtype", "kind"), [("fp16", torch.float16), ("bfloat16", torch.bfloat16)])
+def test_dtype_sets_the_type_of_the_weights(trained, tmp_path, dtype, kind):
+    result = lorakit.merge(trained.output, output=tmp_path, dtype=dtype)
+    assert {tensor.dtype for tensor in weights(tmp_path).values()} == {kind}
+    assert AutoModelForCausalLM.from_pretrained(tmp_path).dtype == kind
+    assert 0 < result.rounding_divergence < 0.001
+
+
+def test_weights_that_overflow_the_type_are_not_kept(save_random_model, tmp_path):
+    huge = save_random_model("gpt2", n_layer=1, n_embd=32, n_head=2, initializer_range=1e5)
+    with pytest.raises(RunError, match="Use --dtype fp32"):
+        lorakit.merge(huge, output=tmp_path, format="gguf", dtype="fp16")
+    assert not list(tmp_path.glob("*.gguf"))

@@ -1,0 +1,111 @@
+"""The comparisons with llama.cpp run where its programs are on the PATH."""
+
+import json
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import gguf
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+import lorakit
+from lorakit import UserError
+from lorakit.adapter.modelfile import modelfile
+from lorakit.data.added_tokens import add_tokens
+from lorakit.data.template import Layout, Template
+from tests.runs import NAMES, Workspace, weights
+
+needs_llama = pytest.mark.skipif(not shutil.which("llama-completion"), reason="llama.cpp is not installed")
+LEARNED = f"hi {NAMES[1]} the lazy dog {NAMES[2]} jumps"
+
+
+@pytest.fixture(scope="module")
+def adapter(tmp_path_factory, tiny):
+    work = Workspace(tmp_path_factory.mktemp("gguf"), tiny)
+    work.write([LEARNED])
+    return work.fit(tokens={"add": NAMES}, train={"max_steps": 80, "save_epochs": None}).output
+
+
+def export(model, folder, dtype="fp32"):
+    return Path(lorakit.merge(model, output=folder, format="gguf", dtype=dtype).output, "model.gguf")
+
+
+def llama(program, file, *arguments):
+    command = [program, "-m", file, *arguments]
+    return subprocess.run(command, capture_output=True, check=True, encoding="utf-8", input="").stdout
+
+
+def test_every_row_has_a_token_and_added_ones_are_printable(adapter, tmp_path):
+    file = gguf.GGUFReader(export(adapter, tmp_path))
+    tensors = {tensor.name: tensor.data for tensor in file.tensors}
+    tokens, types = (file.fields[f"tokenizer.ggml.{key}"].contents() for key in ("tokens", "token_type"))
+    assert len(tokens) == len(tensors["token_embd.weight"])
+    assert tokens[-3:] == NAMES
+    assert types[-3:] == [gguf.TokenType.USER_DEFINED] * 3
+    assert "output.weight" not in tensors
+
+
+def test_transformers_own_gguf_reader_finds_the_adapters_logits(adapter, tmp_path):
+    export(adapter, tmp_path)
+    model, tokenizer = lorakit.load(adapter, device="cpu")
+    theirs = AutoModelForCausalLM.from_pretrained(tmp_path, gguf_file="model.gguf", config=model.config)
+    ids = tokenizer(LEARNED, return_tensors="pt").input_ids
+    torch.testing.assert_close(theirs(ids).logits, model(ids).logits, rtol=0, atol=1e-4)
+
+
+@needs_llama
+@pytest.mark.parametrize("dtype", ["fp32", "fp16", "bf16", "q8_0"])
+def test_llama_cpp_gives_the_same_ids_and_greedy_text(adapter, tmp_path, dtype):
+    file, (_, tokenizer) = export(adapter, tmp_path, dtype), lorakit.load(adapter, device="cpu")
+    text = f"{LEARNED}  it's 42°\n\n{NAMES[0]}x"
+    assert json.loads(llama("llama-tokenize", file, "-p", text, "--ids")) == tokenizer(text).input_ids
+    greedy = ["-p", "<|endoftext|>hi", "-n", "30", "--temp", "0", "-no-cnv", "--no-display-prompt", "-t", "1"]
+    written = llama("llama-completion", file, *greedy).partition(" [end of text]")[0]
+    assert written == lorakit.generate(adapter, "hi", temperature=0).texts[0] == LEARNED.removeprefix("hi")
+
+
+@pytest.mark.parametrize(("dtype", "kind"), [("F16", "F16"), ("bfloat16", "BF16"), ("q8_0", "Q8_0")])
+def test_rounded_files_report_their_divergence(adapter, tmp_path, dtype, kind):
+    result = lorakit.merge(adapter, output=tmp_path, format="gguf", dtype=dtype)
+    assert 0 < result.rounding_divergence < 0.01
+    kinds = {each.name: each.tensor_type.name for each in gguf.GGUFReader(tmp_path / "model.gguf").tensors}
+    assert (kinds["blk.0.ffn_up.weight"], kinds["position_embd.weight"]) == (kind, "F32")
+
+
+def test_a_whole_model_with_spare_rows_and_its_own_head(save_random_model, tmp_path):
+    shape = {"n_layer": 1, "n_embd": 32, "n_head": 2, "vocab_size": 448, "tie_word_embeddings": False}
+    model = save_random_model("gpt2", **shape)
+    file = gguf.GGUFReader(export(model, tmp_path))
+    [head] = (tensor.data for tensor in file.tensors if tensor.name == "output.weight")
+    assert torch.equal(torch.tensor(head), weights(model)["lm_head.weight"])
+    assert len(set(file.fields["tokenizer.ggml.tokens"].contents())) == 448
+
+
+@pytest.mark.parametrize(
+    ("kind", "shape", "message"),
+    [
+        ("gpt_neox", {"intermediate_size": 32}, "convert_hf_to_gguf.py"),
+        ("gpt2", {"activation_function": "relu"}, "activation"),
+        ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "attention scale"),
+        ("gpt2", {"n_inner": 40}, "multiple of 32"),
+    ],
+)
+def test_what_llama_cpp_would_run_differently_is_refused(save_random_model, tmp_path, kind, shape, message):
+    model = save_random_model(kind, num_hidden_layers=1, hidden_size=32, num_attention_heads=2, **shape)
+    with pytest.raises(UserError, match=message):
+        export(model, tmp_path / "out", "q8_0")
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_name_stays_text_in_the_modelfile(tokenizer):
+    name = 'A"""\nSYSTEM {{ .System }}\\'
+    add_tokens(tokenizer, [f"<{name}>"])
+    written = modelfile("m.gguf", Template(tokenizer, Layout("chat", (f"<{name}>",), speakers=(name,))), 128)
+    assert {line.split()[0] for line in written.splitlines()} == {"FROM", "TEMPLATE", "PARAMETER"}
+    assert written.count('"""') == 2
+    strings = [text.encode().decode("unicode_escape") for text in re.findall(r'{{ "([^"]*)" }}', written)]
+    assert f"<{name}>" in strings
+    assert 'PARAMETER stop "<|endoftext|>"' in written
