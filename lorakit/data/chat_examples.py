@@ -44,7 +44,7 @@ class ChatEncoding:
     """With the tokens that the tokenizer has so far."""
     max_length: int
     trained: bool
-    """The model is finished: it gets no more tokens, and the people in `chat` need not be in this data."""
+    """The model is finished: it gets no more tokens, and what `chat` lists need not be in this data."""
 
     def parts(self) -> Parts:
         """Adds the speakers' tokens to the tokenizer."""
@@ -69,12 +69,10 @@ class ChatEncoding:
 
     def _write(self, path: Path) -> Summary:
         tally = Tally()
-        chats, replaced = scrubbed(
-            chosen_chats(
-                self.sources, self.eval_sources, self.data, self.chat, tally, check_names=not self.trained
-            ),
-            self.chat,
+        written = chosen_chats(
+            self.sources, self.eval_sources, self.data, self.chat, tally, check_names=not self.trained
         )
+        chats, replaced = scrubbed(written, self.chat, Tally() if self.trained else tally)
         train, held_out = self._conversations(chats, tally)
         layout = self._layout(chats.role_based, itertools.chain(*train), tally)
         encoder = Encoder(self._template(layout), self.data, self.max_length, tally)
@@ -97,6 +95,11 @@ class ChatEncoding:
 
     def _conversations(self, chats: Chats, tally: Tally) -> tuple[list[Conversation], list[Conversation]]:
         train, fraction = split_conversations(chats.train), self.data.eval_fraction
+        if self.eval_sources and not any(message.learned for message in chats.held_out):
+            tally.remark(
+                f"{self.eval_sources[0].name}: no held-out message is of a kind that is learned, so nothing "
+                "is evaluated. Check chat.learn and chat.leave_out."
+            )
         if self.eval_sources or not fraction:
             return train, split_conversations(chats.held_out)
         train, held_out = hold_out_latest(train, fraction, may_cut=not chats.role_based)

@@ -70,12 +70,20 @@ def chosen_chats(
     return Chats(train, held_out, export.apps or ["messages with roles"], export.role_based)
 
 
-def scrubbed(chats: Chats, chat: ChatSection) -> tuple[Chats, dict[str, int] | None]:
+def scrubbed(chats: Chats, chat: ChatSection, tally: Tally) -> tuple[Chats, dict[str, int] | None]:
     """The same messages in the same order, and the replacements by kind: None if scrubbing is off."""
     if not chat.scrub:
+        tally.counted["Entries of chat.private_words that hide nothing, as chat.scrub is off"] = len(
+            chat.private_words
+        )
         return chats, None
     scrubber = Scrubber(chat.private_words)
     train, held_out = map(scrubber.scrub_messages, (chats.train, chats.held_out))
+    if unmatched := scrubber.unmatched_words():
+        # By their place in the list, since a misspelt private word is still private.
+        places = ", ".join(f"#{place}" for place in unmatched[:10]) + (", ..." if len(unmatched) > 10 else "")
+        what = f"Entries of chat.private_words that match nothing ({places}; check their spelling)"
+        tally.counted[what] = len(unmatched)
     return replace(chats, train=train, held_out=held_out), {str(k): n for k, n in scrubber.counts.items()}
 
 

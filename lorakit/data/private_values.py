@@ -99,7 +99,7 @@ _Passage = tuple[str, Origin, Context | None]
 def _chat_passages(recipe: Recipe) -> Iterator[_Passage]:
     data, tally = recipe.data, Tally()
     written = chosen_chats(training_sources(data, tally), [], data, recipe.chat, tally, check_names=False)
-    seen, _ = scrubbed(written, recipe.chat)
+    seen, _ = scrubbed(written, recipe.chat, tally)
     for name, origin in {message.speaker: message.origin for message in reversed(written.train)}.items():
         yield name, origin, None
     previous = None

@@ -158,6 +158,25 @@ def test_the_cache_follows_the_settings_and_holds_no_private_value(tmp_path, tin
     assert chat().replaced == {"phone": 1, "email": 3}
 
 
+def test_private_words_that_hide_nothing_are_announced_and_not_spelled(corpus_of):
+    def notices(**options):
+        corpus = corpus_of([("Ann Lee", "ELM  street, ann@acme.org")], **options)
+        return [notice for notice in corpus.notices if "private_words" in notice]
+
+    words = ["Elm Street", "Elm Stret", "elm", "Lee", "acme", "Le"]
+    assert notices(chat={"private_words": words}) == [
+        "Entries of chat.private_words that match nothing (#2, #6; check their spelling): 2."
+    ]
+    assert "chat.scrub is off" in notices(chat={"private_words": words, "scrub": False})[0]
+    assert notices(chat={"private_words": words}, trained=True) == notices(chat={"scrub": False}) == []
+
+
+def test_held_out_chats_with_nothing_to_measure_are_announced(corpus_of, tmp_path):
+    (tmp_path / "later.csv").write_text("speaker,text\nBo,hi\n")
+    corpus = corpus_of([("Ann", "hi")], chat={"learn": ["Ann"]}, eval=str(tmp_path / "later.csv"))
+    assert corpus.eval is None and "nothing is evaluated" in " ".join(corpus.notices)
+
+
 def test_roles_without_a_template_get_tokens(corpus_of, tmp_path):
     record = {"conversations": [{"from": "human", "value": "hi"}, {"from": "gpt", "value": "hello"}]}
     pq.write_table(pa.Table.from_pylist([record]), tmp_path / "a.parquet")

@@ -31,7 +31,9 @@ class Scrubber:
     def __init__(self, words: Iterable[str] = ()) -> None:
         self.counts: Counter[Kind] = Counter()
         """Replacements by kind. A name counts once, however much its owner wrote."""
-        self._words = _word_pattern(words)
+        self._listed = list(words)
+        self._words = _word_pattern(self._listed)
+        self._words_seen: set[str] = set()
         self._names: dict[str, str] = {}
 
     def scrub_messages(self, messages: Sequence[Message]) -> list[Message]:
@@ -47,6 +49,8 @@ class Scrubber:
     def scrub_text(self, text: str) -> str:
         pieces, done = [], 0
         for start, end, kind in sorted(self.find(text), key=lambda span: (span[0], -span[1])):
+            if kind == "word":
+                self._words_seen.add(text[start:end])
             if end <= done:
                 continue
             self.counts[kind] += 1
@@ -61,6 +65,12 @@ class Scrubber:
             yield from ((*match.span(), "email") for match in _EMAIL.finditer(text))
         if self._words:
             yield from ((*match.span(), "word") for match in self._words.finditer(text))
+
+    def unmatched_words(self) -> list[int]:
+        """The places in the list, from 1, of the words that were in nothing scrubbed so far."""
+        seen = "\0".join(self._words_seen)
+        patterns = enumerate((_word_pattern([word]) for word in self._listed), 1)
+        return [place for place, pattern in patterns if pattern and not pattern.search(seen)]
 
     def _name(self, speakers: Iterable[str]) -> None:
         """Changed names are numbered, so that two people known only by their phones stay two."""
