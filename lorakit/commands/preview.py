@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 from lorakit.display.console import harmless, notice
 from lorakit.display.preview import show_corpus
+from lorakit.recipe import Recipe
 from lorakit.recipe_file import load_recipe
 
 if TYPE_CHECKING:
-    from lorakit.data.corpus import ChatFacts
+    from lorakit.data.corpus import ChatFacts, Corpus
 
 
 @dataclass(frozen=True)
@@ -46,15 +47,7 @@ def preview(
         show: Draw counts, lengths and examples on stdout.
         **settings: Recipe keys, which win over the recipe's.
     """
-    from lorakit.adapter.manifest import read_manifest
-    from lorakit.data.prepare import prepare_recipe
-    from lorakit.model.source import resolve_source
-
-    recipe = load_recipe(source, settings)
-    model = resolve_source(recipe.model)
-    manifest = read_manifest(model.named_folder)
-    inherited = manifest.template if manifest else None
-    corpus = prepare_recipe(recipe, model.load_tokenizer(), model.position_limit, inherited)
+    corpus = _corpus(load_recipe(source, settings))
     for message in corpus.notices:
         notice(message)
     if show:
@@ -103,6 +96,23 @@ def print_records(source: str | os.PathLike[str] | None = None, **settings: Any)
         raise empty_data(sources, tally.dropped)
     for message in [*tally.notices(), *tally.drops()]:
         notice(message)
+
+
+def _corpus(recipe: Recipe) -> "Corpus":
+    from lorakit.adapter.manifest import MANIFEST
+    from lorakit.adapter.output import is_half_published
+    from lorakit.data.prepare import prepare_recipe
+    from lorakit.model.source import resolve_source
+
+    model = resolve_source(recipe.model)
+    if not (model.adapter or (model.folder / MANIFEST).exists() or is_half_published(model.folder)):
+        # A plain base has nothing more to check, and importing peft would cost 2 s and 100 MiB.
+        return prepare_recipe(recipe, model.load_tokenizer(), model.position_limit, None)
+
+    from lorakit.adapter.stored import open_stored
+
+    start = open_stored(recipe.model, allow_pickle=True)
+    return prepare_recipe(recipe, start.tokenizer, start.source.position_limit, start.layout)
 
 
 def _json_line(record: dict[str, str]) -> str:

@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import subprocess
 import sys
 
@@ -43,6 +44,21 @@ def test_a_new_model_has_the_context_of_the_recipe(pairs, tiny):
         preview(pairs, model={"name": tiny}, train={"method": "scratch"}, scratch={"context": 300}).max_length
         == 300
     )
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda folder: (folder / ".lorakit-incomplete").touch(), "half written"),
+        (lambda folder: (folder / "tokenizer_config.json").unlink(), "lacks the token"),
+    ],
+)
+def test_an_adapter_that_fit_would_refuse_is_refused(pairs, trained, tmp_path, damage, message):
+    folder = shutil.copytree(trained.output, tmp_path / "adapter")
+    assert preview(pairs, model={"name": folder}).examples == 18
+    damage(folder)
+    with pytest.raises(UserError, match=message):
+        preview(pairs, model={"name": folder})
 
 
 def test_records_need_no_model(pairs, capsys):
