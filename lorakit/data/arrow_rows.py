@@ -52,13 +52,19 @@ def is_dataset_folder(folder: Path) -> bool:
     return _is_saved(folder) or bool(re.search(rb"^(configs|dataset_info):", head, re.MULTILINE))
 
 
+def has_no_splits(folder: Path) -> bool:
+    """Whether `datasets` saved a lone Dataset here, and not a DatasetDict."""
+    return (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file()
+
+
 def load_split(name: str, config: str | None, split: str) -> "Dataset":
     import datasets
 
+    # Kept in memory, as HF_DATASETS_IN_MEMORY_MAX_SIZE asks, it would have no files for the cache's key.
     try:
         if not (Path(name).is_absolute() and _is_saved(Path(name))):
-            return datasets.load_dataset(name, config, split=split)
-        saved = datasets.load_from_disk(name)
+            return datasets.load_dataset(name, config, split=split, keep_in_memory=False)
+        saved = datasets.load_from_disk(name, keep_in_memory=False)
         if isinstance(saved, datasets.DatasetDict) and split not in saved:
             raise ValueError(f"there is no split {split!r}, only {', '.join(saved)}")
         return saved[split] if isinstance(saved, datasets.DatasetDict) else saved
@@ -76,9 +82,7 @@ def read_dataset(dataset: "Dataset", name: str, data: DataSection) -> Iterator[R
 
 
 def _is_saved(folder: Path) -> bool:
-    return (folder / "dataset_dict.json").is_file() or (
-        (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file()
-    )
+    return (folder / "dataset_dict.json").is_file() or has_no_splits(folder)
 
 
 def _rows(batches: Iterable[Any], source: str, data: DataSection) -> Iterator[Row]:

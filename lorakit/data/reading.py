@@ -13,6 +13,12 @@ from lorakit.recipe import DataSection, Format
 from lorakit.text_file import stream_lines, stream_text
 
 _SPEAKER = re.compile(r"<[^<>]{1,60}>|\w[\w .'-]{0,30}:(?=\s|$)")
+_COLUMN_FORMATS = {
+    "text_column": ("text", "lines", "chat"),
+    "prompt_column": ("pairs",),
+    "completion_column": ("pairs",),
+    "speaker_column": ("chat",),
+}
 
 
 def choose_format(sources: Sequence[Source], data: DataSection, tally: Tally) -> Format:
@@ -22,6 +28,9 @@ def choose_format(sources: Sequence[Source], data: DataSection, tally: Tally) ->
             "data.text_column and the columns of pairs are both set. Keep one, or set data.format."
         )
     if data.format != "auto":
+        for key, formats in _COLUMN_FORMATS.items():
+            if getattr(data, key) and data.format not in formats:
+                tally.remark(f"data.{key} is not used, as data.format is {data.format}. Change one of them.")
         return data.format
     for source in sources:
         if guess := _guess(source, data):

@@ -82,6 +82,8 @@ Source = PlainFile | Table | ChatExport
 def training_sources(data: DataSection, tally: Tally) -> list[Source]:
     if not data.train:
         raise UserError("data.train is not set. Give a file, folder, glob or Hub data set id.")
+    if data.split != "train":
+        _require_splits(data.train, "data.split")
     holds_chats = data.format == "auto" and _holds_chats(data.train, data)
     return _open_all(data.train, data.split, replace(data, format="chat") if holds_chats else data, tally)
 
@@ -90,14 +92,30 @@ def held_out_sources(data: DataSection, tally: Tally) -> list[Source]:
     """What data.eval or data.eval_split names, which may be nothing."""
     if data.eval:
         return _open_all(data.eval, data.eval_split or "test", data, tally)
-    return _open_all(data.train, data.eval_split, data, tally) if data.train and data.eval_split else []
+    if not (data.train and data.eval_split):
+        return []
+    _require_splits(data.train, "data.eval_split")
+    return _open_all(data.train, data.eval_split, data, tally)
+
+
+def _listed(names: str | list[str]) -> list[str]:
+    return [names] if isinstance(names, str) else names
+
+
+def _require_splits(names: str | list[str], key: str) -> None:
+    """A data set that was saved without splits would give all its rows for any that is asked for."""
+    for name in _listed(names):
+        if not _is_hub_id(name) and arrow_rows.has_no_splits(Path(name)):
+            raise UserError(
+                f"{name}: this data set has no splits. Remove {key}, or save it as a DatasetDict."
+            )
 
 
 def _holds_chats(names: str | list[str], data: DataSection) -> bool:
     """Judged by the first path, like every format. No other format comes as a zip."""
     if data.speaker_column or named_columns(data):
         return bool(data.speaker_column)
-    local = [Path(name) for name in ([names] if isinstance(names, str) else names) if not _is_hub_id(name)]
+    local = [Path(name) for name in _listed(names) if not _is_hub_id(name)]
     paths = [path for each in local for path in ([each] if each.exists() else _expand(each, Tally()))]
     exports = (
         path for path in paths if _suffix(path) == ".zip" or recognise_export(path, encoding=data.encoding)
@@ -114,7 +132,7 @@ def _open_all(names: str | list[str], split: str, data: DataSection, tally: Tall
     sources: list[Source] = []
     paths: list[Path] = []
     wants_splits = bool(data.config or (data.eval_split and not data.eval) or data.split != "train")
-    for name in [names] if isinstance(names, str) else names:
+    for name in _listed(names):
         path = Path(name)
         if _is_hub_id(name) or (path.is_dir() and (wants_splits or arrow_rows.is_dataset_folder(path))):
             sources.append(_open_dataset(name, split, data))
@@ -145,8 +163,13 @@ def _expand(path: Path, tally: Tally) -> list[Path]:
         return [path]
     # The folders that exist are taken literally, as their names may hold brackets.
     root = next((parent for parent in path.parents if parent.is_dir()), Path())
-    matches = glob.glob(str(path.relative_to(root)), root_dir=root, recursive=True)  # noqa: PTH207
-    if files := sorted((root / match for match in matches if (root / match).is_file()), key=_natural_order):
+    names = glob.glob(str(path.relative_to(root)), root_dir=root, recursive=True)  # noqa: PTH207
+    matches = sorted((root / name for name in names), key=_natural_order)
+    if files := [match for match in matches if match.is_file()]:
+        entered = {parent for file in files for parent in file.parents}
+        if folders := [match for match in matches if match.is_dir() and match not in entered]:
+            tally.remark(f"{path.name}: a glob takes no folder, such as {folders[0].name}. ** looks inside.")
+            tally.dropped["folders that a glob matched"] += len(folders)
         return files
     neighbours = [each.name for each in root.glob("*")] if root == path.parent else []
     problem = "no file matches" if re.search(r"[*?]", str(path)) else "no such file or folder"
@@ -154,15 +177,19 @@ def _expand(path: Path, tally: Tally) -> list[Path]:
 
 
 def _data_files(folder: Path, tally: Tally) -> list[Path]:
-    # `lorakit fit .` must not find its own output among the data when it is run again.
-    outputs = {lock.parent for lock in folder.rglob(".lorakit-lock")} - {folder}
-    visible = [
+    found = sorted(folder.rglob("*"))
+    outputs = _outputs(found).difference([folder, *folder.parents])
+    shown = [
         path
-        for path in folder.rglob("*")
-        if path.is_file()
-        and outputs.isdisjoint(path.parents)
+        for path in found
+        if outputs.isdisjoint(path.parents)
         and not any(part.startswith((".", "~$")) for part in path.relative_to(folder).parts)
     ]
+    entered = {path.parent for path in found}
+    if links := [path for path in shown if path.is_symlink() and not (path.is_file() or path in entered)]:
+        tally.remark(f"{folder.name}: links such as {links[0].name} are not followed. List them as sources.")
+        tally.dropped["links to folders or to nothing"] += len(links)
+    visible = [path for path in shown if path.is_file()]
     files = [path for path in visible if _suffix(path) in SUFFIXES and path.stem.lower() != "readme"]
     if not files:
         raise UserError(
@@ -172,6 +199,12 @@ def _data_files(folder: Path, tally: Tally) -> list[Path]:
         tally.remark(f"{folder.name}: files such as {skipped[0].name} are not taken from a folder.")
         tally.dropped["files of other kinds"] += len(skipped)
     return sorted(files, key=_natural_order)
+
+
+def _outputs(paths: list[Path]) -> set[Path]:
+    """The folders that lorakit wrote: `lorakit fit .` must not find them among the data when run again."""
+    # The lock alone will not do, as on Windows it is deleted on release.
+    return {path.parent for path in paths if path.name in (".lorakit-lock", ".lorakit-run", "lorakit.json")}
 
 
 def _natural_order(path: Path) -> tuple[str, str]:

@@ -4,6 +4,7 @@ import csv
 import gzip
 import io
 import json
+import sys
 import textwrap
 
 import pyarrow as pa
@@ -228,6 +229,40 @@ def test_folders_globs_and_lists(tmp_path):
         read_all(str(folder / "*.csv"))
 
 
+@pytest.mark.parametrize("mark", [".lorakit-lock", "lorakit.json", ".lorakit-run"])
+def test_a_folders_own_output_is_not_data_even_once_its_lock_is_gone(tmp_path, mark):
+    (tmp_path / "a.txt").write_text("mine")
+    (tmp_path / "out").mkdir()
+    for name in (mark, "metrics.jsonl"):
+        (tmp_path / "out" / name).write_text('"not mine"')
+    assert read_all(str(tmp_path)) == ["mine"]
+
+
+def test_folders_that_a_glob_passes_over_are_counted(tmp_path):
+    (tmp_path / "more").mkdir()
+    for name in ("a.txt", "more/b.txt"):
+        (tmp_path / name).write_text(name)
+    assert read_all(str(tmp_path / "*"), tally := Tally()) == ["a.txt"]
+    assert tally.dropped == {"folders that a glob matched": 1}
+    assert read_all(str(tmp_path / "**"), tally := Tally()) == ["a.txt", "more/b.txt"]
+    assert not tally.dropped
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="making a link needs special rights")
+def test_a_linked_folder_is_counted(tmp_path):
+    for name in ("data", "elsewhere"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "a.txt").write_text(name)
+    (tmp_path / "data" / "more").symlink_to(tmp_path / "elsewhere")
+    assert read_all(str(tmp_path / "data"), tally := Tally()) == ["data"]
+    assert tally.dropped == {"links to folders or to nothing": 1}
+
+
+def test_a_column_that_the_format_does_not_use_is_announced(read):
+    assert read("a.csv", "q,text\nwhy,so\n", tally := Tally(), format="lines", prompt_column="q") == ["so"]
+    assert "data.prompt_column is not used" in tally.notices()[0]
+
+
 @pytest.fixture
 def datasets(tmp_path, monkeypatch):
     import datasets
@@ -261,8 +296,24 @@ def test_a_saved_data_set(tmp_path, datasets):
     assert read_all(str(tmp_path / "saved")) == PAIRS
 
 
+def test_a_data_set_without_splits_is_never_its_own_held_out_split(tmp_path, datasets):
+    datasets.Dataset.from_list(OBJECTS).save_to_disk(saved := str(tmp_path / "saved"))
+    assert read_all(saved) == PAIRS and held_out_sources(DataSection(eval=saved), Tally())
+    with pytest.raises(UserError, match=r"no splits. Remove data\.eval_split"):
+        held_out_sources(DataSection(train=saved, eval_split="test"), Tally())
+    with pytest.raises(UserError, match=r"no splits. Remove data\.split"):
+        read_all(saved, split="train[:1]")
+
+
+def test_a_data_set_has_files_for_the_caches_key_whatever_the_environment(tmp_path, datasets, monkeypatch):
+    monkeypatch.setattr(datasets.config, "IN_MEMORY_MAX_SIZE", 2**30)
+    datasets.Dataset.from_list(OBJECTS).save_to_disk(tmp_path / "saved")
+    [source] = training_sources(DataSection(train=str(tmp_path / "saved")), Tally())
+    assert source.files
+
+
 def test_a_hub_id_goes_to_load_dataset_and_its_failure_is_explained(datasets, monkeypatch):
-    def offline(path, name, *, split):
+    def offline(path, name, *, split, **_):
         raise ConnectionError(f"cannot reach {path} {name} {split}")
 
     monkeypatch.setattr(datasets, "load_dataset", offline)
