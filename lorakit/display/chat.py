@@ -45,7 +45,7 @@ def typed_lines(label: Callable[[], str]) -> Iterator[str]:
         with suppress(io.UnsupportedOperation):  # It has been read from already.
             sys.stdin.reconfigure(encoding=None if at_terminal else "utf-8-sig", errors="replace")
     if not at_terminal:
-        yield from sys.stdin
+        yield from iter(sys.stdin.readline, "")  # Given the file itself, leaving early would close it.
         return
     with suppress(ImportError):  # Windows has no such module. Its console edits lines itself.
         import readline  # noqa: F401 (importing it gives input() its editing and history)

@@ -93,6 +93,8 @@ class Session:
     def _command(self, command: str, argument: str) -> None:
         messages = self._dialogue.messages
         match command:
+            case "/user" | "/assistant" if not argument and self._cast.names:
+                raise UserError(f"{command} takes a name. There are {self._cast.listed()}.")
             case "/user" | "/assistant":
                 self._cast.choose(**{command[1:]: argument})
                 self._screen.notify(f"You are {self._cast.user}, and {self._cast.assistant} answers.")

@@ -76,6 +76,17 @@ def test_piped_lines_are_answered_on_stdout(group, monkeypatch, capsys):
     assert capsys.readouterr().out == "Zoë: blue\n  😀\n"
 
 
+def test_quitting_leaves_the_callers_stdin_open(group, monkeypatch):
+    monkeypatch.setattr("sys.stdin", piped := io.StringIO("/quit\nthe caller's\n"))
+    assert chat(group).messages == []
+    assert piped.read() == "the caller's\n"
+
+
+def test_a_command_without_its_name_lists_the_people(group):
+    with pytest.raises(UserError, match=r"/user takes a name\. There are Ann, Bo"):
+        said(group, "/user")
+
+
 def test_whole_old_turns_are_dropped_when_the_context_fills(group, prompts, capsys):
     assert len(said(group, *["the quick brown fox jumps"] * 12, max_new_tokens=20)) == 24
     _, tokenizer = load(group)
