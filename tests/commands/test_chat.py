@@ -32,7 +32,7 @@ def group(tiny, tmp_path_factory):
         "chat.jsonl",
         "\n".join(map(json.dumps, rows)),
         data={"max_length": 32},
-        train={"max_steps": 120, "batch_size": 4, "lr": 0.01, "save_epochs": None},
+        train={"max_steps": 120, "batch_size": 4, "lr": 0.01, "save_epochs": None, "precision": "fp32"},
         lora={"rank": 16, "alpha": 32},
     )
 
