@@ -178,7 +178,7 @@ def _expand(path: Path, tally: Tally) -> list[Path]:
 
 def _data_files(folder: Path, tally: Tally) -> list[Path]:
     found = sorted(folder.rglob("*"))
-    outputs = _outputs(found).difference([folder, *folder.parents])
+    outputs = _outputs(found) - {folder}
     shown = [
         path
         for path in found
