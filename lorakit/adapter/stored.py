@@ -38,9 +38,17 @@ class Stored:
     tokenizer: PreTrainedTokenizerBase
     lora: LoraConfig | None
 
-    @property
+    @cached_property
     def layout(self) -> Layout:
-        return self.manifest.template if self.manifest else Layout()
+        if self.manifest:
+            return self.manifest.template
+        return Layout(tokens=tuple(self.tokenizer.convert_ids_to_tokens(self.added_ids)))
+
+    @cached_property
+    def added_ids(self) -> range:
+        """The tokens that an adapter has and its base has not."""
+        base = replace(self.source, adapter=None).load_tokenizer() if self.lora else self.tokenizer
+        return range(len(base), len(self.tokenizer))
 
     @cached_property
     def template(self) -> Template:

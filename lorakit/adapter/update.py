@@ -1,6 +1,6 @@
 """An adapter as what it adds to its base: a low-rank term for each layer, and rows for its tokens."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -85,7 +85,7 @@ def read_update(stored: Stored) -> Update:
         for scale in layer.scaling.values()
     }
     ends = [split_rows(end) for end in (model.get_input_embeddings(), model.get_output_embeddings())]
-    ids = {*range(len(replace(stored.source, adapter=None).load_tokenizer()), len(stored.tokenizer))}
+    ids = {*stored.added_ids}
     ids |= {id_ for _, rows in ends if rows for id_ in rows.ids.tolist() if id_ < len(stored.tokenizer)}
     with rows_in_place(model):
         rows = {

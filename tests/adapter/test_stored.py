@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM
 
 import lorakit
 from lorakit import UserError
+from lorakit.adapter.stored import open_named
 from tests.runs import weights
 
 
@@ -113,6 +114,22 @@ def test_an_adapter_from_plain_peft_loads_evaluates_and_merges(tiny, work):
     torch.testing.assert_close(merged(ids).logits, theirs(ids).logits, rtol=0, atol=1e-4)
     result = lorakit.evaluate(work.output, work.data)
     assert result.perplexity != pytest.approx(result.base_perplexity)
+    texts = [
+        lorakit.generate(each, "hi", temperature=0, max_new_tokens=9).texts
+        for each in (work.output, f"{work.output}-merged", tiny)
+    ]
+    assert texts[0] == texts[1] != texts[2]
+
+
+def test_tokens_that_plain_peft_added_are_recognised_in_prompts(tiny, tokenizer, tmp_path):
+    tokenizer.add_special_tokens({"extra_special_tokens": ["<Ann>"]})
+    base, ann = AutoModelForCausalLM.from_pretrained(tiny), len(tokenizer) - 1
+    base.resize_token_embeddings(len(tokenizer))
+    config = LoraConfig(task_type="CAUSAL_LM", fan_in_fan_out=True, trainable_token_indices=[ann])
+    get_peft_model(base, config).save_pretrained(tmp_path / "theirs", save_embedding_layers=False)
+    tokenizer.save_pretrained(tmp_path / "theirs")
+    for folder in (tmp_path / "theirs", lorakit.merge(tmp_path / "theirs").output):
+        assert open_named(folder, False).template.encode_prompts(["<Ann>"]) == [[ann]]
 
 
 @pytest.mark.filterwarnings("ignore")
