@@ -25,6 +25,9 @@ from lorakit.model.hardware import Hardware
 from lorakit.model.source import ModelSource, reading
 from lorakit.recipe import Quantize, ScratchSection
 
+# It warns about casting its input in every product, and on import about a kernel that training never uses.
+logging.getLogger("bitsandbytes").setLevel(logging.ERROR)
+
 
 def load_base(source: ModelSource, hardware: Hardware, quantize: Quantize = "none") -> PreTrainedModel:
     """The base on its device. Whatever is not quantized is fp32, whatever type it was saved in."""
@@ -166,8 +169,6 @@ def _saved_dtype(source: ModelSource) -> torch.dtype:
 def _bitsandbytes(quantize: Quantize, hardware: Hardware) -> dict[str, Any]:
     if quantize == "none":
         return {}
-    # It logs a line about casting its input for every product.
-    logging.getLogger("bitsandbytes").setLevel(logging.ERROR)
     config = BitsAndBytesConfig(
         load_in_8bit=quantize == "int8",
         load_in_4bit=quantize == "nf4",
