@@ -7,17 +7,17 @@ from lorakit.adapter.manifest import Manifest
 
 def model_card(manifest: Manifest, *, is_adapter: bool, starts_with_token: bool) -> str:
     """Users' text appears only as string literals in code blocks, so it can never become markup."""
-    base = manifest.base
+    base, relation = manifest.base, "adapter" if is_adapter else "finetune"
     metadata = {
         "library_name": "peft" if is_adapter else "transformers",
         "pipeline_tag": "text-generation",
         "tags": ["lorakit", "lora"] if is_adapter else ["lorakit"],
-        **({"base_model": base.name} if base and base.revision else {}),
+        **({"base_model": base.name, "base_model_relation": relation} if base and base.revision else {}),
     }
     parts = [
         f"---\n{yaml.safe_dump(metadata, sort_keys=False)}---",
         f"# A {'LoRA adapter' if is_adapter else 'model'} made with lorakit",
-        f"It was trained on data in the format `{manifest.template.format}`. It loads without lorakit:",
+        f"It takes prompts in the format `{manifest.template.format}`. It loads without lorakit:",
         _code(_usage(manifest, is_adapter, starts_with_token)),
     ]
     if perplexity := manifest.run.get("result", {}).get("perplexity"):

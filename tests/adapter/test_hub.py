@@ -1,0 +1,88 @@
+"""Adapters by Hub id, from a stand-in for the Hub on loopback."""
+
+import hashlib
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import torch
+from huggingface_hub import ModelCard
+
+import lorakit
+from lorakit.adapter.card import model_card
+from lorakit.adapter.manifest import Base, Manifest
+from lorakit.data.template import Layout
+from tests.runs import python
+
+COMMIT = "1" * 40
+BY_ID = """
+import lorakit, torch
+from peft import AutoPeftModelForCausalLM
+
+model, tokenizer = lorakit.load("someone/adapter", device="cpu")
+ids = tokenizer("<José> hello", return_tensors="pt").input_ids
+stock = AutoPeftModelForCausalLM.from_pretrained("someone/adapter")
+torch.save((ids, model(ids).logits.detach(), stock(ids).logits.detach()), "logits.pt")
+lorakit.merge("someone/adapter")
+"""
+
+
+def serving(files):
+    class Hub(BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            path = self.path.partition("?")[0]
+            listing = [
+                {"type": "file", "path": name, "rfilename": name, "size": len(body), "oid": COMMIT}
+                for name, body in files.items()
+            ]
+            if path.startswith("/api/models/someone/adapter"):
+                info = {"id": "someone/adapter", "sha": COMMIT, "siblings": listing}
+                body = json.dumps(listing if "/tree/" in path else info).encode()
+            else:
+                body = files.get(path.rpartition("/")[2])
+            self.send_response(404 if body is None else 200)
+            self.send_header("X-Repo-Commit", COMMIT)
+            self.send_header("Content-Length", str(len(body or b"")))
+            if body is None:
+                self.send_header("X-Error-Code", "EntryNotFound")
+            else:
+                self.send_header("ETag", hashlib.sha256(body).hexdigest())
+            self.end_headers()
+            return body or b""
+
+        def do_GET(self):
+            self.wfile.write(self.do_HEAD())
+
+        def log_message(self, *_):
+            pass
+
+    return ThreadingHTTPServer(("127.0.0.1", 0), Hub)
+
+
+def test_an_adapter_with_added_tokens_loads_and_merges_by_hub_id(trained, tmp_path, monkeypatch):
+    with serving(
+        {path.name: path.read_bytes() for path in trained.output.iterdir() if path.is_file()}
+    ) as hub:
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        monkeypatch.delenv("HF_HUB_OFFLINE")
+        monkeypatch.setenv("HF_HOME", str(tmp_path))
+        monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+        monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{hub.server_port}")
+        python("-c", BY_ID, cwd=tmp_path)
+        hub.shutdown()
+    ids, *by_id = torch.load(tmp_path / "logits.pt")
+    merged = lorakit.load(tmp_path / "adapters/adapter-merged", device="cpu")[0](ids).logits
+    expected = lorakit.load(trained.output, device="cpu")[0](ids).logits
+    for logits in (*by_id, merged):
+        torch.testing.assert_close(logits, expected, rtol=0, atol=1e-4)
+
+
+def test_the_card_has_the_hubs_metadata():
+    manifest = Manifest(Base("someone/base", COMMIT, None), Layout())
+    assert ModelCard(model_card(manifest, is_adapter=True, starts_with_token=False)).data.to_dict() == {
+        "base_model": "someone/base",
+        "base_model_relation": "adapter",
+        "library_name": "peft",
+        "pipeline_tag": "text-generation",
+        "tags": ["lorakit", "lora"],
+    }
