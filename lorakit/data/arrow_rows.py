@@ -86,7 +86,7 @@ def _is_saved(folder: Path) -> bool:
 
 
 def _rows(batches: Iterable[Any], source: str, data: DataSection) -> Iterator[Row]:
-    wanted = named_columns(data) | KNOWN_NAMES | set(CONTEXT_NAMES)
+    wanted = named_columns(data) | KNOWN_NAMES | {*CONTEXT_NAMES, "system"}
     numbers = itertools.count(1)
     for batch in batches:
         # Other columns, which may be images, keep their names for messages but are never converted.

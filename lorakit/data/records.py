@@ -52,6 +52,3 @@ class Message:
     """Equal for the messages of one chat, and for no others."""
     time: datetime | None = None
     learned: bool = True
-
-
-Record = Text | Pair | Message

@@ -185,6 +185,19 @@ def test_roles_without_a_template_get_tokens(corpus_of, tmp_path):
         assert learned(corpus) == f" hello{END}"
 
 
+def test_parquet_keeps_its_system_column(corpus_of, tmp_path):
+    record = {"system": "be brief", **roles("hi", "hello")}
+    pq.write_table(pa.Table.from_pylist([record]), tmp_path / "a.parquet")
+    assert shown(corpus_of([], train=str(tmp_path / "a.parquet"))) == shown(corpus_of([record]))
+
+
+def test_parquet_files_of_one_name_hold_different_chats(corpus_of, tmp_path):
+    for name in ("en", "de"):
+        (tmp_path / name).mkdir()
+        pq.write_table(pa.Table.from_pylist([roles("hi", name)]), tmp_path / name / "train.parquet")
+    assert len(corpus_of([], train=str(tmp_path / "*" / "train.parquet")).train) == 2
+
+
 def test_roles_use_the_models_own_template(corpus_of, tokenizer, chatml):
     record = roles("hi", "hello", "and you", "the dog")
     corpus = corpus_of([record])

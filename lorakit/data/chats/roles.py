@@ -37,7 +37,7 @@ def read_role_rows(rows: Iterable[Row], source: str, export: Export) -> None:
         if isinstance(system := row.cells.get("system"), str) and system:
             entries.insert(0, Said("system", system, learned=False))
         numbered = ((row.origin.line, entry) for entry in entries)
-        export.add(source, f"{source}#{number}", numbered, row.origin.unit)
+        export.add(source, f"{row.origin.source}#{number}", numbered, row.origin.unit)
 
 
 def _has_turns(keys: set[str]) -> bool:

@@ -86,6 +86,11 @@ class Scrubber:
             taken.add(name)
 
 
+def _letter_pattern(letter: str) -> str:
+    """Phones type a curly apostrophe where keyboards type a straight one."""
+    return r"\s+" if letter == " " else "['’]" if letter in "'’" else re.escape(letter)
+
+
 def _word_pattern(words: Iterable[str]) -> re.Pattern[str] | None:
     """Whole words in any case, with their accents composed or not, and the longest first."""
     spellings = {
@@ -96,7 +101,7 @@ def _word_pattern(words: Iterable[str]) -> re.Pattern[str] | None:
     }
     choices = []
     for word in sorted(spellings, key=lambda word: (-len(word), word)):
-        first, *rest = (r"\s+" if letter == " " else re.escape(letter) for letter in " ".join(word.split()))
+        first, *rest = map(_letter_pattern, " ".join(word.split()))
         # Looking behind only after the first letter has matched keeps a long list fast.
         start = f"(?<!{_LETTER}.)" if re.match(_LETTER, word[0]) else ""
         end = f"(?!{_LETTER})" if re.match(_LETTER, word[-1]) else ""

@@ -87,3 +87,8 @@ def test_people_stay_distinct_across_calls():
     second = scrubber.scrub_messages([said("+1 202 555 0145", "hi"), said(names[0], "hi")])
     assert [m.speaker for m in first] == ["[phone] 2", "[phone] 3", "[phone] 1", "[private] Lee 1", "Bo"]
     assert [m.speaker for m in second] == ["[phone] 4", "[phone] 2"]
+
+
+@pytest.mark.parametrize("listed", ["O'Brien", "O’Brien"])
+def test_a_private_word_matches_with_either_apostrophe(listed):
+    assert "Brien" not in Scrubber([listed]).scrub_text("ask O'Brien or O’Brien")
