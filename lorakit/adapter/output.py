@@ -1,12 +1,15 @@
 """Writing an output folder so that nothing is lost: not to a crash, a full disk or a second writer."""
 
 import errno
+import gc
 import json
 import os
 import shutil
-import tempfile
-from collections.abc import Iterator, Sequence
+import time
+import uuid
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -15,6 +18,10 @@ from lorakit.adapter.manifest import CARD, MANIFEST, read_manifest
 from lorakit.errors import RunError, UserError
 from lorakit.model.source import ModelSource
 
+RUN, NEW_RUN = "run", "run.new"
+"""Where a run keeps its checkpoints, and where the run that will replace it does until it is finished."""
+
+_LOCK = ".lorakit-lock"
 _STAGING = ".lorakit-staging"
 _JOURNAL = ".lorakit-incomplete"
 _NAMES_WE_WRITE = (
@@ -28,13 +35,18 @@ _NAMES_WE_WRITE = (
     "model*.safetensors*",
     "tokenizer*",
 )
+_PAUSES = (0.1, 0.2, 0.5, 1, 2, 4)
+"""Seconds between attempts on a file that is in use."""
 
 
 def check_writable(folder: Path) -> None:
     """Refuse a folder that cannot be written, or in which we would write over someone else's file."""
     try:
         existing = next(path for path in (folder, *folder.parents) if path.exists())
-        tempfile.TemporaryFile(dir=existing).close()
+        # Not tempfile, which on Windows tries name after name for hours when permission is denied.
+        probe = existing / f".lorakit-{uuid.uuid4().hex}"
+        probe.touch()
+        probe.unlink()
     except OSError as error:
         raise UserError(f"Cannot write to {folder} ({error.strerror}). Choose another output.") from error
     ours = _our_files(folder)
@@ -56,7 +68,7 @@ def only_writer(folder: Path) -> Iterator[None]:
     """The system releases the lock when the process dies, however it dies."""
     folder.mkdir(parents=True, exist_ok=True)
     try:
-        held = FileLock(folder / ".lorakit-lock").acquire(blocking=False)
+        held = FileLock(folder / _LOCK).acquire(blocking=False)
     except Timeout:
         raise UserError(
             f"Another lorakit process is writing to {folder}. Wait for it, or choose another output."
@@ -81,9 +93,9 @@ def publishing(folder: Path) -> Iterator[Path]:
             if _card_was_edited(folder):
                 new, old = new - {CARD}, old - {CARD}
             for name in (_JOURNAL, *new):
-                (staging / name).replace(folder / name)
+                move(staging / name, folder / name)
             for name in (*(old - new), _JOURNAL):
-                (folder / name).unlink()
+                _once_free(folder / name, (folder / name).unlink)
     finally:
         shutil.rmtree(staging, ignore_errors=True)
 
@@ -94,7 +106,8 @@ def deriving(folder: Path, sources: Sequence[ModelSource], overwrite: bool) -> I
     check_writable(folder)
     earlier = None if is_half_published(folder) else read_manifest(folder)
     is_source = any(folder in (source.folder, source.adapter) for source in sources)
-    if is_source or (earlier and "identity" in earlier.run):
+    is_training = any(any(folder.glob(f"{run}/checkpoint-*/{MANIFEST}")) for run in (RUN, NEW_RUN))
+    if is_source or is_training or (earlier and "identity" in earlier.run):
         raise UserError(
             f"{folder} holds trained weights, which this command never replaces. Choose another --output."
         )
@@ -102,6 +115,11 @@ def deriving(folder: Path, sources: Sequence[ModelSource], overwrite: bool) -> I
         raise UserError(f"{folder} already holds a model. Choose another --output, or pass --overwrite.")
     with only_writer(folder), publishing(folder) as staging:
         yield staging
+
+
+def move(source: Path, target: Path) -> None:
+    """One rename, of a file or a folder. A file at `target` is replaced."""
+    _once_free(target if target.exists() else source, partial(source.replace, target))
 
 
 def flush(folder: Path) -> None:
@@ -125,6 +143,22 @@ def explaining_full_disk(folder: Path) -> Iterator[None]:
             f"The disk that holds {folder} is full. What was saved before is intact: free some space and "
             "run the same command again."
         ) from error
+
+
+def _once_free(path: Path, change: Callable[[], object]) -> None:
+    """Windows cannot move or remove what is open or mapped, and its virus scanner opens every new file."""
+    for pause in (*_PAUSES, None):
+        try:
+            change()
+            return
+        except PermissionError as error:
+            if pause is None:
+                raise RunError(
+                    f"Cannot move or replace {path} ({error.strerror}). Close any program that has it open, "
+                    "check its permissions, and run the same command again."
+                ) from error
+            gc.collect()  # A model that we have let go of may still map the file.
+            time.sleep(pause)
 
 
 def _card_was_edited(folder: Path) -> bool:

@@ -33,7 +33,7 @@ def fit(
         dry_run: Time a few steps, and report the expected time and memory. Writes no adapter.
         **settings: Recipe keys, which win over the recipe's, such as train={"epochs": 1}.
     """
-    began = time.monotonic()
+    began = time.perf_counter()
     recipe = load_recipe(source, settings)
     return _rehearse(recipe) if dry_run else _fit(recipe, overwrite, began)
 
@@ -49,11 +49,12 @@ def _fit(recipe: Recipe, overwrite: bool, began: float) -> FitResult:
     from lorakit.training.run import plan_length, train
     from lorakit.training.run_folder import find_start
     from lorakit.training.sizing import choose_sizing
-    from lorakit.training.trainer import check_trackers
+    from lorakit.training.trainer import check_launcher, check_trackers
 
     output = Path(recipe.output)
     check_writable(output)
     check_trackers(recipe.report.to)
+    check_launcher()
     job = prepare_job(recipe, choose_hardware(recipe.train.device, recipe.train.precision))
     wanted = job.fresh_state()
 
@@ -65,7 +66,8 @@ def _fit(recipe: Recipe, overwrite: bool, began: float) -> FitResult:
             )
         )
         if start.result:
-            notice(f"{output} is finished already. Ask for more epochs to go on, or pass --overwrite.")
+            length = "max_steps" if recipe.train.max_steps else "epochs"
+            notice(f"{output} is finished already. Raise train.{length} to go on, or pass --overwrite.")
             return FitResult(**{**start.result, "output": str(output)})
         if not start.state.is_complete:
             learner = Learner(job, choose_sizing(job, start.state.micro_batch_tokens), processes)

@@ -34,7 +34,9 @@ def verdict(eval_losses: Mapping[int, float], kept_step: int, *, has_new_tokens:
             "It was evaluated only at the end. Set train.eval_steps to see whether more steps would help."
         )
     elif previous - last > _NOTICEABLE:
-        advice = "It was still improving. To go on, run it again with more epochs, and no --overwrite."
+        advice = (
+            "It was still improving. To go on, run it again with more epochs or steps, and no --overwrite."
+        )
     else:
         advice = "It has levelled off. More data or a larger model will gain more than more steps."
     return [*sentences, advice]

@@ -6,12 +6,13 @@ import re
 import shutil
 import zlib
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from lorakit.adapter.manifest import read_manifest
-from lorakit.adapter.output import flush
-from lorakit.errors import UserError
+from lorakit.adapter.output import flush, move
+from lorakit.errors import RunError, UserError
 from lorakit.training.state import RunState
 
 _STATE = "run_state.json"
@@ -64,16 +65,19 @@ class Checkpoints:
         (staged / _CHECKSUMS).write_text(json.dumps(checksums), encoding="utf-8")
         flush(staged)
         self.remove(state.step)  # A damaged one that this run has now caught up with.
-        staged.rename(self.path(state.step))
+        move(staged, self.path(state.step))
         older = [step for step in self.steps() if step <= state.step][keep:]
         for step in set(older) - set(state.ranking[:1]):
-            self.remove(step)
+            with suppress(RunError):  # One that is in use is no reason to stop. The next save tries again.
+                self.remove(step)
 
     def remove(self, step: int) -> None:
         if self.path(step).exists():
             # Renamed first, so that a crash in mid-removal leaves no damaged checkpoint.
             self.staging.mkdir(exist_ok=True)
-            shutil.rmtree(self.path(step).rename(self.staging / "old"))
+            old = self.staging / f"old-{step}"
+            move(self.path(step), old)
+            shutil.rmtree(old, ignore_errors=True)
 
     def clear_staging(self) -> None:
         shutil.rmtree(self.staging, ignore_errors=True)

@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from lorakit.adapter.manifest import Base, Manifest
+from lorakit.adapter.output import NEW_RUN, RUN
 from lorakit.adapter.speaker_rows import start_from_names
 from lorakit.adapter.stored import Stored, open_stored
 from lorakit.data.chat_template import chat_template
@@ -146,7 +147,7 @@ def prepare_job(recipe: Recipe, hardware: Hardware) -> Job:
 def _check_output_spares(source: ModelSource, output: Path) -> None:
     """Writing the output replaces its files and checkpoints, so they cannot be what the run stands on."""
     for folder in (source.folder, source.named_folder):
-        if output == folder or folder.parent in (output / "run", output / "run.new"):
+        if output == folder or folder.parent in (output / RUN, output / NEW_RUN):
             raise UserError(f"The output {output} holds the model to start from. Choose another --output.")
 
 

@@ -26,7 +26,7 @@ def plan_length(learner: Learner, start: Start, began: float) -> float:
     if start.is_planned:
         return began + 60 * minutes
     expected = forecast(learner)
-    left = began + 60 * minutes - time.monotonic()
+    left = began + 60 * minutes - time.perf_counter()
     fitting = run.step + learner.processes.on_first(lambda: expected.steps_within(left))
     if fitting < run.total_steps:
         notice(f"{fitting:,} of the {run.total_steps:,} steps fit into {duration(60 * minutes)}.")

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from lorakit.adapter.manifest import MANIFEST, read_manifest
-from lorakit.adapter.output import is_half_published
+from lorakit.adapter.output import NEW_RUN, RUN, is_half_published, move
 from lorakit.errors import UserError
 from lorakit.training.checkpoints import Checkpoints
 from lorakit.training.state import Row, RunState
@@ -56,13 +56,14 @@ class RunFolder:
 
     def take_over(self) -> Path:
         """Become output/run, now that the new result is whole."""
-        final = RunFolder(self.path.with_name("run"))
+        final = RunFolder(self.path.with_name(RUN))
         self.checkpoints.clear_staging()
         if self != final:
             final.clear()
             final.path.mkdir(exist_ok=True)
-            for entry in self.path.iterdir():
-                entry.replace(final.path / entry.name)
+            # The marker goes last, or what a crash leaves here would look like someone else's folder.
+            for entry in sorted(self.path.iterdir(), key=lambda entry: entry.name == _MARKER):
+                move(entry, final.path / entry.name)
             shutil.rmtree(self.path)
         return final.path
 
@@ -85,7 +86,7 @@ class Start:
 def find_start(
     output: Path, wanted: RunState, *, overwrite: bool, keep_best: bool, notify: Callable[[str], None]
 ) -> Start:
-    folder, replacement = RunFolder(output / "run"), RunFolder(output / "run.new")
+    folder, replacement = RunFolder(output / RUN), RunFolder(output / NEW_RUN)
     folder.check_ours()
     published = None if is_half_published(output) else read_manifest(output)
     if published and not overwrite:

@@ -4,8 +4,10 @@ import os
 import signal
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+
+_ANNOUNCEMENT = b"\nFinishing the step and saving. Press Ctrl-C again to leave at once.\n"
 
 
 @dataclass
@@ -24,9 +26,8 @@ def deferring_signals(*, announce: bool) -> Iterator[StopRequest]:
         if announce:
             # Not print, which may be the very thing that was interrupted. The escape shows the cursor again.
             show_cursor = b"\x1b[?25h" if os.isatty(2) else b""
-            os.write(
-                2, show_cursor + b"\nFinishing the step and saving. Press Ctrl-C again to leave at once.\n"
-            )
+            with suppress(OSError):  # The same Ctrl-C may have ended whoever was reading.
+                os.write(2, show_cursor + _ANNOUNCEMENT)
 
     # Python lets only the main thread handle signals.
     numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()

@@ -2,6 +2,7 @@
 
 import math
 import time
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -34,22 +35,25 @@ class Supervisor(TrainerCallback):
         self._progress, self._stop, self._deadline = progress, stop, deadline
         self._train = learner.job.recipe.train
         self._bad_steps = 0
-        self._saved_at = self._step_began = time.monotonic()
+        # On Windows, time.monotonic can tick so rarely that a short step takes no time at all.
+        self._saved_at = self._step_began = time.perf_counter()
 
     def record(self, row: Row) -> None:
         self._run.history.append(row)
         if self._learner.processes.is_first:
             self._folder.log(row)
-        self._progress.show(row)
+        # Ctrl-C also ends the `tee` that we may be writing to, and the step has yet to be saved.
+        with suppress(OSError):
+            self._progress.show(row)
         # A step's time is all since the last thing that was recorded or saved, fetching its data included.
-        self._step_began = time.monotonic()
+        self._step_began = time.perf_counter()
 
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, *_: Any, **parts: Any) -> None:
         if state.global_step:
             # The checkpoint's rate is that of its own schedule: zero, if the run is being lengthened.
             parts["lr_scheduler"].last_epoch -= 1
             parts["lr_scheduler"].step()
-        self._step_began = time.monotonic()
+        self._step_began = time.perf_counter()
 
     def on_pre_optimizer_step(
         self, args: TrainingArguments, state: TrainerState, *_: Any, **parts: Any
@@ -72,7 +76,7 @@ class Supervisor(TrainerCallback):
     def on_step_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
     ) -> None:
-        train, step, now = self._train, state.global_step, time.monotonic()
+        train, step, now = self._train, state.global_step, time.perf_counter()
         # Clocks and signals differ between processes, and all must decide alike.
         stopping, out_of_time, stale = self._learner.processes.any(
             self._stop.signal_number != 0,
@@ -100,7 +104,7 @@ class Supervisor(TrainerCallback):
                     "loss": None if self._bad_steps else logs["loss"],
                     "lr": logs["learning_rate"],
                     "tokens": self._learner.steps.token_count(state.global_step - 1),
-                    "seconds": time.monotonic() - self._step_began,
+                    "seconds": time.perf_counter() - self._step_began,
                 }
             )
             epoch, rest = divmod(state.global_step, per_epoch := len(self._learner.steps))
@@ -127,7 +131,7 @@ class Supervisor(TrainerCallback):
     def on_save(self, *_: Any, **parts: Any) -> None:
         keep = self._train.keep_checkpoints
         self._learner.processes.on_first(lambda: self._folder.checkpoints.commit(self._run, keep=keep))
-        self._saved_at = self._step_began = time.monotonic()
+        self._saved_at = self._step_began = time.perf_counter()
 
     def _diverged(self, cause: str) -> RunError:
         checkpoints = self._folder.checkpoints

@@ -1,5 +1,6 @@
 """transformers' Trainer, given our steps, our loss and our files through its documented hooks."""
 
+import os
 from collections.abc import Sequence
 from contextlib import nullcontext
 from functools import partial
@@ -35,6 +36,16 @@ def check_trackers(names: Sequence[str]) -> None:
         raise UserError(f"report.to: {missing[0]} is not installed. Run `pip install {missing[0]}`.")
 
 
+def check_launcher() -> None:
+    """The Trainer would obey these, but our loss and our files need whole weights in every process."""
+    for plugin in ("FSDP", "DeepSpeed"):
+        if os.environ.get(f"ACCELERATE_USE_{plugin.upper()}", "").lower() == "true":
+            raise UserError(
+                f"accelerate is set to use {plugin}, which lorakit cannot train with. "
+                "Start it with `accelerate launch --multi_gpu`, or with torchrun."
+            )
+
+
 class LoraTrainer(Trainer):
     def __init__(
         self, learner: Learner, total_steps: int, folder: RunFolder, callbacks: Sequence[TrainerCallback]
@@ -59,6 +70,8 @@ class LoraTrainer(Trainer):
             ddp_find_unused_parameters=False,
             ddp_broadcast_buffers=False,
         )
+        # It would otherwise be that of the user's `accelerate config`, whatever the recipe says.
+        arguments.mixed_precision = "fp16" if arguments.fp16 else "no"
         super().__init__(
             learner.model, arguments, train_dataset=learner.job.corpus.train, callbacks=callbacks
         )

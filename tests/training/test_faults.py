@@ -1,6 +1,8 @@
 import errno
 import itertools
+import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -8,6 +10,7 @@ from safetensors import SafetensorError
 
 import lorakit
 from lorakit import RunError, UserError
+from lorakit.adapter import output
 from lorakit.cli import main
 from lorakit.model.fast_path import FastPath
 from tests.runs import assert_same_weights, checkpoints, metrics, weights
@@ -107,3 +110,54 @@ def test_a_crash_while_publishing_is_refused_by_readers_and_mended_by_fit(work):
         lorakit.load(work.output)
     work.fit(overwrite=True, lora={"rank": 2})
     assert lorakit.load(work.output)[0].peft_config["default"].r == 2
+
+
+def hold_open(patch, is_held):
+    """Refuses those renames, as Windows does while a program has the file open."""
+    real = Path.replace
+
+    def replace(self, target):
+        if is_held(self):
+            raise PermissionError(errno.EACCES, "Access is denied")
+        return real(self, target)
+
+    patch.setattr(Path, "replace", replace)
+    patch.setattr(output, "_PAUSES", (0,))
+    patch.setattr(output, "gc", SimpleNamespace(collect=lambda: None))
+
+
+def test_files_that_a_virus_scanner_holds_for_a_moment_are_waited_for(work, monkeypatch):
+    work.fit()
+    every_other = itertools.cycle([True, False])
+    hold_open(monkeypatch, lambda path: work.output in path.parents and next(every_other))
+    assert work.fit(overwrite=True, train=EVERY_STEP).steps == 8
+    assert checkpoints(work.output)[-1] == 8
+
+
+def test_an_old_checkpoint_in_use_does_not_stop_the_run(work, monkeypatch):
+    hold_open(monkeypatch, lambda path: path == work.output / "run/checkpoint-1")
+    assert work.fit(train=EVERY_STEP).steps == 8
+    assert checkpoints(work.output)[0] == 1
+
+
+def test_a_result_in_use_is_named_and_replaced_by_the_same_command(work):
+    work.fit()
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(RunError, match=r"safetensors.*Close"):
+        hold_open(patch, lambda path: path.suffix == ".safetensors")
+        work.fit(train={"max_steps": 5})
+    assert work.fit(train={"max_steps": 5}).steps == 5
+
+
+def test_a_replacement_that_was_stopped_while_moving_in_is_still_ours(work):
+    work.fit()
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(RunError, match="Close"):
+        hold_open(patch, lambda path: path == work.output / "run.new/report.html")
+        work.fit(overwrite=True)
+    assert (work.output / "run.new/.lorakit-run").exists()
+    work.fit(overwrite=True)
+    assert not (work.output / "run.new").exists()
+
+
+def test_a_coarse_clock_gives_no_step_of_no_time(work, monkeypatch):
+    monkeypatch.setattr(time, "monotonic", lambda: 0.0)
+    assert work.fit().tokens_per_second > 0

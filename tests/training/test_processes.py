@@ -6,21 +6,28 @@ import sys
 
 import pytest
 
-from tests.runs import NAMES, assert_same_weights, checkpoints, metrics, python
+from lorakit import UserError
+from tests.runs import NAMES, assert_same_weights, checkpoints, metrics
+
+LAUNCHERS = {
+    "torchrun": "torch.distributed.run --nproc_per_node 2 --master_addr 127.0.0.1 --master_port {port}",
+    "accelerate": "accelerate.commands.accelerate_cli launch --multi_gpu --num_processes 2 "
+    "--main_process_port {port}",
+}
 
 
-def torchrun_fit(work, settings):
+def launched_fit(launcher, work, settings):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    place = ["--nproc_per_node=2", "--master_addr=127.0.0.1", f"--master_port={port}"]
+    launch = LAUNCHERS[launcher].format(port=port).split()
     flags = [f"--{key}={json.dumps(value, ensure_ascii=False)}" for key, value in settings.items()]
-    return ["-m", "torch.distributed.run", *place, "-m", "lorakit", "fit", str(work.recipe), *flags, "--json"]
+    return ["-m", *launch, "-m", "lorakit", "fit", str(work.recipe), *flags, "--json"]
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="sends a signal")
 def test_ctrl_c_under_torchrun_saves_the_step(work):
-    command = torchrun_fit(work, {"train.max_steps": 10**6, "train.save_epochs": None})
+    command = launched_fit("torchrun", work, {"train.max_steps": 10**6, "train.save_epochs": None})
     with subprocess.Popen([sys.executable, *command], stderr=subprocess.PIPE, text=True) as run:
         next(line for line in run.stderr if line.startswith("step 1/"))
         run.send_signal(signal.SIGINT)
@@ -29,13 +36,33 @@ def test_ctrl_c_under_torchrun_saves_the_step(work):
     assert checkpoints(work.output) == [len(metrics(work.output, "loss"))]
 
 
-def test_two_processes_train_what_one_trains(work):
+@pytest.mark.parametrize("launcher", LAUNCHERS)
+def test_two_processes_train_what_one_trains(work, launcher):
     # Ten examples in steps of three: an epoch's last step leaves one process without any.
     settings = {"tokens.add": NAMES, "train.batch_size": 3, "train.max_steps": 6, "train.micro_batch_size": 1}
     alone = work.fit("alone", **settings)
-    together = json.loads(python(*torchrun_fit(work, settings), timeout=300))
+    command = [sys.executable, *launched_fit(launcher, work, settings)]
+    done = subprocess.run(command, capture_output=True, encoding="utf-8", timeout=300)
+    assert done.returncode == 0, done.stderr
+    together = json.loads(done.stdout)
 
+    assert done.stderr.count("in each of 2 processes") == 1
+    assert len(list(work.output.glob("run/checkpoint-6/rng_state_*"))) == 2
     assert together["tokens"] == alone.tokens
     assert together["eval_loss"] == pytest.approx(alone.eval_loss, abs=1e-4)
     assert metrics(work.output, "loss") == pytest.approx(metrics(alone.output, "loss"), abs=1e-4)
     assert_same_weights(work.output, alone.output, tolerance=1e-3)
+
+
+def test_the_recipes_precision_wins_over_accelerates(work, monkeypatch):
+    work.fit("plain")
+    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "bf16")
+    work.fit()
+    assert_same_weights(work.output, work.folder / "plain")
+
+
+@pytest.mark.parametrize("plugin", ["FSDP", "DeepSpeed"])
+def test_accelerates_sharding_is_refused(work, monkeypatch, plugin):
+    monkeypatch.setenv(f"ACCELERATE_USE_{plugin.upper()}", "true")
+    with pytest.raises(UserError, match=f"{plugin}.*--multi_gpu"):
+        work.fit()

@@ -1,3 +1,4 @@
+import errno
 import os
 import shutil
 import signal
@@ -75,11 +76,22 @@ with deferring_signals(announce=False):
     assert (done.returncode, done.stdout) == (130, "after 1\n")
 
 
+def test_ctrl_c_saves_the_step_when_it_also_ends_the_pipe(work, monkeypatch):
+    def broken(*_):
+        raise BrokenPipeError(errno.EPIPE, "Broken pipe")
+
+    real = os.write
+    monkeypatch.setattr(os, "write", lambda number, data: (broken if number == 2 else real)(number, data))
+    monkeypatch.setattr("lorakit.display.progress.notice", broken)
+    stop_in_step(work, 3)
+    assert checkpoints(work.output) == [3]
+
+
 def test_a_finished_run_says_so_and_does_nothing(work, capsys):
     first, before = work.fit(), snapshot(work.output)
     assert work.fit() == first
     assert snapshot(work.output) == before
-    assert "finished already" in capsys.readouterr().err
+    assert "finished already. Raise train.max_steps" in capsys.readouterr().err
 
 
 def test_more_steps_go_on_with_the_optimizer_state(work, capsys):
@@ -158,6 +170,13 @@ def test_the_output_cannot_hold_the_model_to_start_from(work):
         with pytest.raises(UserError, match="holds the model to start from"):
             work.fit(model={"name": start}, overwrite=True)
     assert snapshot(work.output) == before
+
+
+def test_a_merge_cannot_take_the_folder_of_an_unfinished_run(work):
+    stop_in_step(work, 2)
+    with pytest.raises(UserError, match="holds trained weights"):
+        lorakit.merge(work.output / "run/checkpoint-2", output=work.output, overwrite=True)
+    assert work.fit().steps == 4
 
 
 def test_another_tools_run_folder_is_left_alone(work):
