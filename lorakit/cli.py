@@ -1,5 +1,6 @@
 """The command line: runs a verb, shows its result, and turns errors into messages."""
 
+import errno
 import inspect
 import io
 import json
@@ -7,6 +8,7 @@ import os
 import sys
 from collections.abc import Sequence
 from importlib.metadata import version
+from typing import TextIO
 
 from lorakit.commands.chat import chat
 from lorakit.commands.evaluate import evaluate
@@ -60,9 +62,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt as stop:
         _last_words(str(stop) or "Stopped.")
         return 128 + (stop.signal_number if isinstance(stop, Interrupted) else 2)
-    except BrokenPipeError:
-        # The reader has had enough, as `head` does. Python would complain again when it flushes at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except OSError as error:
+        if not _is_closed_pipe(error):
+            raise
+        _silence(sys.stdout)
+        _silence(sys.stderr)
+        # The reader has had enough, as `head` does. That is a failure only where files were to be written.
+        return int(arguments[:1] in (["fit"], ["init"], ["merge"], ["mix"], ["share"]))
     return 0
 
 
@@ -117,4 +123,17 @@ def _overview() -> str:
 
 def _last_words(message: str) -> None:
     """From every process: under torchrun, the first may know nothing of another's trouble."""
-    print(harmless(message), file=sys.stderr)
+    try:
+        print(harmless(message), file=sys.stderr, flush=True)
+    except OSError:
+        _silence(sys.stderr)
+
+
+def _is_closed_pipe(error: OSError) -> bool:
+    as_windows_says_it = sys.platform == "win32" and error.errno == errno.EINVAL and not error.filename
+    return isinstance(error, BrokenPipeError) or as_windows_says_it
+
+
+def _silence(stream: TextIO) -> None:
+    """Or Python would complain again when it flushes at exit."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())

@@ -63,7 +63,7 @@ def _shortened(message: str, command: Command) -> str:
 def verb_parser(verb: str, command: Command) -> ArgumentParser:
     first, *others = inspect.signature(command).parameters.values()
     helps = {each.arg_name: each.description for each in docstring_parser.parse(command.__doc__ or "").params}
-    many = Sequence in map(get_origin, kinds_of(first.annotation))
+    many = any(get_origin(kind) is Sequence for kind in kinds_of(first.annotation))
     usage = f"%(prog)s {first.name.upper()}{'...' * many} [flags]"
     parser = new_parser(prog=f"lorakit {verb}", usage=usage, description=summary(command))
     count = "+" if many else None if first.default is first.empty else "?"

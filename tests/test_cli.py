@@ -1,7 +1,9 @@
 import json
+import os
 import re
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import jsonschema
@@ -86,6 +88,16 @@ def test_the_schema_takes_the_shipped_recipes_and_refuses_mistakes(run):
     assert validator.is_valid({"extends": "a.yaml", "train": None})
     for mistake in ({"trian": {}}, {"train": {"lr": 0}}, {"lora": {"variant": "x"}}, {"lora": {"r": 8}}):
         assert not validator.is_valid(mistake)
+
+
+@pytest.mark.parametrize(("arguments", "status"), [(["--help"], 0), (["fit", "recipe.yaml"], 1), (["no"], 2)])
+def test_a_closed_pipe_is_no_success_for_a_run_that_it_cuts_short(work, arguments, status):
+    reading, writing = os.pipe()
+    os.close(reading)
+    command = [sys.executable, "-m", "lorakit", *arguments]
+    done = subprocess.run(command, stdout=writing, stderr=writing, cwd=work.folder)
+    os.close(writing)
+    assert done.returncode == status
 
 
 def test_print_config_shows_flags_over_the_recipe_over_the_defaults(run, work):

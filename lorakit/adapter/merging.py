@@ -43,6 +43,7 @@ def write_merged(stored: Stored, format: str, dtype: str, folder: Path) -> Compa
     model = stored.load(exact)
     expected = _logits(model, ids)
     model = model.merge_and_unload() if stored.lora else model
+    _check_exact(_logits(model, ids), expected)  # Before rounding, which would hide a wrong merge.
     config, source = model.config, stored.source
     manifest = stored.manifest or Manifest(Base(source.name, source.revision, None), stored.layout)
     # Without the run's record, `fit` cannot take this folder for a run of its own.
@@ -61,29 +62,36 @@ def write_merged(stored: Stored, format: str, dtype: str, folder: Path) -> Compa
         describe(folder, manifest, stored.template)
         merged = _logits(open_named(folder, source.trust_remote_code).load(exact), ids)
 
-    difference, rounding = _compare(merged, expected, dtype)
+    difference, rounding = (merged - expected).abs().max().item(), None
+    if dtype == "fp32":
+        _check_exact(merged, expected)
+    else:
+        rounding = _checked_rounding(merged, expected, dtype)
     quantize = manifest.section("model").get("quantize")
     if not stored.lora or quantize not in ("int8", "nf4"):
         return Comparison(difference, None, rounding)
     return Comparison(difference, _divergence(_logits(stored.load(exact, quantize), ids), merged), rounding)
 
 
-def _compare(merged: Tensor, expected: Tensor, dtype: str) -> tuple[float, float | None]:
-    """Rounding shifts all of GPT-2's logits together, so rounded weights are judged by their predictions."""
+def _check_exact(merged: Tensor, expected: Tensor) -> None:
     difference = (merged - expected).abs().max().item()
-    rounding = None if dtype == "fp32" else _divergence(expected, merged)
-    if rounding is not None and not rounding <= _MAX_ROUNDING_DIVERGENCE:
-        raise RunError(
-            f"In {dtype}, the model's predictions diverge from the adapter's by {rounding:.3g} nats a token, "
-            "so it was not kept. Use --dtype fp32."
-        )
-    if rounding is None and not difference <= _RELATIVE_TOLERANCE * max(1.0, expected.abs().max().item()):
+    if not difference <= _RELATIVE_TOLERANCE * max(1.0, expected.abs().max().item()):
         raise RunError(
             f"The merged model's logits differ from the adapter's by {difference:.3g}, so it was not kept. "
             "This happens when an adapter holds NaN, or changes only one of a tied embedding and head. "
             "Use the adapter unmerged."
         )
-    return difference, rounding
+
+
+def _checked_rounding(merged: Tensor, expected: Tensor, dtype: str) -> float:
+    """Rounding shifts all of GPT-2's logits together, so rounded weights are judged by their predictions."""
+    divergence = _divergence(expected, merged)
+    if not divergence <= _MAX_ROUNDING_DIVERGENCE:
+        raise RunError(
+            f"In {dtype}, the model's predictions diverge from the adapter's by {divergence:.3g} nats a "
+            "token, so it was not kept. Use --dtype fp32."
+        )
+    return divergence
 
 
 def _divergence(logits: Tensor, others: Tensor) -> float:

@@ -77,12 +77,13 @@ def test_a_square_conv1d_trained_in_8_bits_merges_without_a_warning(work):
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_a_merge_that_changes_the_model_fails_and_keeps_nothing(tiny, tmp_path):
+@pytest.mark.parametrize("dtype", ["fp32", "fp16"])
+def test_a_merge_that_changes_the_model_fails_and_keeps_nothing(tiny, tmp_path, dtype):
     config = LoraConfig(target_modules=["lm_head"], init_lora_weights=False)
     get_peft_model(AutoModelForCausalLM.from_pretrained(tiny), config).save_pretrained(tmp_path / "head")
     with pytest.MonkeyPatch.context() as patch, pytest.raises(RunError, match="logits differ"):
         patch.setattr(PeftModel, "merge_and_unload", lambda self: self.unload(), raising=False)
-        lorakit.merge(tmp_path / "head")
+        lorakit.merge(tmp_path / "head", dtype=dtype)
     assert not list((tmp_path / "head-merged").glob("*.safetensors"))
 
 
