@@ -4,6 +4,8 @@ import csv
 import json
 import sys
 from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any
@@ -31,6 +33,7 @@ def main() -> None:
     parser.add_argument("--beams", type=int, default=4)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS)
+    parser.add_argument("--lr", type=float, help="a rate that an earlier search chose: skips the search")
     options = parser.parse_args()
     references = read_references(options.data / "e2e/testset_w_refs.csv")
     common = {
@@ -49,7 +52,8 @@ def main() -> None:
     for method in options.methods:
         settings, first_lr = METHODS[method]
         folder = options.runs / study / method.replace(", ", "-")
-        losses = search_learning_rate(folder, common | settings, first_lr)
+        loss_at = partial(held_out_loss, folder, common | settings)
+        losses = {options.lr: loss_at(options.lr)} if options.lr else search_learning_rate(loss_at, first_lr)
         best = min(losses, key=losses.__getitem__)
         texts = describe(folder / f"{best:g}", list(references), options.beams)
         # Inputs have unequal numbers of references. sacrebleu passes over None, but would count "".
@@ -69,11 +73,15 @@ def read_references(file: Path) -> dict[str, list[str]]:
     return references
 
 
-def search_learning_rate(folder: Path, settings: dict[str, Any], lr: float) -> dict[float, float]:
+def held_out_loss(folder: Path, settings: dict[str, Any], lr: float) -> float:
+    return train(folder / f"{lr:g}", settings | {"train.lr": lr}).eval_loss
+
+
+def search_learning_rate(loss_at: Callable[[float], float], lr: float) -> dict[float, float]:
     """Held-out losses of whole runs, by factors of two, until the best rate has a worse one on each side."""
     losses: dict[float, float] = {}
     while untried := [each for each in (lr, lr * 2, lr / 2) if each not in losses]:
-        losses[untried[0]] = train(folder / f"{untried[0]:g}", settings | {"train.lr": untried[0]}).eval_loss
+        losses[untried[0]] = loss_at(untried[0])
         lr = min(losses, key=losses.__getitem__)
     return losses
 

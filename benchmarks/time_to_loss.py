@@ -7,16 +7,18 @@ from pathlib import Path
 from benchmarks.sides import Measurement, Side, measure
 from benchmarks.studies import print_table
 from benchmarks.workloads import GPT2, examples_for_peers, workload
+from lorakit.model.hardware import choose_hardware
 from lorakit.recipe import TrainSection
 
 USUAL_LR, USUAL_STEPS, OUR_LR = 2e-4, 200, TrainSection().peak_lr
 LADDER = (16, 24, 32, 48, 64, 96, 128, 200)
 """Each length is a whole run with its own schedule, as a user would ask for it."""
-USUAL = Side(f"peft + Trainer at {USUAL_LR:g}", "peft", {"train.precision": "fp32", "train.lr": USUAL_LR})
+PEER = {"train.precision": choose_hardware("cpu").precision}
+USUAL = Side(f"peft + Trainer at {USUAL_LR:g}", "peft", PEER | {"train.lr": USUAL_LR})
 OTHERS = [
     Side("lorakit, int8", "lorakit", {"model.quantize": "int8"}),
     Side("lorakit", "lorakit"),
-    Side(f"peft + Trainer at {OUR_LR:g}", "peft", {"train.precision": "fp32", "train.lr": OUR_LR}),
+    Side(f"peft + Trainer at {OUR_LR:g}", "peft", PEER | {"train.lr": OUR_LR}),
 ]
 
 

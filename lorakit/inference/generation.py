@@ -2,6 +2,7 @@
 
 import itertools
 import secrets
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -18,6 +19,7 @@ from lorakit.model.speedups import rows_in_place
 _BATCH_TOKENS = 4096
 """Bounds the attention cache, which takes 74 kB a token in gpt2."""
 _MAX_BEAMS = 64
+_SECONDS_OF_SILENCE = 30
 
 
 @dataclass(frozen=True)
@@ -82,6 +84,7 @@ def continue_ids(
     budgets = [min(sampling.max_new_tokens, limit - len(prompt)) for prompt in prompts]
 
     results: dict[int, list[int]] = {}
+    last_word = time.monotonic()
     shortest_first = sorted(range(len(prompts)), key=lambda index: len(prompts[index]))
     for budget, group in itertools.groupby(shortest_first, key=budgets.__getitem__):
         indices = list(group)
@@ -89,6 +92,9 @@ def continue_ids(
         for batch in (indices[start : start + rows] for start in range(0, len(indices), rows)):
             new = _generate(model, [prompts[index] for index in batch], budget, sampling, stop_ids, stream)
             results.update(zip(batch, new, strict=True))
+            if len(results) < len(prompts) and time.monotonic() - last_word >= _SECONDS_OF_SILENCE:
+                notify(f"{len(results):,} of {len(prompts):,} prompts are done.")
+                last_word = time.monotonic()
     if any(len(results[index]) == budget < sampling.max_new_tokens for index, budget in enumerate(budgets)):
         notify(f"Generation stopped early, at the model's limit of {limit:,} tokens.")
     return [results[index] for index in range(len(prompts))]
