@@ -16,8 +16,8 @@ from lorakit.data.template import Template
 from lorakit.errors import UserError
 from lorakit.model.speedups import rows_in_place
 
-_BATCH_TOKENS = 4096
-"""Bounds the attention cache, which takes 74 kB a token in gpt2."""
+_BATCH_BYTES = 2**30
+"""More rows make each product more efficient, and take more memory."""
 _MAX_BEAMS = 64
 _SECONDS_OF_SILENCE = 30
 
@@ -88,7 +88,8 @@ def continue_ids(
     shortest_first = sorted(range(len(prompts)), key=lambda index: len(prompts[index]))
     for budget, group in itertools.groupby(shortest_first, key=budgets.__getitem__):
         indices = list(group)
-        rows = max(1, _BATCH_TOKENS // (len(prompts[indices[-1]]) + budget) // sampling.num_beams)
+        row_bytes = _row_bytes(model, len(prompts[indices[-1]]) + budget) * sampling.num_beams
+        rows = max(1, _BATCH_BYTES // row_bytes)
         for batch in (indices[start : start + rows] for start in range(0, len(indices), rows)):
             new = _generate(model, [prompts[index] for index in batch], budget, sampling, stop_ids, stream)
             results.update(zip(batch, new, strict=True))
@@ -104,6 +105,12 @@ def prompt_room(model: Any, sampling: Sampling) -> int:
     """The most tokens of a prompt: what the answer leaves, and at least half of what the model sees."""
     limit = _position_limit(model)
     return max(limit - sampling.max_new_tokens, limit // 2)
+
+
+def _row_bytes(model: Any, tokens: int) -> int:
+    """The attention cache, one layer's activations for the prompt, and a few copies of the scores."""
+    config = model.config.get_text_config()
+    return 4 * (tokens * config.hidden_size * (2 * config.num_hidden_layers + 12) + 8 * config.vocab_size)
 
 
 def _position_limit(model: Any) -> int:
