@@ -14,6 +14,7 @@ import yaml
 from jsonargparse import ArgumentParser, set_loader, set_parsing_settings
 
 from lorakit.errors import UserError, did_you_mean
+from lorakit.file_names import looks_like_hub_id
 from lorakit.recipe import Recipe
 from lorakit.recipe_yaml import read_entries, read_flag
 
@@ -25,8 +26,6 @@ KEYS: dict[str, dataclasses.Field[Any]] = {
     for key in (dataclasses.fields(top.type) if dataclasses.is_dataclass(top.type) else [top])
 }
 _SECTIONS = {top.name: top.type for top in dataclasses.fields(Recipe) if top.name not in KEYS}
-_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
-_DATA_FILE = re.compile(r"\.(txt|text|md|csv|tsv|jsonl?|ndjson|parquet|gz|zip)$", re.IGNORECASE)
 _SWITCH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _USUAL_NAMES = {
     "learning_rate": "lr",
@@ -200,7 +199,7 @@ def recipe_parser() -> ArgumentParser:
 
 def _located(name: str, folder: Path, or_hub_id: bool) -> str:
     path = _path(name, folder)
-    on_hub = or_hub_id and _HUB_ID.fullmatch(name) and not _DATA_FILE.search(name) and not path.exists()
+    on_hub = or_hub_id and looks_like_hub_id(name) and not path.exists()
     return name if on_hub else os.path.normpath(path)
 
 

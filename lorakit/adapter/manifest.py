@@ -10,10 +10,11 @@ from typing import Any, get_args
 from lorakit.data.framing import speaker_token
 from lorakit.data.template import Layout, Turns
 from lorakit.errors import UserError
+from lorakit.file_names import MANIFEST
 from lorakit.model.source import read_json, reading
 from lorakit.recipe import Format
 
-MANIFEST, CARD = "lorakit.json", "README.md"
+CARD = "README.md"
 FORMAT_VERSION = 1
 
 

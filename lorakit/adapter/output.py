@@ -14,14 +14,14 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from lorakit.adapter.manifest import CARD, MANIFEST, read_manifest
+from lorakit.adapter.manifest import CARD, read_manifest
 from lorakit.errors import RunError, UserError
+from lorakit.file_names import LOCK, MANIFEST
 from lorakit.model.source import ModelSource
 
 RUN, NEW_RUN = "run", "run.new"
 """Where a run keeps its checkpoints, and where the run that will replace it does until it is finished."""
 
-_LOCK = ".lorakit-lock"
 _STAGING = ".lorakit-staging"
 _JOURNAL = ".lorakit-incomplete"
 _NAMES_WE_WRITE = (
@@ -68,7 +68,7 @@ def only_writer(folder: Path) -> Iterator[None]:
     """The system releases the lock when the process dies, however it dies."""
     folder.mkdir(parents=True, exist_ok=True)
     try:
-        held = FileLock(folder / _LOCK).acquire(blocking=False)
+        held = FileLock(folder / LOCK).acquire(blocking=False)
     except Timeout:
         raise UserError(
             f"Another lorakit process is writing to {folder}. Wait for it, or choose another output."

@@ -9,11 +9,12 @@ from peft import LoraConfig, PeftModel, get_peft_model_state_dict
 from safetensors import safe_open
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from lorakit.adapter.manifest import MANIFEST, Manifest, read_manifest
+from lorakit.adapter.manifest import Manifest, read_manifest
 from lorakit.adapter.output import is_half_published
 from lorakit.adapter.speaker_rows import start_from_names
 from lorakit.data.template import Layout, Template
 from lorakit.errors import UserError
+from lorakit.file_names import MANIFEST
 from lorakit.model.base import load_base
 from lorakit.model.hardware import Hardware
 from lorakit.model.lora import keeping_layout_flag

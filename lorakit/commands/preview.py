@@ -99,9 +99,9 @@ def print_records(source: str | os.PathLike[str] | None = None, **settings: Any)
 
 
 def _corpus(recipe: Recipe) -> "Corpus":
-    from lorakit.adapter.manifest import MANIFEST
     from lorakit.adapter.output import is_half_published
     from lorakit.data.prepare import prepare_recipe
+    from lorakit.file_names import MANIFEST
     from lorakit.model.source import resolve_source
 
     model = resolve_source(recipe.model)

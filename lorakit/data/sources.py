@@ -2,7 +2,7 @@
 
 import glob
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -15,6 +15,7 @@ from lorakit.data.json_rows import looks_like_json, read_json
 from lorakit.data.records import Row
 from lorakit.data.tally import Tally
 from lorakit.errors import UserError, did_you_mean
+from lorakit.file_names import OUTPUT_MARKS, looks_like_hub_id, natural_order
 from lorakit.recipe import DataSection
 from lorakit.text_file import detect_encoding
 
@@ -105,7 +106,7 @@ def _listed(names: str | list[str]) -> list[str]:
 def _require_splits(names: str | list[str], key: str) -> None:
     """A data set that was saved without splits would give all its rows for any that is asked for."""
     for name in _listed(names):
-        if not _is_hub_id(name) and arrow_rows.has_no_splits(Path(name)):
+        if not looks_like_hub_id(name) and arrow_rows.has_no_splits(Path(name)):
             raise UserError(
                 f"{name}: this data set has no splits. Remove {key}, or save it as a DatasetDict."
             )
@@ -115,7 +116,7 @@ def _holds_chats(names: str | list[str], data: DataSection) -> bool:
     """Judged by the first path, like every format. No other format comes as a zip."""
     if data.speaker_column or named_columns(data):
         return bool(data.speaker_column)
-    local = [Path(name) for name in _listed(names) if not _is_hub_id(name)]
+    local = [Path(name) for name in _listed(names) if not looks_like_hub_id(name)]
     paths = [path for each in local for path in ([each] if each.exists() else _expand(each, Tally()))]
     exports = (
         path for path in paths if _suffix(path) == ".zip" or recognise_export(path, encoding=data.encoding)
@@ -134,7 +135,8 @@ def _open_all(names: str | list[str], split: str, data: DataSection, tally: Tall
     wants_splits = bool(data.config or (data.eval_split and not data.eval) or data.split != "train")
     for name in _listed(names):
         path = Path(name)
-        if _is_hub_id(name) or (path.is_dir() and (wants_splits or arrow_rows.is_dataset_folder(path))):
+        is_saved_dataset = path.is_dir() and (wants_splits or arrow_rows.is_dataset_folder(path))
+        if is_saved_dataset or looks_like_hub_id(name):
             sources.append(_open_dataset(name, split, data))
         elif data.eval_split and not data.eval:
             raise UserError(f"{name}: only a data set has splits. Use data.eval, not data.eval_split.")
@@ -152,10 +154,6 @@ def _open_dataset(name: str, split: str, data: DataSection) -> Table:
     return Table(label, files, lambda _: arrow_rows.read_dataset(dataset, label, data))
 
 
-def _is_hub_id(name: str) -> bool:
-    return bool(re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name)) and _suffix(Path(name)) not in SUFFIXES
-
-
 def _expand(path: Path, tally: Tally) -> list[Path]:
     if path.is_dir():
         return _data_files(path, tally)
@@ -164,9 +162,11 @@ def _expand(path: Path, tally: Tally) -> list[Path]:
     # The folders that exist are taken literally, as their names may hold brackets.
     root = next((parent for parent in path.parents if parent.is_dir()), Path())
     names = glob.glob(str(path.relative_to(root)), root_dir=root, recursive=True)  # noqa: PTH207
-    matches = sorted((root / name for name in names), key=_natural_order)
+    found = [root / name for name in names]
+    outputs = _outputs(found, root, tally)
+    matches = _in_order(match for match in found if outputs.isdisjoint(match.parents))
     if files := [match for match in matches if match.is_file()]:
-        entered = {parent for file in files for parent in file.parents}
+        entered = {parent for match in found if match.is_file() for parent in match.parents}
         if folders := [match for match in matches if match.is_dir() and match not in entered]:
             tally.remark(f"{path.name}: a glob takes no folder, such as {folders[0].name}. ** looks inside.")
             tally.dropped["folders that a glob matched"] += len(folders)
@@ -178,7 +178,7 @@ def _expand(path: Path, tally: Tally) -> list[Path]:
 
 def _data_files(folder: Path, tally: Tally) -> list[Path]:
     found = sorted(folder.rglob("*"))
-    outputs = _outputs(found) - {folder}
+    outputs = _outputs(found, folder, tally)
     shown = [
         path
         for path in found
@@ -198,18 +198,20 @@ def _data_files(folder: Path, tally: Tally) -> list[Path]:
     if skipped := sorted(set(visible) - set(files)):
         tally.remark(f"{folder.name}: files such as {skipped[0].name} are not taken from a folder.")
         tally.dropped["files of other kinds"] += len(skipped)
-    return sorted(files, key=_natural_order)
+    return _in_order(files)
 
 
-def _outputs(paths: list[Path]) -> set[Path]:
-    """The folders that lorakit wrote: `lorakit fit .` must not find them among the data when run again."""
-    # The lock alone will not do, as on Windows it is deleted on release.
-    return {path.parent for path in paths if path.name in (".lorakit-lock", ".lorakit-run", "lorakit.json")}
+def _outputs(paths: Iterable[Path], root: Path, tally: Tally) -> set[Path]:
+    """The folders below `root` that lorakit wrote: `lorakit fit .` must not learn them when run again."""
+    folders = {folder for path in paths for folder in path.parents} - {root, *root.parents}
+    outputs = {folder for folder in folders if any((folder / mark).exists() for mark in OUTPUT_MARKS)}
+    if outputs:
+        tally.remark(f"Folders that lorakit wrote, such as {min(outputs).name}, are not read as data.")
+    return outputs
 
 
-def _natural_order(path: Path) -> tuple[str, str]:
-    """Chapter 2 before chapter 10, and the same order on every system."""
-    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), path.as_posix()), path.as_posix()
+def _in_order(paths: Iterable[Path]) -> list[Path]:
+    return sorted(paths, key=lambda path: natural_order(path.as_posix()))
 
 
 def _suffix(path: Path) -> str:

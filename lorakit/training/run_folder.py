@@ -8,14 +8,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lorakit.adapter.manifest import MANIFEST, read_manifest
+from lorakit.adapter.manifest import read_manifest
 from lorakit.adapter.output import NEW_RUN, RUN, is_half_published, move
 from lorakit.errors import UserError
+from lorakit.file_names import MANIFEST, RUN_MARKER
 from lorakit.training.checkpoints import Checkpoints
 from lorakit.training.state import Row, RunState
 
 METRICS, RESULTS, REPORT, TENSORBOARD = "metrics.jsonl", "results.json", "report.html", "tensorboard"
-_MARKER = ".lorakit-run"
 _CHOICES = "Choose another --output, or pass --overwrite to replace it."
 _FINGERPRINTS = {
     "data": "the data (its text, format, max_length, added tokens or held-out part) has changed",
@@ -36,7 +36,7 @@ class RunFolder:
     def begin(self, history: list[Row]) -> None:
         """Forget whatever happened after the checkpoint that holds `history`."""
         self.path.mkdir(exist_ok=True)
-        (self.path / _MARKER).touch()
+        (self.path / RUN_MARKER).touch()
         self.checkpoints.clear_staging()
         (self.path / METRICS).write_text("".join(json.dumps(row) + "\n" for row in history), encoding="utf-8")
 
@@ -62,13 +62,13 @@ class RunFolder:
             final.clear()
             final.path.mkdir(exist_ok=True)
             # The marker goes last, or what a crash leaves here would look like someone else's folder.
-            for entry in sorted(self.path.iterdir(), key=lambda entry: entry.name == _MARKER):
+            for entry in sorted(self.path.iterdir(), key=lambda entry: entry.name == RUN_MARKER):
                 move(entry, final.path / entry.name)
             shutil.rmtree(self.path)
         return final.path
 
     def check_ours(self) -> None:
-        ours = (self.path / _MARKER).exists() or any(self.path.glob(f"checkpoint-*/{MANIFEST}"))
+        ours = (self.path / RUN_MARKER).exists() or any(self.path.glob(f"checkpoint-*/{MANIFEST}"))
         if not ours and (self.path.is_file() or any(self.path.glob("[!.]*"))):
             raise UserError(f"{self.path} was not written by lorakit, which needs that name. Move it away.")
 

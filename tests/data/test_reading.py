@@ -236,6 +236,9 @@ def test_a_folders_own_output_is_not_data_even_once_its_lock_is_gone(tmp_path, m
     for name in (mark, "metrics.jsonl"):
         (tmp_path / "out" / name).write_text('"not mine"')
     assert read_all(str(tmp_path)) == ["mine"]
+    assert read_all(str(tmp_path / "**/*.*"), tally := Tally()) == ["mine"]
+    assert not +tally.dropped
+    assert read_all(str(tmp_path / "out/*.jsonl")) == ["not mine"]
 
 
 def test_folders_that_a_glob_passes_over_are_counted(tmp_path):

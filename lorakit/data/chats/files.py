@@ -14,6 +14,7 @@ from pathlib import Path, PurePosixPath
 from typing import cast
 
 from lorakit.errors import UserError
+from lorakit.file_names import natural_order
 from lorakit.text_file import (
     GZIP_GRACE_BYTES,
     MAX_GZIP_RATIO,
@@ -93,16 +94,11 @@ def export_files(source: Path) -> list[Path]:
     if not source.is_dir():
         return [source]
     found = (path for path in source.rglob("*") if _may_be_text(path.relative_to(source).as_posix()))
-    return sorted((path for path in found if path.is_file()), key=lambda path: _natural(path.as_posix()))
+    return sorted((path for path in found if path.is_file()), key=lambda path: natural_order(path.as_posix()))
 
 
 def _may_be_text(name: str) -> bool:
     return name.lower().endswith(_SUFFIXES) and not re.search(r"(^|/)(\.[^./]|__MACOSX/)", name)
-
-
-def _natural(name: str) -> list[str]:
-    """Sorts part 2 before part 10."""
-    return [part.zfill(20) if part.isdecimal() else part for part in re.split(r"(\d+)", name)]
 
 
 def _is_zip(path: Path) -> bool:
@@ -138,7 +134,7 @@ class _Archive:
         self.member_count += len(archive.infolist())
         if self.member_count > MAX_MEMBERS:
             raise self._refusal(f"has more than {MAX_MEMBERS:,} files")
-        for name in sorted(filter(_may_be_text, set(archive.namelist())), key=_natural):
+        for name in sorted(filter(_may_be_text, set(archive.namelist())), key=natural_order):
             member, info = zipfile.Path(archive, name), archive.getinfo(name)
             if info.flag_bits & 1:
                 raise self._refusal("is protected by a password")

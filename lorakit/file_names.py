@@ -1,0 +1,20 @@
+"""What a name says: whose a folder is, whether it is on the Hub, and where it sorts."""
+
+import re
+
+MANIFEST, LOCK, RUN_MARKER = "lorakit.json", ".lorakit-lock", ".lorakit-run"
+OUTPUT_MARKS = (MANIFEST, LOCK, RUN_MARKER)
+"""A folder with any of these is lorakit's. The lock alone will not do, as Windows deletes it on release."""
+
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_DATA_FILE = re.compile(r"\.(txt|text|md|csv|tsv|jsonl?|ndjson|parquet|gz|zip)$", re.IGNORECASE)
+
+
+def looks_like_hub_id(name: str) -> bool:
+    """A recipe makes every local path absolute, so for its values this is decisive."""
+    return bool(_HUB_ID.fullmatch(name)) and not _DATA_FILE.search(name)
+
+
+def natural_order(name: str) -> tuple[str, str]:
+    """Chapter 2 before chapter 10, and the same order on every system."""
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), name), name
