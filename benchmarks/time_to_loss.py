@@ -2,6 +2,8 @@
 
 import argparse
 import sys
+from collections.abc import Callable
+from functools import cache, partial
 from pathlib import Path
 
 from benchmarks.sides import Measurement, Side, measure
@@ -37,11 +39,11 @@ def main() -> None:
 
     usual = run(USUAL, USUAL_STEPS)
     results = {USUAL.label: usual}
+    rung = 0
     for side in OTHERS:
-        for steps in LADDER:
-            results[side.label] = run(side, steps)
-            if results[side.label].eval_loss <= usual.eval_loss:
-                break
+        runs = cache(partial(run, side))
+        rung = lowest_rung(runs, usual.eval_loss, start=rung)
+        results[side.label] = runs(LADDER[rung])
     print_table(
         ["Side", "Steps", "Held-out loss", "Seconds in steps", "Ratio"],
         (
@@ -55,6 +57,16 @@ def main() -> None:
             for label, result in results.items()
         ),
     )
+
+
+def lowest_rung(run: Callable[[int], Measurement], target: float, start: int) -> int:
+    """The first that reaches the target, or else the top. Starting near it saves runs."""
+    rung = start
+    while rung < len(LADDER) - 1 and run(LADDER[rung]).eval_loss > target:
+        rung += 1
+    while rung and run(LADDER[rung - 1]).eval_loss <= target:
+        rung -= 1
+    return rung
 
 
 if __name__ == "__main__":
