@@ -32,7 +32,8 @@ class Hardware:
         if self.device.type == "cuda":
             return f"cuda ({torch.cuda.get_device_name(self.device)})"
         if self.device.type == "cpu":
-            return f"cpu ({torch.cpu.get_capabilities()['cpu_name']}, {torch.get_num_threads()} threads)"
+            name, threads = torch.cpu.get_capabilities()["cpu_name"], torch.get_num_threads()
+            return f"cpu ({name}, {threads} {'thread' if threads == 1 else 'threads'})"
         return self.device.type
 
 
