@@ -28,9 +28,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder with e2e/")
     parser.add_argument("--model", default=GPT2)
+    parser.add_argument("--batch_size", type=int, default=16)
     options = parser.parse_args()
     settings = workload("pairs", options.data.absolute())
     settings |= {"model.name": options.model, "data.eval_fraction": 0.015, "train.device": "cpu"}
+    settings["train.batch_size"] = options.batch_size
 
     def run(side: Side, steps: int) -> Measurement:
         result = measure(side, settings | {"train.max_steps": steps}, *examples_for_peers(settings, steps))

@@ -51,6 +51,10 @@ def facts(rows: Iterable[tuple[str, str]], *, stderr: bool = True) -> None:
     screen.print(table, soft_wrap=False)
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
 def duration(seconds: float) -> str:
     minutes = round(seconds / 60)
     if seconds < 90:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from rich.console import Console
 from rich.text import Text
 
-from lorakit.display.console import console, facts, harmless, size
+from lorakit.display.console import console, counted, facts, harmless, size
 
 if TYPE_CHECKING:
     from lorakit.data.codec import Codec
@@ -32,7 +32,9 @@ def corpus_facts(corpus: "Corpus") -> list[tuple[str, str]]:
         ("longest", f"{corpus.longest:,} tokens (max_length is {corpus.max_length:,})"),
         (
             "held out",
-            f"{len(held_out):,} examples, {held_out.token_count:,} tokens" if held_out else "nothing",
+            f"{counted(len(held_out), 'example')}, {held_out.token_count:,} tokens"
+            if held_out
+            else "nothing",
         ),
         ("dropped", dropped or "nothing"),
         ("cache size", size(corpus.cache_bytes)),
@@ -41,8 +43,8 @@ def corpus_facts(corpus: "Corpus") -> list[tuple[str, str]]:
 
 def show_corpus(corpus: "Corpus") -> None:
     """Draw the whole preview on stdout."""
-    repeats = [("duplicates", f"{corpus.duplicates:,} training examples")]
-    overlap = [("overlap", f"{corpus.overlap:,} held-out examples")] if corpus.eval else []
+    repeats = [("duplicates", counted(corpus.duplicates, "training example"))]
+    overlap = [("overlap", counted(corpus.overlap, "held-out example"))] if corpus.eval else []
     facts(corpus_facts(corpus) + repeats + overlap, stderr=False)
     screen = console(stderr=False)
     if corpus.chat:

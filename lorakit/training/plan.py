@@ -1,6 +1,6 @@
 """Saying what is about to be trained, and how."""
 
-from lorakit.display.console import facts, notice, size
+from lorakit.display.console import counted, facts, notice, size
 from lorakit.display.preview import corpus_facts
 from lorakit.model.base import quantization_in_use
 from lorakit.model.fast_path import FUSED_HEAD, PACKING
@@ -13,6 +13,7 @@ def show_plan(learner: Learner, total_steps: int) -> None:
     new_model = "a new GPT-2, with the tokenizer of " if train.method == "scratch" else ""
     base = "" if recipe.model.quantize == "none" else f"; base in {quantization_in_use(learner.model)}"
     epochs = total_steps / job.steps_per_epoch
+    in_epochs = "1 epoch" if epochs == 1 else f"{epochs:.3g} epochs"
     facts(
         [
             ("model", new_model + recipe.model.name),
@@ -22,7 +23,7 @@ def show_plan(learner: Learner, total_steps: int) -> None:
             ("method", _method(learner)),
             ("parameters", _parameters(learner)),
             *corpus_facts(job.corpus),
-            ("steps", f"{total_steps:,}, of up to {train.batch_size} examples ({epochs:.3g} epochs)"),
+            ("steps", f"{total_steps:,}, of up to {counted(train.batch_size, 'example')} ({in_epochs})"),
             ("learning rate", f"{train.peak_lr:g}, {train.schedule}"),
             ("memory", _memory(learner)),
             ("output", recipe.output),
