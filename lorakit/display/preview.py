@@ -22,6 +22,7 @@ BAR_WIDTH = 40
 
 def corpus_facts(corpus: "Corpus") -> list[tuple[str, str]]:
     train, held_out = corpus.train, corpus.eval
+    aside = f"{counted(len(held_out), 'example')}, {held_out.token_count:,} tokens" if held_out else ""
     dropped = "; ".join(f"{reason}: {count:,}" for reason, count in corpus.dropped.items())
     return [
         ("format", corpus.template.layout.format),
@@ -30,12 +31,7 @@ def corpus_facts(corpus: "Corpus") -> list[tuple[str, str]]:
         ("tokens", f"{train.token_count:,}"),
         ("learned tokens", f"{train.target_count:,} ({train.target_count / train.token_count:.0%})"),
         ("longest", f"{corpus.longest:,} tokens (max_length is {corpus.max_length:,})"),
-        (
-            "held out",
-            f"{counted(len(held_out), 'example')}, {held_out.token_count:,} tokens"
-            if held_out
-            else "nothing",
-        ),
+        ("held out", aside or "nothing"),
         ("dropped", dropped or "nothing"),
         ("cache size", size(corpus.cache_bytes)),
     ]
