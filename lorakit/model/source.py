@@ -3,9 +3,9 @@
 import hashlib
 import json
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -175,11 +175,16 @@ def _whole_model(source: ModelSource) -> ModelSource:
 
 
 def _download(name: str, revision: str | None, patterns: Sequence[str]) -> Path:
+    snapshot = partial(
+        snapshot_download, name, revision=revision, allow_patterns=list(patterns), ignore_patterns="*/*"
+    )
     try:
-        return Path(
-            snapshot_download(name, revision=revision, allow_patterns=list(patterns), ignore_patterns="*/*")
-        )
+        return Path(snapshot())
     except (HfHubHTTPError, HFValidationError, LocalEntryNotFoundError) as error:
+        if isinstance(error, LocalEntryNotFoundError):
+            # If the Hub names a newer commit and then fails, the library seeks only that one in the cache.
+            with suppress(LocalEntryNotFoundError):
+                return Path(snapshot(local_files_only=True))
         answer = getattr(error, "response", getattr(error.__cause__, "response", None))
         if isinstance(error, HFValidationError) or (
             answer is not None and answer.status_code in (401, 403, 404)

@@ -1,5 +1,7 @@
+import json
 import shutil
 import threading
+from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
@@ -19,25 +21,51 @@ class NoSuchRepository(BaseHTTPRequestHandler):
         pass
 
 
-def test_an_unknown_model_is_told_from_a_lost_connection(tmp_path, monkeypatch):
-    script = """
+class UnlistedCommit(NoSuchRepository):
+    """A mirror that names a new commit before it has that commit's files."""
+
+    def do_GET(self):
+        self.send_response(404 if "/tree/" in self.path else 200)
+        self.end_headers()
+        self.wfile.write(json.dumps({"id": "someone/gpt3", "sha": "b" * 40}).encode())
+
+
+RESOLVE = """
 from lorakit.errors import UserError
 from lorakit.model.source import resolve_source
 from lorakit.recipe import ModelSection
 try:
-    resolve_source(ModelSection(name="someone/gpt3"))
+    print(resolve_source(ModelSection(name="someone/gpt3")).revision)
 except UserError as error:
     print(error)
 """
-    with HTTPServer(("127.0.0.1", 0), NoSuchRepository) as hub:
+
+
+@contextmanager
+def serving(handler, home, monkeypatch):
+    with HTTPServer(("127.0.0.1", 0), handler) as hub:
         threading.Thread(target=hub.serve_forever, daemon=True).start()
         monkeypatch.delenv("HF_HUB_OFFLINE")
-        monkeypatch.setenv("HF_HOME", str(tmp_path))
+        monkeypatch.setenv("HF_HOME", str(home))
         monkeypatch.setenv("NO_PROXY", "127.0.0.1")
         monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{hub.server_port}")
-        assert "the Hub has no such model" in python("-c", script)
+        yield
         hub.shutdown()
-    assert "the Hub cannot be reached" in python("-c", script)
+
+
+def test_an_unknown_model_is_told_from_a_lost_connection(tmp_path, monkeypatch):
+    with serving(NoSuchRepository, tmp_path, monkeypatch):
+        assert "the Hub has no such model" in python("-c", RESOLVE)
+    assert "the Hub cannot be reached" in python("-c", RESOLVE)
+
+
+def test_a_cached_model_is_used_when_the_hub_cannot_list_a_newer_one(tmp_path, monkeypatch):
+    cached, commit = tmp_path / "hub/models--someone--gpt3", "a" * 40
+    for name, text in {"refs/main": commit, f"snapshots/{commit}/config.json": "{}"}.items():
+        (cached / name).parent.mkdir(parents=True)
+        (cached / name).write_text(text)
+    with serving(UnlistedCommit, tmp_path, monkeypatch):
+        assert python("-c", RESOLVE).strip() == commit
 
 
 @pytest.mark.parametrize(
