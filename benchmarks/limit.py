@@ -9,9 +9,9 @@ import torch
 from benchmarks.workloads import Row
 from lorakit.kernels.int8 import Int8Matrix, to_bytes
 from lorakit.kernels.int8_check import int8_obstacle
-from lorakit.model.hardware import Hardware
 from lorakit.model.source import resolve_source
-from lorakit.recipe import ModelSection
+from lorakit.recipe.keys import ModelSection
+from lorakit.system.hardware import Hardware
 
 
 def product_limit(settings: dict[str, Any], rows: list[Row], hardware: Hardware) -> dict[str, float]:

@@ -43,7 +43,7 @@ def prepare_once(path: str, model: str) -> None:
     from transformers import AutoTokenizer
 
     from lorakit.data.prepare import prepare
-    from lorakit.recipe import DataSection, TokensSection
+    from lorakit.recipe.keys import DataSection, TokensSection
 
     tokenizer = AutoTokenizer.from_pretrained(model)
     start = time.perf_counter()

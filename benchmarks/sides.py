@@ -141,7 +141,7 @@ def _main(file: Path) -> None:
     else:
         result = _run_peer(task["library"], settings, task["rows"], file.parent)
 
-    from lorakit.model.hardware import choose_hardware
+    from lorakit.system.hardware import choose_hardware
     from lorakit.training.sizing import peak_memory
 
     result["peak_bytes"] = peak_memory(choose_hardware(settings["train.device"]))

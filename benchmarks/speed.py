@@ -11,8 +11,8 @@ from benchmarks.limit import product_limit
 from benchmarks.sides import Measurement, Side, measure
 from benchmarks.studies import print_table
 from benchmarks.workloads import NAMES, examples_for_peers, workload
-from lorakit.model.hardware import Hardware, choose_hardware
-from lorakit.recipe_file import load_recipe
+from lorakit.recipe.load import load_recipe
+from lorakit.system.hardware import Hardware, choose_hardware
 from lorakit.training.job import prepare_job
 from lorakit.training.sizing import choose_sizing
 

@@ -9,8 +9,8 @@ from pathlib import Path
 from benchmarks.sides import Measurement, Side, measure
 from benchmarks.studies import print_table
 from benchmarks.workloads import GPT2, examples_for_peers, workload
-from lorakit.model.hardware import choose_hardware
-from lorakit.recipe import TrainSection
+from lorakit.recipe.keys import TrainSection
+from lorakit.system.hardware import choose_hardware
 
 USUAL_LR, USUAL_STEPS, OUR_LR = 2e-4, 200, TrainSection().peak_lr
 LADDER = (16, 24, 32, 48, 64, 96, 128, 200)

@@ -9,12 +9,12 @@ from transformers import AutoTokenizer, GPT2Config, GPT2LMHeadModel
 
 from lorakit.data.example import Example
 from lorakit.errors import UserError
-from lorakit.model.hardware import choose_hardware
 from lorakit.model.source import resolve_source
-from lorakit.recipe import ModelSection
-from lorakit.recipe_file import load_recipe
+from lorakit.recipe.keys import ModelSection
+from lorakit.recipe.load import load_recipe
+from lorakit.system.hardware import choose_hardware
+from lorakit.system.processes import Processes
 from lorakit.training.job import prepare_job
-from lorakit.training.processes import Processes
 from lorakit.training.steps import Steps
 
 GPT2, GPT2_LARGE = "openai-community/gpt2", "openai-community/gpt2-large"

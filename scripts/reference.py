@@ -1,18 +1,18 @@
-"""Writes the recipe reference and the schema from lorakit/recipe.py: python -m scripts.reference"""
+"""Writes the recipe reference and the schema from lorakit/recipe/keys.py: python -m scripts.reference"""
 
 import json
 from pathlib import Path
 from typing import Any
 
-from lorakit.recipe_file import KEYS, expected
-from lorakit.recipe_schema import recipe_schema
+from lorakit.recipe.load import KEYS, expected
+from lorakit.recipe.schema import recipe_schema
 
 ROOT = Path(__file__).parents[1]
 OPENING = """\
 # Recipe keys
 
 Every key is also a flag of `fit` and `preview`. [Recipes](recipes.md) has the rules for writing them.
-`make reference` writes this page from [recipe.py](../lorakit/recipe.py).
+`make reference` writes this page from [keys.py](../lorakit/recipe/keys.py).
 """
 HEADER = "| Key | Takes | Default | Meaning |\n|---|---|---|---|\n"
 

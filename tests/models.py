@@ -4,12 +4,12 @@ import numpy as np
 import torch
 
 from lorakit.data.example import Example
-from lorakit.model.base import load_base, skeleton
-from lorakit.model.hardware import choose_hardware
+from lorakit.model.load import load_base, skeleton
 from lorakit.model.lora import add_lora, lora_config
 from lorakit.model.source import resolve_source
 from lorakit.model.tokens import make_rows
-from lorakit.recipe import LoraSection, ModelSection
+from lorakit.recipe.keys import LoraSection, ModelSection
+from lorakit.system.hardware import choose_hardware
 
 EXACT = choose_hardware("cpu", "fp32")
 

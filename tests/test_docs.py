@@ -7,7 +7,7 @@ import pytest
 
 import lorakit
 from lorakit.cli import main
-from lorakit.recipe_file import load_recipe
+from lorakit.recipe.load import load_recipe
 from scripts.reference import generated_files
 from tests.runs import lines
 

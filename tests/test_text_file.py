@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lorakit import text_file
 from lorakit.errors import UserError
-from lorakit.text_file import read_text, stream_lines
+from lorakit.system import text_file
+from lorakit.system.text_file import read_text, stream_lines
 
 TEXT = "Zoë said “hi”\n\nand paid 5 € at the café\n"
 

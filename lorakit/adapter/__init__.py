@@ -1,1 +1,1 @@
-"""The folder on disk: atomic save, checked load, merge."""
+"""The folder on disk: what it holds, opening it, and writing it safely."""

@@ -5,14 +5,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from lorakit.adapter.manifest import Manifest
-from lorakit.adapter.stored import Stored
+from lorakit.adapter.saved import Stored
 from lorakit.data.corpus import Corpus, Examples
 from lorakit.data.prepare import prepare
 from lorakit.data.template import Template
 from lorakit.errors import UserError
-from lorakit.recipe import Recipe, TokensSection
-from lorakit.recipe_file import load_recipe
-from lorakit.text_file import Notify
+from lorakit.recipe.keys import Recipe, TokensSection
+from lorakit.recipe.load import load_recipe
+from lorakit.system.text_file import Notify
 
 COLUMNS = ("text_column", "prompt_column", "completion_column", "speaker_column")
 

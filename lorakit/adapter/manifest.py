@@ -10,9 +10,9 @@ from typing import Any, get_args
 from lorakit.data.framing import speaker_token
 from lorakit.data.template import Layout, Turns
 from lorakit.errors import UserError
-from lorakit.file_names import MANIFEST
 from lorakit.model.source import read_json, reading
-from lorakit.recipe import Format
+from lorakit.recipe.keys import Format
+from lorakit.system.file_names import MANIFEST
 
 CARD = "README.md"
 FORMAT_VERSION = 1

@@ -16,8 +16,8 @@ from filelock import FileLock, Timeout
 
 from lorakit.adapter.manifest import CARD, read_manifest
 from lorakit.errors import RunError, UserError
-from lorakit.file_names import LOCK, MANIFEST
 from lorakit.model.source import ModelSource
+from lorakit.system.file_names import LOCK, MANIFEST
 
 RUN, NEW_RUN = "run", "run.new"
 """Where a run keeps its checkpoints, and where the run that will replace it does until it is finished."""

@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING
 from lorakit.display.chat import ChatScreen, typed_lines
 from lorakit.display.console import notice
 from lorakit.errors import UserError
-from lorakit.recipe import Device
+from lorakit.recipe.keys import Device
 from lorakit.results import ChatResult
-from lorakit.text_file import read_text
+from lorakit.system.text_file import read_text
 
 if TYPE_CHECKING:
-    from lorakit.adapter.stored import Stored
+    from lorakit.adapter.saved import Stored
     from lorakit.data.template import Layout
-    from lorakit.inference.session import Session
+    from lorakit.generation.session import Session
 
 _MAX_LINES_FILE_BYTES = 2**24
 
@@ -59,12 +59,12 @@ def chat(
         text = read_text(Path(lines), max_bytes=_MAX_LINES_FILE_BYTES, notify=notice)
         lines = text.removesuffix("\n").split("\n") if text else []
 
-    from lorakit.adapter.stored import open_named
+    from lorakit.adapter.saved import open_named
     from lorakit.data.template import Template
-    from lorakit.inference.dialogue import Dialogue
-    from lorakit.inference.generation import Sampling
-    from lorakit.inference.session import Cast, Session
-    from lorakit.model.hardware import choose_hardware
+    from lorakit.generation.dialogue import Dialogue
+    from lorakit.generation.sampling import Sampling
+    from lorakit.generation.session import Cast, Session
+    from lorakit.system.hardware import choose_hardware
 
     sampling, hardware = Sampling(max_new_tokens, temperature, top_p, seed), choose_hardware(device, "fp32")
     stored = open_named(model, trust_remote_code)

@@ -6,7 +6,7 @@ from typing import Literal
 
 from lorakit.display.console import notice
 from lorakit.errors import UserError
-from lorakit.recipe import Device
+from lorakit.recipe.keys import Device
 from lorakit.results import EvalResult, perplexity
 
 
@@ -44,12 +44,12 @@ def evaluate(
         trust_remote_code: Let the model run its own code, or load from a pickle.
     """
     from lorakit.adapter.held_out import held_out_examples, training_examples
-    from lorakit.adapter.stored import open_named
+    from lorakit.adapter.saved import open_named
     from lorakit.data.framing import NamedFraming
-    from lorakit.inference.memorization import copied_share
-    from lorakit.inference.scoring import byte_count, mean_loss
-    from lorakit.inference.speakers import loss_by_speaker
-    from lorakit.model.hardware import choose_hardware
+    from lorakit.evaluation.loss import byte_count, mean_loss
+    from lorakit.evaluation.memorization import copied_share
+    from lorakit.evaluation.speakers import loss_by_speaker
+    from lorakit.system.hardware import choose_hardware
 
     hardware = choose_hardware(device, "fp32")
     stored = open_named(model, trust_remote_code)

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any, Literal, overload
 
 from lorakit.display.console import notice
-from lorakit.recipe import Recipe
-from lorakit.recipe_file import load_recipe
+from lorakit.recipe.keys import Recipe
+from lorakit.recipe.load import load_recipe
 from lorakit.results import DryRunResult, FitResult
 
 Source = str | os.PathLike[str] | None
@@ -40,12 +40,12 @@ def fit(
 
 def _fit(recipe: Recipe, overwrite: bool, began: float) -> FitResult:
     from lorakit.adapter.output import check_writable, only_writer
-    from lorakit.model.hardware import choose_hardware
+    from lorakit.system.hardware import choose_hardware
+    from lorakit.system.processes import joined
     from lorakit.training.finish import finish
     from lorakit.training.job import prepare_job
     from lorakit.training.learner import Learner, explaining_exhausted_memory
     from lorakit.training.plan import show_plan
-    from lorakit.training.processes import joined
     from lorakit.training.run import plan_length, train
     from lorakit.training.run_folder import find_start
     from lorakit.training.sizing import choose_sizing
@@ -78,11 +78,11 @@ def _fit(recipe: Recipe, overwrite: bool, began: float) -> FitResult:
 
 
 def _rehearse(recipe: Recipe) -> DryRunResult:
-    from lorakit.model.hardware import choose_hardware
+    from lorakit.system.hardware import choose_hardware
+    from lorakit.system.processes import joined
     from lorakit.training.job import prepare_job
     from lorakit.training.learner import Learner, explaining_exhausted_memory
     from lorakit.training.plan import show_plan
-    from lorakit.training.processes import joined
     from lorakit.training.sizing import choose_sizing, peak_memory
     from lorakit.training.timing import forecast
 

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from lorakit.display.console import notice, write
 from lorakit.errors import UserError
-from lorakit.recipe import Device
+from lorakit.recipe.keys import Device
 from lorakit.results import GenerateResult
-from lorakit.text_file import read_text
+from lorakit.system.text_file import read_text
 
 _MAX_PROMPT_FILE_BYTES = 64 * 2**20
 
@@ -46,10 +46,10 @@ def generate(
     """
     asked = _gather(prompt, prompts)
 
-    from lorakit.adapter.stored import open_named
-    from lorakit.adapter.update import check_weight, load_scaled
-    from lorakit.inference.generation import Sampling, continue_texts
-    from lorakit.model.hardware import choose_hardware
+    from lorakit.adapter.saved import open_named
+    from lorakit.export.update import check_weight, load_scaled
+    from lorakit.generation.sampling import Sampling, continue_texts
+    from lorakit.system.hardware import choose_hardware
 
     check_weight(scale, "scale")
     sampling = Sampling(max_new_tokens, temperature, top_p, seed, num_beams=num_beams)

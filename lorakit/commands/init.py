@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 
 from lorakit.display.console import notice
 from lorakit.errors import UserError
-from lorakit.recipe import Format, Recipe
-from lorakit.recipe_file import load_recipe
+from lorakit.recipe.keys import Format, Recipe
+from lorakit.recipe.load import load_recipe
 
 if TYPE_CHECKING:
     from lorakit.data.records import Row
@@ -89,7 +89,7 @@ def _inspect(recipe: Recipe) -> tuple[Format, str]:
     """The format, and the recipe's lines about columns."""
     from lorakit.data.chat_messages import read_chats
     from lorakit.data.reading import choose_format, empty_data, first_row, read_records
-    from lorakit.data.sources import Table, training_sources
+    from lorakit.data.sources.opening import Table, training_sources
     from lorakit.data.tally import Tally
 
     tally = Tally()

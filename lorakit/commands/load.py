@@ -3,7 +3,7 @@
 import os
 from typing import TYPE_CHECKING
 
-from lorakit.recipe import Device
+from lorakit.recipe.keys import Device
 
 if TYPE_CHECKING:
     from peft import PeftModel
@@ -20,8 +20,8 @@ def load(
         device: auto takes cuda, then mps, then cpu.
         trust_remote_code: Let the model run its own code, or load from a pickle.
     """
-    from lorakit.adapter.stored import open_named
-    from lorakit.model.hardware import choose_hardware
+    from lorakit.adapter.saved import open_named
+    from lorakit.system.hardware import choose_hardware
 
     hardware = choose_hardware(device, "fp32")
     stored = open_named(model, trust_remote_code)

@@ -36,9 +36,9 @@ def merge(
     if dtype not in ("fp32", "fp16", "bf16", *(["q8_0"] if format == "gguf" else [])):
         raise UserError(f"dtype must be fp32, fp16, bf16 or, with --format gguf, q8_0. It is {dtype!r}.")
 
-    from lorakit.adapter.merging import check_mergeable, write_merged
     from lorakit.adapter.output import deriving
-    from lorakit.adapter.stored import open_named
+    from lorakit.adapter.saved import open_named
+    from lorakit.export.merge import check_mergeable, write_merged
 
     stored = open_named(adapter, trust_remote_code)
     check_mergeable(stored, format, dtype)

@@ -32,10 +32,10 @@ def mix(
     if rank is not None and rank < 1:
         raise UserError(f"rank must be at least 1, not {rank}.")
 
-    from lorakit.adapter.mixing import Part, check_mixable, write_mix
     from lorakit.adapter.output import deriving
-    from lorakit.adapter.stored import open_named
-    from lorakit.adapter.update import check_weight
+    from lorakit.adapter.saved import open_named
+    from lorakit.export.mix import Part, check_mixable, write_mix
+    from lorakit.export.update import check_weight
 
     for name, weight in weighted:
         check_weight(weight, f"The weight of {name}")

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from lorakit.display.console import harmless, notice
 from lorakit.display.preview import show_corpus
-from lorakit.recipe import Recipe
-from lorakit.recipe_file import load_recipe
+from lorakit.recipe.keys import Recipe
+from lorakit.recipe.load import load_recipe
 
 if TYPE_CHECKING:
     from lorakit.data.corpus import ChatFacts, Corpus
@@ -80,7 +80,7 @@ def print_records(source: str | os.PathLike[str] | None = None, **settings: Any)
     """
     from lorakit.data.chat_messages import read_chats
     from lorakit.data.reading import choose_format, empty_data, read_records
-    from lorakit.data.sources import training_sources
+    from lorakit.data.sources.opening import training_sources
     from lorakit.data.tally import Tally
 
     data, tally = load_recipe(source, settings).data, Tally()
@@ -101,15 +101,15 @@ def print_records(source: str | os.PathLike[str] | None = None, **settings: Any)
 def _corpus(recipe: Recipe) -> "Corpus":
     from lorakit.adapter.output import is_half_published
     from lorakit.data.prepare import prepare_recipe
-    from lorakit.file_names import MANIFEST
     from lorakit.model.source import resolve_source
+    from lorakit.system.file_names import MANIFEST
 
     model = resolve_source(recipe.model)
     if not (model.adapter or (model.folder / MANIFEST).exists() or is_half_published(model.folder)):
         # A plain base has nothing more to check, and importing peft would cost 2 s and 100 MiB.
         return prepare_recipe(recipe, model.load_tokenizer(), model.position_limit, None)
 
-    from lorakit.adapter.stored import open_stored
+    from lorakit.adapter.saved import open_stored
 
     start = open_stored(recipe.model, allow_pickle=True)
     return prepare_recipe(recipe, start.tokenizer, start.source.position_limit, start.layout)

@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING
 
 from lorakit.display.console import notice
 from lorakit.errors import UserError
-from lorakit.recipe import Device
+from lorakit.recipe.keys import Device
 from lorakit.results import ShareResult
 
 if TYPE_CHECKING:
     from lorakit.adapter.manifest import Base, Manifest
-    from lorakit.adapter.stored import Stored
-    from lorakit.data.private_values import PrivateValue
+    from lorakit.adapter.saved import Stored
+    from lorakit.privacy.values import PrivateValue
 
 MAX_PROBED = 500
 _SHOWN_FINDINGS = 10
@@ -50,9 +50,9 @@ def share(
         trust_remote_code: Let the base model run its own code, or load from a pickle.
     """
     from lorakit.adapter.output import publishing
-    from lorakit.adapter.shared_copy import local_paths, scan, shared_manifest, write_copy
-    from lorakit.adapter.stored import open_named
-    from lorakit.adapter.upload import check_hub_id, upload
+    from lorakit.adapter.saved import open_named
+    from lorakit.export.share import local_paths, scan, shared_manifest, write_copy
+    from lorakit.export.upload import check_hub_id, upload
 
     if public and not push:
         raise UserError("--public is about an upload. Name the repository too: --push your-name/my-model.")
@@ -108,7 +108,7 @@ def _public_base(stored: "Stored", hub_id: str | None, *, is_pushed: bool) -> "B
     """The base as others can find it. An adapter needs the very weights that it was trained on."""
     from lorakit.adapter.manifest import Base
     from lorakit.model.source import resolve_source
-    from lorakit.recipe import ModelSection
+    from lorakit.recipe.keys import ModelSection
 
     source, base = stored.source, stored.manifest.base if stored.manifest else None
     if stored.lora:
@@ -135,9 +135,9 @@ def _probe(
 ) -> tuple[list["PrivateValue"], int | None, list[str]]:
     """The data's private values, how many of them the model was asked for, and which it gave away."""
     from lorakit.adapter.held_out import data_has_changed, training_recipe
-    from lorakit.data.private_values import private_values
-    from lorakit.inference.extraction import drawn_out
-    from lorakit.model.hardware import choose_hardware
+    from lorakit.privacy.extraction import drawn_out
+    from lorakit.privacy.values import private_values
+    from lorakit.system.hardware import choose_hardware
 
     try:
         recipe = training_recipe(manifest)

@@ -14,12 +14,12 @@ import tokenizers
 from filelock import FileLock
 
 from lorakit.data.encoder import Encoder, Keyed
-from lorakit.data.sources import ChatExport, Source
+from lorakit.data.sources.opening import ChatExport, Source
 from lorakit.data.store import Examples, write_examples
 from lorakit.data.tally import Tally
 from lorakit.data.template import Template
 from lorakit.errors import UserError
-from lorakit.recipe import DataSection
+from lorakit.recipe.keys import DataSection
 
 
 @dataclass(frozen=True)
@@ -117,7 +117,7 @@ def _key(sources: Sequence[Source], data: DataSection, template: Template, setti
 
 def _code() -> list[Path]:
     here = Path(__file__).parent
-    return [here.parent / "text_file.py", *sorted(here.rglob("*.py"))]
+    return sorted(here.parent.rglob("*.py"))
 
 
 def _digest(path: Path) -> str:

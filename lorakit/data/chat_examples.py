@@ -7,20 +7,20 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from lorakit.data.added_tokens import MAX_TOKEN_CHARACTERS, add_tokens
 from lorakit.data.cache import Summary, cached, write_entry
 from lorakit.data.chat_messages import Chats, chosen_chats, scrubbed
 from lorakit.data.chat_template import has_own_template
-from lorakit.data.chats import Conversation, hold_out_latest, split_conversations, summarise
 from lorakit.data.corpus import ChatFacts, Parts
 from lorakit.data.encoder import Encoder, Keyed
 from lorakit.data.framing import speaker_token
+from lorakit.data.messengers import Conversation, hold_out_latest, split_conversations, summarise
 from lorakit.data.records import Message
-from lorakit.data.sources import Source
+from lorakit.data.sources.opening import Source
 from lorakit.data.tally import Tally
 from lorakit.data.template import Layout, Template
+from lorakit.data.tokens import MAX_TOKEN_CHARACTERS, add_tokens
 from lorakit.errors import UserError
-from lorakit.recipe import ChatSection, DataSection
+from lorakit.recipe.keys import ChatSection, DataSection
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase

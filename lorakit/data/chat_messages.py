@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from lorakit.data.chats import ROLES, Export, People, Scrubber, read_exports, read_role_rows
+from lorakit.data.messengers import ROLES, Export, People, read_exports, read_role_rows
 from lorakit.data.reading import empty_data
 from lorakit.data.records import Message
-from lorakit.data.sources import Source, Table
+from lorakit.data.sources.opening import Source, Table
 from lorakit.data.tally import Tally
 from lorakit.errors import UserError
-from lorakit.recipe import ChatSection, DataSection
+from lorakit.privacy.scrub import Scrubber
+from lorakit.recipe.keys import ChatSection, DataSection
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ from functools import lru_cache
 from lorakit.data.records import Pair, Row, Text
 from lorakit.data.tally import Tally
 from lorakit.errors import UserError, did_you_mean
-from lorakit.recipe import DataSection
-from lorakit.text_file import MAX_RECORD_CHARACTERS
+from lorakit.recipe.keys import DataSection
+from lorakit.system.text_file import MAX_RECORD_CHARACTERS
 
 # Each in order of preference.
 TEXT_NAMES = ("text", "content", "body", "sentence", "prompt", "line")

@@ -13,11 +13,11 @@ from lorakit.data.example import Example
 from lorakit.data.framing import Turn
 from lorakit.data.reading import read_records
 from lorakit.data.records import Message, Pair, Text
-from lorakit.data.sources import PlainFile, Source
+from lorakit.data.sources.opening import PlainFile, Source
 from lorakit.data.tally import Tally
 from lorakit.data.template import Template
 from lorakit.errors import UserError
-from lorakit.recipe import DataSection
+from lorakit.recipe.keys import DataSection
 
 BATCH_CHARACTERS = 2_000_000
 PASSAGE_TOKENS = 32

@@ -5,19 +5,19 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from lorakit.data.added_tokens import add_tokens, wanted_tokens
 from lorakit.data.cache import Summary, tokenized
 from lorakit.data.chat_examples import ChatEncoding
 from lorakit.data.corpus import Corpus, Parts
 from lorakit.data.holdout import choose_held_out, count_duplicates, count_overlap
 from lorakit.data.reading import choose_format, empty_data
 from lorakit.data.sample_prompts import sample_prompts
-from lorakit.data.sources import Source, held_out_sources, training_sources
+from lorakit.data.sources.opening import Source, held_out_sources, training_sources
 from lorakit.data.store import Examples
 from lorakit.data.tally import Tally
 from lorakit.data.template import Layout, Template
+from lorakit.data.tokens import add_tokens, wanted_tokens
 from lorakit.errors import UserError
-from lorakit.recipe import ChatSection, DataSection, Format, Recipe, TokensSection
+from lorakit.recipe.keys import ChatSection, DataSection, Format, Recipe, TokensSection
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase

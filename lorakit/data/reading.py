@@ -6,11 +6,11 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from lorakit.data import columns
 from lorakit.data.records import Origin, Pair, Row, Text
-from lorakit.data.sources import ChatExport, PlainFile, Source, Table
+from lorakit.data.sources.opening import ChatExport, PlainFile, Source, Table
 from lorakit.data.tally import Tally
 from lorakit.errors import UserError
-from lorakit.recipe import DataSection, Format
-from lorakit.text_file import stream_lines, stream_text
+from lorakit.recipe.keys import DataSection, Format
+from lorakit.system.text_file import stream_lines, stream_text
 
 _SPEAKER = re.compile(r"<[^<>]{1,60}>|\w[\w .'-]{0,30}:(?=\s|$)")
 _COLUMN_FORMATS = {

@@ -11,7 +11,7 @@ from lorakit.data.codec import Codec
 from lorakit.data.example import Example
 from lorakit.data.framing import Framing, NamedFraming, OwnFraming, Turn, speaker_of
 from lorakit.data.records import Pair, Text
-from lorakit.recipe import Format
+from lorakit.recipe.keys import Format
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase

@@ -13,10 +13,10 @@ from transformers import PreTrainedModel
 from lorakit.kernels.head_loss import head_loss
 from lorakit.kernels.heads import HalfHead, Head, Int8Head, SparseHead
 from lorakit.model import speedups
-from lorakit.model.allocator import keep_freed_memory
-from lorakit.model.base import has_int8_kernel, store_frozen_as
 from lorakit.model.batch import IGNORED, Tokens, pack, pad
-from lorakit.model.hardware import Hardware
+from lorakit.model.load import has_int8_kernel, store_frozen_as
+from lorakit.system.allocator import keep_freed_memory
+from lorakit.system.hardware import Hardware
 
 PACKING = "packing"
 FUSED_HEAD = "fused head and loss"

@@ -10,9 +10,9 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from lorakit.errors import UserError, did_you_mean
-from lorakit.model.base import block_layers
+from lorakit.model.load import block_layers
 from lorakit.model.tokens import trainable_rows
-from lorakit.recipe import LoraSection
+from lorakit.recipe.keys import LoraSection
 
 
 def lora_config(section: LoraSection, float_base: PreTrainedModel, token_ids: Sequence[int]) -> LoraConfig:

@@ -11,9 +11,9 @@ from transformers import PreTrainedModel
 
 from lorakit.kernels.head_loss import CHUNK
 from lorakit.kernels.int8_check import int8_obstacle
-from lorakit.model.base import block_layers
-from lorakit.model.hardware import Hardware
-from lorakit.recipe import Quantize
+from lorakit.model.load import block_layers
+from lorakit.recipe.keys import Quantize
+from lorakit.system.hardware import Hardware
 
 _LIBRARIES = 560 * 2**20
 """Python with torch, transformers, peft and a tokenizer loaded."""

@@ -15,7 +15,7 @@ from huggingface_hub.utils import disable_progress_bars
 from safetensors import SafetensorError, safe_open
 
 from lorakit.errors import UserError
-from lorakit.recipe import ModelSection
+from lorakit.recipe.keys import ModelSection
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedTokenizerBase

@@ -19,7 +19,7 @@ from lorakit.kernels.head_loss import Rows
 from lorakit.kernels.int8_linear import Int8Linear
 from lorakit.kernels.lora_linear import lora_linear
 from lorakit.kernels.packed_attention import packed_attention
-from lorakit.model.base import has_int8_kernel, linear_weight
+from lorakit.model.load import has_int8_kernel, linear_weight
 
 Speedup = Callable[[PreTrainedModel, ExitStack], bool]
 """Applies itself, leaves on the stack how to undo that, and says whether the model had such a part."""

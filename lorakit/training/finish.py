@@ -14,7 +14,7 @@ from lorakit.display.report import render_report
 from lorakit.display.samples import show_before_and_after
 from lorakit.display.verdict import verdict
 from lorakit.errors import RunError
-from lorakit.recipe_file import dump_recipe
+from lorakit.recipe.load import dump_recipe
 from lorakit.results import FitResult, perplexity
 from lorakit.training.job import Job
 from lorakit.training.run_folder import REPORT, RESULTS, Start

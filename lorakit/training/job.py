@@ -14,20 +14,20 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from lorakit.adapter.manifest import Base, Manifest
 from lorakit.adapter.output import NEW_RUN, RUN
+from lorakit.adapter.saved import Stored, open_stored
 from lorakit.adapter.speaker_rows import start_from_names
-from lorakit.adapter.stored import Stored, open_stored
 from lorakit.data.chat_template import chat_template
 from lorakit.data.corpus import Corpus
 from lorakit.data.prepare import prepare_recipe
 from lorakit.display.console import notice
 from lorakit.errors import UserError
-from lorakit.model.base import load_base, new_gpt2, skeleton
-from lorakit.model.hardware import Hardware
+from lorakit.model.load import load_base, new_gpt2, skeleton
 from lorakit.model.lora import add_lora, continued_config, lora_config
 from lorakit.model.memory import limit_threads
 from lorakit.model.source import ADAPTER_WEIGHTS, ModelSource
 from lorakit.model.tokens import make_rows
-from lorakit.recipe import Recipe
+from lorakit.recipe.keys import Recipe
+from lorakit.system.hardware import Hardware
 from lorakit.training.state import RunState
 
 _DECISIVE = ("method", "batch_size", "schedule", "warmup", "weight_decay", "seed", "precision")

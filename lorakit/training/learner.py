@@ -9,11 +9,11 @@ from torch import nn
 
 from lorakit.data.example import Example
 from lorakit.errors import RunError
-from lorakit.inference.generation import Sampling, continue_texts
-from lorakit.inference.scoring import summed_loss
+from lorakit.evaluation.loss import summed_loss
+from lorakit.generation.sampling import Sampling, continue_texts
 from lorakit.model.fast_path import PACKING, FastPath
+from lorakit.system.processes import Processes
 from lorakit.training.job import Job
-from lorakit.training.processes import Processes
 from lorakit.training.sizing import Sizing
 from lorakit.training.steps import Steps
 

@@ -2,8 +2,8 @@
 
 from lorakit.display.console import counted, facts, notice, size
 from lorakit.display.preview import corpus_facts
-from lorakit.model.base import quantization_in_use
 from lorakit.model.fast_path import FUSED_HEAD, PACKING
+from lorakit.model.load import quantization_in_use
 from lorakit.training.learner import Learner
 
 

@@ -8,10 +8,10 @@ from lorakit.adapter.output import explaining_full_disk
 from lorakit.display.console import duration, notice
 from lorakit.display.progress import Progress
 from lorakit.errors import Interrupted
+from lorakit.system.signals import deferring_signals
 from lorakit.training.learner import Learner
 from lorakit.training.run_folder import RunFolder, Start
 from lorakit.training.schedule import lr_factor
-from lorakit.training.signals import deferring_signals
 from lorakit.training.state import RunState
 from lorakit.training.supervisor import Supervisor
 from lorakit.training.timing import forecast

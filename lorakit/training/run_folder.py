@@ -11,7 +11,7 @@ from typing import Any
 from lorakit.adapter.manifest import read_manifest
 from lorakit.adapter.output import NEW_RUN, RUN, is_half_published, move
 from lorakit.errors import UserError
-from lorakit.file_names import MANIFEST, RUN_MARKER
+from lorakit.system.file_names import MANIFEST, RUN_MARKER
 from lorakit.training.checkpoints import Checkpoints
 from lorakit.training.state import Row, RunState
 

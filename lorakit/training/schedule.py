@@ -2,7 +2,7 @@
 
 import math
 
-from lorakit.recipe import TrainSection
+from lorakit.recipe.keys import TrainSection
 
 
 def lr_factor(train: TrainSection, total_steps: int, step: int) -> float:

@@ -12,10 +12,10 @@ import torch
 
 from lorakit.display.console import size
 from lorakit.errors import UserError
-from lorakit.inference.scoring import MicroBatchLimit
-from lorakit.model.hardware import Hardware
+from lorakit.evaluation.loss import MicroBatchLimit
 from lorakit.model.lora import trainable_count
 from lorakit.model.memory import available_memory, estimate_peak
+from lorakit.system.hardware import Hardware
 from lorakit.training.job import Job
 
 _FASTEST_TOKENS = {"cpu": 1024, "mps": 4096, "cuda": 16384}

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from lorakit.data.corpus import Examples
 from lorakit.data.example import Example
-from lorakit.training.processes import Processes
+from lorakit.system.processes import Processes
 
 
 class Step(TypedDict):

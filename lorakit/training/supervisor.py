@@ -11,9 +11,9 @@ from transformers import TrainerCallback, TrainerControl, TrainerState, Training
 from lorakit.display.console import notice
 from lorakit.display.progress import Progress
 from lorakit.errors import RunError
+from lorakit.system.signals import StopRequest
 from lorakit.training.learner import Learner
 from lorakit.training.run_folder import RunFolder
-from lorakit.training.signals import StopRequest
 from lorakit.training.state import Row, RunState
 
 _MAX_BAD_STEPS = 3

@@ -16,7 +16,7 @@ from transformers.integrations import TensorBoardCallback
 
 from lorakit.adapter.save import describe, save_model
 from lorakit.errors import UserError
-from lorakit.model.allocator import close_gaps
+from lorakit.system.allocator import close_gaps
 from lorakit.training.learner import Learner
 from lorakit.training.run_folder import TENSORBOARD, RunFolder
 from lorakit.training.schedule import lr_factor

@@ -8,7 +8,7 @@ import torch
 
 from lorakit import UserError, chat, evaluate, fit, load, merge, preview
 from lorakit.cli import main
-from lorakit.inference import dialogue
+from lorakit.generation import dialogue
 
 SAYINGS = {"Ann": "hello world", "Bo": "the dog", "Zoë": "blue\n😀"}
 QUICK = {"sample_tokens": 0}

@@ -7,10 +7,10 @@ from transformers import AutoModelForCausalLM
 
 import lorakit
 from lorakit import UserError
-from lorakit.model.hardware import Hardware
-from lorakit.recipe_file import load_recipe
+from lorakit.recipe.load import load_recipe
+from lorakit.system.hardware import Hardware
+from lorakit.system.processes import Processes
 from lorakit.training.job import prepare_job
-from lorakit.training.processes import Processes
 from lorakit.training.steps import Steps
 from tests.models import EXACT, stock_loss
 from tests.runs import NAMES, assert_same_weights, lines, metrics, weights
@@ -57,7 +57,7 @@ def test_thirty_steps_equal_plain_peft_loss_by_loss(work, tiny):
     "change", [{"micro_batch_size": 1}, {"micro_batch_size": 3, "gradient_checkpointing": True}]
 )
 def test_memory_settings_never_change_the_result(work, change, precision):
-    if precision == "auto" and lorakit.model.hardware.choose_hardware("cpu").precision != "fp32":
+    if precision == "auto" and lorakit.system.hardware.choose_hardware("cpu").precision != "fp32":
         pytest.skip("16-bit rounding depends on the shape of a product")
     work.fit("whole", tokens={"add": NAMES}, train={"precision": precision})
     work.fit("cut", tokens={"add": NAMES}, train={"precision": precision, **change})

@@ -4,7 +4,7 @@ import torch
 import lorakit
 from lorakit import UserError
 from lorakit.display.console import harmless
-from lorakit.inference.generation import Sampling, TextStream, continue_ids
+from lorakit.generation.sampling import Sampling, TextStream, continue_ids
 from lorakit.model.speedups import rows_in_place
 from tests.models import lora_model
 from tests.runs import NAMES, lines
@@ -96,7 +96,7 @@ def test_beams_equal_stock_search_alone_or_together_and_streamed(trained, capsys
 
 
 def test_a_long_list_of_prompts_shows_its_progress(tiny, monkeypatch, capsys):
-    monkeypatch.setattr("lorakit.inference.generation._BATCH_BYTES", 1)
-    monkeypatch.setattr("lorakit.inference.generation._SECONDS_OF_SILENCE", 0)
+    monkeypatch.setattr("lorakit.generation.sampling._BATCH_BYTES", 1)
+    monkeypatch.setattr("lorakit.generation.sampling._SECONDS_OF_SILENCE", 0)
     lorakit.generate(tiny, prompts=["a", "b"], max_new_tokens=1)
     assert capsys.readouterr().err.endswith("1 of 2 prompts are done.\n")

@@ -13,9 +13,9 @@ from transformers import AutoModelForCausalLM
 
 import lorakit
 from lorakit import UserError
-from lorakit.adapter.modelfile import modelfile
-from lorakit.data.added_tokens import add_tokens
 from lorakit.data.template import Layout, Template
+from lorakit.data.tokens import add_tokens
+from lorakit.export.modelfile import modelfile
 from tests.runs import NAMES, Workspace, weights
 
 needs_llama = pytest.mark.skipif(not shutil.which("llama-completion"), reason="llama.cpp is not installed")

@@ -1,9 +1,9 @@
 import pytest
 
-from lorakit.data.added_tokens import add_tokens, wanted_tokens
 from lorakit.data.tally import Tally
+from lorakit.data.tokens import add_tokens, wanted_tokens
 from lorakit.errors import UserError
-from lorakit.recipe import TokensSection
+from lorakit.recipe.keys import TokensSection
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])

@@ -15,9 +15,9 @@ from lorakit.data.framing import Turn
 from lorakit.data.prepare import prepare
 from lorakit.data.template import Layout, Template
 from lorakit.errors import UserError
-from lorakit.recipe import ChatSection, DataSection, TokensSection
+from lorakit.recipe.keys import ChatSection, DataSection, TokensSection
 
-SAMPLES = Path(__file__).parent / "chats" / "samples"
+SAMPLES = Path(__file__).parent / "messengers" / "samples"
 EXPORTS = sorted(path for path in SAMPLES.glob("[a-z]*.*") if ".expected" not in path.name)
 END = "<|endoftext|>"
 CHATML = (

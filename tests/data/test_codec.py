@@ -4,8 +4,8 @@ from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
 from lorakit.data import codec as codec_module
-from lorakit.data.added_tokens import add_tokens
 from lorakit.data.codec import Codec
+from lorakit.data.tokens import add_tokens
 
 NAMES = ["<Lady Capulet>", "<José>", "<😀>"]
 WORDS = [*NAMES, "hello", " world", " ", "  ", "\n", "\n\n", "'s", ".", "é", "日本", "12"]

@@ -9,10 +9,10 @@ import pytest
 READ_UNDER_CAP = """
 import resource, sys
 from lorakit.data.reading import choose_format, read_records
-from lorakit.data.sources import training_sources
+from lorakit.data.sources.opening import training_sources
 from lorakit.data.tally import Tally
 from lorakit.errors import UserError
-from lorakit.recipe import DataSection
+from lorakit.recipe.keys import DataSection
 
 resource.setrlimit(resource.RLIMIT_DATA, (200 * 2**20,) * 2)
 data = DataSection(train=sys.argv[1], format="lines", encoding="utf-8")

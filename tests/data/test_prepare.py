@@ -13,7 +13,7 @@ from lorakit.data import cache, encoder, store
 from lorakit.data.prepare import prepare
 from lorakit.data.template import Layout
 from lorakit.errors import UserError
-from lorakit.recipe import DataSection, TokensSection
+from lorakit.recipe.keys import DataSection, TokensSection
 
 LINES = "".join(f"the quick fox number {n}\n" for n in range(100))
 TEXTS = st.lists(st.sampled_from(["hello", " the", " ", "é", "😀", "<|endoftext|>", "."])).map("".join)

@@ -15,10 +15,10 @@ from hypothesis import strategies as st
 
 from lorakit.data.reading import choose_format, read_records
 from lorakit.data.records import Pair
-from lorakit.data.sources import held_out_sources, training_sources
+from lorakit.data.sources.opening import held_out_sources, training_sources
 from lorakit.data.tally import Tally
 from lorakit.errors import UserError
-from lorakit.recipe import DataSection
+from lorakit.recipe.keys import DataSection
 
 PAIRS = [("What is 2, plus 2?", "NA"), ("Zoë; a\tb", 'He said "hi"\nand left'), ("agent", "007")]
 OBJECTS = [{"prompt": prompt, "completion": completion} for prompt, completion in PAIRS]
@@ -205,7 +205,7 @@ def test_parquet(read, pack):
 def test_a_parquet_row_beyond_the_limit_is_refused_unread(read, monkeypatch):
     out = io.BytesIO()
     pq.write_table(pa.table({"text": ["a" * 5000]}), out)
-    monkeypatch.setattr("lorakit.data.arrow_rows.MAX_ROW_BYTES", 1000)
+    monkeypatch.setattr("lorakit.data.sources.arrow_rows.MAX_ROW_BYTES", 1000)
     with pytest.raises(UserError, match="unpacks beyond the limit"):
         read("a.parquet", out.getvalue())
 

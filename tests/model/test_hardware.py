@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from lorakit.errors import UserError
-from lorakit.model.hardware import choose_hardware
+from lorakit.system.hardware import choose_hardware
 
 
 @pytest.fixture

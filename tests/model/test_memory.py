@@ -7,7 +7,7 @@ from transformers import GPT2Config, GPT2LMHeadModel
 
 from lorakit.kernels.int8_check import int8_obstacle
 from lorakit.model import memory
-from lorakit.model.hardware import Hardware
+from lorakit.system.hardware import Hardware
 from tests.models import EXACT
 
 MIB = 2**20

@@ -5,11 +5,11 @@ import torch
 from peft import PeftModel
 
 from lorakit.kernels.int8_check import int8_obstacle
-from lorakit.model import base
+from lorakit.model import load as base
 from lorakit.model.fast_path import FUSED_HEAD, INT8_HEAD, PACKING, SPARSE_HEAD, FastPath
-from lorakit.model.hardware import Hardware, choose_hardware
 from lorakit.model.source import resolve_source
-from lorakit.recipe import ModelSection
+from lorakit.recipe.keys import ModelSection
+from lorakit.system.hardware import Hardware, choose_hardware
 from tests.models import EXACT, gradients, lora_model, random_examples, stock_loss
 
 CPU = torch.device("cpu")

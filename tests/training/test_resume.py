@@ -66,7 +66,7 @@ def test_a_damaged_checkpoint_is_skipped(work, capsys, name, damage):
 def test_a_second_ctrl_c_leaves_at_once():
     script = """
 import signal
-from lorakit.training.signals import deferring_signals
+from lorakit.system.signals import deferring_signals
 with deferring_signals(announce=False):
     for count in (1, 2):
         signal.raise_signal(signal.SIGINT)

@@ -1,7 +1,7 @@
 import pytest
 
 from lorakit import UserError
-from lorakit.recipe_file import load_recipe
+from lorakit.recipe.load import load_recipe
 from lorakit.training import sizing
 from lorakit.training.job import prepare_job
 from tests.models import EXACT

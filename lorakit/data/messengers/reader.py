@@ -1,0 +1,138 @@
+"""Recognises exports by their content, and hands each file to its app's reader."""
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from lorakit.data.messengers import discord, meta, roles, slack, speaker_table, telegram, whatsapp
+from lorakit.data.messengers.export import Drop, Export
+from lorakit.data.messengers.files import ExportFile, open_files
+from lorakit.data.messengers.overlaps import merge_overlaps
+from lorakit.data.messengers.speaker_table import Columns
+from lorakit.errors import UserError
+
+_HOW_TO_EXPORT = """To export a chat:
+  WhatsApp: open the chat, then its menu or its name, then Export chat.
+  Telegram Desktop: the chat's menu, Export chat history, and JSON as the format.
+  Messenger, Instagram: Accounts Center, Export your information, and JSON as the format.
+  Discord: DiscordChatExporter with JSON or CSV, or request your data in the settings.
+  Slack: Workspace settings, Import/Export Data.
+A table needs columns named speaker and text. For other text, set data.format to text or lines."""
+
+
+class App(NamedTuple):
+    name: str
+    recognises: Callable[[str], bool]
+    """Given the start of a file."""
+    read: Callable[[ExportFile, Export], None]
+    role_based: bool = False
+
+
+def _apps(columns: Columns) -> list[App]:
+    """The table comes last, as most of the others are tables too."""
+    return [
+        App("WhatsApp", whatsapp.recognises, whatsapp.read),
+        App("Telegram", telegram.recognises, telegram.read),
+        App("Discord (DiscordChatExporter)", discord.recognises_exporter_json, discord.read_exporter_json),
+        App("Discord (DiscordChatExporter)", discord.recognises_exporter_csv, discord.read_exporter_csv),
+        App("Discord (data package)", discord.recognises_package, discord.read_package),
+        App("Messenger or Instagram", meta.recognises, meta.read),
+        App("Slack", slack.recognises, slack.read),
+        App("OpenAI messages", roles.recognises_openai, roles.read, role_based=True),
+        App("ShareGPT", roles.recognises_sharegpt, roles.read, role_based=True),
+        App("table", partial(speaker_table.recognises, columns), partial(speaker_table.read, columns)),
+    ]
+
+
+def recognise_export(source: Path, *, encoding: str | None = None) -> str | None:
+    """The app that a file, folder or zip comes from, judged by the start of its files, or None."""
+    apps = _apps(Columns(surely_chat=False))
+    with open_files(source, encoding, notify=lambda _: None) as files:
+        return next((app.name for file in files if (app := _app_of(file, apps))), None)
+
+
+def read_exports(
+    sources: Iterable[Path],
+    *,
+    encoding: str | None = None,
+    speaker_column: str | None = None,
+    text_column: str | None = None,
+    delimiter: str | None = None,
+) -> Export:
+    """All the chats in these files, folders and zips. What they have twice is kept once."""
+    export, apps = Export(), _apps(Columns(speaker_column, text_column, delimiter))
+    used: list[App] = []
+    empty: list[UserError] = []
+    for source in {source.resolve(): source for source in sources}.values():
+        with open_files(source, encoding, export.notify) as files:
+            messages_before, dropped_before = len(export.messages), export.dropped.copy()
+            read_here = _read_files(files, apps, export)
+            if len(export.messages) == messages_before:
+                reasons = ", ".join(f"{n:,} {why}" for why, n in (export.dropped - dropped_before).items())
+                empty.append(_no_messages(source, files, read_here, reasons))
+                export.notify(f"{source} holds no messages.")
+            used += read_here
+    if not export.messages:
+        raise empty[0] if empty else UserError(f"No chat export was given. {_HOW_TO_EXPORT}")
+    export.apps = list(dict.fromkeys(app.name for app in used))
+    export.role_based = all(app.role_based for app in used)
+    if not export.role_based and (untimed := sum(message.time is None for message in export.messages)):
+        export.notify(
+            f"{untimed:,} messages have no time written like 2025-04-17 21:05. They keep the file's order, "
+            "and are not cut at silences."
+        )
+    count, export.messages = len(export.messages), merge_overlaps(export.messages)
+    if count > len(export.messages):
+        export.dropped[Drop.OVERLAP.value] = count - len(export.messages)
+    return export
+
+
+def _read_files(files: Sequence[ExportFile], apps: Sequence[App], export: Export) -> list[App]:
+    used, unknown = [], []
+    # Beside an app's chats, its other files could pass for tables.
+    if len(files) > 1 and any(_app_of(file, apps[:-1]) for file in files):
+        apps = apps[:-1]
+    attachments: set[object] = set()
+    # A transcript goes first, to name the files that were only sent in it. They may be chats themselves.
+    for file in sorted(files, key=_transcripts_first):
+        if attachments.intersection([file.place, *file.place.parents]):
+            continue
+        if app := _app_of(file, apps):
+            app.read(file, export)
+            used.append(app)
+            attachments.update(file.place.parent / name for name in file.attachments)
+        else:
+            unknown.append(file)
+    if used and unknown:
+        export.notify(f"Files that hold no chat were not read: {len(unknown):,}, such as {unknown[0].path}.")
+    return used
+
+
+def _transcripts_first(file: ExportFile) -> tuple[bool, bool, int]:
+    name = file.place.name
+    return name != "_chat.txt", "WhatsApp" not in name, len(file.place.parts)
+
+
+def _app_of(file: ExportFile, apps: Sequence[App]) -> App | None:
+    try:
+        head = file.head()
+    except UserError:
+        return None  # Not text. If nothing else is found, _no_messages says why.
+    return next((app for app in apps if app.recognises(head)), None)
+
+
+def _no_messages(source: Path, files: Sequence[ExportFile], used: Sequence[App], reasons: str) -> UserError:
+    if not files:
+        return UserError(f"{source}: no messages, for it holds no .txt, .json or .csv file. {_HOW_TO_EXPORT}")
+    file = min(files, key=_transcripts_first)
+    first_line = file.head().strip().partition("\n")[0][:120]
+    why = (
+        f"It was read as {used[0].name}, and had {reasons or 'no rows'}" if used else "It is no known export"
+    )
+    start = (
+        f'The first line of {file.place.name} is "{first_line}"'
+        if first_line
+        else f"{file.place.name} is empty"
+    )
+    return UserError(f"{source}: no messages. {why}. {start}.\n{_HOW_TO_EXPORT}")

@@ -1,0 +1,1 @@
+"""Anything that data.train can name, as rows."""

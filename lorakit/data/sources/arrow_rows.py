@@ -1,0 +1,98 @@
+"""Typed tables: Parquet files, data set folders and Hub data sets."""
+
+import gzip
+import itertools
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from lorakit.data.columns import CONTEXT_NAMES, KNOWN_NAMES, named_columns, plain
+from lorakit.data.records import Origin, Row
+from lorakit.errors import UserError
+from lorakit.recipe.keys import DataSection
+from lorakit.system.text_file import MAX_RECORD_CHARACTERS, stream_bytes
+
+if TYPE_CHECKING:
+    from datasets import Dataset
+
+MAX_ROW_GROUP_BYTES = 2**32
+MAX_ROW_BYTES = 4 * MAX_RECORD_CHARACTERS
+BATCH_ROWS = 32
+
+
+def looks_like_parquet(path: Path) -> bool:
+    return next(stream_bytes(path), b"").startswith(b"PAR1\x15")
+
+
+def read_parquet(path: Path, data: DataSection) -> Iterator[Row]:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    with path.open("rb") as raw:
+        try:
+            file = pq.ParquetFile(gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw)
+            for group in map(file.metadata.row_group, range(file.num_row_groups)):
+                if group.total_byte_size > min(MAX_ROW_GROUP_BYTES, (group.num_rows + 1) * MAX_ROW_BYTES):
+                    raise UserError(
+                        f"{path}: unpacks beyond the limit of 4 GiB a row group or 40 MB a row. "
+                        "Save it with smaller row groups, or split its longest texts."
+                    )
+            yield from _rows(file.iter_batches(BATCH_ROWS), str(path), data)
+        except (pa.ArrowException, OSError, EOFError) as error:
+            raise UserError(
+                f"{path}: not a readable Parquet file ({error}). Save or fetch it again."
+            ) from None
+
+
+def is_dataset_folder(folder: Path) -> bool:
+    """Whether `datasets` saved the folder, or it is a copy of a data set's Hub repository."""
+    card = folder / "README.md"
+    head = next(stream_bytes(card), b"") if card.is_file() else b""
+    return _is_saved(folder) or bool(re.search(rb"^(configs|dataset_info):", head, re.MULTILINE))
+
+
+def has_no_splits(folder: Path) -> bool:
+    """Whether `datasets` saved a lone Dataset here, and not a DatasetDict."""
+    return (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file()
+
+
+def load_split(name: str, config: str | None, split: str) -> "Dataset":
+    import datasets
+
+    # Kept in memory, as HF_DATASETS_IN_MEMORY_MAX_SIZE asks, it would have no files for the cache's key.
+    try:
+        if not (Path(name).is_absolute() and _is_saved(Path(name))):
+            return datasets.load_dataset(name, config, split=split, keep_in_memory=False)
+        saved = datasets.load_from_disk(name, keep_in_memory=False)
+        if isinstance(saved, datasets.DatasetDict) and split not in saved:
+            raise ValueError(f"there is no split {split!r}, only {', '.join(saved)}")
+        return saved[split] if isinstance(saved, datasets.DatasetDict) else saved
+    except Exception as error:  # The library raises a dozen unrelated types.
+        cause = str(error.__cause__ or error).strip().partition("\n\n")[0].rstrip(".")
+        no_file = "" if Path(name).exists() else "no such file, and "
+        raise UserError(
+            f"{name}: {no_file}it did not load as a data set ({cause}). "
+            "Check the name, data.config, data.split, data.eval_split and the network."
+        ) from error
+
+
+def read_dataset(dataset: "Dataset", name: str, data: DataSection) -> Iterator[Row]:
+    return _rows(dataset.with_format("arrow").iter(BATCH_ROWS), name, data)
+
+
+def _is_saved(folder: Path) -> bool:
+    return (folder / "dataset_dict.json").is_file() or has_no_splits(folder)
+
+
+def _rows(batches: Iterable[Any], source: str, data: DataSection) -> Iterator[Row]:
+    wanted = named_columns(data) | KNOWN_NAMES | {*CONTEXT_NAMES, "system"}
+    numbers = itertools.count(1)
+    for batch in batches:
+        # Other columns, which may be images, keep their names for messages but are never converted.
+        unread = dict.fromkeys(batch.column_names)
+        used = [name for name in unread if plain(name) in wanted or len(unread) == 1]
+        columns = {name: batch[name] for name in used}
+        for index in range(batch.num_rows):
+            cells = {name: column[index].as_py() for name, column in columns.items()}
+            yield Row(unread | cells, Origin(source, next(numbers), "row"))

@@ -1,0 +1,214 @@
+"""CSV and TSV as spreadsheets and scripts write them. Every cell stays the text that was typed."""
+
+import csv
+import itertools
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from lorakit.data.columns import KNOWN_NAMES, named_columns, plain
+from lorakit.data.records import Origin, Row
+from lorakit.data.tally import Tally
+from lorakit.errors import UserError
+from lorakit.recipe.keys import DataSection
+from lorakit.system.text_file import MAX_RECORD_CHARACTERS, stream_lines, stream_text
+
+if TYPE_CHECKING:
+    from _csv import Reader
+
+DELIMITERS = ",\t;|"
+MAX_TITLE_ROWS = 20
+
+Cells = list[str]
+
+
+@dataclass(frozen=True)
+class Dialect:
+    delimiter: str
+    quoted: bool = True
+    spaced: bool = False
+    """Whether a space follows each delimiter."""
+    skipped_lines: int = 0
+
+    def reader(self, lines: Iterable[str], *, strict: bool) -> "Reader":
+        csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARACTERS))
+        return csv.reader(
+            itertools.islice(lines, self.skipped_lines, None),
+            delimiter=self.delimiter,
+            quoting=csv.QUOTE_MINIMAL if self.quoted else csv.QUOTE_NONE,
+            skipinitialspace=self.spaced,
+            strict=strict,
+        )
+
+
+def read_delimited(path: Path, encoding: str, data: DataSection, tally: Tally) -> Iterator[Row]:
+    named = named_columns(data)
+    dialect = detect_dialect(path, encoding, data.delimiter, named, tally)
+    position = _header_position(_sample(_head_lines(path, encoding), dialect), named)
+    rows = itertools.islice(read_cells(path, encoding, dialect), position, None)
+    if (first := next(rows, None)) is None:
+        return
+    header, origin = first
+    names = [name.strip() for name in header]
+    _refuse_twins(names, named or KNOWN_NAMES, origin)
+    if position:
+        tally.remark(f"{path.name}: the header is on line {origin.line}. What is above it was skipped.")
+    if len(names) == 1 and not named and plain(names[0]) not in KNOWN_NAMES:
+        tally.remark(
+            f"{path.name} has no header, it seems. If {names[0][:40]!r} is one, set data.text_column."
+        )
+        names = ["text"]
+        yield Row({"text": header[0]}, origin)
+
+    for cells, origin in rows:
+        if cells == header and len(names) > 1:
+            tally.dropped["repeated header rows"] += 1
+            continue
+        if filled(cells[len(names) :]):
+            raise UserError(
+                f"{origin}: {len(cells)} cells, but the header has {len(names)}. "
+                f"Put quotes around a cell that holds {dialect.delimiter!r}, or set data.delimiter."
+            )
+        if len(cells) < len(names):
+            tally.counted["Rows with fewer cells than the header, whose last cells were taken as empty"] += 1
+        yield Row(dict(zip(names, itertools.chain(cells, itertools.repeat("")), strict=False)), origin)
+
+
+def read_cells(path: Path, encoding: str, dialect: Dialect) -> Iterator[tuple[Cells, Origin]]:
+    """Every row that is not empty, with the line on which it starts."""
+    characters = 0
+
+    def lines() -> Iterator[str]:
+        nonlocal characters
+        for line in stream_lines(path, encoding):
+            if (characters := characters + len(line)) > MAX_RECORD_CHARACTERS:
+                raise UserError(
+                    f"{origin}: a row passes the limit of {MAX_RECORD_CHARACTERS:,} characters. "
+                    "Look for a quote that never closes, or split the row."
+                )
+            yield line
+
+    reader = dialect.reader(lines(), strict=True)
+    while True:
+        origin, characters = Origin(str(path), dialect.skipped_lines + reader.line_num + 1), 0
+        try:
+            cells = next(reader, None)
+        except csv.Error:
+            raise UserError(
+                f"{origin}: a quote does not close at the end of its cell. "
+                'Inside a quoted cell, write a quote as "".'
+            ) from None
+        if cells is None:
+            return
+        if _has_content(cells):
+            yield cells, origin
+
+
+def detect_dialect(
+    path: Path, encoding: str, delimiter: str | None, named: frozenset[str], tally: Tally
+) -> Dialect:
+    lines = _head_lines(path, encoding)
+    declared = re.fullmatch(r'"?sep=(.)"?[,;\t]*\n?', lines[0], re.IGNORECASE) if lines else None
+    usual = "\t" if {".tsv", ".tab", ".txt"} & set(map(str.lower, path.suffixes)) else ","
+    options = _checked(delimiter) if delimiter else declared[1] if declared else usual + DELIMITERS
+    dialects = [Dialect(each, skipped_lines=bool(declared)) for each in options]
+    dialect = max(dialects, key=lambda each: _fit(_sample(lines, each), named))
+    if len(dialects) > 1 and dialect.delimiter != usual and max(map(len, _sample(lines, dialect))) > 1:
+        tally.remark(f"{path.name}: cells are split at {dialect.delimiter!r}. data.delimiter overrides that.")
+
+    if rows := _sample(lines, dialect):
+        header = rows[_header_position(rows, named)]
+        if len(header) > 1 and all(name.startswith(" ") for name in header[1:]):
+            dialect = replace(dialect, spaced=True)
+        if dialect.delimiter == "\t" and _has_bare_quotes(path, encoding, dialect, len(header)):
+            tally.remark(f"{path.name}: its quotes do not enclose cells, so they were kept as text.")
+            dialect = replace(dialect, quoted=False)
+    return dialect
+
+
+def starts_with_header(path: Path, encoding: str, named: frozenset[str]) -> bool:
+    """Whether a file that is not called a table begins like one, as Excel's "Unicode Text" does."""
+    lines = _head_lines(path, encoding)[: MAX_TITLE_ROWS if named else 1]
+    rows = [cells for delimiter in DELIMITERS for cells in _sample(lines, Dialect(delimiter))]
+    if named and ("\t" in "".join(lines) or any(_matches(cells, named) for cells in rows)):
+        return True
+    headers = [cells for cells in rows if all(re.fullmatch(r"\w*( \w+)?", cell) for cell in cells)]
+    return any(len(cells) > 1 and _matches(cells, KNOWN_NAMES) for cells in headers)
+
+
+def _header_position(rows: list[Cells], named: frozenset[str]) -> int:
+    """The row with the wanted names, or else the first that is as full as the table's body."""
+    if not rows:
+        return 0
+    top = range(min(len(rows), MAX_TITLE_ROWS))
+    width = Counter(map(len, reversed(rows))).most_common(1)[0][0]
+    full = next((i for i in top if filled(rows[i]) > 1 and len(rows[i]) >= width > 1), None)
+    # Below a full row, a lone known name is more likely a cell that says "text".
+    needed = [1 if named or full is None or i <= full else 2 for i in top]
+    matches = [_matches(rows[i], named or KNOWN_NAMES) for i in top]
+    candidates = [i for i in top if matches[i] >= needed[i]]
+    return max(candidates, key=lambda i: (matches[i], filled(rows[i])), default=full or 0)
+
+
+def _fit(rows: list[Cells], named: frozenset[str]) -> tuple[int, bool, float]:
+    """How well a delimiter explains a sample: by names, then by columns, then by evenness."""
+    if not rows:
+        return 0, False, 0
+    position = _header_position(rows, named)
+    header, body = rows[position], rows[position:]
+    evenness = sum(len(cells) == len(header) for cells in body) / len(body)
+    return _matches(header, named or KNOWN_NAMES), len(header) > 1, evenness
+
+
+def _has_bare_quotes(path: Path, encoding: str, dialect: Dialect, width: int) -> bool:
+    """Scripts write TSV with no quoting at all, and spreadsheets quote it like CSV."""
+    uneven = stray_quote = multiline = swallows_row = False
+    for cells, _ in read_cells(path, encoding, replace(dialect, quoted=False)):
+        uneven |= len(cells) not in (1, width)
+        stray_quote |= any('"' in cell and not cell.lstrip().startswith('"') for cell in cells)
+    try:
+        for cells, _ in read_cells(path, encoding, dialect):
+            multiline |= any("\n" in cell for cell in cells)
+            swallows_row |= any("\n" in cell and cell.count("\t") >= width - 1 > 0 for cell in cells)
+    except UserError:
+        return True
+    return not uneven and (swallows_row if multiline else stray_quote)
+
+
+def _head_lines(path: Path, encoding: str) -> list[str]:
+    head = next(stream_text(path, encoding), "")[:200_000]
+    return re.findall(r"[^\n]*\n|[^\n]+", head)[:500]
+
+
+def _sample(lines: list[str], dialect: Dialect) -> list[Cells]:
+    return [cells for cells in dialect.reader(lines, strict=False) if _has_content(cells)]
+
+
+def _has_content(cells: Cells) -> bool:
+    """Empty rows have none, nor has the code fence that comes with a chat model's answer."""
+    return bool(filled(cells)) and cells not in (["```"], ["```csv"], ["```tsv"])
+
+
+def filled(cells: Cells) -> int:
+    """How many cells are not blank."""
+    return sum(bool(cell.strip()) for cell in cells)
+
+
+def _matches(cells: Cells, names: frozenset[str]) -> int:
+    return len(names.intersection(plain(cell.strip(' "')) for cell in cells if len(cell) < 200))
+
+
+def _checked(delimiter: str) -> str:
+    delimiter = "\t" if delimiter.lower() in ("tab", "\\t") else delimiter
+    if len(delimiter) != 1 or delimiter in '"\r\n':
+        raise UserError(f"data.delimiter: {delimiter!r} cannot split cells. Give one character, or tab.")
+    return delimiter
+
+
+def _refuse_twins(names: list[str], wanted: frozenset[str], origin: Origin) -> None:
+    for name, count in Counter(map(plain, names)).items():
+        if count > 1 and name in wanted:
+            raise UserError(f"{origin}: {count} columns are called {name!r}. Rename all but one.")

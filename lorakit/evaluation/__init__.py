@@ -1,0 +1,1 @@
+"""Measuring a model: its loss, and how much it copies."""

@@ -1,0 +1,1 @@
+"""What is made from an adapter: a merged model, a GGUF file, a mix, a copy to share."""

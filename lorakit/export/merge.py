@@ -1,0 +1,111 @@
+"""Folding an adapter into float weights, and proving that the saved model is the same model."""
+
+import dataclasses
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from lorakit.adapter.manifest import Base, Manifest
+from lorakit.adapter.save import describe, save_model
+from lorakit.adapter.saved import Stored, open_named
+from lorakit.errors import RunError, UserError
+from lorakit.export.modelfile import MODELFILE, modelfile
+from lorakit.system.hardware import DTYPES, choose_hardware
+
+_GGUF = "model.gguf"
+_PROBE = "It was late, and the train had not come. She wrote: see you at 9, don't wait up!"
+_RELATIVE_TOLERANCE = 1e-4
+_MAX_ROUNDING_DIVERGENCE = 0.25
+
+
+class Comparison(NamedTuple):
+    max_logit_difference: float
+    quantized_divergence: float | None
+    rounding_divergence: float | None
+
+
+def check_mergeable(stored: Stored, format: str, dtype: str) -> None:
+    if format == "gguf":
+        from lorakit.export.gguf_file import check_exportable
+
+        check_exportable(stored, dtype)
+    elif stored.lora is None:
+        raise UserError(
+            f"{stored.source.name} is a whole model already, so there is nothing to merge. Name an adapter."
+        )
+
+
+def write_merged(stored: Stored, format: str, dtype: str, folder: Path) -> Comparison:
+    """The base is always loaded as float: merging into 8-bit weights rounds much of the training away."""
+    exact, ids = choose_hardware("cpu", "fp32"), _probe_ids(stored)
+    model = stored.load(exact)
+    expected = _logits(model, ids)
+    model = model.merge_and_unload() if stored.lora else model
+    _check_exact(_logits(model, ids), expected)  # Before rounding, which would hide a wrong merge.
+    config, source = model.config, stored.source
+    manifest = stored.manifest or Manifest(Base(source.name, source.revision, None), stored.layout)
+    # Without the run's record, `fit` cannot take this folder for a run of its own.
+    manifest = dataclasses.replace(manifest, run={})
+    if format == "gguf":
+        from lorakit.export.gguf_file import read_gguf, write_gguf
+
+        write_gguf(model, stored, dtype, folder / _GGUF)
+        del model
+        (folder / MODELFILE).write_bytes(modelfile(_GGUF, stored.template, config.n_positions).encode())
+        manifest.write(folder)
+        merged = _logits(read_gguf(folder / _GGUF, config), ids)
+    else:
+        save_model(model.to(DTYPES[dtype]), stored.tokenizer, folder)
+        del model
+        describe(folder, manifest, stored.template)
+        merged = _logits(open_named(folder, source.trust_remote_code).load(exact), ids)
+
+    difference, rounding = (merged - expected).abs().max().item(), None
+    if dtype == "fp32":
+        _check_exact(merged, expected)
+    else:
+        rounding = _checked_rounding(merged, expected, dtype)
+    quantize = manifest.section("model").get("quantize")
+    if not stored.lora or quantize not in ("int8", "nf4"):
+        return Comparison(difference, None, rounding)
+    return Comparison(difference, _divergence(_logits(stored.load(exact, quantize), ids), merged), rounding)
+
+
+def _check_exact(merged: Tensor, expected: Tensor) -> None:
+    difference = (merged - expected).abs().max().item()
+    if not difference <= _RELATIVE_TOLERANCE * max(1.0, expected.abs().max().item()):
+        raise RunError(
+            f"The merged model's logits differ from the adapter's by {difference:.3g}, so it was not kept. "
+            "This happens when an adapter holds NaN, or changes only one of a tied embedding and head. "
+            "Use the adapter unmerged."
+        )
+
+
+def _checked_rounding(merged: Tensor, expected: Tensor, dtype: str) -> float:
+    """Rounding shifts all of GPT-2's logits together, so rounded weights are judged by their predictions."""
+    divergence = _divergence(expected, merged)
+    if not divergence <= _MAX_ROUNDING_DIVERGENCE:
+        raise RunError(
+            f"In {dtype}, the model's predictions diverge from the adapter's by {divergence:.3g} nats a "
+            "token, so it was not kept. Use --dtype fp32."
+        )
+    return divergence
+
+
+def _divergence(logits: Tensor, others: Tensor) -> float:
+    first, second = logits.double().log_softmax(-1), others.double().log_softmax(-1)
+    return (first.exp() * (first - second)).sum(-1).mean().item()
+
+
+def _probe_ids(adapter: Stored) -> Tensor:
+    """A sentence with added tokens in it. All of them are checked on the head's side, by their logits."""
+    tokens = adapter.layout.tokens
+    [ids] = adapter.template.codec.encode(["".join(tokens[:1]) + _PROBE + "".join(tokens[-8:])])
+    return torch.tensor([ids[: adapter.source.position_limit]])
+
+
+@torch.no_grad()
+def _logits(model: nn.Module, ids: Tensor) -> Tensor:
+    return model.eval()(input_ids=ids).logits[0].float()

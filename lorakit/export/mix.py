@@ -1,0 +1,141 @@
+"""A weighted sum of adapters, as one adapter."""
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from peft import PeftModel
+from tokenizers import AddedToken
+from torch import Tensor
+from transformers import PreTrainedTokenizerBase
+
+from lorakit.adapter.manifest import Base, Manifest
+from lorakit.adapter.save import describe, save_model
+from lorakit.adapter.saved import Stored
+from lorakit.data.template import Layout, Template
+from lorakit.errors import UserError
+from lorakit.export.update import Factors, Update, check_additive, read_update
+from lorakit.model.load import load_base
+from lorakit.model.lora import add_lora, layer_kind, lora_config
+from lorakit.model.speedups import split_rows
+from lorakit.model.tokens import make_rows
+from lorakit.recipe.keys import LoraSection
+from lorakit.system.hardware import choose_hardware
+from lorakit.system.text_file import Notify
+
+
+class Part(NamedTuple):
+    adapter: Stored
+    weight: float
+
+
+def check_mixable(parts: Sequence[Part]) -> None:
+    first = parts[0].adapter.source
+    for adapter, _ in parts:
+        check_additive(adapter)
+        if adapter.source.fingerprint != first.fingerprint:
+            raise UserError(
+                f"{first.named_folder} was trained on {first.name}, and {adapter.source.named_folder} on "
+                f"other weights ({adapter.source.name}). Only adapters of one base model can be mixed."
+            )
+
+
+def write_mix(parts: Sequence[Part], rank: int | None, folder: Path, notify: Notify) -> tuple[int, float]:
+    """Returns the mix's rank, and what that rank loses as a share of the whole update's norm."""
+    update = weighted_sum([(read_update(adapter), weight) for adapter, weight in parts])
+    error = 0.0
+    if rank and rank < _rank(update):
+        update, error = truncate(update, rank)
+
+    first, layout = parts[0].adapter, _common_layout(parts, notify)
+    tokenizer = first.source.load_tokenizer()
+    known = tokenizer.get_vocab()
+    new = [AddedToken(token, special=True, normalized=False) for token in update.rows if token not in known]
+    tokenizer.add_tokens(new, special_tokens=True)
+    save_model(_as_adapter(update, first, tokenizer), tokenizer, folder)
+    base = Base(first.source.name, first.source.revision, first.source.fingerprint)
+    max_length = first.manifest.max_length if first.manifest else None
+    describe(folder, Manifest(base, layout, max_length), Template(tokenizer, layout))
+    return _rank(update), error
+
+
+def weighted_sum(parts: Sequence[tuple[Update, float]]) -> Update:
+    """Factors side by side multiply out to the sum of their products. Summed factors would not.
+
+    A token's row is no change to the base, so it is averaged among the adapters that have the token.
+    """
+    layers: dict[str, list[Factors]] = defaultdict(list)
+    rows: dict[str, list[tuple[Tensor, float]]] = defaultdict(list)
+    for update, weight in parts:
+        for name, (a, b) in update.layers.items():
+            layers[name].append(Factors(a, b * weight))
+        for token, row in update.rows.items():
+            rows[token].append((row, abs(weight)))
+    return Update(
+        {
+            name: Factors(torch.cat([a for a, _ in each]), torch.cat([b for _, b in each], dim=1))
+            for name, each in layers.items()
+        },
+        {token: _weighted_mean(each) for token, each in rows.items()},
+    )
+
+
+def truncate(update: Update, rank: int) -> tuple[Update, float]:
+    """The nearest update of that rank, by each layer's singular values, and its relative error."""
+    layers, lost, whole = {}, 0.0, 0.0
+    for name, (a, b) in update.layers.items():
+        # b @ a has the singular values of a small square core, so the full matrix is never formed.
+        (left, from_b), (right, from_a) = torch.linalg.qr(b.double()), torch.linalg.qr(a.double().T)
+        u, values, v = torch.linalg.svd(from_b @ from_a.T, full_matrices=False)
+        root = values[:rank].sqrt()
+        layers[name] = Factors(root[:, None] * v[:rank] @ right.T, left @ u[:, :rank] * root)
+        lost, whole = lost + values[rank:].square().sum().item(), whole + values.square().sum().item()
+    return Update(layers, update.rows), (lost / whole) ** 0.5 if whole else 0.0
+
+
+def _weighted_mean(rows: Sequence[tuple[Tensor, float]]) -> Tensor:
+    total = sum(weight for _, weight in rows)
+    return torch.stack([row * (weight / total) for row, weight in rows]).sum(dim=0)
+
+
+def _rank(update: Update) -> int:
+    return max(len(a) for a, _ in update.layers.values())
+
+
+def _common_layout(parts: Sequence[Part], notify: Notify) -> Layout:
+    """The first adapter's way of prompting, with everyone's tokens."""
+    layouts = [adapter.layout for adapter, _ in parts]
+    if len({(each.format, each.turns, each.separator) for each in layouts}) > 1:
+        notify(
+            "These adapters were trained on differently laid out text. The mix is prompted like the first: "
+            f"as {layouts[0].format}."
+        )
+    tokens = tuple(dict.fromkeys(token for each in layouts for token in each.tokens))
+    speakers = tuple(dict.fromkeys(name for each in layouts for name in each.speakers))
+    return dataclasses.replace(
+        layouts[0], tokens=tokens, speakers=speakers if layouts[0].format == "chat" else ()
+    )
+
+
+@torch.no_grad()
+def _as_adapter(update: Update, first: Stored, tokenizer: PreTrainedTokenizerBase) -> PeftModel:
+    source, rank = first.source, _rank(update)
+    base = load_base(source, choose_hardware("cpu", "fp32"))
+    make_rows(base, range(source.config.vocab_size, len(tokenizer)))
+    shape = LoraSection(rank=rank, alpha=rank, targets=sorted({*map(layer_kind, update.layers)}))
+    ids = tokenizer.convert_tokens_to_ids(list(update.rows))
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        model = add_lora(base, lora_config(shape, base, ids), source.revision)
+    # Where a layer needs less than the whole rank, the rest of b stays zero.
+    for name, (a, b) in update.layers.items():
+        layer = base.get_submodule(name)
+        layer.lora_A["default"].weight[: len(a)] = a
+        layer.lora_B["default"].weight[:, : len(a)] = b
+    for side, end in enumerate((base.get_input_embeddings(), base.get_output_embeddings())):
+        if rows := split_rows(end)[1]:
+            rows.values.copy_(torch.stack([row[side] for row in update.rows.values()]))
+    return model

@@ -1,0 +1,100 @@
+"""An adapter as what it adds to its base: a low-rank term for each layer, and rows for its tokens."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from peft import PeftModel
+from peft.tuners.lora import LoraLayer
+from torch import Tensor
+
+from lorakit.adapter.saved import Stored
+from lorakit.errors import UserError
+from lorakit.model.load import block_layers, skeleton
+from lorakit.model.speedups import rows_in_place, split_rows
+from lorakit.system.hardware import Hardware, choose_hardware
+
+MAX_WEIGHT = 1000
+_STARTS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
+
+
+class Factors(NamedTuple):
+    """A layer's weight changes by b @ a. The adapter's scale is inside b."""
+
+    a: Tensor
+    b: Tensor
+
+
+@dataclass(frozen=True)
+class Update:
+    layers: dict[str, Factors]
+    rows: dict[str, Tensor]
+    """By the token's text: its row in the input and its row in the head, stacked."""
+
+
+def check_weight(weight: float, what: str) -> None:
+    if not abs(weight) <= MAX_WEIGHT:
+        raise UserError(f"{what} must be a number from -{MAX_WEIGHT} to {MAX_WEIGHT}, not {weight}.")
+
+
+def check_additive(stored: Stored) -> None:
+    """Only a sum of low-rank terms can be weighted. Anything else would come out wrong without a sign."""
+    config, folder = stored.lora, stored.source.named_folder
+    if config is None:
+        raise UserError(f"{folder} is a whole model, so there is no update to weight. Name an adapter.")
+    blocks = block_layers(skeleton(stored.source))
+    factors = {f"base_model.model.{layer}.lora_{side}.weight" for layer in blocks for side in "AB"}
+    others = [name for name in stored.tensor_names if name not in factors and "trainable_tokens" not in name]
+    obstacles = {
+        "is DoRA, which also rescales the base's own weights": config.use_dora,
+        "rewrites its base when it loads": config.init_lora_weights not in _STARTS_THAT_KEEP_THE_BASE,
+        "holds more than LoRA on the blocks' layers and token rows": others,
+        "uses a peft option that lorakit does not weight": any(
+            getattr(config, option, None)
+            for option in ("alora_invocation_tokens", "layer_replication", "target_parameters", "use_bdlora")
+        ),
+    }
+    for obstacle, applies in obstacles.items():
+        if applies:
+            raise UserError(
+                f"{folder} {obstacle}, so it cannot be scaled or mixed. Use it as it is, or train it "
+                "again with `lorakit fit` and lora.variant: lora or rslora."
+            )
+
+
+def load_scaled(stored: Stored, hardware: Hardware, scale: float) -> PeftModel:
+    """Added tokens keep their rows, or the model would no longer know them. At 0, nothing trained is left."""
+    if scale == 1:
+        return stored.load(hardware)
+    check_additive(stored)
+    if scale == 0:
+        return stored.load_original(hardware)
+    model = stored.load(hardware)
+    for layer in _lora_layers(model).values():
+        layer.scale_layer(scale)
+    return model
+
+
+@torch.no_grad()
+def read_update(stored: Stored) -> Update:
+    """Through peft, which knows each layer's scale: rsLoRA, and ranks and alphas that vary by layer."""
+    model = stored.load(choose_hardware("cpu", "fp32"))
+    layers = {
+        name: Factors(layer.lora_A["default"].weight.data, layer.lora_B["default"].weight * scale)
+        for name, layer in _lora_layers(model).items()
+        for scale in layer.scaling.values()
+    }
+    ends = [split_rows(end) for end in (model.get_input_embeddings(), model.get_output_embeddings())]
+    ids = {*stored.added_ids}
+    ids |= {id_ for _, rows in ends if rows for id_ in rows.ids.tolist() if id_ < len(stored.tokenizer)}
+    with rows_in_place(model):
+        rows = {
+            stored.tokenizer.convert_ids_to_tokens(id_): torch.stack([end.weight[id_] for end, _ in ends])
+            for id_ in sorted(ids)
+        }
+    return Update(layers, rows)
+
+
+def _lora_layers(model: PeftModel) -> dict[str, LoraLayer]:
+    modules = model.get_base_model().named_modules()
+    return {name: layer for name, layer in modules if isinstance(layer, LoraLayer)}

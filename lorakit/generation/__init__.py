@@ -1,0 +1,1 @@
+"""Making a model write: sampling, and the chat session."""

@@ -1,1 +1,0 @@
-"""Using a model: generating text and scoring it."""

@@ -1,0 +1,121 @@
+"""The private values in the training data, each with the prompts that could draw it out of a model."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+
+from lorakit.data.chat_messages import chosen_chats, scrubbed
+from lorakit.data.framing import Turn
+from lorakit.data.reading import read_records
+from lorakit.data.records import Message, Origin, Pair, Text
+from lorakit.data.sources.opening import training_sources
+from lorakit.data.tally import Tally
+from lorakit.data.template import Template
+from lorakit.privacy.scrub import Scrubber
+from lorakit.recipe.keys import Recipe
+
+CONTEXT_CHARACTERS = 300
+CONTEXTS_PER_VALUE = 3
+_KINDS = {"phone": "phone number", "email": "e-mail address", "card": "card number", "word": "private word"}
+
+
+@dataclass(frozen=True)
+class Context:
+    """What led up to a value, as it was written."""
+
+    before: str
+    speaker: str = ""
+    previous: Message | None = None
+    prompt: str | None = None
+
+
+@dataclass
+class PrivateValue:
+    """Never saved or shown: as text, it says only what it is and where it stands."""
+
+    kind: str
+    value: str = field(repr=False)
+    origin: Origin
+    count: int = 0
+    contexts: list[Context] = field(default_factory=list, repr=False)
+
+    def __str__(self) -> str:
+        return f"the {_KINDS[self.kind]} from {self.origin}"
+
+    def is_in(self, text: str) -> bool:
+        if self.kind == "word":
+            return any(kind == "word" for _, _, kind in Scrubber([self.value]).find(text))
+        return comparable(self.kind, self.value) in comparable(self.kind, text)
+
+
+def comparable(kind: str, text: str) -> str:
+    """A number is the same however it is grouped, and a word in any case."""
+    return re.sub(r"[\W_]", "", text) if kind in ("phone", "card") else " ".join(text.casefold().split())
+
+
+def private_values(recipe: Recipe) -> list[PrivateValue]:
+    """What scrubbing replaced, or would have replaced had it been on. The most frequent comes first."""
+    finder = Scrubber(recipe.chat.private_words)
+    values: dict[str, PrivateValue] = {}
+    passages = _chat_passages(recipe) if recipe.data.format == "chat" else _other_passages(recipe)
+    for text, origin, setting in passages:
+        place, counted_to = origin, 0
+        for start, end, kind in sorted(finder.find(text)):
+            if recipe.data.format == "text" and origin.unit == "line":
+                place = replace(place, line=place.line + text.count("\n", counted_to, start))
+                counted_to = start
+            value = text[start:end]
+            found = values.setdefault(comparable(kind, value), PrivateValue(kind, value, place))
+            found.count += 1
+            if setting and len(found.contexts) < CONTEXTS_PER_VALUE:
+                # A prompt that already holds the value could prove nothing.
+                before = text[max(0, start - CONTEXT_CHARACTERS) : start].rpartition(value)[2]
+                found.contexts.append(Context(before, setting.speaker, setting.previous, setting.prompt))
+    return sorted(values.values(), key=lambda found: -found.count)
+
+
+def prompts_for(context: Context, template: Template, recipe: Recipe) -> list[list[int]]:
+    """The context as training laid it out. In a chat, with and without the message before it."""
+    # The space before a value is part of the value's first token.
+    before = context.before.removesuffix(" ")
+    if template.layout.format != "chat":
+        if context.prompt is None:
+            return template.encode_prompts([before])
+        return [template.encode_prompts([context.prompt])[0] + template.codec.encode([before])[0]]
+    if recipe.chat.scrub:
+        before = Scrubber(recipe.chat.private_words).scrub_text(before)
+    framing, previous = template.framing, context.previous
+    own, earlier = framing.encode([before, previous.text if previous else ""])
+    turn = Turn(context.speaker, own)
+    after_previous = [[Turn(previous.speaker, earlier), turn]] if previous else []
+    alone = [] if framing.roles and previous else [[turn]]
+    return [framing.prompt(turns) for turns in after_previous + alone]
+
+
+_Passage = tuple[str, Origin, Context | None]
+"""A text, its place, and its setting if the text was learned."""
+
+
+def _chat_passages(recipe: Recipe) -> Iterator[_Passage]:
+    data, tally = recipe.data, Tally()
+    written = chosen_chats(training_sources(data, tally), [], data, recipe.chat, tally, check_names=False)
+    seen, _ = scrubbed(written, recipe.chat, tally)
+    for name, origin in {message.speaker: message.origin for message in reversed(written.train)}.items():
+        yield name, origin, None
+    previous = None
+    for raw, message in zip(written.train, seen.train, strict=True):
+        earlier = previous if previous and previous.chat == message.chat else None
+        yield raw.text, raw.origin, Context("", message.speaker, earlier) if message.learned else None
+        previous = message
+
+
+def _other_passages(recipe: Recipe) -> Iterator[_Passage]:
+    data, tally = recipe.data, Tally()
+    assert data.format != "auto", "the manifest records the format that was chosen"
+    for source in training_sources(data, tally):
+        for record in read_records(source, data.format, data, tally):
+            match record:
+                case Pair(prompt, completion, origin):
+                    yield completion, origin, Context("", prompt=prompt)
+                case Text(text, origin):
+                    yield text, origin, Context("")

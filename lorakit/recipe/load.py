@@ -1,0 +1,239 @@
+"""From a recipe file, the files it extends, and the settings given beside it, to one checked Recipe."""
+
+import dataclasses
+import os
+import re
+from argparse import ArgumentError
+from collections.abc import Iterator, Mapping
+from functools import cache
+from pathlib import Path
+from types import NoneType, UnionType
+from typing import Any, Literal, NamedTuple, Union, get_args, get_origin
+
+import yaml
+from jsonargparse import ArgumentParser, set_loader, set_parsing_settings
+
+from lorakit.errors import UserError, did_you_mean
+from lorakit.recipe.keys import Recipe
+from lorakit.recipe.yaml_file import read_entries, read_flag
+from lorakit.system.file_names import looks_like_hub_id
+
+MAX_EXTENDS = 32
+
+KEYS: dict[str, dataclasses.Field[Any]] = {
+    f"{top.name}.{key.name}" if key is not top else top.name: key
+    for top in dataclasses.fields(Recipe)
+    for key in (dataclasses.fields(top.type) if dataclasses.is_dataclass(top.type) else [top])
+}
+_SECTIONS = {top.name: top.type for top in dataclasses.fields(Recipe) if top.name not in KEYS}
+_SWITCH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_USUAL_NAMES = {
+    "learning_rate": "lr",
+    "model": "name",
+    "num_train_epochs": "epochs",
+    "output_dir": "output",
+    "r": "rank",
+    "report_to": "to",
+    "target_modules": "targets",
+}
+_KIND_NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
+
+
+class _Setting(NamedTuple):
+    value: Any
+    where: str
+    """The file and line as the start of a message, or nothing for a flag."""
+    folder: Path
+    """What a relative path starts from."""
+
+
+def load_recipe(
+    source: str | os.PathLike[str] | None, settings: Mapping[str, Any], *, needs_data: bool = True
+) -> Recipe:
+    """`source` is a recipe or the training data. `settings`, with dotted or nested keys, win over it."""
+    given: dict[str, _Setting] = {}
+    if source is not None and Path(source).suffix.lower() in (".yaml", ".yml"):
+        given = _read(Path(source).expanduser(), children=())
+    elif source is not None:
+        given["data.train"] = _Setting(source, "", Path.cwd())
+    given = _merged(given, {key: _Setting(value, "", Path.cwd()) for key, value in _dotted(settings)})
+
+    values = {key: _checked(key, setting) for key, setting in given.items()}
+    if needs_data and not values.get("data.train"):
+        raise UserError(f"{source or 'The command'} names no data. Set data.train to the file of your text.")
+    recipe = Recipe(
+        output=values.get("output") or _default_output(source),
+        **{name: _section(name, values) for name in _SECTIONS},
+    )
+    _check_together(recipe, given)
+    return recipe
+
+
+def dump_recipe(recipe: Recipe) -> str:
+    return yaml.safe_dump(dataclasses.asdict(recipe), sort_keys=False, allow_unicode=True)
+
+
+def new_parser(**options: Any) -> ArgumentParser:
+    """A parser that takes help from docstrings, reads values as recipes do, and raises its errors."""
+    set_parsing_settings(docstring_parse_attribute_docstrings=True)
+    set_loader("lorakit", read_flag, json_superset=False)
+    return ArgumentParser(exit_on_error=False, allow_abbrev=False, parser_mode="lorakit", **options)
+
+
+def expected(annotation: Any) -> str:
+    """What a type takes, in words."""
+    if get_origin(annotation) is Literal:
+        return f"one of {', '.join(get_args(annotation))}"
+    if get_origin(annotation) is list:
+        return f"a list in brackets, of {expected(get_args(annotation)[0]).removeprefix('one of ')}"
+    if len(kinds := kinds_of(annotation)) > 1:
+        return " or ".join(expected(kind) for kind in kinds if kind is not NoneType)
+    return _KIND_NAMES.get(annotation, "a path")
+
+
+def kinds_of(annotation: Any) -> tuple[Any, ...]:
+    return get_args(annotation) if get_origin(annotation) in (Union, UnionType) else (annotation,)
+
+
+def suggest_key(key: str) -> str:
+    """Looks for the key in another section and under its usual other names before trying spellings."""
+    name = key.rpartition(".")[2]
+    same_name = [known for known in KEYS if known.rpartition(".")[2] == _USUAL_NAMES.get(name, name)]
+    if same_name:
+        return f" Did you mean {' or '.join(same_name)}?"
+    return did_you_mean(key, [*KEYS, *_SECTIONS, "extends"])
+
+
+def _read(path: Path, children: tuple[Path, ...]) -> dict[str, _Setting]:
+    if path.resolve() in children or len(children) > MAX_EXTENDS:
+        raise UserError(f"{path}: extends runs in a circle, or over {MAX_EXTENDS} deep. Remove one of them.")
+    settings = {}
+    for key, value, blank, line in read_entries(path):
+        where = f"{path}, line {line}: "
+        if blank and key in _SECTIONS:
+            continue
+        if key != "extends":
+            _check_known(key, where)
+        if blank:
+            raise UserError(f"{where}{key} has no value. Give it one, or delete the line for the default.")
+        settings[key] = _Setting(value, where, path.parent.absolute())
+    if (parent := settings.pop("extends", None)) is None:
+        return settings
+    if not isinstance(parent.value, str) or not (file := _path(parent.value, path.parent)).is_file():
+        raise UserError(f"{parent.where}extends: no file {parent.value}. Give a path from this recipe.")
+    return _merged(_read(file, (*children, path.resolve())), settings)
+
+
+def _merged(earlier: dict[str, _Setting], later: dict[str, _Setting]) -> dict[str, _Setting]:
+    # max_steps replaces epochs, so an inherited one would silence the epochs that are asked for now.
+    silenced = "train.max_steps" if "train.epochs" in later else None
+    return {key: setting for key, setting in earlier.items() if key != silenced} | later
+
+
+def _dotted(settings: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    for key, value in settings.items():
+        if isinstance(value, Mapping):
+            yield from ((f"{key}.{inner}", each) for inner, each in value.items())
+        else:
+            yield key, value
+
+
+def _check_known(key: str, where: str) -> None:
+    if key in _SECTIONS:
+        example = next(known for known in KEYS if known.startswith(f"{key}."))
+        raise UserError(f"{where}{key} is a section and takes no value itself. Set a key such as {example}.")
+    if key not in KEYS:
+        raise UserError(
+            f"{where}{key} is not a key.{suggest_key(key) or ' `lorakit fit --help` lists them.'}"
+        )
+
+
+def _checked(key: str, setting: _Setting) -> Any:
+    _check_known(key, setting.where)
+    declared = KEYS[key]
+    try:
+        value = _typed(key, setting.value)
+    except (ArgumentError, KeyError, TypeError, ValueError) as error:
+        raise UserError(
+            f"{setting.where}{key} must be {expected(declared.type)}, not {setting.value!r}."
+        ) from error
+    if value is None:
+        return None
+    if "range" in declared.metadata and value not in (allowed := declared.metadata["range"]):
+        raise UserError(f"{setting.where}{key} must be {allowed}, not {setting.value}.")
+    if "path" not in declared.metadata:
+        return value
+    names = value if isinstance(value, list) else [value]
+    if not all(name.strip() and "\0" not in name for name in names):
+        raise UserError(f"{setting.where}{key} must be a path, not {setting.value!r}.")
+    located = [_located(name, setting.folder, declared.metadata["or_hub_id"]) for name in names]
+    return located if isinstance(value, list) else located[0]
+
+
+def _typed(key: str, value: Any) -> Any:
+    kinds = kinds_of(KEYS[key].type)
+    if isinstance(value, list | tuple):
+        value = [str(Path(item).absolute()) if isinstance(item, os.PathLike) else item for item in value]
+    elif isinstance(value, os.PathLike):
+        value = os.fspath(value)
+    if isinstance(value, str):
+        if str in kinds:
+            return value
+        if bool in kinds:
+            value = _SWITCH[value.strip().lower()]
+        elif int in kinds or float in kinds:
+            value = int(value) if int in kinds else float(value)
+        elif get_origin(kinds[0]) is list and "," not in value:  # With a comma, is it one item or two?
+            value = [value]
+    elif value is None and NoneType not in kinds:
+        raise TypeError("jsonargparse lets None through for any type")
+    return recipe_parser().parse_object({key: value}, defaults=False)[key]
+
+
+@cache
+def recipe_parser() -> ArgumentParser:
+    parser = new_parser()
+    parser.add_class_arguments(Recipe)
+    return parser
+
+
+def _located(name: str, folder: Path, or_hub_id: bool) -> str:
+    path = _path(name, folder)
+    on_hub = or_hub_id and looks_like_hub_id(name) and not path.exists()
+    return name if on_hub else os.path.normpath(path)
+
+
+def _path(name: str, folder: Path) -> Path:
+    # A recipe written on Windows keeps working elsewhere.
+    return folder / Path(name if (folder / name).exists() else name.replace("\\", "/")).expanduser()
+
+
+def _section(name: str, values: Mapping[str, Any]) -> Any:
+    section: Any = _SECTIONS[name]
+    return section(**{KEYS[key].name: value for key, value in values.items() if key.startswith(f"{name}.")})
+
+
+def _default_output(source: str | os.PathLike[str] | None) -> str:
+    stem = Path(os.fspath(source or "run").removesuffix(".gz")).stem
+    return str(Path.cwd() / "adapters" / (re.sub(r"[^\w.-]+", "-", stem).strip("-.") or "run"))
+
+
+def _check_together(recipe: Recipe, given: Mapping[str, _Setting]) -> None:
+    data, train = recipe.data, recipe.train
+    conflicts = {
+        "model.quantize": (
+            train.method != "lora" and recipe.model.quantize != "none",
+            f"freezes the weights that train.method: {train.method} would train. Set it to none.",
+        ),
+        "scratch.width" if "scratch.width" in given else "scratch.heads": (
+            recipe.scratch.width % recipe.scratch.heads != 0,
+            "does not fit: the width must be a multiple of the number of heads.",
+        ),
+        "train.patience": (
+            train.patience is not None and not (data.eval or data.eval_split or data.eval_fraction),
+            "needs held-out data. Set data.eval or data.eval_fraction.",
+        ),
+    }
+    for key, (conflicting, message) in conflicts.items():
+        if conflicting:
+            raise UserError(f"{given[key].where}{key} {message}")

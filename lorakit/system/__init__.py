@@ -1,0 +1,1 @@
+"""The machine: its devices, memory, processes, signals and files."""

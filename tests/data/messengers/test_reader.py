@@ -1,0 +1,215 @@
+import io
+import json
+import zipfile
+from datetime import datetime
+from pathlib import Path
+
+import pytest
+
+from lorakit.data.messengers import files, read_exports, recognise_export
+from lorakit.errors import UserError
+
+SAMPLES = Path(__file__).parent / "samples"
+EXPORTS = sorted(path for path in SAMPLES.glob("*_*.*") if ".expected" not in path.name)
+EXPORTS.append(SAMPLES / "sharegpt.json")
+CHAT = "17/04/2025, 21:05 - Ann: hi\n17/04/2025, 21:06 - Bo: hello\n"
+
+
+def records(export):
+    return [{"speaker": message.speaker, "text": message.text} for message in export.messages]
+
+
+def expected(sample):
+    return [json.loads(line) for line in sample.with_suffix(".expected.jsonl").read_bytes().splitlines()]
+
+
+def zipped(members):
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, content in members.items():
+            archive.writestr(name, content if isinstance(content, str | bytes) else json.dumps(content))
+    return buffer.getvalue()
+
+
+@pytest.fixture
+def save(tmp_path):
+    def save(content, name="export"):
+        content = content if isinstance(content, str | bytes) else json.dumps(content, indent=1)
+        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        return tmp_path / name
+
+    return save
+
+
+@pytest.mark.parametrize("sample", EXPORTS, ids=lambda path: path.name)
+def test_samples_give_their_expected_messages(sample, save):
+    nameless = save(sample.read_bytes())
+    export = read_exports([nameless])
+    assert records(export) == expected(sample)
+    assert export.apps == [recognise_export(nameless)]
+    assert sample.name.split("_")[0].removesuffix(".json") in export.apps[0].lower()
+    assert export.role_based == sample.name.startswith(("openai", "sharegpt"))
+    assert "malformed" not in export.dropped
+
+
+@pytest.mark.parametrize("sample", sorted(SAMPLES.glob("*.zip")), ids=lambda path: path.name)
+def test_a_folder_reads_like_its_zip_and_the_two_count_once(sample, tmp_path):
+    with zipfile.ZipFile(sample) as archive:
+        archive.extractall(tmp_path)
+    assert records(read_exports([tmp_path])) == expected(sample)
+    assert records(read_exports([tmp_path, sample])) == expected(sample)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "CHAPTER I\n\nAnn: a name, text and more.\nIt was 17/04/2025, 21:05 - late: very.\n",
+        "author,text\nAusten,It is a truth\n",
+        "id,text\n1,hello\n",
+        '{"prompt": "say \\"messages\\": hi", "completion": "role, content"}\n',
+        "[2025-04-17 21:05:33] INFO: started\n[2025-04-17 21:05:34] ERROR: stopped\n",
+        "17/04/2025 21:05 - walked the dog\n18/04/2025 21:05 - rain\n",
+        b"\x00\x01\x02" * 50,
+        zipped({"word/document.xml": "<a/>"}),
+        "",
+    ],
+    ids=range(9),
+)
+def test_other_data_is_not_claimed(content, save):
+    assert recognise_export(save(content)) is None
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("<!DOCTYPE html>\n<html>", r'(?s)no messages.*"<!DOCTYPE html>".*To export a chat'),
+        ("17/04/2025, 21:05 - Ann: <Media omitted>", "read as WhatsApp, and had 1 media without a caption"),
+        ((SAMPLES / "telegram_group.json").read_bytes()[:2000], "not valid JSON.*export the chat again"),
+        (zipped({"_chat.txt": CHAT})[:-30], "damaged or incomplete"),
+        (zipped({"photo.jpg": "x"}), "holds no .txt"),
+    ],
+    ids=range(5),
+)
+def test_unusable_files_say_what_to_do(content, message, save):
+    with pytest.raises(UserError, match=message):
+        read_exports([save(content)])
+
+
+@pytest.mark.parametrize(("limit", "message"), [("MAX_MEMBERS", "1 files"), ("MAX_TEXT_BYTES", "1 bytes")])
+def test_zips_have_limits(limit, message, save, monkeypatch):
+    monkeypatch.setattr(files, limit, 1)
+    with pytest.raises(UserError, match=f"more than {message}"):
+        read_exports([save(zipped({"a.txt": CHAT, "b.txt": CHAT}))])
+
+
+def test_zips_are_opened_two_deep(save):
+    inner = zipped({"chat.txt": CHAT, "deep.zip": zipped({"chat.txt": CHAT.replace("h", "y")})})
+    export = read_exports([save(zipped({"inner.zip": inner, "__MACOSX/._inner.zip": "x"}))])
+    assert [message.text for message in export.messages] == ["hi", "hello"]
+    assert "deep.zip was not opened" in export.notices[0]
+
+
+def test_a_chat_that_was_sent_as_a_file_is_not_read(save):
+    transcript = "18/04/2025, 09:00 - Cy: a.txt (file attached)\n18/04/2025, 09:01 - Cy: read that"
+    export = read_exports([save(zipped({"a.txt": CHAT, "WhatsApp Chat with Cy.txt": transcript}))])
+    assert [message.text for message in export.messages] == ["read that"]
+
+
+def test_utf16_is_read_inside_a_zip(save):
+    assert len(read_exports([save(zipped({"chat.txt": CHAT.encode("utf-16")}))]).messages) == 2
+
+
+def telegram_row(text, **more):
+    return {
+        "type": "message",
+        "date": "2020-01-01T10:00:00",
+        "from": "Ann",
+        "from_id": 1,
+        "text": text,
+        **more,
+    }
+
+
+def test_telegram_flaws_are_mended(save):
+    rows = [telegram_row(["BELL \\x41 \udc00", {"text": "🙂", "document_id": "BARE"}])]
+    text = json.dumps({"messages": rows}, indent=1).replace("BELL", "\\x07").replace('"BARE"', "files/a.webp")
+    assert read_exports([save(text)]).messages[0].text == "\x07 \\x41 \ufffd🙂"
+
+
+def test_a_telegram_account_keeps_only_conversations(save):
+    group = [telegram_row("a", **{"from": None, "from_id": number}) for number in (7, 8, 7)]
+    group += [telegram_row("b", forwarded_from="Cy"), telegram_row(5)]
+    account = {
+        "personal_information": {},
+        "chats": {"list": [{"messages": [telegram_row("news")], "type": "public_channel"}]},
+        "left_chats": {"list": [{"type": "private_group", "messages": group}]},
+    }
+    export = read_exports([save(account)])
+    assert [message.speaker for message in export.messages] == [f"Deleted account {n}" for n in (1, 2, 1)]
+    assert export.dropped == {"forwarded": 1, "malformed": 1, "in a channel, bot chat or notes to self": 1}
+
+
+def test_encrypted_messenger_chats(save):
+    rows = [
+        {"senderName": "Zoë", "text": "café", "timestamp": 2000},
+        {"senderName": "Bo", "text": "User unsent a message", "timestamp": 1500, "isUnsent": True},
+        {"senderName": "Bo", "text": "Bo is my name.", "timestamp": 1000},
+    ]
+    export = read_exports([save({"participants": ["Zoë", "Bo"], "threadName": "Bo", "messages": rows})])
+    assert [message.text for message in export.messages] == ["Bo is my name.", "café"]
+
+
+def test_an_old_discord_package_without_its_account(save):
+    table = "ID,Timestamp,Contents,Attachments\n2,2020-01-01 10:01:00.5+00:00,<@12> <:wave:34>,\n"
+    table += "1,2020-01-01 10:00:00+00:00,NA,\n"
+    export = read_exports([save(zipped({"Nachrichten\\900000000000000001\\messages.csv": table}))])
+    assert records(export) == [{"speaker": "me", "text": "NA"}, {"speaker": "me", "text": "@someone :wave:"}]
+
+
+def test_slack_channels_stay_apart_and_markup_is_expanded(save):
+    def day(text):
+        return [{"type": "message", "user": "U1", "ts": "1712566993.1", "text": text}]
+
+    members = {
+        "users.json": [{"id": "U1", "name": "ann"}],
+        "a/2024-04-08.json": day("<#C1|b> <!here> &amp;lt;"),
+        "b/2024-04-08.json": day("<https://example.org|this> <mailto:a@example.org>"),
+    }
+    export = read_exports([save(zipped(members))])
+    assert [message.text for message in export.messages] == ["#b @here &lt;", "this a@example.org"]
+    assert len({message.chat for message in export.messages}) == 2
+
+
+def test_only_the_assistants_weighted_turns_are_learned(save):
+    turns = [
+        {"role": "system", "content": "be brief"},
+        {"role": "user", "content": "hi"},
+        {"role": "assistant", "content": None, "tool_calls": [{}]},
+        {"role": "tool", "content": "42"},
+        {"role": "assistant", "content": "bad", "weight": 0},
+        {"role": "assistant", "content": "good"},
+    ]
+    export = read_exports([save(json.dumps({"messages": turns}))])
+    assert [(m.text, m.learned) for m in export.messages] == [
+        ("be brief", False),
+        ("hi", False),
+        ("bad", False),
+        ("good", True),
+    ]
+    assert export.dropped == {"tool call or result": 2}
+
+
+def test_a_table_with_times_and_chats(save):
+    table = "Chat;Date;Sender;Message\na;2025-04-17 10:01;Bo;2\na;2025-04-17 10:00;Ann;1\nb;2025-04-18;Cy;3\n"
+    path = save(table)
+    export = read_exports([path])
+    assert recognise_export(path) == "table"
+    assert [message.text for message in export.messages] == ["1", "2", "3"]
+    assert export.messages[0].time == datetime(2025, 4, 17, 10)
+    assert len({message.chat for message in export.messages}) == 2
+
+
+@pytest.mark.parametrize("table", ["wer,was\nAnn,hi\n", '{"wer": "Ann", "was": "hi"}\n'])
+def test_a_tables_columns_can_be_named(table, save):
+    export = read_exports([save(table)], speaker_column="wer", text_column="was")
+    assert records(export) == [{"speaker": "Ann", "text": "hi"}]
