@@ -90,3 +90,13 @@ def test_lines_do_not_depend_on_where_chunks_end(tmp_path_factory, text, encodin
     with pytest.MonkeyPatch.context() as patch, path.open(encoding=encoding) as reference:
         patch.setattr(text_file, "CHUNK_BYTES", chunk_bytes)
         assert list(stream_lines(path, encoding)) == list(reference)
+
+
+@pytest.mark.parametrize("text", ["a naïve idea", "Anaïs,3\nBo,2", "½ cup of sugar", "5 µg dose"])
+def test_english_with_one_accent_is_western(read, text):
+    assert read(text.encode("cp1252")) == text
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+def test_a_stray_zero_byte_is_neither_utf16_nor_binary(read, encoding):
+    assert read(f"{TEXT}\0{TEXT}".encode(encoding)) == f"{TEXT}\0{TEXT}"

@@ -6,7 +6,9 @@ import io
 import itertools
 import re
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
 from pathlib import Path
 
 from lorakit.errors import UserError
@@ -14,6 +16,7 @@ from lorakit.errors import UserError
 Notify = Callable[[str], None]
 
 CHUNK_BYTES = 2**20
+HEAD_CHARACTERS = 200_000
 MAX_RECORD_CHARACTERS = 10_000_000
 MAX_GZIP_RATIO = 200  # Prose shrinks about 3 times, repetitive JSON about 30.
 GZIP_GRACE_BYTES = 2**26
@@ -29,19 +32,92 @@ _MARKS = {
 _NOT_TEXT = {
     b"PK\x03\x04": "a zip archive, or an Excel or Word file",
     b"\xd0\xcf\x11\xe0": "an Excel or Word file",
+    b"PAR1\x15": "a Parquet file",
     b"%PDF-": "a PDF",
     b"{\\rtf": "rich text",
 }
-_CODE_PAGES = [f"cp{page}" for page in (1252, 1250, 1251, 1253, 1254, 1255, 1256, 1257, 874, 932, 949, 950)]
+_CODE_PAGES = ["gb18030", *(f"cp{page}" for page in (*range(1250, 1258), 874, 932, 949, 950))]
+_WESTERN_BONUS = 0.03  # English with one accent, as in "naïve", scores about the same in many code pages.
+
+
+def _ignore(notice: str) -> None:
+    pass
+
+
+@dataclass(eq=False)
+class TextFile:
+    """A file whose start is read once, however many want to see what kind of file it is."""
+
+    path: Path
+    given_encoding: str | None = None
+    notify: Notify = _ignore
+    """Is told when the encoding is a guess."""
+
+    @property
+    def name(self) -> str:
+        return self.path.name
+
+    @property
+    def start(self) -> bytes:
+        return _first_chunk(self)
+
+    @property
+    def head(self) -> str:
+        """The start of the text."""
+        return next(_decoded([self.start], self.path, self.encoding), "")[:HEAD_CHARACTERS]
+
+    @cached_property
+    def encoding(self) -> str:
+        """What a mark or the user declares, else UTF-8 if the whole file is that, else an announced guess."""
+        if declared := _marked_encoding(self.start) or self.given_encoding:
+            return declared
+        sample = self.start
+        guess = _guess(sample, ["utf-16-le", "utf-16-be"]) if b"\0" in sample else None
+        if guess is None:
+            _refuse_binary(self.path, sample, sample.decode("latin-1"))
+            if _is_utf8(self._chunks()):
+                return "utf-8"
+            sample = _non_ascii_passages(self._chunks())
+            if _is_damaged_utf8(sample):
+                return "utf-8"  # A code page would garble the rest, so let decoding name the line.
+            guess = _guess(sample, _CODE_PAGES) or "cp1252"
+        shown = " ".join(sample.decode(guess, "ignore").split())[:60]
+        self.notify(
+            f'{self.name} is not UTF-8, and was read as {guess}: "{shown}". '
+            "If that looks wrong, save it as UTF-8 or, for data, set data.encoding."
+        )
+        return guess
+
+    def text(self) -> Iterator[str]:
+        return stream_text(self.path, self.encoding)
+
+    def lines(self) -> Iterator[str]:
+        return stream_lines(self.path, self.encoding)
+
+    def _chunks(self) -> Iterable[bytes]:
+        return [self.start] if len(self.start) < CHUNK_BYTES else stream_bytes(self.path)
+
+
+@lru_cache(maxsize=4)  # If each file kept its own, a folder of small files would be in memory whole.
+def _first_chunk(file: TextFile) -> bytes:
+    return next(stream_bytes(file.path), b"")
+
+
+def detect_encoding(path: Path, notify: Notify | None = None) -> str:
+    return TextFile(path, notify=notify or _ignore).encoding
 
 
 def read_text(
     path: Path, *, encoding: str | None = None, max_bytes: int, notify: Notify | None = None
 ) -> str:
     """A small file whole, with \\n for every line end. Guesses are told to `notify`."""
+    refuse_larger(path, max_bytes)
+    return "".join(TextFile(path, encoding, notify or _ignore).text())
+
+
+def refuse_larger(path: Path, max_bytes: int) -> None:
     if any(total > max_bytes for total in itertools.accumulate(map(len, stream_bytes(path)))):
         raise UserError(f"{path}: larger than the limit of {max_bytes:,} bytes. Is it the file you meant?")
-    return "".join(stream_text(path, encoding or detect_encoding(path, notify)))
 
 
 def stream_bytes(path: Path) -> Iterator[bytes]:
@@ -68,7 +144,29 @@ def stream_bytes(path: Path) -> Iterator[bytes]:
 
 def stream_text(path: Path, encoding: str) -> Iterator[str]:
     """The text in chunks, with \\n for every line end. A byte-order mark outranks `encoding`."""
-    chunks = stream_bytes(path)
+    return _decoded(stream_bytes(path), path, encoding)
+
+
+def stream_lines(path: Path, encoding: str) -> Iterator[str]:
+    """Each line with its \\n. Unlike str.splitlines, a form feed or U+2028 ends no line."""
+    count, rest = 0, ""
+    for chunk in stream_text(path, encoding):
+        parts = (rest + chunk).split("\n")
+        if len(parts[0]) > MAX_RECORD_CHARACTERS:
+            raise UserError(
+                f"{path}, line {count + 1}: longer than the limit of {MAX_RECORD_CHARACTERS:,} characters. "
+                "Running text has no such limit: use a .txt file and data.format: text."
+            )
+        rest = parts.pop()
+        count += len(parts)
+        # Files joined end to end keep their byte-order marks.
+        yield from (part.removeprefix("\ufeff") + "\n" for part in parts)
+    if rest:
+        yield rest
+
+
+def _decoded(chunks: Iterable[bytes], path: Path, encoding: str) -> Iterator[str]:
+    chunks = iter(chunks)
     head = next(chunks, b"")
     encoding = _marked_encoding(head) or encoding
     try:
@@ -98,56 +196,8 @@ def stream_text(path: Path, encoding: str) -> Iterator[str]:
             yield text
 
 
-def stream_lines(path: Path, encoding: str) -> Iterator[str]:
-    """Each line with its \\n. Unlike str.splitlines, a form feed or U+2028 ends no line."""
-    count, rest = 0, ""
-    for chunk in stream_text(path, encoding):
-        parts = (rest + chunk).split("\n")
-        if len(parts[0]) > MAX_RECORD_CHARACTERS:
-            raise UserError(
-                f"{path}, line {count + 1}: longer than the limit of {MAX_RECORD_CHARACTERS:,} characters. "
-                "Running text has no such limit: use a .txt file and data.format: text."
-            )
-        rest = parts.pop()
-        count += len(parts)
-        # Files joined end to end keep their byte-order marks.
-        yield from (part.removeprefix("\ufeff") + "\n" for part in parts)
-    if rest:
-        yield rest
-
-
-def detect_encoding(path: Path, notify: Notify | None = None) -> str:
-    """The encoding that a mark declares, else UTF-8 if the whole file is that, else an announced guess."""
-    head = next(stream_bytes(path), b"")
-    if marked := _marked_encoding(head):
-        return marked
-    if guess := _unmarked_utf16(head):
-        sample = head[:200]
-    else:
-        _refuse_binary(path, head, head.decode("latin-1"))
-        if _is_utf8(path):
-            return "utf-8"
-        sample = _non_ascii_passages(path)
-        guess = _code_page(path, sample)
-    if notify and guess != "utf-8":
-        shown = " ".join(sample.decode(guess, "ignore").split())[:60]
-        notify(
-            f'{path.name} is not UTF-8, and was read as {guess}: "{shown}". '
-            "If that looks wrong, save it as UTF-8 or, for data, set data.encoding."
-        )
-    return guess
-
-
 def _marked_encoding(head: bytes) -> str | None:
     return next((name for mark, name in _MARKS.items() if head.startswith(mark)), None)
-
-
-def _unmarked_utf16(head: bytes) -> str | None:
-    """In UTF-16 every ASCII character has a zero byte, always on the same side."""
-    even, odd = head[::2].count(0), head[1::2].count(0)
-    if max(even, odd) < max(2, len(head) / 20, 10 * min(even, odd)):
-        return None
-    return "utf-16-be" if even > odd else "utf-16-le"
 
 
 def _refuse_binary(path: Path, head: bytes, text: str) -> None:
@@ -157,46 +207,39 @@ def _refuse_binary(path: Path, head: bytes, text: str) -> None:
         raise UserError(f"{path}: this is {kind or 'binary data'}, not text. Save it as plain text or CSV.")
 
 
-def _is_utf8(path: Path) -> bool:
+def _is_utf8(chunks: Iterable[bytes]) -> bool:
     try:
-        for _ in codecs.iterdecode(stream_bytes(path), "utf-8"):
+        for _ in codecs.iterdecode(chunks, "utf-8"):
             pass
     except UnicodeDecodeError:
         return False
     return True
 
 
-def _non_ascii_passages(path: Path) -> bytes:
+def _is_damaged_utf8(sample: bytes) -> bool:
+    text = sample.decode("utf-8", "replace")
+    return len(re.findall(r"[^\x00-\x7f\ufffd]", text)) >= text.count("\ufffd")
+
+
+def _non_ascii_passages(chunks: Iterable[bytes]) -> bytes:
     """Only these tell encodings apart, and the first may lie deep in the file."""
-    lines = (line for chunk in stream_bytes(path) if not chunk.isascii() for line in chunk.splitlines())
-    telling = (line for line in lines if not line.isascii())
-    return b"\n".join(itertools.islice(map(_from_first_non_ascii, telling), 200))
+    lines = (line for chunk in chunks if not chunk.isascii() for line in chunk.splitlines())
+    passages = (_from_first_non_ascii(line) for line in lines if not line.isascii())
+    return b"\n".join(itertools.islice(passages, 200))
 
 
 def _from_first_non_ascii(line: bytes) -> bytes:
-    start = max(0, len(line) - len(line.lstrip(bytes(range(128)))) - 30)
+    start = max(0, len(line) - len(line.lstrip(bytes(range(128)))) - 100)
     passage = line[start : start + 2000]
     # Ending at a space keeps a two-byte character whole.
     return passage if len(passage) < 2000 else passage.rpartition(b" ")[0] or passage
 
 
-def _code_page(path: Path, sample: bytes) -> str:
-    as_utf8 = sample.decode("utf-8", "replace")
-    broken = as_utf8.count("\ufffd")
-    if len(re.findall(r"[^\x00-\x7f\ufffd]", as_utf8)) >= broken:
-        return "utf-8"  # Damaged UTF-8: a code page would garble the rest, so let decoding name the line.
+def _guess(sample: bytes, encodings: list[str]) -> str | None:
+    import chardet
 
-    # Latin scripts have a few accents among ASCII letters, and on so little, statistics often misjudge.
-    western = sample.decode("cp1252", "replace")
-    if not re.search(r"[À-ÿ]{4}|[^\x00-\x7f]{6}", western):
-        if re.search(r"[a-z][³¹¿][a-z]|øí|ìl[aio]", western):  # Polish and Czech, as cp1252 shows them.
-            return "cp1250"
-        if not re.search("[\ufffdý]", western):
-            return "cp1252"
-
-    import charset_normalizer
-
-    best = charset_normalizer.from_bytes(sample, cp_isolation=[*_CODE_PAGES, "gb18030"]).best()
-    if best is None and "\ufffd" in western:
-        raise UserError(f"{path}: its encoding is unclear. Save it as UTF-8 or, for data, set data.encoding.")
-    return best.encoding if best else "cp1252"
+    guesses = chardet.detect_all(
+        sample, ignore_threshold=True, include_encodings=encodings, no_match_encoding=None, compat_names=False
+    )
+    best = max(guesses, key=lambda each: each["confidence"] + _WESTERN_BONUS * (each["encoding"] == "cp1252"))
+    return best["encoding"]

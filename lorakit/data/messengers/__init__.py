@@ -8,7 +8,7 @@ from lorakit.data.messengers.conversations import Conversation, hold_out_latest,
 from lorakit.data.messengers.export import Export
 from lorakit.data.messengers.files import export_files
 from lorakit.data.messengers.people import People
-from lorakit.data.messengers.reader import read_exports, recognise_export
+from lorakit.data.messengers.reader import read_exports, recognise_export, recognise_file
 from lorakit.data.messengers.roles import ROLES, read_role_rows
 from lorakit.data.messengers.summary import Summary, summarise
 
@@ -23,6 +23,7 @@ __all__ = [
     "read_exports",
     "read_role_rows",
     "recognise_export",
+    "recognise_file",
     "split_conversations",
     "summarise",
 ]

@@ -99,6 +99,6 @@ def _parse_package(cells: dict[str, str], owner: str) -> Entry:
 def _owner(account: ExportFile | None) -> str | None:
     """The owner's user name comes before those of their friends, near the top of a long file."""
     found = account and re.search(
-        r'"username"\s*:\s*("[^"\\\n]*(?:\\u[0-9a-fA-F]{4}[^"\\\n]*)*")', account.head()
+        r'"username"\s*:\s*("[^"\\\n]*(?:\\u[0-9a-fA-F]{4}[^"\\\n]*)*")', account.head
     )
     return json.loads(found[1], strict=False) if found else None

@@ -15,31 +15,22 @@ from typing import cast
 
 from lorakit.errors import UserError
 from lorakit.system.file_names import natural_order
-from lorakit.system.text_file import (
-    GZIP_GRACE_BYTES,
-    MAX_GZIP_RATIO,
-    Notify,
-    detect_encoding,
-    stream_lines,
-    stream_text,
-)
+from lorakit.system.text_file import GZIP_GRACE_BYTES, MAX_GZIP_RATIO, Notify, TextFile
 
 MAX_MEMBERS = 200_000
 MAX_TEXT_BYTES = 4 * 2**30
 MAX_ZIP_DEPTH = 2
 MAX_INNER_ZIP_BYTES = 256 * 2**20  # These are held in memory, because reading a zip needs to seek.
+HEAD_CHARACTERS = 2**16
 
-_HEAD_CHARACTERS = 2**16
 _SUFFIXES = (".txt", ".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".gz", ".zip")
 
 
 @dataclass(eq=False)
-class ExportFile:
-    path: Path
-    """For a zip's member this is a zipfile.Path, which opens like any other."""
-    given_encoding: str | None
-    notify: Notify
-    by_name: dict[str, list["ExportFile"]] = field(repr=False)
+class ExportFile(TextFile):
+    """For a zip's member the path is a zipfile.Path, which opens like any other."""
+
+    by_name: dict[str, list["ExportFile"]] = field(default_factory=dict, repr=False)
     """All files of the same export."""
     attachments: set[str] = field(default_factory=set)
     """Once it is read: the names of the files beside it that were sent in its chat."""
@@ -49,19 +40,9 @@ class ExportFile:
         """The path with forward slashes. Zips made on Windows may have the other kind."""
         return PurePosixPath(str(self.path).replace("\\", "/"))
 
-    @cached_property
-    def encoding(self) -> str:
-        return self.given_encoding or detect_encoding(self.path, self.notify)
-
+    @property
     def head(self) -> str:
-        """The start of the text. Finding the encoding reads the whole file, so UTF-8 is tried first."""
-        try:
-            return next(stream_text(self.path, self.given_encoding or "utf-8"), "")[:_HEAD_CHARACTERS]
-        except UserError:
-            return next(stream_text(self.path, self.encoding), "")[:_HEAD_CHARACTERS]
-
-    def lines(self) -> Iterator[str]:
-        return stream_lines(self.path, self.encoding)
+        return super().head[:HEAD_CHARACTERS]
 
     def nearest(self, name: str) -> "ExportFile | None":
         """The export's file of that name. Of several, the one whose path is most like this one's."""

@@ -11,7 +11,6 @@ import ijson
 from lorakit.data.messengers.export import Entry, parsed
 from lorakit.data.messengers.files import ExportFile
 from lorakit.errors import UserError
-from lorakit.system.text_file import stream_text
 
 Parse = Callable[[Any], Entry]
 
@@ -39,7 +38,7 @@ def json_keys(head: str) -> set[str]:
 def read_json_chats(file: ExportFile, lists: Collection[str], parse: Parse) -> list[JsonChat]:
     """`lists` are ijson prefixes, such as "messages", or "" for a document that is itself the list."""
     try:
-        return list(_chats(stream_text(file.path, file.encoding), lists, parse))
+        return list(_chats(file.text(), lists, parse))
     except (ijson.JSONError, UnicodeDecodeError):
         pass
     try:
@@ -53,7 +52,7 @@ def read_json_chats(file: ExportFile, lists: Collection[str], parse: Parse) -> l
 
 def _chats(text: Iterable[str], lists: Collection[str], parse: Parse) -> Iterator[JsonChat]:
     owners = {prefix.rpartition(".")[0] for prefix in lists}
-    events = itertools.chain.from_iterable(_events(text))
+    events = ijson.parse(ijson.from_iter(_slices(text)))
     chat, owner = JsonChat(), ""
     for prefix, event, value in events:
         if event == "start_array" and prefix in lists:
@@ -71,17 +70,11 @@ def _chats(text: Iterable[str], lists: Collection[str], parse: Parse) -> Iterato
         yield chat
 
 
-def _events(text: Iterable[str]) -> Iterator[list[tuple[str, str, Any]]]:
-    events = ijson.sendable_list()
-    parser = ijson.parse_coro(events)
+def _slices(text: Iterable[str]) -> Iterator[bytes]:
+    """Events that pile up keep the garbage collector busy, so the parser gets a little at a time."""
     for chunk in text:
-        # Events that pile up keep the garbage collector busy, so the parser gets a little at a time.
         for start in range(0, len(chunk), _SLICE_CHARACTERS):
-            parser.send(chunk[start : start + _SLICE_CHARACTERS].encode())
-            yield events
-            events.clear()
-    parser.close()
-    yield events
+            yield chunk[start : start + _SLICE_CHARACTERS].encode()
 
 
 def _mend(flaw: re.Match[str]) -> str:

@@ -7,10 +7,11 @@ from typing import NamedTuple
 
 from lorakit.data.messengers import discord, meta, roles, slack, speaker_table, telegram, whatsapp
 from lorakit.data.messengers.export import Drop, Export
-from lorakit.data.messengers.files import ExportFile, open_files
+from lorakit.data.messengers.files import HEAD_CHARACTERS, ExportFile, open_files
 from lorakit.data.messengers.overlaps import merge_overlaps
 from lorakit.data.messengers.speaker_table import Columns
 from lorakit.errors import UserError
+from lorakit.system.text_file import TextFile
 
 _HOW_TO_EXPORT = """To export a chat:
   WhatsApp: open the chat, then its menu or its name, then Export chat.
@@ -47,9 +48,13 @@ def _apps(columns: Columns) -> list[App]:
 
 def recognise_export(source: Path, *, encoding: str | None = None) -> str | None:
     """The app that a file, folder or zip comes from, judged by the start of its files, or None."""
-    apps = _apps(Columns(surely_chat=False))
     with open_files(source, encoding, notify=lambda _: None) as files:
-        return next((app.name for file in files if (app := _app_of(file, apps))), None)
+        return next(filter(None, map(recognise_file, files)), None)
+
+
+def recognise_file(file: TextFile) -> str | None:
+    app = _app_of(file, _apps(Columns(surely_chat=False)))
+    return app.name if app else None
 
 
 def read_exports(
@@ -114,9 +119,9 @@ def _transcripts_first(file: ExportFile) -> tuple[bool, bool, int]:
     return name != "_chat.txt", "WhatsApp" not in name, len(file.place.parts)
 
 
-def _app_of(file: ExportFile, apps: Sequence[App]) -> App | None:
+def _app_of(file: TextFile, apps: Sequence[App]) -> App | None:
     try:
-        head = file.head()
+        head = file.head[:HEAD_CHARACTERS]
     except UserError:
         return None  # Not text. If nothing else is found, _no_messages says why.
     return next((app for app in apps if app.recognises(head)), None)
@@ -126,7 +131,7 @@ def _no_messages(source: Path, files: Sequence[ExportFile], used: Sequence[App],
     if not files:
         return UserError(f"{source}: no messages, for it holds no .txt, .json or .csv file. {_HOW_TO_EXPORT}")
     file = min(files, key=_transcripts_first)
-    first_line = file.head().strip().partition("\n")[0][:120]
+    first_line = file.head.strip().partition("\n")[0][:120]
     why = (
         f"It was read as {used[0].name}, and had {reasons or 'no rows'}" if used else "It is no known export"
     )

@@ -62,7 +62,7 @@ def recognises(columns: Columns, head: str) -> bool:
 
 
 def read(columns: Columns, file: ExportFile, export: Export) -> None:
-    names = next(filter(columns.find, possible_headers(file.head(), columns.delimiter)))
+    names = next(filter(columns.find, possible_headers(file.head, columns.delimiter)))
     speaker, text = columns.find(names) or ("", "")
     time, chat = _first(_TIMES, names), _first(_CHATS, names)
     if not (columns.speaker and columns.text):

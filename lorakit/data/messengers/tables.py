@@ -29,10 +29,8 @@ def read_table(
 ) -> Iterator[Row]:
     """The rows, with plain names for their columns. `text_column` helps to find the header."""
     tally = Tally()
-    read = read_json if json_keys(file.head()) else read_delimited
-    for row in read(
-        file.path, file.encoding, DataSection(text_column=text_column, delimiter=delimiter), tally
-    ):
+    read = read_json if json_keys(file.head) else read_delimited
+    for row in read(file, DataSection(text_column=text_column, delimiter=delimiter), tally):
         yield Row({plain(name): cell for name, cell in row.cells.items()}, row.origin)
     export.dropped.update(tally.dropped)
     for notice in tally.notices():

@@ -48,7 +48,7 @@ def recognises(head: str) -> bool:
 
 
 def read(file: ExportFile, export: Export) -> None:
-    first = _first_header(file.head())
+    first = _first_header(file.head)
     assert first, "only recognised files are read"
     shape = shape_of(first)
     headers = (header for _, _, header, is_sure in _lines(file, shape) if header and is_sure)
@@ -115,7 +115,7 @@ def _has_open_quote(name: str) -> bool:
 def _lines(file: ExportFile, shape: Shape) -> Iterator[tuple[int, str, re.Match[str] | None, bool]]:
     """Each line's number, text and header, and whether the line before it surely ended a message."""
     # iOS ends a message with CRLF, and a line inside one with LF.
-    has_crlf = shape.bracket and re.search(rb"\r\n(?:\xe2\x80\x8e)?\[", next(stream_bytes(file.path)))
+    has_crlf = shape.bracket and re.search(rb"\r\n(?:\xe2\x80\x8e)?\[", file.start)
     sure = itertools.chain([True], _crlf_ends(file)) if has_crlf else itertools.repeat(True)
     for number, (line, is_sure) in enumerate(zip(file.lines(), sure, strict=False), 1):
         header = find_header(line)

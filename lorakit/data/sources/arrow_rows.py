@@ -21,10 +21,6 @@ MAX_ROW_BYTES = 4 * MAX_RECORD_CHARACTERS
 BATCH_ROWS = 32
 
 
-def looks_like_parquet(path: Path) -> bool:
-    return next(stream_bytes(path), b"").startswith(b"PAR1\x15")
-
-
 def read_parquet(path: Path, data: DataSection) -> Iterator[Row]:
     import pyarrow as pa
     import pyarrow.parquet as pq

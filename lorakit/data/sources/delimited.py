@@ -6,18 +6,14 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
 from lorakit.data.columns import KNOWN_NAMES, named_columns, plain
 from lorakit.data.records import Origin, Row
 from lorakit.data.tally import Tally
 from lorakit.errors import UserError
 from lorakit.recipe.keys import DataSection
-from lorakit.system.text_file import MAX_RECORD_CHARACTERS, stream_lines, stream_text
-
-if TYPE_CHECKING:
-    from _csv import Reader
+from lorakit.system.text_file import MAX_RECORD_CHARACTERS, TextFile
 
 DELIMITERS = ",\t;|"
 MAX_TITLE_ROWS = 20
@@ -33,7 +29,7 @@ class Dialect:
     """Whether a space follows each delimiter."""
     skipped_lines: int = 0
 
-    def reader(self, lines: Iterable[str], *, strict: bool) -> "Reader":
+    def reader(self, lines: Iterable[str], *, strict: bool) -> Any:
         csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARACTERS))
         return csv.reader(
             itertools.islice(lines, self.skipped_lines, None),
@@ -44,21 +40,21 @@ class Dialect:
         )
 
 
-def read_delimited(path: Path, encoding: str, data: DataSection, tally: Tally) -> Iterator[Row]:
+def read_delimited(file: TextFile, data: DataSection, tally: Tally) -> Iterator[Row]:
     named = named_columns(data)
-    dialect = detect_dialect(path, encoding, data.delimiter, named, tally)
-    position = _header_position(_sample(_head_lines(path, encoding), dialect), named)
-    rows = itertools.islice(read_cells(path, encoding, dialect), position, None)
+    dialect = detect_dialect(file, data.delimiter, named, tally)
+    position = _header_position(_sample(_head_lines(file.head), dialect), named)
+    rows = itertools.islice(read_cells(file, dialect), position, None)
     if (first := next(rows, None)) is None:
         return
     header, origin = first
     names = [name.strip() for name in header]
     _refuse_twins(names, named or KNOWN_NAMES, origin)
     if position:
-        tally.remark(f"{path.name}: the header is on line {origin.line}. What is above it was skipped.")
+        tally.remark(f"{file.name}: the header is on line {origin.line}. What is above it was skipped.")
     if len(names) == 1 and not named and plain(names[0]) not in KNOWN_NAMES:
         tally.remark(
-            f"{path.name} has no header, it seems. If {names[0][:40]!r} is one, set data.text_column."
+            f"{file.name} has no header, it seems. If {names[0][:40]!r} is one, set data.text_column."
         )
         names = ["text"]
         yield Row({"text": header[0]}, origin)
@@ -77,13 +73,13 @@ def read_delimited(path: Path, encoding: str, data: DataSection, tally: Tally) -
         yield Row(dict(zip(names, itertools.chain(cells, itertools.repeat("")), strict=False)), origin)
 
 
-def read_cells(path: Path, encoding: str, dialect: Dialect) -> Iterator[tuple[Cells, Origin]]:
+def read_cells(file: TextFile, dialect: Dialect) -> Iterator[tuple[Cells, Origin]]:
     """Every row that is not empty, with the line on which it starts."""
     characters = 0
 
     def lines() -> Iterator[str]:
         nonlocal characters
-        for line in stream_lines(path, encoding):
+        for line in file.lines():
             if (characters := characters + len(line)) > MAX_RECORD_CHARACTERS:
                 raise UserError(
                     f"{origin}: a row passes the limit of {MAX_RECORD_CHARACTERS:,} characters. "
@@ -93,7 +89,7 @@ def read_cells(path: Path, encoding: str, dialect: Dialect) -> Iterator[tuple[Ce
 
     reader = dialect.reader(lines(), strict=True)
     while True:
-        origin, characters = Origin(str(path), dialect.skipped_lines + reader.line_num + 1), 0
+        origin, characters = Origin(str(file.path), dialect.skipped_lines + reader.line_num + 1), 0
         try:
             cells = next(reader, None)
         except csv.Error:
@@ -107,31 +103,29 @@ def read_cells(path: Path, encoding: str, dialect: Dialect) -> Iterator[tuple[Ce
             yield cells, origin
 
 
-def detect_dialect(
-    path: Path, encoding: str, delimiter: str | None, named: frozenset[str], tally: Tally
-) -> Dialect:
-    lines = _head_lines(path, encoding)
+def detect_dialect(file: TextFile, delimiter: str | None, named: frozenset[str], tally: Tally) -> Dialect:
+    lines = _head_lines(file.head)
     declared = re.fullmatch(r'"?sep=(.)"?[,;\t]*\n?', lines[0], re.IGNORECASE) if lines else None
-    usual = "\t" if {".tsv", ".tab", ".txt"} & set(map(str.lower, path.suffixes)) else ","
+    usual = "\t" if {".tsv", ".tab", ".txt"} & set(map(str.lower, file.path.suffixes)) else ","
     options = _checked(delimiter) if delimiter else declared[1] if declared else usual + DELIMITERS
     dialects = [Dialect(each, skipped_lines=bool(declared)) for each in options]
     dialect = max(dialects, key=lambda each: _fit(_sample(lines, each), named))
-    if len(dialects) > 1 and dialect.delimiter != usual and max(map(len, _sample(lines, dialect))) > 1:
-        tally.remark(f"{path.name}: cells are split at {dialect.delimiter!r}. data.delimiter overrides that.")
-
-    if rows := _sample(lines, dialect):
-        header = rows[_header_position(rows, named)]
-        if len(header) > 1 and all(name.startswith(" ") for name in header[1:]):
-            dialect = replace(dialect, spaced=True)
-        if dialect.delimiter == "\t" and _has_bare_quotes(path, encoding, dialect, len(header)):
-            tally.remark(f"{path.name}: its quotes do not enclose cells, so they were kept as text.")
-            dialect = replace(dialect, quoted=False)
+    if not (rows := _sample(lines, dialect)):
+        return dialect
+    if len(dialects) > 1 and dialect.delimiter != usual and max(map(len, rows)) > 1:
+        tally.remark(f"{file.name}: cells are split at {dialect.delimiter!r}. data.delimiter overrides that.")
+    header = rows[_header_position(rows, named)]
+    if len(header) > 1 and all(name.startswith(" ") for name in header[1:]):
+        dialect = replace(dialect, spaced=True)
+    if dialect.delimiter == "\t" and _has_bare_quotes(file, dialect, len(header)):
+        tally.remark(f"{file.name}: its quotes do not enclose cells, so they were kept as text.")
+        dialect = replace(dialect, quoted=False)
     return dialect
 
 
-def starts_with_header(path: Path, encoding: str, named: frozenset[str]) -> bool:
+def starts_with_header(head: str, named: frozenset[str]) -> bool:
     """Whether a file that is not called a table begins like one, as Excel's "Unicode Text" does."""
-    lines = _head_lines(path, encoding)[: MAX_TITLE_ROWS if named else 1]
+    lines = _head_lines(head)[: MAX_TITLE_ROWS if named else 1]
     rows = [cells for delimiter in DELIMITERS for cells in _sample(lines, Dialect(delimiter))]
     if named and ("\t" in "".join(lines) or any(_matches(cells, named) for cells in rows)):
         return True
@@ -163,14 +157,14 @@ def _fit(rows: list[Cells], named: frozenset[str]) -> tuple[int, bool, float]:
     return _matches(header, named or KNOWN_NAMES), len(header) > 1, evenness
 
 
-def _has_bare_quotes(path: Path, encoding: str, dialect: Dialect, width: int) -> bool:
+def _has_bare_quotes(file: TextFile, dialect: Dialect, width: int) -> bool:
     """Scripts write TSV with no quoting at all, and spreadsheets quote it like CSV."""
     uneven = stray_quote = multiline = swallows_row = False
-    for cells, _ in read_cells(path, encoding, replace(dialect, quoted=False)):
+    for cells, _ in read_cells(file, replace(dialect, quoted=False)):
         uneven |= len(cells) not in (1, width)
         stray_quote |= any('"' in cell and not cell.lstrip().startswith('"') for cell in cells)
     try:
-        for cells, _ in read_cells(path, encoding, dialect):
+        for cells, _ in read_cells(file, dialect):
             multiline |= any("\n" in cell for cell in cells)
             swallows_row |= any("\n" in cell and cell.count("\t") >= width - 1 > 0 for cell in cells)
     except UserError:
@@ -178,8 +172,7 @@ def _has_bare_quotes(path: Path, encoding: str, dialect: Dialect, width: int) ->
     return not uneven and (swallows_row if multiline else stray_quote)
 
 
-def _head_lines(path: Path, encoding: str) -> list[str]:
-    head = next(stream_text(path, encoding), "")[:200_000]
+def _head_lines(head: str) -> list[str]:
     return re.findall(r"[^\n]*\n|[^\n]+", head)[:500]
 
 

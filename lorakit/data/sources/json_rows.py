@@ -1,39 +1,45 @@
-"""JSON and JSON Lines, a record at a time. Numbers stay as they were typed."""
+"""JSON and JSON Lines, a record at a time.
+
+The standard decoder does the parsing because it can leave values as they were typed. ijson turns 1e3 into
+1E+3 and half an emoji into "?", refuses NaN and a tab inside a string, and knows no line numbers.
+"""
 
 import json
 import re
 from collections.abc import Iterator
-from pathlib import Path
+from typing import Any
 
 from lorakit.data.columns import KNOWN_NAMES, named_columns, plain
 from lorakit.data.records import Origin, Row
 from lorakit.data.tally import Tally
 from lorakit.errors import UserError
 from lorakit.recipe.keys import DataSection
-from lorakit.system.text_file import MAX_RECORD_CHARACTERS, stream_text
+from lorakit.system.text_file import MAX_RECORD_CHARACTERS, TextFile
 
 MAX_DEPTH = 100
 
+_TOO_LONG = f"a record is longer than the limit of {MAX_RECORD_CHARACTERS:,} characters"
+_TOO_DEEP = f"a record is nested deeper than the limit of {MAX_DEPTH} levels"
 _START = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:|\s*\[\s*"[^\n]*"\s*(,|\]\s*$)')
 # Between records: commas, comment lines, and the code fence that comes with a chat model's answer.
-_GAP = re.compile(r"(?:[\s,\ufeff]+|(?:```|//|#).*)*+")
+_GAP = re.compile(r"(?:[\s,\ufeff]+|(?:```|//|#).*)++")
 
 
-def looks_like_json(path: Path, encoding: str) -> bool:
-    return bool(_START.match(next(stream_text(path, encoding), "")))
+def looks_like_json(head: str) -> bool:
+    return bool(_START.match(head))
 
 
-def read_json(path: Path, encoding: str, data: DataSection, tally: Tally) -> Iterator[Row]:
+def read_json(file: TextFile, data: DataSection, tally: Tally) -> Iterator[Row]:
     """Objects or strings: in a list, one after another, or in a list that an object wraps."""
     wanted = named_columns(data) or KNOWN_NAMES
-    for value, origin in _Scanner(path, encoding).values():
-        if key := _wrapped_list(value, wanted):
-            assert isinstance(value, dict)
-            tally.remark(f"{path.name}: the records are those in the list {key!r}.")
+    for value, origin in _values(file):
+        row = _row(value, origin)
+        if key := _wrapped_list(row.cells, wanted):
+            tally.remark(f"{file.name}: the records are those in the list {key!r}.")
             for number, each in enumerate(value[key], 1):
                 yield _row(each, Origin(str(origin), number, "record"))
         else:
-            yield _row(value, origin)
+            yield row
 
 
 def _row(value: object, origin: Origin) -> Row:
@@ -44,13 +50,36 @@ def _row(value: object, origin: Origin) -> Row:
     return Row(value, origin)
 
 
-def _wrapped_list(value: object, wanted: frozenset[str]) -> str | None:
-    if not isinstance(value, dict) or any(plain(key) in wanted for key in value):
+def _wrapped_list(cells: dict[str, object], wanted: frozenset[str]) -> str | None:
+    if any(plain(key) in wanted for key in cells):
         return None
     lists = [
-        key for key, each in value.items() if isinstance(each, list) and each and isinstance(each[0], dict)
+        key for key, each in cells.items() if isinstance(each, list) and each and isinstance(each[0], dict)
     ]
     return lists[0] if len(lists) == 1 else None
+
+
+def _values(file: TextFile) -> Iterator[tuple[Any, Origin]]:
+    """`text` is a window on the file that holds the next record whole, if that is within the limit."""
+    chunks, text = file.text(), ""
+    start, line, in_list = 0, 1, False
+    while True:
+        while len(text) - start <= MAX_RECORD_CHARACTERS and (chunk := next(chunks, "")):
+            text, start = text[start:] + chunk, 0
+        if start == len(text):
+            break
+        if gap := _GAP.match(text, start):
+            end = gap.end()
+        elif text[start] == ("]" if in_list else "["):
+            in_list, end = not in_list, start + 1
+        else:
+            origin = Origin(str(file.path), line)
+            value, end = _decode(text, start, origin)
+            yield value, origin
+        line += text.count("\n", start, end)
+        start = end
+    if in_list:
+        raise UserError(f"{file.path}, line {line}: the list never closes. Was the file cut short?")
 
 
 def _without_twins(items: list[tuple[str, object]]) -> dict[str, object]:
@@ -59,87 +88,38 @@ def _without_twins(items: list[tuple[str, object]]) -> dict[str, object]:
     return record
 
 
-def _too_deep(value: object) -> bool:
-    level = [value]
-    for _ in range(MAX_DEPTH):
-        groups = [each.values() if isinstance(each, dict) else each for each in level]
-        level = [item for group in groups for item in group if isinstance(item, list | dict)]  # type: ignore[attr-defined]
-        if not level:
-            return False
-    return True
+# Not strict: a tab or line break typed into a string can only mean itself.
+_DECODER = json.JSONDecoder(
+    object_pairs_hook=_without_twins,
+    parse_int=str,
+    parse_float=str,
+    parse_constant=lambda _: None,
+    strict=False,
+)
 
 
-class _Scanner:
-    """A window on the text that always holds the next record whole, if that is within the limit."""
+def _decode(text: str, start: int, origin: Origin) -> tuple[Any, int]:
+    """The value at `start`, and where it ends."""
+    try:
+        value, end = _DECODER.raw_decode(text, start)
+        if end - start <= MAX_RECORD_CHARACTERS and _depth(value) <= MAX_DEPTH:
+            return value, end
+        cause = _TOO_LONG if end - start > MAX_RECORD_CHARACTERS else _TOO_DEEP
+    except json.JSONDecodeError as error:
+        line = origin.line + text.count("\n", start, error.pos)
+        where = f", noticed on line {line}" if line > origin.line else ""
+        cause = f"not valid JSON ({error.msg.removesuffix(' at')}{where})"
+        ran_out = error.pos > len(text) - 10 or error.msg.startswith("Unterminated")
+        if ran_out and len(text) - start > MAX_RECORD_CHARACTERS:
+            cause = _TOO_LONG
+    except RecursionError:
+        cause = _TOO_DEEP
+    except ValueError as error:
+        cause = str(error)
+    raise UserError(f"{origin}: {cause}. Mend or remove that record; one record a line is safest.")
 
-    def __init__(self, path: Path, encoding: str) -> None:
-        self._path = path
-        self._chunks = stream_text(path, encoding)
-        self._text, self._position, self._line = "", 0, 1
-        self._exhausted = False
-        # Not strict: a tab or line break typed into a string can only mean itself.
-        self._decoder = json.JSONDecoder(
-            object_pairs_hook=_without_twins,
-            parse_int=str,
-            parse_float=str,
-            parse_constant=lambda _: None,
-            strict=False,
-        )
 
-    def values(self) -> Iterator[tuple[object, Origin]]:
-        in_list = False
-        while mark := self._next_mark():
-            if mark == ("]" if in_list else "["):
-                in_list = not in_list
-                self._advance(self._position + 1)
-            else:
-                origin = Origin(str(self._path), self._line)
-                yield self._value(origin), origin
-        if in_list:
-            raise UserError(
-                f"{self._path}, line {self._line}: the list never closes. Was the file cut short?"
-            )
-
-    def _value(self, origin: Origin) -> object:
-        too_long = f"a record is longer than the limit of {MAX_RECORD_CHARACTERS:,} characters"
-        too_deep = f"a record is nested deeper than the limit of {MAX_DEPTH} levels"
-        try:
-            value, end = self._decoder.raw_decode(self._text, self._position)
-        except json.JSONDecodeError as error:
-            ran_out = error.pos > len(self._text) - 10 or error.msg.startswith("Unterminated")
-            line = self._line + self._text.count("\n", self._position, error.pos)
-            where = f", noticed on line {line}" if line > origin.line else ""
-            cause = f"not valid JSON ({error.msg.removesuffix(' at')}{where})"
-            cause = too_long if ran_out and not self._exhausted else cause
-        except RecursionError:
-            cause = too_deep
-        except ValueError as error:
-            cause = str(error)
-        else:
-            if end - self._position > MAX_RECORD_CHARACTERS:
-                cause = too_long
-            elif isinstance(value, dict) and _too_deep(value):
-                cause = too_deep
-            else:
-                self._advance(end)
-                return value
-        raise UserError(f"{origin}: {cause}. Mend or remove that record; one record a line is safest.")
-
-    def _next_mark(self) -> str:
-        """The character that starts whatever comes next, or nothing at the end."""
-        while True:
-            self._refill()
-            end = _GAP.match(self._text, self._position).end()  # type: ignore[union-attr]
-            if end == self._position:
-                return self._text[end : end + 1]
-            self._advance(end)
-
-    def _refill(self) -> None:
-        while not self._exhausted and len(self._text) - self._position <= MAX_RECORD_CHARACTERS:
-            chunk = next(self._chunks, "")
-            self._text, self._position = self._text[self._position :] + chunk, 0
-            self._exhausted = not chunk
-
-    def _advance(self, position: int) -> None:
-        self._line += self._text.count("\n", self._position, position)
-        self._position = position
+def _depth(value: object) -> int:
+    if not isinstance(value, list | dict):
+        return 0
+    return 1 + max(map(_depth, value.values() if isinstance(value, dict) else value), default=0)

@@ -4,11 +4,10 @@ import glob
 import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from pathlib import Path
 
 from lorakit.data.columns import named_columns
-from lorakit.data.messengers import export_files, recognise_export
 from lorakit.data.records import Row
 from lorakit.data.sources import arrow_rows
 from lorakit.data.sources.delimited import read_delimited, starts_with_header
@@ -17,9 +16,9 @@ from lorakit.data.tally import Tally
 from lorakit.errors import UserError, did_you_mean
 from lorakit.recipe.keys import DataSection
 from lorakit.system.file_names import OUTPUT_MARKS, looks_like_hub_id, natural_order
-from lorakit.system.text_file import detect_encoding
+from lorakit.system.text_file import TextFile
 
-Reader = Callable[[Path, str, DataSection, Tally], Iterator[Row]]
+Reader = Callable[[TextFile, DataSection, Tally], Iterator[Row]]
 
 READERS: dict[str, Reader] = {
     ".csv": read_delimited,
@@ -32,16 +31,8 @@ SUFFIXES = (".txt", ".text", ".md", *READERS, ".parquet")
 """The files that are taken from a folder."""
 
 
-@dataclass(frozen=True)
-class PlainFile:
+class PlainFile(TextFile):
     """Text without columns."""
-
-    path: Path
-    encoding: str
-
-    @property
-    def name(self) -> str:
-        return self.path.name
 
     @property
     def files(self) -> tuple[Path, ...]:
@@ -57,6 +48,10 @@ class Table:
     """Where its content lies on disk."""
     rows: Callable[[Tally], Iterator[Row]]
 
+    @cached_property
+    def first_row(self) -> Row | None:
+        return next(self.rows(Tally()), None)
+
 
 @dataclass(frozen=True)
 class ChatExport:
@@ -70,6 +65,8 @@ class ChatExport:
 
     @cached_property
     def files(self) -> tuple[Path, ...]:
+        from lorakit.data.messengers import export_files
+
         return tuple(export_files(self.path))
 
     @property
@@ -78,6 +75,7 @@ class ChatExport:
 
 
 Source = PlainFile | Table | ChatExport
+Opener = Callable[[Path], PlainFile]
 
 
 def training_sources(data: DataSection, tally: Tally) -> list[Source]:
@@ -85,18 +83,25 @@ def training_sources(data: DataSection, tally: Tally) -> list[Source]:
         raise UserError("data.train is not set. Give a file, folder, glob or Hub data set id.")
     if data.split != "train":
         _require_splits(data.train, "data.split")
-    holds_chats = data.format == "auto" and _holds_chats(data.train, data)
-    return _open_all(data.train, data.split, replace(data, format="chat") if holds_chats else data, tally)
+    opener = _opener(data, tally)
+    holds_chats = data.format == "auto" and _holds_chats(data.train, data, opener)
+    data_as_read = replace(data, format="chat") if holds_chats else data
+    return _open_all(data.train, data.split, data_as_read, tally, opener)
 
 
 def held_out_sources(data: DataSection, tally: Tally) -> list[Source]:
     """What data.eval or data.eval_split names, which may be nothing."""
     if data.eval:
-        return _open_all(data.eval, data.eval_split or "test", data, tally)
+        return _open_all(data.eval, data.eval_split or "test", data, tally, _opener(data, tally))
     if not (data.train and data.eval_split):
         return []
     _require_splits(data.train, "data.eval_split")
-    return _open_all(data.train, data.eval_split, data, tally)
+    return _open_all(data.train, data.eval_split, data, tally, _opener(data, tally))
+
+
+def _opener(data: DataSection, tally: Tally) -> Opener:
+    """The same object for the same path, so that all who sniff a file share one reading of its start."""
+    return cache(lambda path: PlainFile(path, data.encoding, tally.remark))
 
 
 def _listed(names: str | list[str]) -> list[str]:
@@ -112,15 +117,13 @@ def _require_splits(names: str | list[str], key: str) -> None:
             )
 
 
-def _holds_chats(names: str | list[str], data: DataSection) -> bool:
-    """Judged by the first path, like every format. No other format comes as a zip."""
+def _holds_chats(names: str | list[str], data: DataSection, opener: Opener) -> bool:
+    """Judged by the first path, like every format."""
     if data.speaker_column or named_columns(data):
         return bool(data.speaker_column)
     local = [Path(name) for name in _listed(names) if not looks_like_hub_id(name)]
     paths = [path for each in local for path in ([each] if each.exists() else _expand(each, Tally()))]
-    exports = (
-        path for path in paths if _suffix(path) == ".zip" or recognise_export(path, encoding=data.encoding)
-    )
+    exports = (path for path in paths if _is_export(opener(path)))
     if (export := next(exports, None)) and export != paths[0]:
         raise UserError(
             f"{export} is a chat export and {paths[0].name} is not, so it would be learned "
@@ -129,7 +132,19 @@ def _holds_chats(names: str | list[str], data: DataSection) -> bool:
     return export is not None
 
 
-def _open_all(names: str | list[str], split: str, data: DataSection, tally: Tally) -> list[Source]:
+def _is_export(file: TextFile) -> bool:
+    from lorakit.data.messengers import recognise_export, recognise_file
+
+    if _suffix(file.path) == ".zip":  # No other format comes as a zip.
+        return True
+    if file.path.is_dir() or file.start.startswith(b"PK\x03\x04"):
+        return bool(recognise_export(file.path, encoding=file.given_encoding))
+    return bool(recognise_file(file))
+
+
+def _open_all(
+    names: str | list[str], split: str, data: DataSection, tally: Tally, opener: Opener
+) -> list[Source]:
     sources: list[Source] = []
     paths: list[Path] = []
     wants_splits = bool(data.config or (data.eval_split and not data.eval) or data.split != "train")
@@ -144,7 +159,7 @@ def _open_all(names: str | list[str], split: str, data: DataSection, tally: Tall
             paths += [path] if data.format == "chat" and path.is_dir() else _expand(path, tally)
     unique = dict.fromkeys(paths)
     tally.counted["Files that were named twice and read once"] += len(paths) - len(unique)
-    return [*sources, *(_open_file(path, data, tally) for path in unique)]
+    return [*sources, *(_open_file(opener(path), data, tally) for path in unique)]
 
 
 def _open_dataset(name: str, split: str, data: DataSection) -> Table:
@@ -218,32 +233,31 @@ def _suffix(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
-def _open_file(path: Path, data: DataSection, tally: Tally) -> Source:
-    if not path.is_dir() and (_suffix(path) == ".parquet" or arrow_rows.looks_like_parquet(path)):
+def _open_file(file: PlainFile, data: DataSection, tally: Tally) -> Source:
+    path = file.path
+    if not path.is_dir() and (_suffix(path) == ".parquet" or file.start.startswith(b"PAR1\x15")):
         return Table(path.name, (path,), lambda _: arrow_rows.read_parquet(path, data))
     if data.format == "chat":
         return ChatExport(path)
-    encoding = data.encoding or detect_encoding(path, tally.remark)
-    reader = _choose_reader(path, encoding, data, tally)
-    if reader is None:
-        return PlainFile(path, encoding)
-    return Table(path.name, (path,), partial(reader, path, encoding, data))
+    reader = _choose_reader(file, data, tally)
+    return Table(path.name, (path,), partial(reader, file, data)) if reader else file
 
 
-def _choose_reader(path: Path, encoding: str, data: DataSection, tally: Tally) -> Reader | None:
+def _choose_reader(file: TextFile, data: DataSection, tally: Tally) -> Reader | None:
     """The content outranks the extension, and the recipe outranks both."""
+    path, head = file.path, file.head
     by_suffix = READERS.get(_suffix(path))
     wants_table = bool(
         data.delimiter or data.prompt_column or data.completion_column or data.format == "pairs"
     )
     if data.format == "text" and not (by_suffix or wants_table or data.text_column):
         return None
-    if by_suffix is not read_json and not data.delimiter and looks_like_json(path, encoding):
+    if by_suffix is not read_json and not data.delimiter and looks_like_json(head):
         tally.remark(f"{path.name} holds JSON, and was read as that.")
         return read_json
     if by_suffix or wants_table:
         return by_suffix or read_delimited
-    if starts_with_header(path, encoding, named_columns(data)):
+    if starts_with_header(head, named_columns(data)):
         tally.remark(f"{path.name} starts with a header, so it was read as a table.")
         return read_delimited
     if data.text_column:

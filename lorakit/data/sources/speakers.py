@@ -7,31 +7,18 @@ from lorakit.data.records import Origin
 from lorakit.data.sources.delimited import MAX_TITLE_ROWS, Cells, detect_dialect, filled, read_cells
 from lorakit.data.tally import Tally
 from lorakit.errors import UserError
-from lorakit.system.text_file import detect_encoding, read_text
+from lorakit.system.text_file import TextFile, refuse_larger
 
 MAX_SPEAKERS_BYTES = 2**23
-HEADER_NAMES = frozenset(
-    name + plural
-    for name in (
-        "name",
-        "user",
-        "username",
-        "user name",
-        "speaker",
-        "author",
-        "sender",
-        "display name",
-        "message",
-    )
-    for plural in ("", "s")
-)
+_HEADERS = ("name", "user", "username", "user name", "speaker", "author", "sender", "display name", "message")
+HEADER_NAMES = frozenset(name + plural for name in _HEADERS for plural in ("", "s"))
 
 
 def read_speakers(path: Path, encoding: str | None, tally: Tally) -> list[str]:
     """The first column of a table, with or without a header."""
-    encoding = encoding or detect_encoding(path, tally.remark)
-    read_text(path, encoding=encoding, max_bytes=MAX_SPEAKERS_BYTES)  # Refuses what is too large.
-    rows = list(read_cells(path, encoding, detect_dialect(path, encoding, None, HEADER_NAMES, Tally())))
+    refuse_larger(path, MAX_SPEAKERS_BYTES)
+    file = TextFile(path, encoding, tally.remark)
+    rows = list(read_cells(file, detect_dialect(file, None, HEADER_NAMES, Tally())))
     if start := _first_speaker_row(rows):
         tally.remark(
             f"{path.name}: all up to line {rows[start - 1][1].line} was skipped as a title or header."
