@@ -8,7 +8,7 @@ from pathlib import Path
 
 import jsonschema
 import pytest
-import yaml
+from ruamel.yaml import YAML
 
 from lorakit import UserError
 from lorakit.cli import VERBS, main
@@ -82,8 +82,7 @@ def test_the_schema_takes_the_shipped_recipes_and_refuses_mistakes(run):
     validator = jsonschema.Draft202012Validator(json.loads(run("--print_schema")[1]))
     recipes = sorted(Path(__file__).parents[1].glob("recipes/*.yaml"))
     for recipe in recipes:
-        # PyYAML follows YAML 1.1, in which 1e-3 is text. Editors do not.
-        validator.validate(yaml.safe_load(re.sub(r"\b(\d)e-", r"\1.0e-", recipe.read_text("utf-8"))))
+        validator.validate(YAML(typ="safe").load(recipe))
     assert recipes
     assert validator.is_valid({"extends": "a.yaml", "train": None})
     for mistake in ({"trian": {}}, {"train": {"lr": 0}}, {"lora": {"variant": "x"}}, {"lora": {"r": 8}}):
@@ -102,7 +101,7 @@ def test_a_closed_pipe_is_no_success_for_a_run_that_it_cuts_short(work, argument
 
 def test_print_config_shows_flags_over_the_recipe_over_the_defaults(run, work):
     flags = ["--train.lr", "1e-4", "--tokens.add", '["[PAD]", "1"]', "--data.delimiter", "#"]
-    config = yaml.safe_load(run("fit", work.recipe, *flags, "--print_config")[1])
+    config = YAML(typ="safe").load(run("fit", work.recipe, *flags, "--print_config")[1])
     assert (config["train"]["lr"], config["train"]["batch_size"], config["lora"]["rank"]) == (1e-4, 4, 8)
     assert (config["tokens"]["add"], config["data"]["delimiter"]) == (["[PAD]", "1"], "#")
     assert not work.output.exists()

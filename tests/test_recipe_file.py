@@ -61,6 +61,7 @@ def test_values_mean_what_their_key_declares(load):
             "chat:\n  private_words: Smith, Elm Street",
             "line 2: chat.private_words must be a list in brackets",
         ),
+        ("%YAML 1.3\n---\ntrain:", "not a recipe"),
         ("just words", "consists of `key: value` lines"),
         ("extends: mine.yaml", "extends runs in a circle"),
         ("extends: other.yaml", "line 1: extends: no file other.yaml"),
@@ -120,3 +121,8 @@ def test_a_recipe_pasted_from_a_web_page_reads_the_same(load):
 def test_a_printed_recipe_reads_back_the_same(load):
     recipe = load("train: {lr: 1e-5}\nreport: {prompts: ['null', \"a\\nb\", '# no']}\ndata: {train: a.txt}")
     assert load(dump_recipe(recipe)) == recipe
+
+
+def test_a_printed_recipe_means_the_same_in_yaml_1_1(load):
+    lines = dump_recipe(load("train: {lr: 1e-5}\ndata: {text_column: no}")).splitlines()
+    assert {"  lr: 1.0e-05", "  text_column: 'no'"} <= set(lines)

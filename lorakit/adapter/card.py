@@ -1,8 +1,7 @@
 """The README.md of an adapter or model: the Hub's metadata, and code that loads this very folder."""
 
-import yaml
-
 from lorakit.adapter.manifest import Manifest
+from lorakit.recipe.yaml_file import dump_yaml
 
 
 def model_card(manifest: Manifest, *, is_adapter: bool, starts_with_token: bool) -> str:
@@ -15,7 +14,7 @@ def model_card(manifest: Manifest, *, is_adapter: bool, starts_with_token: bool)
         **({"base_model": base.name, "base_model_relation": relation} if base and base.revision else {}),
     }
     parts = [
-        f"---\n{yaml.safe_dump(metadata, sort_keys=False)}---",
+        f"---\n{dump_yaml(metadata)}---",
         f"# A {'LoRA adapter' if is_adapter else 'model'} made with lorakit",
         f"It takes prompts in the format `{manifest.template.format}`. It loads without lorakit:",
         _code(_usage(manifest, is_adapter, starts_with_token)),

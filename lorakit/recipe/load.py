@@ -10,12 +10,11 @@ from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any, Literal, NamedTuple, Union, get_args, get_origin
 
-import yaml
 from jsonargparse import ArgumentParser, set_loader, set_parsing_settings
 
 from lorakit.errors import UserError, did_you_mean
 from lorakit.recipe.keys import Recipe
-from lorakit.recipe.yaml_file import read_entries, read_flag
+from lorakit.recipe.yaml_file import dump_yaml, read_entries, read_flag
 from lorakit.system.file_names import looks_like_hub_id
 
 MAX_EXTENDS = 32
@@ -70,7 +69,7 @@ def load_recipe(
 
 
 def dump_recipe(recipe: Recipe) -> str:
-    return yaml.safe_dump(dataclasses.asdict(recipe), sort_keys=False, allow_unicode=True)
+    return dump_yaml(dataclasses.asdict(recipe))
 
 
 def new_parser(**options: Any) -> ArgumentParser:

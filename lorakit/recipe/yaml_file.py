@@ -1,15 +1,16 @@
-"""YAML, read strictly and as text: the declaration of each key decides what its value means.
+"""YAML, read as text: the declaration of each key decides what its value means.
 
-PyYAML's own reading makes 2e-4 a string, 010 the number 8 and a column called no false, and lets the
-second of two equal keys win in silence.
+Loading it in the usual way would turn a column called 007 into the number 7.
 """
 
+import io
 import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-import yaml
+from ruamel import yaml
+from ruamel.yaml.error import MarkedYAMLError
 
 from lorakit.errors import UserError
 from lorakit.system.text_file import read_text
@@ -55,16 +56,25 @@ def read_flag(text: str) -> Value:
     return None if text == "null" else text
 
 
+def dump_yaml(value: object) -> str:
+    """In a spelling that YAML 1.1 reads right too, where a bare no is false and 1e-05 is text."""
+    writer, out = yaml.YAML(typ="safe", pure=True), io.StringIO()
+    writer.version, writer.width, writer.default_flow_style = (1, 1), MAX_BYTES, False
+    writer.representer.sort_base_mapping_type_on_output = False
+    writer.dump(value, out)
+    return out.getvalue().removeprefix("%YAML 1.1\n---\n")
+
+
 def _compose(text: str, where: object) -> yaml.Node | None:
     try:
-        return yaml.compose(text, yaml.SafeLoader)
-    except yaml.MarkedYAMLError as error:
+        return yaml.YAML(typ="safe", pure=True).compose(text)
+    except MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
         raise UserError(
             f"{where}, line {mark.line + 1 if mark else 1}: not valid YAML ({error.problem}). Indent with "
             "spaces, not tabs, and put text with : # [ or \\ in 'single quotes'."
         ) from error
-    except (yaml.YAMLError, RecursionError) as error:
+    except (yaml.YAMLError, RecursionError, AssertionError) as error:  # It asserts that it knows the version.
         cause = "it is nested too deeply" if isinstance(error, RecursionError) else str(error).split("\n")[0]
         raise UserError(f"{where}: not a recipe ({cause}). A recipe is `key: value` lines.") from error
 
@@ -85,7 +95,7 @@ def _walk(mapping: yaml.MappingNode, section: str, path: Path) -> Iterator[Entry
 
 def _value(node: yaml.Node | None, where: str) -> Value:
     if isinstance(node, yaml.ScalarNode):
-        return None if node.tag.endswith(":null") else node.value
+        return None if node.tag == "tag:yaml.org,2002:null" else node.value
     if not isinstance(node, yaml.SequenceNode) or any(item.id != "scalar" for item in node.value):
         raise UserError(
             f"{where} is nested too deeply: it takes one value or a plain list. Check the indentation, and "
