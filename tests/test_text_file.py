@@ -100,3 +100,11 @@ def test_english_with_one_accent_is_western(read, text):
 @pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
 def test_a_stray_zero_byte_is_neither_utf16_nor_binary(read, encoding):
     assert read(f"{TEXT}\0{TEXT}".encode(encoding)) == f"{TEXT}\0{TEXT}"
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [("Ann\n", "utf-16-le"), ("\x1b[1mСегодня хорошая погода\x1b[0m, и мы пойдём в парк.", "cp1251")],
+)
+def test_shortness_and_control_characters_do_not_spoil_the_guess(read, text, encoding):
+    assert read(text.encode(encoding)) == text

@@ -72,15 +72,14 @@ class TextFile:
         if declared := _marked_encoding(self.start) or self.given_encoding:
             return declared
         sample = self.start
-        guess = _guess(sample, ["utf-16-le", "utf-16-be"]) if b"\0" in sample else None
-        if guess is None:
+        if not (guess := _unmarked_utf16(sample)):
             _refuse_binary(self.path, sample, sample.decode("latin-1"))
             if _is_utf8(self._chunks()):
                 return "utf-8"
             sample = _non_ascii_passages(self._chunks())
             if _is_damaged_utf8(sample):
                 return "utf-8"  # A code page would garble the rest, so let decoding name the line.
-            guess = _guess(sample, _CODE_PAGES) or "cp1252"
+            guess = _code_page(sample)
         shown = " ".join(sample.decode(guess, "ignore").split())[:60]
         self.notify(
             f'{self.name} is not UTF-8, and was read as {guess}: "{shown}". '
@@ -103,16 +102,14 @@ def _first_chunk(file: TextFile) -> bytes:
     return next(stream_bytes(file.path), b"")
 
 
-def detect_encoding(path: Path, notify: Notify | None = None) -> str:
-    return TextFile(path, notify=notify or _ignore).encoding
+def detect_encoding(path: Path, notify: Notify = _ignore) -> str:
+    return TextFile(path, notify=notify).encoding
 
 
-def read_text(
-    path: Path, *, encoding: str | None = None, max_bytes: int, notify: Notify | None = None
-) -> str:
+def read_text(path: Path, *, encoding: str | None = None, max_bytes: int, notify: Notify = _ignore) -> str:
     """A small file whole, with \\n for every line end. Guesses are told to `notify`."""
     refuse_larger(path, max_bytes)
-    return "".join(TextFile(path, encoding, notify or _ignore).text())
+    return "".join(TextFile(path, encoding, notify).text())
 
 
 def refuse_larger(path: Path, max_bytes: int) -> None:
@@ -200,6 +197,14 @@ def _marked_encoding(head: bytes) -> str | None:
     return next((name for mark, name in _MARKS.items() if head.startswith(mark)), None)
 
 
+def _unmarked_utf16(head: bytes) -> str | None:
+    """Every ASCII character has a zero byte, always on the same side. chardet misses that in short files."""
+    even, odd = head[::2].count(0), head[1::2].count(0)
+    if max(even, odd) < max(2, len(head) / 20, 10 * min(even, odd)):
+        return None
+    return "utf-16-be" if even > odd else "utf-16-le"
+
+
 def _refuse_binary(path: Path, head: bytes, text: str) -> None:
     kind = next((kind for magic, kind in _NOT_TEXT.items() if head.startswith(magic)), None)
     # Scraped text has a stray zero byte now and then; compressed data has one in 256.
@@ -235,11 +240,12 @@ def _from_first_non_ascii(line: bytes) -> bytes:
     return passage if len(passage) < 2000 else passage.rpartition(b" ")[0] or passage
 
 
-def _guess(sample: bytes, encodings: list[str]) -> str | None:
+def _code_page(sample: bytes) -> str:
     import chardet
 
+    text = re.sub(rb"[\0-\x08\x0e-\x1f]", b"", sample)  # chardet takes these for binary data.
     guesses = chardet.detect_all(
-        sample, ignore_threshold=True, include_encodings=encodings, no_match_encoding=None, compat_names=False
+        text, ignore_threshold=True, include_encodings=_CODE_PAGES, compat_names=False
     )
     best = max(guesses, key=lambda each: each["confidence"] + _WESTERN_BONUS * (each["encoding"] == "cp1252"))
-    return best["encoding"]
+    return best["encoding"] or "cp1252"
