@@ -43,15 +43,14 @@ def prepare_once(path: str, model: str) -> None:
     from transformers import AutoTokenizer
 
     from lorakit.data.prepare import prepare
-    from lorakit.recipe.keys import DataSection, TokensSection
+    from lorakit.data.template import TemplateConfig
+    from lorakit.recipe.keys import DataSection, Recipe
 
     tokenizer = AutoTokenizer.from_pretrained(model)
     start = time.perf_counter()
-    corpus = prepare(
-        DataSection(train=path, format="text"), TokensSection(), tokenizer, seed=0, position_limit=None
-    )
+    data = prepare(Recipe(data=DataSection(train=path, format="text")), tokenizer, None, TemplateConfig())
     seconds = time.perf_counter() - start
-    print(json.dumps({"seconds": seconds, "peak": peak_mib(), "tokens": corpus.train.token_count}))
+    print(json.dumps({"seconds": seconds, "peak": peak_mib(), "tokens": data.train.token_count}))
 
 
 def peak_mib() -> float:

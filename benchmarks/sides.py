@@ -142,7 +142,7 @@ def _main(file: Path) -> None:
         result = _run_peer(task["library"], settings, task["rows"], file.parent)
 
     from lorakit.system.hardware import choose_hardware
-    from lorakit.training.sizing import peak_memory
+    from lorakit.system.memory import peak_memory
 
     result["peak_bytes"] = peak_memory(choose_hardware(settings["train.device"]))
     file.write_text(json.dumps(result))

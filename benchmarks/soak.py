@@ -23,6 +23,7 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 
 import torch
+from accelerate import PartialState
 from tqdm import tqdm
 from transformers import GPT2Config, GPT2LMHeadModel, GPT2Tokenizer
 
@@ -142,6 +143,7 @@ def warm_up(folder: Path) -> None:
     with contextlib.redirect_stderr(io.StringIO()):
         save_tiny_model(folder / "model")
         lorakit.fit(output=folder / "warm-up", **recipe(folder / "model", "none", steps=1))
+        PartialState._reset_state()  # Or the forked runs would each take themselves for the only process.
     gc.freeze()
 
 

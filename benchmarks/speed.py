@@ -10,10 +10,12 @@ from statistics import median
 from benchmarks.limit import product_limit
 from benchmarks.sides import Measurement, Side, measure
 from benchmarks.studies import print_table
-from benchmarks.workloads import NAMES, examples_for_peers, workload
+from benchmarks.workloads import NAMES, examples_for_peers, tokenized, workload
+from lorakit.model.load import skeleton
+from lorakit.model.lora import lora_config
+from lorakit.model.source import resolve_source
 from lorakit.recipe.load import load_recipe
 from lorakit.system.hardware import Hardware, choose_hardware
-from lorakit.training.job import prepare_job
 from lorakit.training.sizing import choose_sizing
 
 OURS = [Side("lorakit", "lorakit"), Side("lorakit, int8", "lorakit", {"model.quantize": "int8"})]
@@ -83,7 +85,10 @@ def compare(name: str, settings: dict, hardware: Hardware, rounds: int) -> None:
 
 
 def estimate(settings: dict, hardware: Hardware) -> int:
-    return choose_sizing(prepare_job(load_recipe(None, settings), hardware)).estimate
+    recipe = load_recipe(None, settings)
+    layers = skeleton(resolve_source(recipe.model))
+    lora = lora_config(recipe.lora, layers, [])
+    return choose_sizing(recipe, hardware, layers, lora, tokenized(recipe).train.lengths).estimate
 
 
 if __name__ == "__main__":

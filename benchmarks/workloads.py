@@ -4,18 +4,18 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from transformers import AutoTokenizer, GPT2Config, GPT2LMHeadModel
 
-from lorakit.data.example import Example
+from lorakit.data.prepare import TokenizedData, prepare
+from lorakit.data.records import Example
+from lorakit.data.template import TemplateConfig
 from lorakit.errors import UserError
 from lorakit.model.source import resolve_source
-from lorakit.recipe.keys import ModelSection
+from lorakit.recipe.keys import ModelSection, Recipe
 from lorakit.recipe.load import load_recipe
-from lorakit.system.hardware import choose_hardware
-from lorakit.system.processes import Processes
-from lorakit.training.job import prepare_job
-from lorakit.training.steps import Steps
+from lorakit.training.batches import BatchSampler
 
 GPT2, GPT2_LARGE = "openai-community/gpt2", "openai-community/gpt2-large"
 NAMES = ("pairs", "blocks", "large")
@@ -40,18 +40,21 @@ def workload(name: str, data: Path) -> dict[str, Any]:
 
 def examples_for_peers(settings: dict[str, Any], steps: int) -> tuple[list[Row], list[Row]]:
     """What lorakit trains on in its first steps, in order, and what it holds out."""
-    job = prepare_job(load_recipe(None, settings), choose_hardware("cpu"))
-    train = job.recipe.train
-    order = Steps(job.corpus.train, train.batch_size, train.seed, Processes(job.hardware.device))
-    examples = [example for step in range(steps) for example in order.collate(step)["examples"]]
-    return [_row(example) for example in examples], [_row(example) for example in job.corpus.eval or ()]
+    recipe = load_recipe(None, settings)
+    data = tokenized(recipe)
+    sampler = BatchSampler(len(data.train), recipe.train.batch_size, recipe.train.seed)
+    examples = [data.train.dataset[int(index)] for step in range(steps) for index in sampler.indices(step)]
+    return list(map(_row, examples)), list(map(_row, data.validation.dataset if data.validation else ()))
+
+
+def tokenized(recipe: Recipe) -> TokenizedData:
+    source = resolve_source(recipe.model)
+    return prepare(recipe, source.load_tokenizer(), source.position_limit, TemplateConfig())
 
 
 def _row(example: Example) -> Row:
-    labels = [
-        int(id_) if learned else -100 for id_, learned in zip(example.ids, example.learned, strict=True)
-    ]
-    return {"input_ids": example.ids.tolist(), "labels": labels}
+    labels = np.where(example["loss_mask"], example["input_ids"], -100)
+    return {"input_ids": example["input_ids"].tolist(), "labels": labels.tolist()}
 
 
 def _large_model() -> str:

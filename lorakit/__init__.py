@@ -1,5 +1,7 @@
 """Fast LoRA fine-tuning of GPT-2 family models. The names below are the whole public API."""
 
+from typing import TYPE_CHECKING, Any
+
 from lorakit.commands.chat import chat
 from lorakit.commands.evaluate import evaluate
 from lorakit.commands.fit import fit
@@ -12,7 +14,12 @@ from lorakit.commands.preview import preview
 from lorakit.commands.share import share
 from lorakit.errors import RunError, UserError
 
+if TYPE_CHECKING:
+    from lorakit.training.collator import PackingCollator, PaddingCollator
+
 __all__ = [
+    "PackingCollator",
+    "PaddingCollator",
     "RunError",
     "UserError",
     "chat",
@@ -26,3 +33,12 @@ __all__ = [
     "preview",
     "share",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """The collators need torch, which `import lorakit` does not."""
+    if name not in ("PackingCollator", "PaddingCollator"):
+        raise AttributeError(f"module 'lorakit' has no attribute {name!r}")
+    from lorakit.training import collator
+
+    return getattr(collator, name)

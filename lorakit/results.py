@@ -34,6 +34,52 @@ class DryRunResult:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ChatFacts:
+    """What was understood from a chat's exports. It tells of the messages after scrubbing."""
+
+    apps: list[str]
+    chats: int
+    conversations: int
+    first: str | None
+    """The time of the first message, in ISO 8601."""
+    last: str | None
+    speakers: dict[str, int]
+    """Messages per person, the most talkative first."""
+    frequent_lines: dict[str, int]
+    """Repeated messages that may be placeholders in a language that the readers do not know."""
+    replaced: dict[str, int] | None
+    """Private values by kind. None if scrubbing is off."""
+
+
+@dataclass(frozen=True)
+class PreviewResult:
+    """The counts are of the training data, unless their name says otherwise."""
+
+    format: str
+    examples: int
+    tokens: int
+    target_tokens: int
+    eval_examples: int
+    eval_tokens: int
+    eval_target_tokens: int
+    max_length: int
+    longest: int
+    duplicates: int
+    overlap: int
+    dropped: dict[str, int]
+    notices: list[str]
+    cache_bytes: int
+    chat: ChatFacts | None
+    """Of all messages, the held-out ones too."""
+
+
+@dataclass(frozen=True)
+class InitResult:
+    output: str
+    format: str
+
+
+@dataclass(frozen=True, kw_only=True)
 class EvalResult:
     loss: float
     perplexity: float

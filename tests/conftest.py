@@ -48,9 +48,9 @@ def save_random_model(tmp_path_factory, tokenizer_folder):
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-    def save(model_type, **shape):
+    def save(model_type, tokenizer=None, **shape):
         folder = tmp_path_factory.mktemp(model_type)
-        tokenizer = AutoTokenizer.from_pretrained(tokenizer_folder)
+        tokenizer = tokenizer or AutoTokenizer.from_pretrained(tokenizer_folder)
         end = tokenizer.eos_token_id
         shape = {"vocab_size": len(tokenizer), "bos_token_id": end, "eos_token_id": end, **shape}
         torch.manual_seed(0)
@@ -66,6 +66,27 @@ def tiny(save_random_model):
     """The folder of a random 2-layer GPT-2 with 128 positions."""
     # Larger weights than GPT-2's own start give logits that can be told apart.
     return save_random_model("gpt2", n_layer=2, n_embd=64, n_head=2, n_positions=128, initializer_range=0.1)
+
+
+@pytest.fixture(scope="session")
+def tiny_llama(save_random_model):
+    """A random 2-layer Llama whose tokenizer works like SentencePiece: it marks spaces, and adds a start."""
+    from transformers import LlamaTokenizer
+
+    letters = sorted({*"".join(SENTENCES).replace(" ", "▁")} - {"\n"})
+    merges = [("▁", "t"), ("h", "e"), ("▁t", "he"), ("l", "o"), ("▁", "w"), ("o", "r"), ("▁", "he")]
+    pieces = [
+        "<unk>",
+        "<s>",
+        "</s>",
+        *(f"<0x{byte:02X}>" for byte in range(256)),
+        *letters,
+        *map("".join, merges),
+    ]
+    vocabulary = {piece: id_ for id_, piece in enumerate(pieces)}
+    tokenizer = LlamaTokenizer(vocab=vocabulary, merges=merges, add_bos_token=True)
+    shape = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4, "num_key_value_heads": 2}
+    return save_random_model("llama", tokenizer, num_hidden_layers=2, initializer_range=0.1, **shape)
 
 
 @pytest.fixture

@@ -1,17 +1,28 @@
 """What the tests of models and training share."""
 
+import platform
+from types import SimpleNamespace
+
 import numpy as np
+import pytest
 import torch
 
-from lorakit.data.example import Example
-from lorakit.model.load import load_base, skeleton
+from lorakit.data.records import Example
+from lorakit.model.load import load_base, skeleton, turn_off_dropout
+from lorakit.model.logprobs import token_logprobs
 from lorakit.model.lora import add_lora, lora_config
 from lorakit.model.source import resolve_source
 from lorakit.model.tokens import make_rows
 from lorakit.recipe.keys import LoraSection, ModelSection
 from lorakit.system.hardware import choose_hardware
+from lorakit.training.batches import collator_for
 
 EXACT = choose_hardware("cpu", "fp32")
+# By what the machine has. To ask the kernel's self-check would let a wrong kernel skip its own tests.
+needs_int8 = pytest.mark.skipif(
+    platform.machine().lower() not in ("x86_64", "amd64") or not torch.backends.mkldnn.is_available(),
+    reason="the integer kernel needs oneDNN on x86",
+)
 
 
 def lora_model(folder, *, new_tokens=0, quantize="none", hardware=EXACT, **lora):
@@ -21,6 +32,7 @@ def lora_model(folder, *, new_tokens=0, quantize="none", hardware=EXACT, **lora)
     ids = list(range(first, first + new_tokens))
     base = load_base(source, hardware, quantize)
     make_rows(base, ids)
+    turn_off_dropout(base)
     torch.manual_seed(0)
     model = add_lora(base, lora_config(LoraSection(**lora), skeleton(source), ids))
     with torch.no_grad():
@@ -34,18 +46,37 @@ def random_examples(vocabulary, lengths=(9, 2, 31, 9, 9), seed=0):
     """Examples with an unlearned start, each ending in the vocabulary's last token."""
     rng = np.random.default_rng(seed)
     return [
-        Example(np.append(rng.integers(vocabulary, size=n - 1), vocabulary - 1), np.arange(n) > n // 3)
+        Example(
+            input_ids=np.append(rng.integers(vocabulary, size=n - 1), vocabulary - 1),
+            loss_mask=np.arange(n) > n // 3,
+        )
         for n in lengths
     ]
+
+
+def target_count(example):
+    return int(example["loss_mask"][1:].sum())
+
+
+def patched_logprobs(model, patches, examples):
+    """Call it with the patches applied."""
+    collator = collator_for(SimpleNamespace(pad_token_id=0, eos_token_id=0), packs=patches.packs)
+    return token_logprobs(model, collator(examples), patches.head)
+
+
+def patched_loss_and_gradients(model, patches, examples):
+    with patches.applied():
+        loss = -torch.cat(patched_logprobs(model, patches, examples)).sum()
+        return loss, gradients(model, loss)
 
 
 def stock_loss(model, examples):
     """The summed loss by transformers' own code, one example at a time."""
     total = 0
     for example in examples:
-        ids = torch.tensor(example.ids, dtype=torch.long, device=model.device)[None]
-        labels = ids.where(torch.tensor(example.learned, device=model.device), -100)
-        total = total + model(input_ids=ids, labels=labels).loss * example.target_count
+        ids = torch.tensor(example["input_ids"], dtype=torch.long, device=model.device)[None]
+        labels = ids.where(torch.tensor(example["loss_mask"], device=model.device), -100)
+        total = total + model(input_ids=ids, labels=labels).loss * target_count(example)
     return total
 
 

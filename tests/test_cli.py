@@ -74,7 +74,7 @@ def test_the_other_verbs_print_their_promised_fields(run, trained, tmp_path):
 def test_bash_completes_verbs_flags_choices_and_files(run, work, typed, offered):
     words = f"COMP_WORDS=(lorakit {typed}); COMP_CWORD={len(typed.split())}"
     script = f'{run("--print_completion", "bash")[1]}\n{words}; _shtab_lorakit; echo "${{COMPREPLY[@]}}"'
-    done = subprocess.run(["bash"], input=script, cwd=work.folder, capture_output=True, text=True)
+    done = subprocess.run(["bash"], input=script, cwd=work.folder, capture_output=True, text=True, timeout=60)
     assert set(done.stdout.split()) == set(offered.split())
 
 
@@ -94,7 +94,7 @@ def test_a_closed_pipe_is_no_success_for_a_run_that_it_cuts_short(work, argument
     reading, writing = os.pipe()
     os.close(reading)
     command = [sys.executable, "-m", "lorakit", *arguments]
-    done = subprocess.run(command, stdout=writing, stderr=writing, cwd=work.folder)
+    done = subprocess.run(command, stdout=writing, stderr=writing, cwd=work.folder, timeout=120)
     os.close(writing)
     assert done.returncode == status
 
@@ -128,7 +128,7 @@ def test_print_config_shows_flags_over_the_recipe_over_the_defaults(run, work):
 )
 def test_a_mistake_is_one_line_before_any_weights_load(run, work, monkeypatch, flags, message):
     monkeypatch.chdir(work.folder)
-    monkeypatch.setattr("lorakit.training.job.Job.load_model", lambda _: pytest.fail("weights were loaded"))
+    monkeypatch.setattr("lorakit.training.fit.load_model", lambda *_: pytest.fail("weights were loaded"))
     for name in ("empty.txt", "README.md"):
         Path(name).touch()
     status, out, err = run("fit", work.recipe, *flags.split())

@@ -1,10 +1,11 @@
 """The README.md of an adapter or model: the Hub's metadata, and code that loads this very folder."""
 
 from lorakit.adapter.manifest import Manifest
+from lorakit.data.template import RunningTextTemplate, Template
 from lorakit.recipe.yaml_file import dump_yaml
 
 
-def model_card(manifest: Manifest, *, is_adapter: bool, starts_with_token: bool) -> str:
+def model_card(manifest: Manifest, template: Template, *, is_adapter: bool) -> str:
     """Users' text appears only as string literals in code blocks, so it can never become markup."""
     base, relation = manifest.base, "adapter" if is_adapter else "finetune"
     metadata = {
@@ -17,7 +18,7 @@ def model_card(manifest: Manifest, *, is_adapter: bool, starts_with_token: bool)
         f"---\n{dump_yaml(metadata)}---",
         f"# A {'LoRA adapter' if is_adapter else 'model'} made with lorakit",
         f"It takes prompts in the format `{manifest.template.format}`. It loads without lorakit:",
-        _code(_usage(manifest, is_adapter, starts_with_token)),
+        _code(_usage(template, is_adapter)),
     ]
     if perplexity := manifest.run.get("result", {}).get("perplexity"):
         parts.insert(2, f"Its held-out perplexity is {perplexity:.2f}.")
@@ -34,19 +35,18 @@ def model_card(manifest: Manifest, *, is_adapter: bool, starts_with_token: bool)
     return "\n\n".join(parts) + "\n"
 
 
-def _usage(manifest: Manifest, is_adapter: bool, starts_with_token: bool) -> str:
-    layout = manifest.template
+def _usage(template: Template, is_adapter: bool) -> str:
     library, loader = (
         ("peft", "AutoPeftModelForCausalLM") if is_adapter else ("transformers", "AutoModelForCausalLM")
     )
-    example = layout.tokens[0] if layout.tokens and layout.format == "text" else "Hello"
-    prompt = _literal(example) + (f" + {_literal(layout.separator)}" if layout.format == "pairs" else "")
-    if layout.format == "chat":
+    tokens = template.config.tokens if isinstance(template, RunningTextTemplate) else ()
+    prompt = _literal(tokens[0] if tokens else "Hello")
+    if template.takes_messages:
         prompt = (
             'tokenizer.apply_chat_template(\n    [{"role": "user", "content": "Hello"}], '
             "add_generation_prompt=True, tokenize=False\n)"
         )
-    elif starts_with_token:
+    elif template.starts_with_token:
         prompt = f"(tokenizer.bos_token or tokenizer.eos_token) + {prompt}"
     return (
         f"from {library} import {loader}\nfrom transformers import AutoTokenizer\n\n"

@@ -5,51 +5,53 @@ from collections.abc import Mapping
 from typing import Any
 
 from lorakit.adapter.manifest import Manifest
-from lorakit.adapter.saved import Stored
-from lorakit.data.corpus import Corpus, Examples
-from lorakit.data.prepare import prepare
+from lorakit.adapter.saved import SavedModel
+from lorakit.data.dataset import Split
+from lorakit.data.prepare import TokenizedData, prepare
 from lorakit.data.template import Template
 from lorakit.errors import UserError
-from lorakit.recipe.keys import Recipe, TokensSection
+from lorakit.recipe.keys import COLUMN_KEYS, Recipe
 from lorakit.recipe.load import load_recipe
 from lorakit.system.text_file import Notify
 
-COLUMNS = ("text_column", "prompt_column", "completion_column", "speaker_column")
-
 
 def held_out_examples(
-    stored: Stored, data: str | os.PathLike[str] | None, reading: Mapping[str, Any], notify: Notify
-) -> tuple[Examples, Template]:
+    saved: SavedModel, data: str | os.PathLike[str] | None, reading: Mapping[str, Any], notify: Notify
+) -> tuple[Split, Template]:
     """All of `data`, or else what training held out. `reading` has data keys that win over training's."""
     if data is None:
         if reading:
             raise UserError(
                 f"{next(iter(reading))} says how to read the data. Name the data too: --data FILE."
             )
-        corpus = _training_corpus(stored, notify, "Name the text to measure on with --data FILE.")
-        if corpus.eval:
-            return corpus.eval, corpus.template
+        prepared = _training_data(saved, notify, "Name the text to measure on with --data FILE.")
+        if prepared.validation:
+            return prepared.validation, prepared.template
         raise UserError("Nothing was held out in training. Name the text to measure on with --data FILE.")
     as_trained: dict[str, Any] = {}
-    if stored.manifest:
-        as_trained = {"format": stored.layout.format, "max_length": stored.manifest.max_length}
-        if not reading.keys() & {"format", *COLUMNS}:
+    if saved.manifest:
+        as_trained = {"format": saved.template_config.format, "max_length": saved.manifest.max_length}
+        if not reading.keys() & {"format", *COLUMN_KEYS}:
             as_trained |= {
-                key: value for key, value in stored.manifest.section("data").items() if key in COLUMNS
+                key: value for key, value in saved.manifest.section("data").items() if key in COLUMN_KEYS
             }
     keys = {**as_trained, **reading, "train": data, "eval_fraction": 0}
-    chat = stored.manifest.section("chat") if stored.manifest and keys["format"] == "chat" else {}
-    corpus = _prepare(stored, load_recipe(None, {"data": keys, "chat": chat}))
+    chat = (
+        saved.manifest.section("chat")
+        if saved.manifest and keys["format"] == saved.template_config.format
+        else {}
+    )
+    prepared = _prepare(saved, load_recipe(None, {"data": keys, "chat": chat}))
     for message in [
-        *corpus.notices,
-        *(f"Dropped: {why}: {count:,}" for why, count in corpus.dropped.items()),
+        *prepared.notices,
+        *(f"Dropped: {why}: {count:,}" for why, count in prepared.dropped.items()),
     ]:
         notify(message)
-    return corpus.train, corpus.template
+    return prepared.train, prepared.template
 
 
-def training_examples(stored: Stored, notify: Notify) -> Examples:
-    return _training_corpus(stored, notify, "Memorization can only be measured where that data is.").train
+def training_examples(saved: SavedModel, notify: Notify) -> Split:
+    return _training_data(saved, notify, "Memorization can only be measured where that data is.").train
 
 
 def training_recipe(manifest: Manifest) -> Recipe:
@@ -59,38 +61,29 @@ def training_recipe(manifest: Manifest) -> Recipe:
     return load_recipe(None, {"data": data, "chat": manifest.section("chat"), "train.seed": seed})
 
 
-def data_has_changed(stored: Stored) -> bool:
-    manifest = stored.manifest
+def data_has_changed(saved: SavedModel) -> bool:
+    manifest = saved.manifest
     try:
         return (
             not manifest
-            or _prepare(stored, training_recipe(manifest)).fingerprint != manifest.data_fingerprint
+            or _prepare(saved, training_recipe(manifest)).fingerprint != manifest.data_fingerprint
         )
     except UserError:
         return True
 
 
-def _training_corpus(stored: Stored, notify: Notify, advice: str) -> Corpus:
-    folder = stored.source.named_folder
-    if not (stored.manifest and stored.manifest.section("data").get("train")):
+def _training_data(saved: SavedModel, notify: Notify, advice: str) -> TokenizedData:
+    folder = saved.folder
+    if not (saved.manifest and saved.manifest.section("data").get("train")):
         raise UserError(f"{folder} does not say what it was trained on. {advice}")
     try:
-        corpus = _prepare(stored, training_recipe(stored.manifest))
+        prepared = _prepare(saved, training_recipe(saved.manifest))
     except UserError as error:
         raise UserError(f"Cannot read the data that {folder} was trained on. {error} {advice}") from error
-    if corpus.fingerprint != stored.manifest.data_fingerprint:
+    if prepared.fingerprint != saved.manifest.data_fingerprint:
         notify("The data has changed since training, so what is held out now may have been trained on.")
-    return corpus
+    return prepared
 
 
-def _prepare(stored: Stored, recipe: Recipe) -> Corpus:
-    return prepare(
-        recipe.data,
-        TokensSection(),
-        stored.tokenizer,
-        seed=recipe.train.seed,
-        position_limit=stored.source.position_limit,
-        chat=recipe.chat,
-        inherited=stored.layout,
-        trained=True,
-    )
+def _prepare(saved: SavedModel, recipe: Recipe) -> TokenizedData:
+    return prepare(recipe, saved.tokenizer, saved.source.position_limit, saved.template_config, trained=True)

@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, get_args
 
-from lorakit.data.framing import speaker_token
-from lorakit.data.template import Layout, Turns
+from lorakit.data.template import TemplateConfig, Turns
+from lorakit.data.tokens import speaker_token
 from lorakit.errors import UserError
-from lorakit.model.source import read_json, reading
-from lorakit.recipe.keys import Format
+from lorakit.model.source import ModelSource, read_json, reading
+from lorakit.recipe.choices import FORMATS
 from lorakit.system.file_names import MANIFEST
 
 CARD = "README.md"
@@ -26,12 +26,16 @@ class Base:
     revision: str | None
     fingerprint: str | None
 
+    @classmethod
+    def of(cls, source: ModelSource) -> "Base":
+        return cls(source.name, source.revision, source.fingerprint)
+
 
 @dataclass(frozen=True)
 class Manifest:
     base: Base | None
     """None for a model trained from scratch."""
-    template: Layout
+    template: TemplateConfig
     max_length: int | None = None
     data_fingerprint: str | None = None
     recipe: dict[str, Any] = field(default_factory=dict)
@@ -70,7 +74,7 @@ def read_manifest(folder: Path) -> Manifest | None:
                 "Upgrade lorakit."
             )
         base, template = _of_type(content, "base", dict | None), _of_type(content, "template", dict)
-        if template["format"] not in get_args(Format):
+        if template["format"] not in FORMATS:
             raise ValueError(f"{template['format']!r} is not a format")
         template = {"turns": "people", "speakers": [], **template}
         if template["turns"] not in get_args(Turns):
@@ -80,7 +84,7 @@ def read_manifest(folder: Path) -> Manifest | None:
             raise ValueError("a speaker has no token")
         return Manifest(
             base=base and Base(_of_type(base, "name", str), base["revision"], base.get("fingerprint")),
-            template=Layout.from_json(template),
+            template=TemplateConfig.from_json(template),
             max_length=_of_type(content, "max_length", int | None),
             data_fingerprint=_of_type(content, "data_fingerprint", str | None),
             recipe=_of_type(content, "recipe", dict),

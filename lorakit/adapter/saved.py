@@ -2,8 +2,10 @@
 
 import os
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 
 from peft import LoraConfig, PeftModel, get_peft_model_state_dict
 from safetensors import safe_open
@@ -11,8 +13,9 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from lorakit.adapter.manifest import Manifest, read_manifest
 from lorakit.adapter.output import is_half_published
-from lorakit.adapter.speaker_rows import start_from_names
-from lorakit.data.template import Layout, Template
+from lorakit.data.formats import template_for
+from lorakit.data.template import Template, TemplateConfig
+from lorakit.data.tokens import speaker_token
 from lorakit.errors import UserError
 from lorakit.model.load import load_base
 from lorakit.model.lora import keeping_layout_flag
@@ -24,14 +27,14 @@ from lorakit.model.source import (
     reading,
     resolve_source,
 )
-from lorakit.model.tokens import make_rows
+from lorakit.model.tokens import make_rows, move_rows_towards
 from lorakit.recipe.keys import ModelSection, Quantize
 from lorakit.system.file_names import MANIFEST
 from lorakit.system.hardware import Hardware
 
 
 @dataclass(frozen=True)
-class Stored:
+class SavedModel:
     """An adapter or a whole model, with everything but the weights read and checked."""
 
     source: ModelSource
@@ -39,11 +42,15 @@ class Stored:
     tokenizer: PreTrainedTokenizerBase
     lora: LoraConfig | None
 
+    @property
+    def folder(self) -> Path:
+        return self.source.named_folder
+
     @cached_property
-    def layout(self) -> Layout:
+    def template_config(self) -> TemplateConfig:
         if self.manifest:
             return self.manifest.template
-        return Layout(tokens=tuple(self.tokenizer.convert_ids_to_tokens(self.added_ids)))
+        return TemplateConfig(tokens=tuple(self.tokenizer.convert_ids_to_tokens(self.added_ids)))
 
     @cached_property
     def added_ids(self) -> range:
@@ -53,11 +60,11 @@ class Stored:
 
     @cached_property
     def template(self) -> Template:
-        return Template(self.tokenizer, self.layout)
+        return template_for(self.tokenizer, self.template_config)
 
     @property
     def tensor_names(self) -> list[str]:
-        with safe_open(self.source.named_folder / ADAPTER_WEIGHTS, "pt") as tensors:
+        with safe_open(self.folder / ADAPTER_WEIGHTS, "pt") as tensors:
             return tensors.keys()
 
     def load(self, hardware: Hardware, quantize: Quantize = "none") -> PeftModel | PreTrainedModel:
@@ -76,17 +83,15 @@ class Stored:
             )
         else:
             return None
-        model, new_ids = load_base(source, hardware), range(len(source.load_tokenizer()), len(self.tokenizer))
-        make_rows(model, new_ids)
-        start_from_names(model, self.template, new_ids)
+        model = load_base(source, hardware)
+        add_token_rows(model, self.template, range(len(source.load_tokenizer()), len(self.tokenizer)))
         return model
 
     def _attach(self, base: PreTrainedModel) -> PeftModel:
-        folder = self.source.named_folder
         with keeping_layout_flag(self.lora), warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*adapter keys")
             try:
-                model = PeftModel.from_pretrained(base, str(folder), config=self.lora)
+                model = PeftModel.from_pretrained(base, str(self.folder), config=self.lora)
             except (IndexError, KeyError, RuntimeError, TypeError, ValueError) as error:
                 raise self.misfit(" ".join(str(error).split())[:300]) from error
         self.check_tensor_names(model)
@@ -103,28 +108,38 @@ class Stored:
 
     def misfit(self, cause: str) -> UserError:
         return UserError(
-            f"{self.source.named_folder} does not fit the base model {self.source.name} ({cause}). "
+            f"{self.folder} does not fit the base model {self.source.name} ({cause}). "
             f"Set base_model_name_or_path in its {ADAPTER_CONFIG} to the model that it was trained on."
         )
 
 
-def open_named(name: str | os.PathLike[str], trust_remote_code: bool) -> Stored:
-    return open_stored(ModelSection(name=os.fspath(name), trust_remote_code=trust_remote_code))
+def add_token_rows(base: PreTrainedModel, template: Template, new_ids: Sequence[int]) -> None:
+    """Give the base an embedding row for each of the template's tokens, as training starts with them."""
+    tokenizer = template.tokenizer
+    make_rows(base, sorted({*new_ids, *range(base.config.vocab_size, len(tokenizer.pretrained))}))
+    names = {tokenizer.added_ids[speaker_token(name)]: f" {name}" for name in template.config.speakers}
+    move_rows_towards(base, {id_: tokenizer.encode([names[id_]])[0] for id_ in new_ids if id_ in names})
 
 
-def open_stored(section: ModelSection, *, allow_pickle: bool = False) -> Stored:
+def open_named(name: str | os.PathLike[str], trust_remote_code: bool) -> SavedModel:
+    return open_saved(ModelSection(name=os.fspath(name), trust_remote_code=trust_remote_code))
+
+
+def open_saved(section: ModelSection, *, allow_pickle: bool = False) -> SavedModel:
     source = resolve_source(section, allow_pickle=allow_pickle)
     folder = source.named_folder
     if is_half_published(folder):
         raise UserError(f"{folder} was left half written. Run the command that wrote it again.")
     manifest = read_manifest(folder)
-    stored = Stored(source, manifest, source.load_tokenizer(), _read_lora(source) if source.adapter else None)
-    if manifest and (lost := set(manifest.template.tokens) - set(stored.tokenizer.get_added_vocab())):
+    saved = SavedModel(
+        source, manifest, source.load_tokenizer(), _read_lora(source) if source.adapter else None
+    )
+    if manifest and (lost := set(manifest.template.tokens) - set(saved.tokenizer.get_added_vocab())):
         raise UserError(f"{folder}: its tokenizer lacks the token {min(lost)}. Copy the whole folder again.")
     trained_on = manifest.base.fingerprint if manifest and manifest.base and source.adapter else None
     if trained_on and trained_on != source.fingerprint:
-        raise stored.misfit(f"its weights are not those that {MANIFEST} records")
-    return stored
+        raise saved.misfit(f"its weights are not those that {MANIFEST} records")
+    return saved
 
 
 def _read_lora(source: ModelSource) -> LoraConfig:

@@ -11,7 +11,7 @@ from importlib.metadata import version
 from typing import TextIO
 
 from lorakit.cli.completion import completion_script
-from lorakit.cli.flags import Command, parse_flags, summary
+from lorakit.cli.flags import LISTINGS, Command, parse_flags, summary
 from lorakit.commands.chat import chat
 from lorakit.commands.evaluate import evaluate
 from lorakit.commands.fit import fit
@@ -19,7 +19,7 @@ from lorakit.commands.generate import generate
 from lorakit.commands.init import init
 from lorakit.commands.merge import merge
 from lorakit.commands.mix import mix
-from lorakit.commands.preview import preview, print_records
+from lorakit.commands.preview import preview
 from lorakit.commands.share import share
 from lorakit.display.console import harmless, write
 from lorakit.display.results import show_json, show_result
@@ -82,11 +82,14 @@ def _run(arguments: list[str]) -> None:
     command = VERBS[verb]
     options = parse_flags(verb, command, arguments[1:])
     as_json, _ = options.pop("json", False), options.pop("debug", False)
+    listings = [listing for name, listing in LISTINGS.get(verb, {}).items() if options.pop(name, False)]
+    if len(listings) > 1:
+        raise UserError(f"Give one of --{' and --'.join(LISTINGS[verb])} at a time.")
     if "print_config" in options:
         settings = {key: value for key, value in options.items() if key in KEYS}
         write(dump_recipe(load_recipe(options.get("source"), settings, needs_data=False)))
-    elif options.pop("records", False):
-        print_records(**options)
+    elif listings:
+        listings[0](**options)
     else:
         shows_itself = "show" in inspect.signature(command).parameters
         result = command(**options, **({"show": not as_json} if shows_itself else {}))

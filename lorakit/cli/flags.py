@@ -9,6 +9,7 @@ from typing import Any, get_origin
 import docstring_parser
 from jsonargparse import ArgumentParser
 
+from lorakit.commands.preview import print_examples, print_records
 from lorakit.errors import UserError, did_you_mean
 from lorakit.recipe.keys import Recipe
 from lorakit.recipe.load import KEYS, expected, kinds_of, new_parser, suggest_key
@@ -20,7 +21,8 @@ _SWITCHES = {
     "--debug": "Show tracebacks and the libraries' warnings.",
 }
 _LIST_EXAMPLE = """written like '["a", "b"]'"""
-_RECORDS = "Print the training records as they were read, one JSON object a line. Needs no model."
+LISTINGS = {"preview": {"records": print_records, "examples": print_examples}}
+"""Switches that run another function in place of the verb's."""
 
 
 def summary(command: Command) -> str:
@@ -68,7 +70,8 @@ def verb_parser(verb: str, command: Command) -> ArgumentParser:
     parser = new_parser(prog=f"lorakit {verb}", usage=usage, description=summary(command))
     count = "+" if many else None if first.default is first.empty else "?"
     parser.add_argument(first.name, nargs=count, help=helps[first.name])
-    for flag, help_ in (_SWITCHES | ({"--records": _RECORDS} if verb == "preview" else {})).items():
+    listings = {f"--{name}": summary(listing) for name, listing in LISTINGS.get(verb, {}).items()}
+    for flag, help_ in (_SWITCHES | listings).items():
         parser.add_argument(flag, action="store_true", default=SUPPRESS, help=help_)
     for parameter in (each for each in others if each.name != "show"):
         flag = f"--{parameter.name}"

@@ -3,7 +3,6 @@
 import os
 import sys
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -15,8 +14,6 @@ from lorakit.results import ChatResult
 from lorakit.system.text_file import read_text
 
 if TYPE_CHECKING:
-    from lorakit.adapter.saved import Stored
-    from lorakit.data.template import Layout
     from lorakit.generation.session import Session
 
 _MAX_LINES_FILE_BYTES = 2**24
@@ -60,25 +57,28 @@ def chat(
         lines = text.removesuffix("\n").split("\n") if text else []
 
     from lorakit.adapter.saved import open_named
-    from lorakit.data.template import Template
-    from lorakit.generation.dialogue import Dialogue
+    from lorakit.generation.dialogue import Dialogue, template_for_talking
     from lorakit.generation.sampling import Sampling
     from lorakit.generation.session import Cast, Session
     from lorakit.system.hardware import choose_hardware
 
     sampling, hardware = Sampling(max_new_tokens, temperature, top_p, seed), choose_hardware(device, "fp32")
-    stored = open_named(model, trust_remote_code)
-    layout, screen = _layout(stored), ChatScreen(show=show)
-    cast = Cast(layout, notice)
+    saved = open_named(model, trust_remote_code)
+    if not (template := template_for_talking(saved.template, saved.tokenizer)):
+        raise UserError(
+            f"{saved.source.adapter or saved.source.name} was not trained on chats or pairs, and has no chat "
+            "template. Use `lorakit generate`, or train it with `lorakit fit` on a chat export."
+        )
+    cast, screen = Cast(template, notice), ChatScreen(show=show)
     cast.choose(user=user, assistant=assistant)
     if watch is not None:
         lines = [*(lines or ()), f"/watch {cast.check_watchable(str(watch))}"]
-    if system and not layout.has_roles:
+    if system and template.config.turns == "people":
         raise UserError(
             f"{model} was not trained on roles, so it takes no system prompt. Leave --system out."
         )
 
-    dialogue = Dialogue(stored.load(hardware), Template(stored.tokenizer, layout), sampling, screen.notify)
+    dialogue = Dialogue(saved.load(hardware), template, sampling, screen.notify)
     if system:
         dialogue.say("system", system)
     interactive = lines is None and sys.stdin.isatty()
@@ -101,21 +101,3 @@ def _talk(session: "Session", lines: Iterable[str], interactive: bool) -> None:
             if not interactive:
                 raise
             notice(str(stop) or "Stopped.")
-
-
-def _layout(stored: "Stored") -> "Layout":
-    from lorakit.data.chat_template import has_own_template
-    from lorakit.data.framing import speaker_of
-
-    layout, tokenizer = stored.layout, stored.tokenizer
-    if layout.format in ("chat", "pairs"):
-        return layout
-    tokens = [token for token in layout.tokens if token not in (tokenizer.bos_token, tokenizer.eos_token)]
-    if layout.format == "text" and (speakers := tuple(filter(None, map(speaker_of, tokens)))):
-        return replace(layout, speakers=speakers)
-    if has_own_template(tokenizer):
-        return replace(layout, format="chat", turns="model")
-    raise UserError(
-        f"{stored.source.adapter or stored.source.name} was not trained on chats or pairs, and has no chat "
-        "template. Use `lorakit generate`, or train it with `lorakit fit` on a chat export."
-    )

@@ -2,11 +2,12 @@
 
 import math
 import os
-from typing import Literal
+from statistics import fmean
+from typing import Any
 
 from lorakit.display.console import notice
 from lorakit.errors import UserError
-from lorakit.recipe.keys import Device
+from lorakit.recipe.keys import Device, FormatName
 from lorakit.results import EvalResult, perplexity
 
 
@@ -14,7 +15,7 @@ def evaluate(
     model: str | os.PathLike[str],
     data: str | os.PathLike[str] | None = None,
     *,
-    format: Literal["auto", "text", "lines", "pairs", "chat"] | None = None,
+    format: FormatName | None = None,
     text_column: str | None = None,
     prompt_column: str | None = None,
     completion_column: str | None = None,
@@ -45,14 +46,16 @@ def evaluate(
     """
     from lorakit.adapter.held_out import held_out_examples, training_examples
     from lorakit.adapter.saved import open_named
-    from lorakit.data.framing import NamedFraming
-    from lorakit.evaluation.loss import byte_count, mean_loss
+    from lorakit.data.chat_template import SpeakerTemplate
+    from lorakit.evaluation.loss import byte_count, scored
     from lorakit.evaluation.memorization import copied_share
     from lorakit.evaluation.speakers import loss_by_speaker
+    from lorakit.model.patches.check import choose_patches
     from lorakit.system.hardware import choose_hardware
+    from lorakit.training.batches import MicroBatchSize, collator_for
 
     hardware = choose_hardware(device, "fp32")
-    stored = open_named(model, trust_remote_code)
+    saved = open_named(model, trust_remote_code)
     reading = {
         "format": format,
         "text_column": text_column,
@@ -64,33 +67,38 @@ def evaluate(
         "delimiter": delimiter,
     }
     held_out, template = held_out_examples(
-        stored, data, {key: value for key, value in reading.items() if value is not None}, notice
+        saved, data, {key: value for key, value in reading.items() if value is not None}, notice
     )
-    train = training_examples(stored, notice) if memorization else None
-    codec = stored.template.codec
+    train = training_examples(saved, notice) if memorization else None
 
-    def measure(loaded: object) -> tuple[float, dict[str, float] | None, float | None]:
-        copied = copied_share(loaded, train, codec.end_id) if train else None
-        if template.layout.format == "chat" and isinstance(template.framing, NamedFraming):
-            return *loss_by_speaker(loaded, hardware, held_out, template.framing), copied
-        return mean_loss(loaded, hardware, held_out), None, copied
+    def measure(loaded: Any) -> tuple[list[float], float | None]:
+        """Each learned token's loss, and the share of generated text that is copied."""
+        copied = copied_share(loaded, train.dataset, template.end_id) if train else None
+        patches = choose_patches(loaded, hardware)
+        batches = MicroBatchSize().collate(
+            held_out.dataset, collator_for(saved.tokenizer, packs=patches.packs)
+        )
+        examples = (each for _, logprobs in scored(loaded, patches, batches) for each in logprobs)
+        return [-logprob for each in examples for logprob in each.tolist()], copied
 
-    loss, speaker_loss, copied = measure(stored.load(hardware))
+    losses, copied = measure(saved.load(hardware))
     # A model that lorakit knows nothing about is its own base.
-    base_loss, base_copied = (None, None) if stored.manifest else (loss, copied)
+    base_losses, base_copied = (None, None) if saved.manifest else (losses, copied)
     try:
-        if base := stored.load_original(hardware):
-            base_loss, _, base_copied = measure(base)
+        if base := saved.load_original(hardware):
+            base_losses, base_copied = measure(base)
     except UserError as error:
         notice(f"The base model was not measured. {error}")
-    total_bytes = sum(byte_count(example, codec) for example in held_out)
+    loss, total_bytes = fmean(losses), sum(byte_count(each, template.tokenizer) for each in held_out.dataset)
     return EvalResult(
         loss=loss,
         perplexity=perplexity(loss),
         bits_per_byte=loss * held_out.target_count / math.log(2) / max(1, total_bytes),
-        base_perplexity=None if base_loss is None else perplexity(base_loss),
+        base_perplexity=perplexity(fmean(base_losses)) if base_losses else None,
         tokens=held_out.target_count,
         memorization=copied,
         base_memorization=base_copied,
-        speaker_loss=speaker_loss,
+        speaker_loss=loss_by_speaker(losses, held_out.dataset, template)
+        if isinstance(template, SpeakerTemplate)
+        else None,
     )

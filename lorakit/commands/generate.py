@@ -54,10 +54,10 @@ def generate(
     check_weight(scale, "scale")
     sampling = Sampling(max_new_tokens, temperature, top_p, seed, num_beams=num_beams)
     hardware = choose_hardware(device, "fp32")
-    stored = open_named(model, trust_remote_code)
-    loaded = load_scaled(stored, hardware, scale)
+    saved = open_named(model, trust_remote_code)
+    loaded = load_scaled(saved, hardware, scale)
     streaming = show and len(asked) == 1
-    texts = continue_texts(loaded, stored.template, asked, sampling, notice, write if streaming else None)
+    texts = continue_texts(loaded, saved.template, asked, sampling, notice, write if streaming else None)
     if show:
         write(
             "\n"

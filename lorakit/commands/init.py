@@ -3,24 +3,19 @@
 import json
 import os
 import re
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from lorakit.display.console import notice
 from lorakit.errors import UserError
-from lorakit.recipe.keys import Format, Recipe
+from lorakit.recipe.keys import Recipe
 from lorakit.recipe.load import load_recipe
+from lorakit.results import InitResult
 
 if TYPE_CHECKING:
+    from lorakit.data.formats import Format
     from lorakit.data.records import Row
 
-_FORMATS: dict[Format, str] = {
-    "text": "one running text, cut into blocks",
-    "lines": "each line or row is an example",
-    "pairs": "prompts and completions; only the completion is learned",
-    "chat": "messages with speakers",
-}
 _RECIPE = """\
 # See what will be learned with `lorakit preview`, then train with `lorakit fit`, each followed by this file.
 # `lorakit fit --help` lists every key. Paths are relative to this file.
@@ -48,12 +43,6 @@ chat:  # `lorakit preview` lists the people
 """
 
 
-@dataclass(frozen=True)
-class InitResult:
-    output: str
-    format: str
-
-
 def init(
     data: str | os.PathLike[str], *, output: str | os.PathLike[str] | None = None, overwrite: bool = False
 ) -> InitResult:
@@ -75,43 +64,34 @@ def init(
     text = _RECIPE.format(
         recipe=recipe,
         train=train,
-        format=format_,
-        meaning=_FORMATS[format_],
+        format=format_.name,
+        meaning=format_.summary,
         columns=columns,
-        chat=_CHAT if format_ == "chat" else "",
+        chat=_CHAT if format_.wants == "export" else "",
     )
     _write(path, text, overwrite)
     notice(f"Wrote {path}. Check it with `lorakit preview`, then train it with `lorakit fit`.")
-    return InitResult(str(path), format_)
+    return InitResult(str(path), format_.name)
 
 
-def _inspect(recipe: Recipe) -> tuple[Format, str]:
+def _inspect(recipe: Recipe) -> tuple["Format", str]:
     """The format, and the recipe's lines about columns."""
-    from lorakit.data.chat_messages import read_chats
-    from lorakit.data.reading import choose_format, empty_data, first_row, read_records
-    from lorakit.data.sources.opening import Table, training_sources
+    from lorakit.data.formats import Lines, format_named, open_data
+    from lorakit.data.sources.opening import Table
     from lorakit.data.tally import Tally
 
-    tally = Tally()
-    sources = training_sources(recipe.data, tally)
-    format_ = choose_format(sources, recipe.data, tally)
-    row = first_row(sources[0]) if isinstance(sources[0], Table) else None
-    if format_ == "chat":
-        read_chats(sources, recipe.data, tally)  # Refuses an export without messages.
-    elif row is None and not any(
-        next(read_records(each, format_, recipe.data, tally), None) for each in sources
-    ):
-        raise empty_data(sources, tally.dropped)
-    columns = ""
-    if row is not None and format_ == "lines":
-        format_, columns = _guess_columns(row)
-    for message in tally.notices():
-        if not message.startswith("Format:"):  # The recipe says it.
-            notice(message)
+    tally, columns = Tally(), ""
+    format_, sources = open_data(recipe.data, tally)
+    if isinstance(format_, Lines) and isinstance(sources[0], Table) and sources[0].first_row:
+        name, columns = _guess_columns(sources[0].first_row)
+        format_ = format_named(name)
+    else:
+        next(format_.records(sources, recipe.data, tally))  # Refuses data without any.
+    notice(*(each for each in tally.notices() if not each.startswith("Format:")))  # The recipe says that.
     return format_, columns
 
 
-def _guess_columns(row: "Row") -> tuple[Format, str]:
+def _guess_columns(row: "Row") -> tuple[str, str]:
     """Training refuses to guess among unknown columns. A recipe may, as its guess is there to be read."""
     from lorakit.data.columns import TEXT_NAMES, known_column
 

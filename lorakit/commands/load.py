@@ -24,5 +24,5 @@ def load(
     from lorakit.system.hardware import choose_hardware
 
     hardware = choose_hardware(device, "fp32")
-    stored = open_named(model, trust_remote_code)
-    return stored.load(hardware), stored.tokenizer
+    saved = open_named(model, trust_remote_code)
+    return saved.load(hardware), saved.tokenizer

@@ -40,10 +40,10 @@ def merge(
     from lorakit.adapter.saved import open_named
     from lorakit.export.merge import check_mergeable, write_merged
 
-    stored = open_named(adapter, trust_remote_code)
-    check_mergeable(stored, format, dtype)
+    saved = open_named(adapter, trust_remote_code)
+    check_mergeable(saved, format, dtype)
     is_local = Path(adapter).expanduser().is_dir()
-    named = stored.source.named_folder if is_local else Path("adapters", Path(adapter).name)
+    named = saved.folder if is_local else Path("adapters", Path(adapter).name)
     folder = Path(output or f"{named}-{'gguf' if format == 'gguf' else 'merged'}").expanduser().resolve()
-    with deriving(folder, [stored.source], overwrite) as staging:
-        return MergeResult(output=str(folder), **write_merged(stored, format, dtype, staging)._asdict())
+    with deriving(folder, [saved.source], overwrite) as staging:
+        return MergeResult(output=str(folder), **write_merged(saved, format, dtype, staging)._asdict())

@@ -12,7 +12,7 @@ from lorakit.results import ShareResult
 
 if TYPE_CHECKING:
     from lorakit.adapter.manifest import Base, Manifest
-    from lorakit.adapter.saved import Stored
+    from lorakit.adapter.saved import SavedModel
     from lorakit.privacy.values import PrivateValue
 
 MAX_PROBED = 500
@@ -59,19 +59,19 @@ def share(
     for flag, name in (("--push", push), ("--base", base)):
         if name is not None:
             check_hub_id(name, flag)
-    stored = open_named(adapter, trust_remote_code)
-    if stored.manifest is None or not Path(adapter).expanduser().is_dir():
+    saved = open_named(adapter, trust_remote_code)
+    if saved.manifest is None or not Path(adapter).expanduser().is_dir():
         raise UserError(f"{adapter} is not a folder that lorakit wrote. Name the output of fit or merge.")
-    folder = Path(output or f"{stored.source.named_folder}-shared").expanduser().resolve()
-    _check_output(folder, stored, overwrite)
-    manifest = shared_manifest(stored.manifest, _public_base(stored, base, is_pushed=bool(push)))
+    folder = Path(output or f"{saved.folder}-shared").expanduser().resolve()
+    _check_output(folder, saved, overwrite)
+    manifest = shared_manifest(saved.manifest, _public_base(saved, base, is_pushed=bool(push)))
 
-    values, probed, findings = _probe(stored, stored.manifest, device)
+    values, probed, findings = _probe(saved, saved.manifest, device)
     folder.mkdir(parents=True, exist_ok=True)
     try:
         with publishing(folder) as staging:
-            write_copy(stored, manifest, staging)
-            findings += scan(staging, manifest, values, local_paths(stored))
+            write_copy(saved, manifest, staging)
+            findings += scan(staging, manifest, values, local_paths(saved))
             if findings and not allow_findings:
                 raise _refusal(adapter, findings)
             files = sorted(path.name for path in staging.iterdir())
@@ -88,7 +88,7 @@ def share(
     )
 
 
-def _check_output(folder: Path, stored: "Stored", overwrite: bool) -> None:
+def _check_output(folder: Path, saved: "SavedModel", overwrite: bool) -> None:
     """Whatever else lay in the folder would be handed on with the copy."""
     from lorakit.adapter.manifest import read_manifest
     from lorakit.adapter.output import check_writable, is_half_published
@@ -98,21 +98,21 @@ def _check_output(folder: Path, stored: "Stored", overwrite: bool) -> None:
         return
     earlier = read_manifest(folder)
     is_copy = earlier and not earlier.data_fingerprint and present <= set(earlier.files)
-    if not is_copy or folder in (stored.source.folder, stored.source.adapter):
+    if not is_copy or folder in (saved.source.folder, saved.source.adapter):
         raise UserError(f"{folder} holds other files than an earlier copy. Choose another --output.")
     if not overwrite:
         raise UserError(f"{folder} already holds a copy. Choose another --output, or pass --overwrite.")
 
 
-def _public_base(stored: "Stored", hub_id: str | None, *, is_pushed: bool) -> "Base | None":
+def _public_base(saved: "SavedModel", hub_id: str | None, *, is_pushed: bool) -> "Base | None":
     """The base as others can find it. An adapter needs the very weights that it was trained on."""
     from lorakit.adapter.manifest import Base
     from lorakit.model.source import resolve_source
     from lorakit.recipe.keys import ModelSection
 
-    source, base = stored.source, stored.manifest.base if stored.manifest else None
-    if stored.lora:
-        base = Base(source.name, source.revision, source.fingerprint)
+    source, base = saved.source, saved.manifest.base if saved.manifest else None
+    if saved.lora:
+        base = Base.of(source)
     if hub_id:
         named = resolve_source(ModelSection(name=hub_id))
         if not base or named.fingerprint != base.fingerprint:
@@ -120,7 +120,7 @@ def _public_base(stored: "Stored", hub_id: str | None, *, is_pushed: bool) -> "B
         return Base(hub_id, named.revision, named.fingerprint)
     if base is None or base.revision:
         return base
-    if not stored.lora:
+    if not saved.lora:
         return None
     problem = f"The base model is a local folder, which the copy names only as {source.folder.name}."
     advice = "Pass its Hub id as --base, or run `lorakit merge` and share the merged model."
@@ -131,7 +131,7 @@ def _public_base(stored: "Stored", hub_id: str | None, *, is_pushed: bool) -> "B
 
 
 def _probe(
-    stored: "Stored", manifest: "Manifest", device: Device
+    saved: "SavedModel", manifest: "Manifest", device: Device
 ) -> tuple[list["PrivateValue"], int | None, list[str]]:
     """The data's private values, how many of them the model was asked for, and which it gave away."""
     from lorakit.adapter.held_out import data_has_changed, training_recipe
@@ -146,18 +146,16 @@ def _probe(
         why = f" {error}" if manifest.section("data").get("train") else ""
         notice(f"The training data is not at hand, so nothing was checked for private values.{why}")
         return [], None, []
-    if data_has_changed(stored):
+    if data_has_changed(saved):
         notice("The data has changed since training. Values that it no longer holds are not checked.")
     learned = [value for value in values if value.contexts]
     if len(learned) > MAX_PROBED:
         notice(f"The model is asked for the {MAX_PROBED} most frequent of {len(learned):,} private values.")
     asked, hardware = learned[:MAX_PROBED], choose_hardware(device, "fp32")
-    hits = drawn_out(stored.load(hardware), stored.template, asked, recipe) if asked else []
+    hits = drawn_out(saved.load(hardware), saved.template, asked, recipe) if asked else []
     # Any model goes on from "New" to "York". That is no leak, unlike a number that an earlier run taught.
-    if (words := [hit for hit in hits if hit.kind == "word"]) and (
-        original := stored.load_original(hardware)
-    ):
-        common = drawn_out(original, stored.template, words, recipe)
+    if (words := [hit for hit in hits if hit.kind == "word"]) and (original := saved.load_original(hardware)):
+        common = drawn_out(original, saved.template, words, recipe)
         hits = [hit for hit in hits if hit not in common]
     return values, len(asked), [f"The model writes {hit}" for hit in hits]
 

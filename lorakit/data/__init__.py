@@ -1,1 +1,1 @@
-"""From files to records to examples. Nothing here imports torch."""
+"""From files to a tokenized data set: source -> row -> record -> example. Nothing here imports torch."""

@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
 
-from lorakit.data.records import Pair, Row, Text
+from lorakit.data.records import Conversation, Row, Text
 from lorakit.data.tally import Tally
 from lorakit.errors import UserError, did_you_mean
 from lorakit.recipe.keys import DataSection
@@ -35,8 +35,14 @@ def known_column(row: Row, names: Iterable[str]) -> str | None:
     return next((column for name in names for column in row.cells if plain(column) == name), None)
 
 
-def holds_pairs(row: Row) -> bool:
-    return bool(known_column(row, PROMPT_NAMES) and known_column(row, COMPLETION_NAMES))
+def holds_pairs(row: Row, data: DataSection) -> bool:
+    known = not data.text_column and known_column(row, PROMPT_NAMES) and known_column(row, COMPLETION_NAMES)
+    return bool(data.prompt_column or data.completion_column or known)
+
+
+def holds_messages(row: Row, data: DataSection) -> bool:
+    column = known_column(row, CHAT_NAMES)
+    return bool(not data.text_column and column and isinstance(row.cells[column], list))
 
 
 def texts(rows: Iterator[Row], data: DataSection, tally: Tally) -> Iterator[Text]:
@@ -58,7 +64,7 @@ def texts(rows: Iterator[Row], data: DataSection, tally: Tally) -> Iterator[Text
             tally.dropped["rows without text"] += 1
 
 
-def pairs(rows: Iterator[Row], data: DataSection, tally: Tally) -> Iterator[Pair]:
+def pairs(rows: Iterator[Row], data: DataSection, tally: Tally) -> Iterator[Conversation]:
     if (first := next(rows, None)) is None:
         return
     prompt_column = data.prompt_column or known_column(first, PROMPT_NAMES)
@@ -77,7 +83,7 @@ def pairs(rows: Iterator[Row], data: DataSection, tally: Tally) -> Iterator[Pair
         if context_column and (context := _cell(row, context_column, tally)).strip():
             prompt = f"{prompt}\n\n{context}"
         if completion.strip():
-            yield Pair(prompt, completion, row.origin)
+            yield Conversation.pair(prompt, completion, row.origin)
         else:
             tally.dropped["rows without a completion"] += 1
 

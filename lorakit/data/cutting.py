@@ -9,8 +9,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from lorakit.data.example import Example
-from lorakit.data.framing import Framing, Turn
+from lorakit.data.records import Example
 from lorakit.data.tally import Tally
 
 
@@ -28,51 +27,25 @@ def blocks(stream: Iterable[list[int]], max_length: int) -> Iterator[Example]:
 
 def split(example: Example, max_length: int, tally: Tally) -> Iterator[Example]:
     """The example, in pieces if it is too long. Every piece has a token to learn."""
-    if len(example) <= max_length:
+    ids, loss_mask = example["input_ids"], example["loss_mask"]
+    if len(ids) <= max_length:
         yield example
         return
     tally.counted[f"Examples that were split or cut to fit max_length ({max_length:,} tokens)"] += 1
     done = 1
-    targets = np.flatnonzero(example.learned)
+    targets = np.flatnonzero(loss_mask)
     while (index := int(np.searchsorted(targets, done))) < len(targets):
         first = int(targets[index])
         # A prompt gets what room its completion leaves, and at least half. Its end matters most.
-        room = max(max_length // 2, max_length - (len(example) - first))
+        room = max(max_length // 2, max_length - (len(ids) - first))
         start = max(done - 1, first - room)
         if lost := start - (done if done > 1 else 0):
             tally.dropped["prompt tokens beyond max_length"] += max(lost, 0)
         done = start + max_length
-        learned = example.learned[start:done].copy()
-        learned[0] = False
-        yield Example(example.ids[start:done], learned)
-
-
-def windows(turns: Iterable[Turn], framing: Framing, max_length: int, tally: Tally) -> Iterator[list[Turn]]:
-    """A conversation, cut between messages. Context stays with the learned turn that it leads to."""
-    system: list[Turn] = []
-    window: list[Turn] = []
-    waiting: list[Turn] = []
-    for index, turn in enumerate(turns):
-        if index == 0 and framing.roles and turn.speaker == "system":
-            system = [turn]
-            continue
-        waiting.append(turn)
-        if not turn.learned:
-            continue
-        if window and framing.length(window + waiting) <= max_length:
-            window += waiting
-        else:
-            if window:
-                yield window
-            window = framing.recent(system + waiting, max_length)
-            if lost := len(system + waiting) - len(window):
-                tally.dropped["messages (context beyond max_length)"] += lost
-        waiting = []
-    if unanswered := len(waiting if window else system + waiting):
-        tally.dropped["messages (context that nothing learned follows)"] += unanswered
-    if window:
-        yield window
+        piece = Example(input_ids=ids[start:done], loss_mask=loss_mask[start:done].copy())
+        piece["loss_mask"][0] = False
+        yield piece
 
 
 def _block(ids: NDArray[np.int32]) -> Example:
-    return Example(ids, np.arange(len(ids)) > 0)
+    return Example(input_ids=ids, loss_mask=np.arange(len(ids)) > 0)

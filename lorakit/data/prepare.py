@@ -1,175 +1,152 @@
-"""From a recipe's data section to a corpus."""
+"""From a recipe to a tokenized data set: open the sources, read records, tokenize them, and hold some out."""
 
-import hashlib
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict, dataclass, replace
+from functools import cache
+from pathlib import Path
 from typing import TYPE_CHECKING
 
-from lorakit.data.cache import Summary, tokenized
-from lorakit.data.chat_examples import ChatEncoding
-from lorakit.data.corpus import Corpus, Parts
-from lorakit.data.holdout import choose_held_out, count_duplicates, count_overlap
-from lorakit.data.reading import choose_format, empty_data
-from lorakit.data.sample_prompts import sample_prompts
-from lorakit.data.sources.opening import Source, held_out_sources, training_sources
-from lorakit.data.store import Examples
+import numpy as np
+
+from lorakit.data import cutting, dataset
+from lorakit.data.cache import Summary, cached
+from lorakit.data.dataset import Split
+from lorakit.data.formats import Format, Records, open_data
+from lorakit.data.records import Record
+from lorakit.data.sample_prompts import choose_prompts
+from lorakit.data.sources.opening import held_out_sources
+from lorakit.data.split import Grouped
 from lorakit.data.tally import Tally
-from lorakit.data.template import Layout, Template
-from lorakit.data.tokens import add_tokens, wanted_tokens
+from lorakit.data.template import Template, TemplateConfig
+from lorakit.data.tokens import add_tokens, count_unused, wanted_tokens
 from lorakit.errors import UserError
-from lorakit.recipe.keys import ChatSection, DataSection, Format, Recipe, TokensSection
+from lorakit.recipe.keys import Recipe
+from lorakit.results import ChatFacts
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-DEFAULT_MAX_LENGTH: dict[Format, int] = {"text": 256, "chat": 256, "lines": 1024, "pairs": 1024}
-_OVERLAP: dict[Format, str] = {
-    "text": "Held-out blocks found to share a passage with the training data",
-    "chat": "Held-out examples that are also in the training data",
-    "lines": "Held-out examples that are also in the training data",
-    "pairs": "Held-out examples whose prompt is also in the training data",
-}
 
-
-def prepare_recipe(
-    recipe: Recipe, tokenizer: "PreTrainedTokenizerBase", model_limit: int | None, inherited: Layout | None
-) -> Corpus:
-    """What `fit` trains on and `preview` shows. A model from scratch has a position limit of its own."""
-    return prepare(
-        recipe.data,
-        recipe.tokens,
-        tokenizer,
-        seed=recipe.train.seed,
-        position_limit=recipe.scratch.context if recipe.train.method == "scratch" else model_limit,
-        chat=recipe.chat,
-        inherited=inherited,
-    )
+@dataclass(frozen=True, kw_only=True)
+class TokenizedData:
+    train: Split
+    validation: Split | None
+    template: Template
+    max_length: int
+    fingerprint: str
+    """A run resumes only on data with the same one."""
+    dropped: dict[str, int]
+    """What is neither trained on nor held out: reason to count."""
+    notices: list[str]
+    """Every guess, split, cut and overlap."""
+    sample_prompts: list[str]
+    cache_bytes: int
+    longest: int
+    """The tokens of the longest example, before any cut."""
+    duplicates: int
+    """Training examples that repeat an earlier one."""
+    overlap: int
+    """Held-out examples that share a prompt, a line or a passage with the training data."""
+    chat: ChatFacts | None
 
 
 def prepare(
-    data: DataSection,
-    tokens: TokensSection,
+    recipe: Recipe,
     tokenizer: "PreTrainedTokenizerBase",
-    *,
-    seed: int,
     position_limit: int | None,
-    chat: ChatSection | None = None,
-    inherited: Layout | None = None,
+    inherited: TemplateConfig,
+    *,
     trained: bool = False,
-) -> Corpus:
-    """Read, tokenize, cache and split the data. New tokens are added to `tokenizer` in place.
+) -> TokenizedData:
+    """What `fit` trains on and `preview` shows. New tokens are added to `tokenizer` in place.
 
-    `inherited` is the layout of the model that the data is for. If that is `trained`, no speaker is added.
+    `inherited` is how the model was prompted so far. If it is `trained`, the data adds no tokens to it.
     """
-    tally, chat, inherited = Tally(), chat or ChatSection(), inherited or Layout()
-    sources = training_sources(data, tally)
-    format_ = choose_format(sources, data, tally)
-    if format_ == "chat":
-        data = replace(data, format="chat")
-    elif replace(chat, scrub=True) != ChatSection():
-        raise UserError(
-            f"The data is read as {format_}, where the chat section would hide or change nothing. "
-            "Set data.format to chat, or remove the section."
-        )
-    eval_sources = held_out_sources(data, tally)
-    max_length = _max_length(data.max_length, format_, position_limit)
-    added = wanted_tokens(tokens, data.encoding, tally)
-    add_tokens(tokenizer, added)
-    layout = Layout(format_, tuple(dict.fromkeys([*inherited.tokens, *added])))
+    data, tally = recipe.data, Tally()
+    format_, sources = open_data(data, tally)
+    eval_sources = held_out_sources(data, tally, format_.wants)
+    max_length = _max_length(recipe, format_, position_limit)
 
-    if format_ == "chat":
-        layout = replace(layout, speakers=inherited.speakers)
-        parts = ChatEncoding(
-            sources, eval_sources, data, chat, tokenizer, layout, max_length, trained
-        ).parts()
-        tally.dropped.update(parts.summary.dropped)
-    else:
-        parts = _parts(sources, eval_sources, data, Template(tokenizer, layout), max_length, seed, tally)
-    train, held_out, summary = parts.train, parts.held_out, parts.summary
+    @cache
+    def template_with(config: TemplateConfig) -> Template:
+        add_tokens(tokenizer, config.tokens)
+        return format_.template(tokenizer, config)
 
-    if unused := [token for token in summary.unused_tokens if token in added]:
-        shown = ", ".join(unused[:5]) + (", ..." if len(unused) > 5 else "")
-        tally.counted[f"Added tokens that never occur in the training data ({shown})"] = len(unused)
-    duplicates = count_duplicates(train)
-    overlap = count_overlap(train, held_out) if held_out else 0
+    added = wanted_tokens(recipe.tokens, data.encoding, tally)
+    tokens = tuple(dict.fromkeys([*inherited.tokens, *added]))
+    template = template_with(TemplateConfig(format_.name, tokens, speakers=inherited.speakers))
+
+    def read_and_tokenize(path: Path) -> Summary:
+        found = Tally()
+        records = format_.read(sources, eval_sources, recipe, template, found, trained=trained)
+        return _tokenize(records, template_with(records.config), max_length, path, found)
+
+    reading = replace(data, train=None, eval=None, max_length=max_length)
+    settings = [reading, recipe.chat, len(sources), template.config, template.tokenizer.identity, trained]
+    path, summary = cached([*sources, *eval_sources], settings, read_and_tokenize)
+    template = template_with(TemplateConfig.from_json(summary.config))
+
+    groups = dataset.column(path, "group")
+    held = np.arange(len(groups)) >= summary.train_count
+    if data.eval_fraction and not eval_sources:
+        held |= format_.hold_out(groups, data.eval_fraction, recipe.train.seed, tally)
+    train = Split(path, np.flatnonzero(~held))
+    validation = Split(path, np.flatnonzero(held)) if held.any() else None
+
+    count_unused([token for token in summary.unused_tokens if token in added], tally)
+    duplicates = len(train) - len(np.unique(train.digests))
+    overlap = int(np.isin(groups[held], groups[~held]).sum())
     tally.counted["Training examples that repeat an earlier one, and were kept"] = duplicates
-    tally.counted[f"{_OVERLAP[format_]}, which flatters the held-out loss"] = overlap
-    both = [train, held_out] if held_out else [train]
-    return Corpus(
-        template=parts.template,
+    tally.counted[f"{format_.overlap}, which flatters the held-out loss"] = overlap
+    tally.dropped.update(summary.dropped)
+    splits = [train, validation] if validation else [train]
+    return TokenizedData(
         train=train,
-        eval=held_out,
+        validation=validation,
+        template=template,
         max_length=max_length,
-        fingerprint=_fingerprint(both),
+        fingerprint=dataset.fingerprint(splits),
         dropped=dict(tally.dropped),
         notices=[*tally.notices(), *summary.notices],
-        sample_prompts=parts.sample_prompts,
-        cache_bytes=sum(path.stat().st_size for path in {part.path for part in both}),
-        longest=max(summary.longest, *(int(part.lengths.max()) for part in both)),
+        sample_prompts=summary.sample_prompts or choose_prompts(splits[::-1], template.sample_prompt),
+        cache_bytes=path.stat().st_size,
+        longest=summary.longest,
         duplicates=duplicates,
         overlap=overlap,
-        chat=parts.chat,
+        chat=ChatFacts(**summary.chat) if summary.chat else None,
     )
 
 
-def _parts(
-    sources: Sequence[Source],
-    eval_sources: Sequence[Source],
-    data: DataSection,
-    template: Template,
-    max_length: int,
-    seed: int,
-    tally: Tally,
-) -> Parts:
-    train, summary = _load(sources, data, template, max_length, tally)
-    held_out: Examples | None
-    if eval_sources:
-        held_out, theirs = _load(eval_sources, data, template, max_length, tally)
-        notices = [f"Held-out data: {notice}" for notice in theirs.notices if notice not in summary.notices]
-        summary = replace(
-            summary, notices=summary.notices + notices, longest=max(summary.longest, theirs.longest)
-        )
-    else:
-        train, held_out = _split(train, data.eval_fraction, seed, template.layout.format, tally)
-    prompts = sample_prompts(held_out or train, template) or sample_prompts(train, template)
-    return Parts(template, train, held_out, prompts, summary)
+def _tokenize(records: Records, template: Template, max_length: int, path: Path, tally: Tally) -> Summary:
+    """Streams records through the template into the file, so memory stays flat however large the data is."""
+    longest = 0
+
+    def examples(part: Iterable[Record]) -> Iterator[Grouped]:
+        nonlocal longest
+        for example, group in template.examples(part, max_length, tally):
+            longest = max(longest, len(example["input_ids"]))
+            yield from ((piece, group) for piece in cutting.split(example, max_length, tally))
+
+    with dataset.new_file(path) as file:
+        train_count, seen = dataset.write_examples(file, examples(records.train))
+        dataset.write_examples(file, examples(records.validation))
+    return Summary(
+        train_count=train_count,
+        config=asdict(template.config),
+        dropped=dict(+tally.dropped),
+        notices=tally.notices(),
+        longest=longest,
+        unused_tokens=[token for token, id_ in template.tokenizer.added_ids.items() if id_ not in seen],
+        sample_prompts=records.sample_prompts,
+        chat=asdict(records.chat) if records.chat else None,
+    )
 
 
-def _max_length(asked: int | None, format_: Format, limit: int | None) -> int:
-    if asked and limit and asked > limit:
+def _max_length(recipe: Recipe, format_: Format, position_limit: int | None) -> int:
+    limit = recipe.scratch.context if recipe.train.method == "scratch" else position_limit
+    if (asked := recipe.data.max_length) and limit and asked > limit:
         raise UserError(
             f"data.max_length is {asked}, but the model's limit is {limit} positions. "
             f"Set it to {limit} or less; longer examples are split, not lost."
         )
-    default = DEFAULT_MAX_LENGTH[format_]
-    return asked or min(default, limit or default)
-
-
-def _load(
-    sources: Sequence[Source], data: DataSection, template: Template, max_length: int, tally: Tally
-) -> tuple[Examples, Summary]:
-    examples, summary = tokenized(sources, data, template, max_length)
-    if not examples:
-        raise empty_data(sources, summary.dropped)
-    tally.dropped.update(summary.dropped)
-    return examples, summary
-
-
-def _split(
-    examples: Examples, fraction: float, seed: int, format_: Format, tally: Tally
-) -> tuple[Examples, Examples | None]:
-    held = choose_held_out(examples, fraction, seed, running=format_ == "text")
-    if held.any():
-        how = "in one piece" if format_ == "text" else "at random"
-        tally.remark(
-            f"Held out {held.sum():,} of {len(held):,} examples, {how}. data.eval_fraction sets that."
-        )
-        return examples.select(~held), examples.select(held)
-    if fraction:
-        tally.remark("The data is too small or too alike to hold any out. All is trained on, none evaluated.")
-    return examples, None
-
-
-def _fingerprint(parts: Sequence[Examples]) -> str:
-    digests = (hashlib.sha256(part.digests.tobytes()).digest() for part in parts)
-    return hashlib.sha256(b"".join(digests)).hexdigest()[:32]
+    return asked or min(format_.max_length, limit or format_.max_length)

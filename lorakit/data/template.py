@@ -1,17 +1,22 @@
-"""The one place where text becomes ids, for training and for generation alike."""
+"""Templates turn records into token ids and a loss mask, and prompts into the very same ids.
 
-from collections.abc import Sequence
+Text becomes ids nowhere else, so a model is always prompted as it was trained. Chats have their templates in
+chat_template.py.
+"""
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from lorakit.data.codec import Codec
-from lorakit.data.example import Example
-from lorakit.data.framing import Framing, NamedFraming, OwnFraming, Turn, speaker_of
-from lorakit.data.records import Pair, Text
-from lorakit.recipe.keys import Format
+from lorakit.data import jinja, sample_prompts
+from lorakit.data.cutting import blocks
+from lorakit.data.records import Conversation, Example, Text, texts_of
+from lorakit.data.split import Grouped, passage_group, text_group
+from lorakit.data.tally import Tally
+from lorakit.data.tokenizer import SafeTokenizer, batched
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -20,10 +25,10 @@ Turns = Literal["people", "roles", "model"]
 
 
 @dataclass(frozen=True)
-class Layout:
-    """How records are laid out as tokens. It is saved with the adapter."""
+class TemplateConfig:
+    """All that decides how text becomes ids, apart from the tokenizer. It is saved with the adapter."""
 
-    format: Format = "text"
+    format: str = "text"
     tokens: tuple[str, ...] = ()
     """The special tokens that are recognised in the user's text. In a chat's messages, no <name> is."""
     separator: str = "\n"
@@ -34,87 +39,118 @@ class Layout:
     """Of a chat: those who have a token, with the one who is learned most first."""
 
     @classmethod
-    def from_json(cls, fields: dict[str, Any]) -> "Layout":
+    def from_json(cls, fields: dict[str, Any]) -> "TemplateConfig":
         tuples: dict[str, Any] = {key: tuple(fields[key]) for key in ("tokens", "speakers")}
         return cls(**fields | tuples)
 
-    @property
-    def has_roles(self) -> bool:
-        return self.format == "chat" and self.turns != "people"
-
-    @property
-    def cast(self) -> dict[str, str]:
-        """Who plays the assistant and the user unless others are chosen."""
-        if self.has_roles or not self.speakers:
-            return {"assistant": "assistant", "user": "user"}
-        return {"assistant": self.speakers[0], "user": self.speakers[:2][-1]}
-
 
 class Template:
-    """A layout joined with a tokenizer."""
+    """`<start> text <end>`. The start token lets the first word be learned, and the end teaches stopping."""
 
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase", layout: Layout) -> None:
-        self.layout = layout
-        self.codec = Codec(tokenizer, layout.tokens)
-        self._tokenizer = tokenizer
+    takes_messages = False
+    """Whether it is prompted with a user's message, and not with text to continue."""
 
-    @cached_property
-    def framing(self) -> Framing:
-        """How a conversation is laid out. Running text has one in which each line is a turn."""
-        layout = self.layout
-        codec = Codec(self._tokenizer, [token for token in layout.tokens if speaker_of(token) is None])
-        if layout.turns == "model":
-            return OwnFraming(codec, self._tokenizer)
-        start, end = codec.start_id, codec.end_id
-        if layout.format != "chat":
-            start = end = codec.encode(["\n"])[0][-1]
-        return NamedFraming(codec, layout.tokens, roles=layout.has_roles, start_id=start, end_id=end)
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase", config: TemplateConfig) -> None:
+        self.config = config
+        self.tokenizer = SafeTokenizer(tokenizer, config.tokens)
+        self.start_id, self.end_id = self.tokenizer.start_id, self.tokenizer.end_id
+        self.stop_ids = [self.end_id]
 
-    @property
-    def stop_ids(self) -> list[int]:
-        return [self.codec.end_id, self.framing.end_id] if self.layout.has_roles else [self.codec.end_id]
+    def encode(self, records: Sequence[Any]) -> list[Example]:
+        """An example for each record."""
+        texts = self.tokenizer.encode([record.text for record in records])
+        return [example(context=[self.start_id], target=[*ids, self.end_id]) for ids in texts]
+
+    def examples(self, records: Iterable[Any], max_length: int, tally: Tally) -> Iterator[Grouped]:
+        """Each example with its group. A group is held out whole or not at all."""
+        for batch in batched(records, texts_of):
+            self.tokenizer.count_look_alikes([text for record in batch for text in texts_of(record)], tally)
+            yield from zip(self.encode(batch), map(text_group, batch), strict=True)
+
+    def encode_prompts(self, prompts: Sequence[str]) -> list[list[int]]:
+        """The ids that stood before the learned tokens in training."""
+        # In training a space is part of the next word's token, so the model has to supply it.
+        return self._started(self.tokenizer.encode([prompt.removesuffix(" ") for prompt in prompts]))
+
+    def decode_continuation(self, prompt: str, ids: Sequence[int]) -> str:
+        """The text that generated `ids` add to `prompt`."""
+        text = self.tokenizer.decode(ids)
+        return text.removeprefix(" ") if prompt.endswith(" ") else text
+
+    def sample_prompt(self, example: Example) -> str:
+        """A prompt that could lead to this example, to show the model's progress with."""
+        return sample_prompts.opening_words(example["input_ids"], self.tokenizer, self.config.tokens)
+
+    def jinja(self) -> str | None:
+        """The same layout as a chat template for other programs, or None to leave the tokenizer's own."""
+        return None
 
     @property
     def starts_with_token(self) -> bool:
-        """Whether every prompt begins with the start token."""
-        return self.encode_prompts(["a"])[0][0] == self.codec.start_id
+        return True
 
-    def encode_lines(self, lines: Sequence[Text]) -> list[Example]:
-        """The start token lets the first word be learned, and the end token teaches the model to stop."""
-        texts = self.codec.encode([line.text for line in lines])
-        return [self._example([self.codec.start_id], ids) for ids in texts]
+    def _started(self, prompts: list[list[int]]) -> list[list[int]]:
+        return [[self.start_id, *ids] if self.starts_with_token or not ids else ids for ids in prompts]
 
-    def encode_pairs(self, pairs: Sequence[Pair]) -> list[Example]:
-        """The halves are encoded apart, so that no token spans the place where generation starts."""
-        prompts = self.encode_prompts([pair.prompt for pair in pairs])
-        completions = self.codec.encode([pair.completion for pair in pairs])
-        return [self._example(*halves) for halves in zip(prompts, completions, strict=True)]
+
+class PairTemplate(Template):
+    """`prompt, line break | completion <end>`. Only what follows the bar is learned."""
+
+    takes_messages = True
+
+    def encode(self, records: Sequence[Conversation]) -> list[Example]:
+        # The halves are encoded apart, so that no token spans the place where generation starts.
+        prompts = self.encode_prompts([record.messages[0].text for record in records])
+        completions = self.tokenizer.encode([record.messages[1].text for record in records])
+        return [
+            example(context=prompt, target=[*completion, self.end_id])
+            for prompt, completion in zip(prompts, completions, strict=True)
+        ]
 
     def encode_prompts(self, prompts: Sequence[str]) -> list[list[int]]:
-        """The ids that stood before the learned tokens in training. With roles, a prompt is the user's."""
-        if self.layout.has_roles:
-            asked = self.framing.encode(prompts)
-            return [self.framing.prompt([Turn("user", ids), Turn("assistant", [])]) for ids in asked]
-        encoded = self.codec.encode([self._prompt_text(prompt) for prompt in prompts])
-        always_start = self.layout.format in ("lines", "chat") or self.codec.expects_start
-        return [[self.codec.start_id, *ids] if always_start or not ids else ids for ids in encoded]
+        return self._started(self.tokenizer.encode([prompt + self.config.separator for prompt in prompts]))
 
     def decode_continuation(self, prompt: str, ids: Sequence[int]) -> str:
-        """The text that `ids` add to `prompt`."""
-        if self.layout.has_roles:
-            return self.framing.decode(ids)
-        text = self.codec.decode(ids)
-        return text.removeprefix(" ") if self._holds_back_space(prompt) else text
+        return self.tokenizer.decode(ids)
 
-    def _prompt_text(self, prompt: str) -> str:
-        if self.layout.format == "pairs":
-            return prompt + self.layout.separator
-        return prompt[:-1] if self._holds_back_space(prompt) else prompt
+    def sample_prompt(self, example: Example) -> str:
+        return sample_prompts.context(example, self.tokenizer, self.config.separator)
 
-    def _holds_back_space(self, prompt: str) -> bool:
-        # In training a space is part of the next word's token, so the model has to supply it.
-        return self.layout.format != "pairs" and prompt.endswith(" ")
+    def jinja(self) -> str:
+        return jinja.for_pairs(self.config.separator, starts=self.starts_with_token)
 
-    def _example(self, given: list[int], learned: list[int]) -> Example:
-        ids = np.array([*given, *learned, self.codec.end_id], dtype=np.int32)
-        return Example(ids, np.arange(len(ids)) >= len(given))
+    @property
+    def starts_with_token(self) -> bool:
+        return self.tokenizer.expects_start
+
+
+class RunningTextTemplate(Template):
+    """`<start> text <end> text <end> ...` for each source, cut into blocks of max_length."""
+
+    def examples(self, records: Iterable[Text], max_length: int, tally: Tally) -> Iterator[Grouped]:
+        sources = itertools.groupby(records, lambda record: (record.origin.source, record.is_stretch))
+        for (_, in_stretches), own in sources:
+            encode = self._one_text if in_stretches else self._many_texts
+            stream = itertools.chain([[self.start_id]], encode((record.text for record in own), tally))
+            yield from ((block, passage_group(block)) for block in blocks(stream, max_length))
+
+    @property
+    def starts_with_token(self) -> bool:
+        return self.tokenizer.expects_start
+
+    def _one_text(self, stretches: Iterable[str], tally: Tally) -> Iterator[list[int]]:
+        for batch in batched(self.tokenizer.pieces(stretches, tally)):
+            self.tokenizer.count_look_alikes(batch, tally)
+            yield from self.tokenizer.encode_pieces(batch)
+        yield [self.end_id]
+
+    def _many_texts(self, texts: Iterable[str], tally: Tally) -> Iterator[list[int]]:
+        for batch in batched(texts):
+            self.tokenizer.count_look_alikes(batch, tally)
+            yield from ([*ids, self.end_id] for ids in self.tokenizer.encode(batch))
+
+
+def example(context: list[int], target: list[int]) -> Example:
+    """The model sees both, and learns to predict the target."""
+    input_ids = np.array(context + target, np.int32)
+    return Example(input_ids=input_ids, loss_mask=np.arange(len(input_ids)) >= len(context))

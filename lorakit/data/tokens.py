@@ -18,9 +18,22 @@ MAX_TOKENS = 50_000
 MAX_TOKEN_CHARACTERS = 200
 
 
+def speaker_token(name: str) -> str:
+    return f"<{name}>"
+
+
+def speaker_of(token: str) -> str | None:
+    return token[1:-1] if token.startswith("<") and token.endswith(">") else None
+
+
+def count_unused(tokens: Sequence[str], tally: Tally) -> None:
+    shown = ", ".join(tokens[:5]) + (", ..." if len(tokens) > 5 else "")
+    tally.counted[f"Added tokens that never occur in the training data ({shown})"] = len(tokens)
+
+
 def wanted_tokens(tokens: TokensSection, encoding: str | None, tally: Tally) -> list[str]:
     names = read_speakers(Path(tokens.speakers), encoding, tally) if tokens.speakers else []
-    speakers = [name if name.startswith("<") and name.endswith(">") else f"<{name}>" for name in names]
+    speakers = [speaker_token(name) if speaker_of(name) is None else name for name in names]
     return list(dict.fromkeys([*tokens.add, *speakers]))
 
 

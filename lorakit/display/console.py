@@ -23,11 +23,11 @@ def console(*, stderr: bool = True) -> Console:
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True, quiet=quiet)
 
 
-def notice(message: str) -> None:
+def notice(*messages: str) -> None:
     """Tell the user something on the side."""
-    if not console().quiet:
+    if messages and not console().quiet:
         # Looked up on each call: a live progress bar replaces sys.stderr to keep such lines above itself.
-        print(harmless(message), file=sys.stderr, flush=True)
+        print(harmless("\n".join(messages)), file=sys.stderr, flush=True)
 
 
 def write(text: str) -> None:

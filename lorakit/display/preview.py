@@ -1,4 +1,4 @@
-"""A corpus as people see it: its counts, its lengths, and examples with the learned tokens marked."""
+"""Tokenized data as people see it: its counts, its lengths, and examples with the learned tokens marked."""
 
 import itertools
 from typing import TYPE_CHECKING
@@ -9,9 +9,10 @@ from rich.text import Text
 from lorakit.display.console import console, counted, facts, harmless, size
 
 if TYPE_CHECKING:
-    from lorakit.data.codec import Codec
-    from lorakit.data.corpus import ChatFacts, Corpus
-    from lorakit.data.example import Example
+    from lorakit.data.prepare import TokenizedData
+    from lorakit.data.records import Example
+    from lorakit.data.tokenizer import SafeTokenizer
+    from lorakit.results import ChatFacts
 
 SHOWN_EXAMPLES = 3
 SHOWN_CHARACTERS = 300
@@ -20,40 +21,40 @@ BINS = 8
 BAR_WIDTH = 40
 
 
-def corpus_facts(corpus: "Corpus") -> list[tuple[str, str]]:
-    train, held_out = corpus.train, corpus.eval
+def data_facts(data: "TokenizedData") -> list[tuple[str, str]]:
+    train, held_out = data.train, data.validation
     aside = f"{counted(len(held_out), 'example')}, {held_out.token_count:,} tokens" if held_out else ""
-    dropped = "; ".join(f"{reason}: {count:,}" for reason, count in corpus.dropped.items())
+    dropped = "; ".join(f"{reason}: {count:,}" for reason, count in data.dropped.items())
     return [
-        ("format", corpus.template.layout.format),
-        *(_chat_facts(corpus.chat) if corpus.chat else []),
+        ("format", data.template.config.format),
+        *(_chat_facts(data.chat) if data.chat else []),
         ("examples", f"{len(train):,}"),
         ("tokens", f"{train.token_count:,}"),
         ("learned tokens", f"{train.target_count:,} ({train.target_count / train.token_count:.0%})"),
-        ("longest", f"{corpus.longest:,} tokens (max_length is {corpus.max_length:,})"),
+        ("longest", f"{data.longest:,} tokens (max_length is {data.max_length:,})"),
         ("held out", aside or "nothing"),
         ("dropped", dropped or "nothing"),
-        ("cache size", size(corpus.cache_bytes)),
+        ("cache size", size(data.cache_bytes)),
     ]
 
 
-def show_corpus(corpus: "Corpus") -> None:
+def show_data(data: "TokenizedData") -> None:
     """Draw the whole preview on stdout."""
-    repeats = [("duplicates", counted(corpus.duplicates, "training example"))]
-    overlap = [("overlap", counted(corpus.overlap, "held-out example"))] if corpus.eval else []
-    facts(corpus_facts(corpus) + repeats + overlap, stderr=False)
+    repeats = [("duplicates", counted(data.duplicates, "training example"))]
+    overlap = [("overlap", counted(data.overlap, "held-out example"))] if data.validation else []
+    facts(data_facts(data) + repeats + overlap, stderr=False)
     screen = console(stderr=False)
-    if corpus.chat:
-        _counts(screen, "Messages by person", corpus.chat.speakers)
-        _counts(screen, "Frequent lines, which may be the app's placeholders", corpus.chat.frequent_lines)
+    if data.chat:
+        _counts(screen, "Messages by person", data.chat.speakers)
+        _counts(screen, "Frequent lines, which may be the app's placeholders", data.chat.frequent_lines)
     _heading(screen, "Examples by their length in tokens")
-    _histogram(screen, corpus)
+    _histogram(screen, data)
     coloured = screen.is_terminal and bool(screen.color_system) and not screen.no_color
     legend = "green" if coloured else "in [[ ]]"
-    count = len(corpus.train)
+    count = len(data.train)
     for index in sorted({count * step // SHOWN_EXAMPLES for step in range(SHOWN_EXAMPLES)}):
         _heading(screen, f"Example {index + 1:,} (what is learned is {legend})")
-        screen.print(_marked(corpus.train[index], corpus.template.codec, coloured, screen.encoding))
+        screen.print(_marked(data.train.dataset[index], data.template.tokenizer, coloured, screen.encoding))
 
 
 def _chat_facts(chat: "ChatFacts") -> list[tuple[str, str]]:
@@ -87,10 +88,10 @@ def _heading(screen: Console, title: str) -> None:
     screen.print(f"\n{title}", style="bold")
 
 
-def _histogram(screen: Console, corpus: "Corpus") -> None:
+def _histogram(screen: Console, data: "TokenizedData") -> None:
     import numpy as np
 
-    lengths = corpus.train.lengths
+    lengths = data.train.lengths
     low, high = int(lengths.min()), int(lengths.max())
     step = (high - low) // BINS + 1
     counts = np.bincount((lengths - low) // step).tolist()
@@ -101,12 +102,17 @@ def _histogram(screen: Console, corpus: "Corpus") -> None:
         screen.print(Text.assemble(f"{span:>11} {count:>9,} ", (bar, "cyan")))
 
 
-def _marked(example: "Example", codec: "Codec", coloured: bool, encoding: str) -> Text:
+def spans(example: "Example", tokenizer: "SafeTokenizer") -> list[tuple[str, bool]]:
+    """The example's text, with its special tokens spelled out, in runs that are learned or not."""
+    tokens = zip(example["input_ids"].tolist(), example["loss_mask"].tolist(), strict=True)
+    runs = itertools.groupby(tokens, key=lambda token: token[1])
+    return [(tokenizer.decode(id_ for id_, _ in run), learned) for learned, run in runs]
+
+
+def _marked(example: "Example", tokenizer: "SafeTokenizer", coloured: bool, encoding: str) -> Text:
     marked = Text()
-    tokens = zip(example.ids.tolist(), example.learned.tolist(), strict=True)
-    for learned, run in itertools.groupby(tokens, key=lambda token: token[1]):
-        text = harmless(_shortened(codec.decode(id_ for id_, _ in run)))
-        text = text.encode(encoding, "backslashreplace").decode(encoding)
+    for whole, learned in spans(example, tokenizer):
+        text = harmless(_shortened(whole)).encode(encoding, "backslashreplace").decode(encoding)
         marked.append(f"[[{text}]]" if learned and not coloured else text, "green" if learned else "dim")
     return marked
 

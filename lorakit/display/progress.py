@@ -3,13 +3,13 @@
 import math
 import time
 from collections import deque
+from contextlib import suppress
 from typing import Any, Self
 
 import rich.progress
 
 from lorakit.display.console import console, duration, notice
 from lorakit.display.samples import show_samples
-from lorakit.results import perplexity
 
 _SECONDS_BETWEEN_LINES = 15
 
@@ -37,23 +37,29 @@ class Progress:
     def __exit__(self, *exception: object) -> None:
         self._bar.stop()
 
-    def show(self, row: dict[str, Any]) -> None:
-        """Take in a row of the run's history."""
-        if "loss" in row:
-            self._show_step(row)
-        if row.get("epoch_loss") is not None:
-            notice(f"Mean training loss in epoch {row['epoch']}: {row['epoch_loss']:.4f}")
-        if "eval_loss" in row:
-            loss = row["eval_loss"]
-            when = f"after step {row['step']}" if row["step"] else "before training"
-            notice(f"Held-out loss {when}: {loss:.4f} (perplexity {perplexity(loss):,.2f})")
-        # The first and the last samples are shown side by side at the end.
-        if 0 < row["step"] < self._total:
-            show_samples(row.get("samples", {}))
+    def show(self, event: dict[str, Any]) -> None:
+        """Take in an event of the run's history."""
+        # Ctrl-C also ends the `tee` that we may be writing to, and the step has yet to be saved.
+        with suppress(OSError):
+            self._show(event)
 
-    def _show_step(self, row: dict[str, Any]) -> None:
-        self._recent.append(row)
-        step, loss = row["step"], math.nan if row["loss"] is None else row["loss"]
+    def _show(self, event: dict[str, Any]) -> None:
+        if "loss" in event:
+            self._show_step(event)
+        if event.get("epoch_loss") is not None:
+            notice(f"Mean training loss in epoch {event['epoch']}: {event['epoch_loss']:.4f}")
+        if "eval_loss" in event:
+            when = f"after step {event['step']}" if event["step"] else "before training"
+            notice(
+                f"Held-out loss {when}: {event['eval_loss']:.4f} (perplexity {event['eval_perplexity']:,.2f})"
+            )
+        # The first and the last samples are shown side by side at the end.
+        if 0 < event["step"] < self._total:
+            show_samples(event.get("samples", {}))
+
+    def _show_step(self, event: dict[str, Any]) -> None:
+        self._recent.append(event)
+        step, loss = event["step"], math.nan if event["loss"] is None else event["loss"]
         seconds = sum(each["seconds"] for each in self._recent)
         speed = sum(each["tokens"] for each in self._recent) / seconds
         left = (self._total - step) * seconds / len(self._recent)

@@ -2,13 +2,13 @@
 
 from collections.abc import Mapping
 
-from lorakit.results import perplexity
+from lorakit.results import FitResult
 
 _NOTICEABLE = 0.01
 """In nats a token: one per cent of perplexity."""
 
 
-def verdict(eval_losses: Mapping[int, float], kept_step: int, *, has_new_tokens: bool) -> list[str]:
+def verdict(eval_losses: Mapping[int, float], result: FitResult, *, has_new_tokens: bool) -> list[str]:
     """`eval_losses` is by step, with the model before training at 0."""
     if not eval_losses:
         return [
@@ -16,8 +16,7 @@ def verdict(eval_losses: Mapping[int, float], kept_step: int, *, has_new_tokens:
             "Set data.eval or data.eval_fraction to find out.",
         ]
     steps = sorted(eval_losses)
-    before, kept = (perplexity(eval_losses[step]) for step in (0, kept_step))
-    sentences = [f"Held-out perplexity went from {before:,.2f} to {kept:,.2f}."]
+    sentences = [f"Held-out perplexity went from {result.base_perplexity:,.2f} to {result.perplexity:,.2f}."]
     if has_new_tokens:
         sentences.append("Added tokens in that text raise the first figure: the model had never seen them.")
     best = min(steps, key=eval_losses.__getitem__)
@@ -26,7 +25,7 @@ def verdict(eval_losses: Mapping[int, float], kept_step: int, *, has_new_tokens:
         advice = "Training did not help. Try a lower train.lr, and check the data with `lorakit preview`."
     elif last > eval_losses[best] + _NOTICEABLE:
         advice = (
-            f"It overfits after step {best}; the weights of step {kept_step} were kept. "
+            f"It overfits after step {best}; the weights of step {result.kept_step} were kept. "
             "Try more data, fewer epochs or lora.dropout."
         )
     elif len(steps) == 2:
@@ -35,7 +34,7 @@ def verdict(eval_losses: Mapping[int, float], kept_step: int, *, has_new_tokens:
         )
     elif previous - last > _NOTICEABLE:
         advice = (
-            "It was still improving. To go on, run it again with more epochs or steps, and no --overwrite."
+            "It was still improving. To train on, run it again with more epochs or steps, and no --overwrite."
         )
     else:
         advice = "It has levelled off. More data or a larger model will gain more than more steps."

@@ -1,62 +1,68 @@
-"""The loss of a model on examples, and the groups in which examples go through it."""
+"""A model's loss on held-out examples, by the objective that trains it."""
 
-import math
-from collections.abc import Iterable, Iterator
-from contextlib import closing
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
+from torch import Tensor, nn
 
-from lorakit.data.codec import Codec
-from lorakit.data.corpus import Examples
-from lorakit.data.example import Example
-from lorakit.model.fast_path import PACKING, FastPath
-from lorakit.system.hardware import Hardware
+from lorakit.data.records import Example
+from lorakit.data.tokenizer import SafeTokenizer
+from lorakit.model.logprobs import Batch, token_logprobs
+from lorakit.model.patches import Patches
+from lorakit.results import perplexity
 
-
-@dataclass(frozen=True)
-class MicroBatchLimit:
-    """How much goes through the model at once. A single example always does."""
-
-    tokens: int = 1024
-    examples: int | None = None
-
-    def split(self, examples: Iterable[Example], *, padded: bool) -> Iterator[list[Example]]:
-        group: list[Example] = []
-        total = longest = 0
-        for example in examples:
-            total, longest = total + len(example), max(longest, len(example))
-            tokens = longest * (len(group) + 1) if padded else total
-            if group and (tokens > self.tokens or len(group) == self.examples):
-                yield group
-                group, total, longest = [], len(example), len(example)
-            group.append(example)
-        if group:
-            yield group
+if TYPE_CHECKING:
+    from lorakit.training.objectives import Objective
 
 
-@torch.no_grad()
-def token_losses(
-    path: FastPath, examples: Iterable[Example], limit: MicroBatchLimit
-) -> Iterator[tuple[Example, torch.Tensor]]:
-    """Each example with the loss of each of its learned tokens."""
-    path.model.eval()
-    for group in limit.split(examples, padded=PACKING not in path.in_use):
-        losses = path.loss(group).per_token.cpu().split([example.target_count for example in group])
-        yield from zip(group, losses, strict=True)
+class LossSums(NamedTuple):
+    """Sums, so that those of several processes add up."""
+
+    loss: float = 0
+    units: float = 0
+    """What the objective counts."""
+    cross_entropy: float = 0
+    tokens: float = 0
+
+    @property
+    def mean_loss(self) -> float:
+        return self.loss / self.units
+
+    @property
+    def perplexity(self) -> float:
+        """Of the learned tokens, whatever the objective is."""
+        return perplexity(self.cross_entropy / self.tokens)
 
 
-def summed_loss(path: FastPath, examples: Iterable[Example], limit: MicroBatchLimit) -> float:
-    return math.fsum(losses.double().sum().item() for _, losses in token_losses(path, examples, limit))
+def scored(
+    model: nn.Module, patches: Patches, batches: Iterable[Batch]
+) -> Iterator[tuple[Batch, Sequence[Tensor]]]:
+    """Each batch with its examples' token log-probabilities."""
+    model.eval()
+    for batch in batches:
+        with torch.no_grad(), patches.applied():
+            logprobs = token_logprobs(model, batch, patches.head)
+        yield batch, logprobs
 
 
-def mean_loss(model: Any, hardware: Hardware, examples: Examples) -> float:
-    with closing(FastPath(model, hardware)) as path:
-        return summed_loss(path, examples, MicroBatchLimit()) / examples.target_count
+def sum_losses(
+    model: nn.Module, patches: Patches, objective: "Objective", batches: Iterable[Batch]
+) -> LossSums:
+    totals = torch.zeros(len(LossSums()), dtype=torch.float64)
+    for batch, logprobs in scored(model, patches, batches):
+        tokens = torch.cat(list(logprobs))
+        sums = (
+            objective.loss(logprobs, batch).item(),
+            objective.count(batch),
+            -tokens.sum().item(),
+            len(tokens),
+        )
+        totals += totals.new_tensor(sums)
+    return LossSums(*totals.tolist())
 
 
-def byte_count(example: Example, codec: Codec) -> int:
+def byte_count(example: Example, tokenizer: SafeTokenizer) -> int:
     """The UTF-8 length of the learned text. The end-of-text token is no text."""
-    ids = example.ids[1:][example.learned[1:]]
-    return len(codec.decode(ids[ids != codec.end_id]).encode())
+    ids = example["input_ids"][1:][example["loss_mask"][1:]]
+    return len(tokenizer.decode(ids[ids != tokenizer.end_id]).encode())

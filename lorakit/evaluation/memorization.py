@@ -7,7 +7,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from lorakit.data.example import Example
+from lorakit.data.records import Example
 from lorakit.generation.sampling import Sampling, continue_ids
 
 SPAN = 8
@@ -25,7 +25,7 @@ def copied_share(model: Any, train: Sequence[Example], end_id: int) -> float:
     # The end of the prompt counts towards a span, so that a short answer can be a copy too.
     texts = [[*prompt[1 - SPAN :], *new] for prompt, new in zip(prompts, continuations, strict=True)]
     written = {span for text in texts for span in _spans(np.array(text))}
-    found = {span for example in train for span in written.intersection(_spans(example.ids))}
+    found = {span for example in train for span in written.intersection(_spans(example["input_ids"]))}
 
     copied = 0
     for text, new in zip(texts, continuations, strict=True):
@@ -37,8 +37,9 @@ def copied_share(model: Any, train: Sequence[Example], end_id: int) -> float:
 
 def _opening(example: Example) -> list[int]:
     """A pair's prompt, or else the first few tokens."""
-    given = 1 + int(np.argmax(example.learned[1:]))
-    return example.ids[: given if given > 1 else min(PROMPT_TOKENS + 1, len(example) - 1)].tolist()
+    given = 1 + int(np.argmax(example["loss_mask"][1:]))
+    ids = example["input_ids"]
+    return ids[: given if given > 1 else min(PROMPT_TOKENS + 1, len(ids) - 1)].tolist()
 
 
 def _spans(ids: NDArray[np.integer]) -> list[bytes]:

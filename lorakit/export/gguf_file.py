@@ -9,7 +9,7 @@ import torch
 from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.pytorch_utils import Conv1D
 
-from lorakit.adapter.saved import Stored
+from lorakit.adapter.saved import SavedModel
 from lorakit.errors import UserError
 
 try:
@@ -21,13 +21,13 @@ _TYPES = {"fp32": "F32", "fp16": "F16", "bf16": "BF16", "q8_0": "Q8_0"}
 _Q8_BLOCK = 32
 
 
-def check_exportable(stored: Stored, dtype: str) -> None:
+def check_exportable(saved: SavedModel, dtype: str) -> None:
     """llama.cpp knows one GPT-2. It would run any variant as that one, and give other text without a word."""
-    config, definition = stored.source.config, _definition(stored.tokenizer)
+    config, definition = saved.source.config, _definition(saved.tokenizer)
     splitter = definition["pre_tokenizer"] or {}
     if config.model_type != "gpt2":
         raise UserError(
-            f"lorakit writes GGUF for GPT-2 models, and {stored.source.name} is a {config.model_type} model. "
+            f"lorakit writes GGUF for GPT-2 models, and {saved.source.name} is a {config.model_type} model. "
             "Merge without --format, then run llama.cpp's convert_hf_to_gguf.py on the merged folder."
         )
     like_gpt2 = {
@@ -40,14 +40,14 @@ def check_exportable(stored: Stored, dtype: str) -> None:
     }
     if unlike := [part for part, alike in like_gpt2.items() if not alike]:
         raise UserError(
-            f"The {unlike[0]} of {stored.source.name} is not GPT-2's, which is the one that llama.cpp would "
+            f"The {unlike[0]} of {saved.source.name} is not GPT-2's, which is the one that llama.cpp would "
             "use. Merge without --format, and run the model with transformers."
         )
     if dtype == "q8_0" and (config.n_embd % _Q8_BLOCK or (config.n_inner or 0) % _Q8_BLOCK):
         raise UserError(f"q8_0 needs layers whose width is a multiple of {_Q8_BLOCK}. Use --dtype fp16.")
 
 
-def write_gguf(model: PreTrainedModel, stored: Stored, dtype: str, file: Path) -> None:
+def write_gguf(model: PreTrainedModel, saved: SavedModel, dtype: str, file: Path) -> None:
     config, kind = model.config, _TYPES[dtype]
     writer = gguf.GGUFWriter(file, "gpt2")
     writer.add_block_count(config.n_layer)
@@ -58,7 +58,7 @@ def write_gguf(model: PreTrainedModel, stored: Stored, dtype: str, file: Path) -
     writer.add_layer_norm_eps(config.layer_norm_epsilon)
     writer.add_file_type(gguf.LlamaFileType["ALL_F32" if kind == "F32" else f"MOSTLY_{kind}"])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-    _add_tokenizer(writer, stored, config.vocab_size)
+    _add_tokenizer(writer, saved, config.vocab_size)
     for name, tensor in _tensors(model).items():
         stored_as = gguf.GGMLQuantizationType[_kind_of(name, tensor, kind)]
         writer.add_tensor(name, gguf.quantize(tensor.numpy(), stored_as), raw_dtype=stored_as)
@@ -98,23 +98,23 @@ def _tensors(model: PreTrainedModel) -> dict[str, torch.Tensor]:
     return tensors
 
 
-def _add_tokenizer(writer: "gguf.GGUFWriter", stored: Stored, rows: int) -> None:
+def _add_tokenizer(writer: "gguf.GGUFWriter", saved: SavedModel, rows: int) -> None:
     """One token for each embedding row. llama.cpp does not print control tokens, so ours are not such."""
-    tokenizer, codec, types = stored.tokenizer, stored.template.codec, gguf.TokenType
+    tokenizer, template, types = saved.tokenizer, saved.template, gguf.TokenType
     definition = _definition(tokenizer)
     tokens = {id_: (f"[unused {id_}]", types.UNUSED) for id_ in range(rows)}
     tokens |= {id_: (text, types.NORMAL) for text, id_ in definition["model"]["vocab"].items()}
     tokens |= {
-        id_: (text, types.CONTROL if id_ in (codec.start_id, codec.end_id) else types.USER_DEFINED)
-        for text, id_ in codec.added_ids.items()
+        id_: (text, types.CONTROL if id_ in (template.start_id, template.end_id) else types.USER_DEFINED)
+        for text, id_ in template.tokenizer.added_ids.items()
     }
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("gpt-2")
     writer.add_token_list([text for text, _ in tokens.values()])
     writer.add_token_types([kind for _, kind in tokens.values()])
     writer.add_token_merges([" ".join(pair) for pair in definition["model"]["merges"]])
-    writer.add_bos_token_id(codec.start_id)
-    writer.add_eos_token_id(codec.end_id)
+    writer.add_bos_token_id(template.start_id)
+    writer.add_eos_token_id(template.end_id)
     writer.add_add_bos_token(False)
     if tokenizer.chat_template:
         writer.add_chat_template(tokenizer.chat_template)

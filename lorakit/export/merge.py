@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from lorakit.adapter.manifest import Base, Manifest
-from lorakit.adapter.save import describe, save_model
-from lorakit.adapter.saved import Stored, open_named
+from lorakit.adapter.save import describe, save_weights
+from lorakit.adapter.saved import SavedModel, open_named
 from lorakit.errors import RunError, UserError
 from lorakit.export.modelfile import MODELFILE, modelfile
 from lorakit.system.hardware import DTYPES, choose_hardware
@@ -26,40 +26,41 @@ class Comparison(NamedTuple):
     rounding_divergence: float | None
 
 
-def check_mergeable(stored: Stored, format: str, dtype: str) -> None:
+def check_mergeable(saved: SavedModel, format: str, dtype: str) -> None:
     if format == "gguf":
         from lorakit.export.gguf_file import check_exportable
 
-        check_exportable(stored, dtype)
-    elif stored.lora is None:
+        check_exportable(saved, dtype)
+    elif saved.lora is None:
         raise UserError(
-            f"{stored.source.name} is a whole model already, so there is nothing to merge. Name an adapter."
+            f"{saved.source.name} is a whole model already, so there is nothing to merge. Name an adapter."
         )
 
 
-def write_merged(stored: Stored, format: str, dtype: str, folder: Path) -> Comparison:
+def write_merged(saved: SavedModel, format: str, dtype: str, folder: Path) -> Comparison:
     """The base is always loaded as float: merging into 8-bit weights rounds much of the training away."""
-    exact, ids = choose_hardware("cpu", "fp32"), _probe_ids(stored)
-    model = stored.load(exact)
+    exact, ids = choose_hardware("cpu", "fp32"), _probe_ids(saved)
+    model = saved.load(exact)
     expected = _logits(model, ids)
-    model = model.merge_and_unload() if stored.lora else model
+    model = model.merge_and_unload() if saved.lora else model
     _check_exact(_logits(model, ids), expected)  # Before rounding, which would hide a wrong merge.
-    config, source = model.config, stored.source
-    manifest = stored.manifest or Manifest(Base(source.name, source.revision, None), stored.layout)
+    config, source = model.config, saved.source
+    manifest = saved.manifest or Manifest(Base(source.name, source.revision, None), saved.template_config)
     # Without the run's record, `fit` cannot take this folder for a run of its own.
     manifest = dataclasses.replace(manifest, run={})
     if format == "gguf":
         from lorakit.export.gguf_file import read_gguf, write_gguf
 
-        write_gguf(model, stored, dtype, folder / _GGUF)
+        write_gguf(model, saved, dtype, folder / _GGUF)
         del model
-        (folder / MODELFILE).write_bytes(modelfile(_GGUF, stored.template, config.n_positions).encode())
+        (folder / MODELFILE).write_bytes(modelfile(_GGUF, saved.template, config.n_positions).encode())
         manifest.write(folder)
         merged = _logits(read_gguf(folder / _GGUF, config), ids)
     else:
-        save_model(model.to(DTYPES[dtype]), stored.tokenizer, folder)
+        save_weights(model.to(DTYPES[dtype]), folder)
+        saved.tokenizer.save_pretrained(folder)
         del model
-        describe(folder, manifest, stored.template)
+        describe(folder, manifest, saved.template)
         merged = _logits(open_named(folder, source.trust_remote_code).load(exact), ids)
 
     difference, rounding = (merged - expected).abs().max().item(), None
@@ -68,9 +69,9 @@ def write_merged(stored: Stored, format: str, dtype: str, folder: Path) -> Compa
     else:
         rounding = _checked_rounding(merged, expected, dtype)
     quantize = manifest.section("model").get("quantize")
-    if not stored.lora or quantize not in ("int8", "nf4"):
+    if not saved.lora or quantize not in ("int8", "nf4"):
         return Comparison(difference, None, rounding)
-    return Comparison(difference, _divergence(_logits(stored.load(exact, quantize), ids), merged), rounding)
+    return Comparison(difference, _divergence(_logits(saved.load(exact, quantize), ids), merged), rounding)
 
 
 def _check_exact(merged: Tensor, expected: Tensor) -> None:
@@ -99,10 +100,10 @@ def _divergence(logits: Tensor, others: Tensor) -> float:
     return (first.exp() * (first - second)).sum(-1).mean().item()
 
 
-def _probe_ids(adapter: Stored) -> Tensor:
+def _probe_ids(adapter: SavedModel) -> Tensor:
     """A sentence with added tokens in it. All of them are checked on the head's side, by their logits."""
-    tokens = adapter.layout.tokens
-    [ids] = adapter.template.codec.encode(["".join(tokens[:1]) + _PROBE + "".join(tokens[-8:])])
+    tokens = adapter.template_config.tokens
+    [ids] = adapter.template.tokenizer.encode(["".join(tokens[:1]) + _PROBE + "".join(tokens[-8:])])
     return torch.tensor([ids[: adapter.source.position_limit]])
 
 

@@ -13,22 +13,23 @@ from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from lorakit.adapter.manifest import Base, Manifest
-from lorakit.adapter.save import describe, save_model
-from lorakit.adapter.saved import Stored
-from lorakit.data.template import Layout, Template
+from lorakit.adapter.save import describe, save_weights
+from lorakit.adapter.saved import SavedModel
+from lorakit.data.formats import template_for
+from lorakit.data.template import TemplateConfig
 from lorakit.errors import UserError
 from lorakit.export.update import Factors, Update, check_additive, read_update
+from lorakit.model.layers import layer_kind
 from lorakit.model.load import load_base
-from lorakit.model.lora import add_lora, layer_kind, lora_config
-from lorakit.model.speedups import split_rows
-from lorakit.model.tokens import make_rows
+from lorakit.model.lora import add_lora, lora_config
+from lorakit.model.tokens import make_rows, split_rows
 from lorakit.recipe.keys import LoraSection
 from lorakit.system.hardware import choose_hardware
 from lorakit.system.text_file import Notify
 
 
 class Part(NamedTuple):
-    adapter: Stored
+    adapter: SavedModel
     weight: float
 
 
@@ -38,7 +39,7 @@ def check_mixable(parts: Sequence[Part]) -> None:
         check_additive(adapter)
         if adapter.source.fingerprint != first.fingerprint:
             raise UserError(
-                f"{first.named_folder} was trained on {first.name}, and {adapter.source.named_folder} on "
+                f"{first.named_folder} was trained on {first.name}, and {adapter.folder} on "
                 f"other weights ({adapter.source.name}). Only adapters of one base model can be mixed."
             )
 
@@ -50,15 +51,16 @@ def write_mix(parts: Sequence[Part], rank: int | None, folder: Path, notify: Not
     if rank and rank < _rank(update):
         update, error = truncate(update, rank)
 
-    first, layout = parts[0].adapter, _common_layout(parts, notify)
+    first, config = parts[0].adapter, _common_config(parts, notify)
     tokenizer = first.source.load_tokenizer()
     known = tokenizer.get_vocab()
     new = [AddedToken(token, special=True, normalized=False) for token in update.rows if token not in known]
     tokenizer.add_tokens(new, special_tokens=True)
-    save_model(_as_adapter(update, first, tokenizer), tokenizer, folder)
-    base = Base(first.source.name, first.source.revision, first.source.fingerprint)
+    save_weights(_as_adapter(update, first, tokenizer), folder)
+    tokenizer.save_pretrained(folder)
+    base = Base.of(first.source)
     max_length = first.manifest.max_length if first.manifest else None
-    describe(folder, Manifest(base, layout, max_length), Template(tokenizer, layout))
+    describe(folder, Manifest(base, config, max_length), template_for(tokenizer, config))
     return _rank(update), error
 
 
@@ -105,23 +107,21 @@ def _rank(update: Update) -> int:
     return max(len(a) for a, _ in update.layers.values())
 
 
-def _common_layout(parts: Sequence[Part], notify: Notify) -> Layout:
+def _common_config(parts: Sequence[Part], notify: Notify) -> TemplateConfig:
     """The first adapter's way of prompting, with everyone's tokens."""
-    layouts = [adapter.layout for adapter, _ in parts]
-    if len({(each.format, each.turns, each.separator) for each in layouts}) > 1:
+    configs = [adapter.template_config for adapter, _ in parts]
+    if len({(each.format, each.turns, each.separator) for each in configs}) > 1:
         notify(
             "These adapters were trained on differently laid out text. The mix is prompted like the first: "
-            f"as {layouts[0].format}."
+            f"as {configs[0].format}."
         )
-    tokens = tuple(dict.fromkeys(token for each in layouts for token in each.tokens))
-    speakers = tuple(dict.fromkeys(name for each in layouts for name in each.speakers))
-    return dataclasses.replace(
-        layouts[0], tokens=tokens, speakers=speakers if layouts[0].format == "chat" else ()
-    )
+    tokens = tuple(dict.fromkeys(token for each in configs for token in each.tokens))
+    speakers = tuple(dict.fromkeys(name for each in configs for name in each.speakers))
+    return dataclasses.replace(configs[0], tokens=tokens, speakers=speakers)
 
 
 @torch.no_grad()
-def _as_adapter(update: Update, first: Stored, tokenizer: PreTrainedTokenizerBase) -> PeftModel:
+def _as_adapter(update: Update, first: SavedModel, tokenizer: PreTrainedTokenizerBase) -> PeftModel:
     source, rank = first.source, _rank(update)
     base = load_base(source, choose_hardware("cpu", "fp32"))
     make_rows(base, range(source.config.vocab_size, len(tokenizer)))

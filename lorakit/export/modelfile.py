@@ -1,13 +1,14 @@
 """An Ollama Modelfile that prompts a model as it was trained."""
 
-from lorakit.data.framing import speaker_token
+from lorakit.data.chat_template import ChatTemplate, SpeakerTemplate
 from lorakit.data.template import Template
+from lorakit.data.tokens import speaker_token
 
 MODELFILE = "Modelfile"
 
 
 def modelfile(gguf_name: str, template: Template, context: int) -> str:
-    stops = [template.codec.decode([id_]) for id_ in dict.fromkeys(template.stop_ids)]
+    stops = [template.tokenizer.decode([id_]) for id_ in dict.fromkeys(template.stop_ids)]
     lines = [
         f"FROM ./{gguf_name}",
         f'TEMPLATE """{_go_template(template)}"""',
@@ -23,16 +24,16 @@ def modelfile(gguf_name: str, template: Template, context: int) -> str:
 
 
 def _go_template(template: Template) -> str:
-    layout, codec = template.layout, template.codec
-    start, end = codec.decode([codec.start_id]), codec.decode([codec.end_id])
-    if layout.format != "chat":
+    start, end = (template.tokenizer.decode([id_]) for id_ in (template.start_id, template.end_id))
+    if not isinstance(template, ChatTemplate):
         # Ollama hands over the whole session, but these models were trained on one prompt at a time.
         return (
             _text(start if template.starts_with_token else "")
             + '{{ $last := "" }}{{ range .Messages }}{{ $last = .Content }}{{ end }}{{ $last }}'
-            + _text(layout.separator if layout.format == "pairs" else "")
+            + _text(template.config.separator if template.takes_messages else "")
         )
-    user, assistant = (_text(speaker_token(layout.cast[role])) for role in ("user", "assistant"))
+    cast = template.cast if isinstance(template, SpeakerTemplate) else {}
+    user, assistant = (_text(speaker_token(cast.get(role, role))) for role in ("user", "assistant"))
     return (
         _text(start)
         + '{{ range .Messages }}{{ if eq .Role "assistant" }}'

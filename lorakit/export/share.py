@@ -7,13 +7,13 @@ from dataclasses import replace
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any
 
-from lorakit.adapter.held_out import COLUMNS
 from lorakit.adapter.manifest import Base, Manifest
 from lorakit.adapter.save import describe
-from lorakit.adapter.saved import Stored
+from lorakit.adapter.saved import SavedModel
 from lorakit.model.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, read_json
 from lorakit.privacy.scrub import Scrubber
 from lorakit.privacy.values import PrivateValue, comparable
+from lorakit.recipe.keys import COLUMN_KEYS
 
 _SETTINGS = (ADAPTER_CONFIG, "config.json", "generation_config.json", "tokenizer_config.json")
 _COPIED = (
@@ -27,7 +27,7 @@ _COPIED = (
 # Listed one by one, so that a key added to the recipe stays private until someone decides otherwise.
 _KEPT_KEYS = {
     "model": ("quantize",),
-    "data": ("format", *COLUMNS),
+    "data": ("format", *COLUMN_KEYS),
     "chat": ("scrub",),
     "lora": ("rank", "alpha", "dropout", "targets", "variant"),
     "train": ("method", "epochs", "max_steps", "batch_size", "lr", "schedule", "warmup", "weight_decay"),
@@ -51,9 +51,9 @@ def shared_manifest(manifest: Manifest, base: Base | None) -> Manifest:
     return replace(manifest, base=base, data_fingerprint=None, recipe=recipe, run=run)
 
 
-def write_copy(stored: Stored, manifest: Manifest, folder: Path) -> None:
+def write_copy(saved: SavedModel, manifest: Manifest, folder: Path) -> None:
     """The card and the manifest are written anew, so nothing that was typed into them comes along."""
-    source = stored.source.named_folder
+    source = saved.folder
     for path in (path for pattern in _COPIED for path in source.glob(pattern)):
         shutil.copyfile(path, folder / path.name)
     for name in (name for name in _SETTINGS if (source / name).exists()):
@@ -61,7 +61,7 @@ def write_copy(stored: Stored, manifest: Manifest, folder: Path) -> None:
         if name == ADAPTER_CONFIG and manifest.base:
             settings |= {"base_model_name_or_path": manifest.base.name, "revision": manifest.base.revision}
         (folder / name).write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
-    describe(folder, manifest, stored.template)
+    describe(folder, manifest, saved.template)
 
 
 def scan(folder: Path, manifest: Manifest, values: Sequence[PrivateValue], paths: Sequence[str]) -> list[str]:
@@ -75,16 +75,16 @@ def scan(folder: Path, manifest: Manifest, values: Sequence[PrivateValue], paths
         if any(path in text for path in paths):
             found.append(f"{file.name} holds a local path")
     # A word such as Lora or Max is in any adapter's files, so words are sought only in what the user named.
-    columns = [str(manifest.section("data").get(key) or "") for key in COLUMNS]
+    columns = [str(manifest.section("data").get(key) or "") for key in COLUMN_KEYS]
     named = "\n".join([*manifest.template.tokens, *columns, manifest.base.name if manifest.base else ""])
     words = (value for value in values if value.kind == "word" and value.is_in(named))
     return [*found, *(f"A token's, column's or base model's name holds {value}" for value in words)]
 
 
-def local_paths(stored: Stored) -> list[str]:
+def local_paths(saved: SavedModel) -> list[str]:
     """The paths that training knew, and the home folder. One as short as /data is no one's secret."""
-    recipe = stored.manifest.recipe if stored.manifest else {}
-    known = [*_texts(recipe), str(stored.source.named_folder), str(Path.home())]
+    recipe = saved.manifest.recipe if saved.manifest else {}
+    known = [*_texts(recipe), str(saved.folder), str(Path.home())]
     return [path for path in known if is_local(path) and len(PureWindowsPath(path).parts) > 2]
 
 

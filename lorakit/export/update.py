@@ -8,10 +8,11 @@ from peft import PeftModel
 from peft.tuners.lora import LoraLayer
 from torch import Tensor
 
-from lorakit.adapter.saved import Stored
+from lorakit.adapter.saved import SavedModel
 from lorakit.errors import UserError
-from lorakit.model.load import block_layers, skeleton
-from lorakit.model.speedups import rows_in_place, split_rows
+from lorakit.model.layers import block_layers
+from lorakit.model.load import skeleton
+from lorakit.model.tokens import rows_in_place, split_rows
 from lorakit.system.hardware import Hardware, choose_hardware
 
 MAX_WEIGHT = 1000
@@ -37,14 +38,14 @@ def check_weight(weight: float, what: str) -> None:
         raise UserError(f"{what} must be a number from -{MAX_WEIGHT} to {MAX_WEIGHT}, not {weight}.")
 
 
-def check_additive(stored: Stored) -> None:
+def check_additive(saved: SavedModel) -> None:
     """Only a sum of low-rank terms can be weighted. Anything else would come out wrong without a sign."""
-    config, folder = stored.lora, stored.source.named_folder
+    config, folder = saved.lora, saved.folder
     if config is None:
         raise UserError(f"{folder} is a whole model, so there is no update to weight. Name an adapter.")
-    blocks = block_layers(skeleton(stored.source))
+    blocks = block_layers(skeleton(saved.source))
     factors = {f"base_model.model.{layer}.lora_{side}.weight" for layer in blocks for side in "AB"}
-    others = [name for name in stored.tensor_names if name not in factors and "trainable_tokens" not in name]
+    others = [name for name in saved.tensor_names if name not in factors and "trainable_tokens" not in name]
     obstacles = {
         "is DoRA, which also rescales the base's own weights": config.use_dora,
         "rewrites its base when it loads": config.init_lora_weights not in _STARTS_THAT_KEEP_THE_BASE,
@@ -62,34 +63,34 @@ def check_additive(stored: Stored) -> None:
             )
 
 
-def load_scaled(stored: Stored, hardware: Hardware, scale: float) -> PeftModel:
+def load_scaled(saved: SavedModel, hardware: Hardware, scale: float) -> PeftModel:
     """Added tokens keep their rows, or the model would no longer know them. At 0, nothing trained is left."""
     if scale == 1:
-        return stored.load(hardware)
-    check_additive(stored)
+        return saved.load(hardware)
+    check_additive(saved)
     if scale == 0:
-        return stored.load_original(hardware)
-    model = stored.load(hardware)
+        return saved.load_original(hardware)
+    model = saved.load(hardware)
     for layer in _lora_layers(model).values():
         layer.scale_layer(scale)
     return model
 
 
 @torch.no_grad()
-def read_update(stored: Stored) -> Update:
+def read_update(saved: SavedModel) -> Update:
     """Through peft, which knows each layer's scale: rsLoRA, and ranks and alphas that vary by layer."""
-    model = stored.load(choose_hardware("cpu", "fp32"))
+    model = saved.load(choose_hardware("cpu", "fp32"))
     layers = {
         name: Factors(layer.lora_A["default"].weight.data, layer.lora_B["default"].weight * scale)
         for name, layer in _lora_layers(model).items()
         for scale in layer.scaling.values()
     }
     ends = [split_rows(end) for end in (model.get_input_embeddings(), model.get_output_embeddings())]
-    ids = {*stored.added_ids}
-    ids |= {id_ for _, rows in ends if rows for id_ in rows.ids.tolist() if id_ < len(stored.tokenizer)}
+    ids = {*saved.added_ids}
+    ids |= {id_ for _, rows in ends if rows for id_ in rows.ids.tolist() if id_ < len(saved.tokenizer)}
     with rows_in_place(model):
         rows = {
-            stored.tokenizer.convert_ids_to_tokens(id_): torch.stack([end.weight[id_] for end, _ in ends])
+            saved.tokenizer.convert_ids_to_tokens(id_): torch.stack([end.weight[id_] for end, _ in ends])
             for id_ in sorted(ids)
         }
     return Update(layers, rows)

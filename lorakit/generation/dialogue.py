@@ -1,16 +1,38 @@
-"""A conversation with a model, in the layout that it was trained on."""
+"""A conversation with a model, in the template that it was trained on."""
 
 import itertools
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from lorakit.data.framing import NamedFraming, Turn
-from lorakit.data.template import Template
+from transformers import PreTrainedTokenizerBase
+
+from lorakit.data.chat_template import ChatTemplate, ModelTemplate, SpeakerTemplate, Turn
+from lorakit.data.jinja import has_own_template
+from lorakit.data.template import RunningTextTemplate, Template
+from lorakit.data.tokens import speaker_of
 from lorakit.generation.sampling import Sampling, TextStream, continue_ids, continue_texts, prompt_room
 from lorakit.results import ChatMessage
 
 OnText = Callable[[str], None]
+
+
+def template_for_talking(trained: Template, tokenizer: PreTrainedTokenizerBase) -> Template | None:
+    """The trained one, if that has turns. Else running text with speakers, or the model's own."""
+    if trained.takes_messages:
+        return trained
+    tokens = [
+        each for each in trained.config.tokens if each not in (tokenizer.bos_token, tokenizer.eos_token)
+    ]
+    if isinstance(trained, RunningTextTemplate) and (
+        speakers := tuple(filter(None, map(speaker_of, tokens)))
+    ):
+        return SpeakerTemplate(tokenizer, replace(trained.config, speakers=speakers), by_lines=True)
+    return (
+        ModelTemplate(tokenizer, replace(trained.config, turns="model"))
+        if has_own_template(tokenizer)
+        else None
+    )
 
 
 class Dialogue:
@@ -19,25 +41,24 @@ class Dialogue:
         self.messages: list[ChatMessage] = []
         self._draws = itertools.count()
         self._has_forgotten = False
-        framing = template.framing
-        self._speaker_ids = framing.speaker_ids if isinstance(framing, NamedFraming) else {}
+        self._speaker_ids = template.speaker_ids if isinstance(template, SpeakerTemplate) else {}
 
     def say(self, speaker: str, text: str) -> None:
         self.messages.append(ChatMessage(speaker=speaker, text=text))
 
     def answer(self, speaker: str, on_text: OnText) -> None:
         """Has the model write a turn. A model of pairs sees the last message only."""
-        template, framing, sampling = self._template, self._template.framing, self._next_sampling()
-        if template.layout.format == "pairs":
+        template, sampling = self._template, self._next_sampling()
+        if not isinstance(template, ChatTemplate):
             prompt = self.messages[-1].text if self.messages else ""
             [text] = continue_texts(self._model, template, [prompt], sampling, self._notify, on_text)
         else:
             # A model that has not yet learned to end its turn goes straight on to the next speaker.
-            stop_ids = [framing.end_id, template.codec.end_id, *self._speaker_ids.values()]
-            stream = TextStream(framing.decode, on_text)
+            stop_ids = [template.turn_end_id, template.end_id, *self._speaker_ids.values()]
+            stream = TextStream(template.decode_message, on_text)
             prompts = [self._prompt(speaker)]
             [ids] = continue_ids(self._model, prompts, sampling, stop_ids, self._notify, stream)
-            text = framing.decode(ids)
+            text = template.decode_message(ids)
         self.say(speaker, text.strip())
 
     def next_speaker(self) -> str:
@@ -45,20 +66,19 @@ class Dialogue:
         names = {id_: name for name, id_ in self._speaker_ids.items()}
         before_name = self._prompt(next(iter(self._speaker_ids)))[:-1]
         sampling = replace(self._next_sampling(), max_new_tokens=1, among=list(names))
-        [[id_]] = continue_ids(
-            self._model, [before_name], sampling, [self._template.codec.end_id], self._notify
-        )
+        [[id_]] = continue_ids(self._model, [before_name], sampling, [self._template.end_id], self._notify)
         return names[id_]
 
     def _prompt(self, speaker: str) -> list[int]:
-        framing = self._template.framing
-        encoded = framing.encode([message.text for message in self.messages])
+        template = self._template
+        assert isinstance(template, ChatTemplate)
+        encoded = template.encode_messages([message.text for message in self.messages])
         said = [Turn(message.speaker, ids) for message, ids in zip(self.messages, encoded, strict=True)]
-        turns = framing.recent([*said, Turn(speaker, [])], prompt_room(self._model, self._sampling))
+        turns = template.recent([*said, Turn(speaker, [])], prompt_room(self._model, self._sampling))
         if len(turns) <= len(said) and not self._has_forgotten:
             self._notify("The context is full, so the model no longer sees the oldest turns.")
             self._has_forgotten = True
-        return framing.prompt(turns)
+        return template.prompt(turns)
 
     def _next_sampling(self) -> Sampling:
         """A seed makes the whole conversation repeatable, while a second try still differs from the first."""

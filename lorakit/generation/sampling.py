@@ -14,7 +14,7 @@ from transformers import GenerationConfig, LogitsProcessorList, TopPLogitsWarper
 
 from lorakit.data.template import Template
 from lorakit.errors import UserError
-from lorakit.model.speedups import rows_in_place
+from lorakit.model.tokens import rows_in_place
 
 _BATCH_BYTES = 2**30
 """More rows make each product more efficient, and take more memory."""

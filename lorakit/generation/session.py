@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from typing import Protocol
 
-from lorakit.data.template import Layout
+from lorakit.data.chat_template import SpeakerTemplate
+from lorakit.data.template import Template
 from lorakit.errors import UserError, did_you_mean
 from lorakit.generation.dialogue import Dialogue
 
@@ -29,10 +30,10 @@ class Screen(Protocol):
 class Cast:
     """Who writes and who answers."""
 
-    def __init__(self, layout: Layout, notify: Callable[[str], None]) -> None:
-        self.has_people = layout.format != "pairs" and not layout.has_roles
-        self.names = layout.speakers if self.has_people else ()
-        self.user, self.assistant = layout.cast["user"], layout.cast["assistant"]
+    def __init__(self, template: Template, notify: Callable[[str], None]) -> None:
+        people = template if isinstance(template, SpeakerTemplate) and not template.has_roles else None
+        self.has_people, self.names = bool(people), people.config.speakers if people else ()
+        self.user, self.assistant = (people.cast[role] if people else role for role in ("user", "assistant"))
         self._notify = notify
 
     def choose(self, *, user: str | None = None, assistant: str | None = None) -> None:

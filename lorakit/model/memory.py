@@ -1,17 +1,10 @@
-"""How much memory a run will take, and how much of the machine this process may use."""
+"""How much memory a run will take."""
 
-import math
-import os
-from collections.abc import Iterator
-from pathlib import Path
-
-import psutil
-import torch
 from transformers import PreTrainedModel
 
-from lorakit.kernels.head_loss import CHUNK
-from lorakit.kernels.int8_check import int8_obstacle
-from lorakit.model.load import block_layers
+from lorakit.kernels.head_logprobs import CHUNK
+from lorakit.model.layers import block_layers
+from lorakit.model.quantize import IntegerKernel
 from lorakit.recipe.keys import Quantize
 from lorakit.system.hardware import Hardware
 
@@ -19,8 +12,6 @@ _LIBRARIES = 560 * 2**20
 """Python with torch, transformers, peft and a tokenizer loaded."""
 _GAPS = 1.35
 """Freed blocks that the allocator cannot reuse, as micro-batches differ in size."""
-_MEMBERSHIP = Path("/proc/self/cgroup")
-_CGROUPS = Path("/sys/fs/cgroup")
 
 
 def estimate_peak(
@@ -35,7 +26,7 @@ def estimate_peak(
 ) -> int:
     """Bytes at the peak, with `tokens` in a micro-batch: the process's RSS, or what a GPU allocates."""
     on_cpu = hardware.device.type == "cpu"
-    integer_kernel = quantize == "int8" and on_cpu and not int8_obstacle()
+    integer_kernel = not IntegerKernel().obstacle(quantize, hardware)
     layers = block_layers(skeleton_model).values()
     in_blocks = sum(layer.weight.numel() for layer in layers)
     vocabulary, width = skeleton_model.get_output_embeddings().weight.shape
@@ -63,70 +54,3 @@ def estimate_peak(
     )
     loading = others + in_blocks * (4 + on_cpu * per_weight) if whole_at_first else 0
     return int(_LIBRARIES * on_cpu + max(training, loading))
-
-
-def available_memory(hardware: Hardware) -> int:
-    """The bytes that this process may reach, counting those it holds already."""
-    if hardware.device.type == "cuda":
-        return torch.cuda.mem_get_info(hardware.device)[0] + torch.cuda.memory_reserved(hardware.device)
-    if hardware.device.type == "mps":
-        return torch.mps.recommended_max_memory()
-    free = min(psutil.virtual_memory().available, *_free_in_cgroups(), math.inf)
-    return int(free) // _local_processes() + psutil.Process().memory_info().rss
-
-
-def limit_threads() -> None:
-    """torch starts a thread for each of the host's cores, which a container's quota then stalls in turn."""
-    if "OMP_NUM_THREADS" not in os.environ and (quotas := list(_cpu_quotas())):
-        share = int(min(quotas) / _local_processes())
-        torch.set_num_threads(max(1, min(share, torch.get_num_threads())))
-
-
-def _local_processes() -> int:
-    return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-
-
-def _free_in_cgroups() -> Iterator[int]:
-    versions = (
-        ("memory.max", "memory.current", ""),
-        ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
-    )
-    for group in _cgroups("memory"):
-        for limit_file, usage_file, prefix in versions:
-            limit, usage = _words(group / limit_file), _words(group / usage_file)
-            if limit and usage and limit != ["max"]:
-                words = _words(group / "memory.stat")
-                stat = dict(zip(words[::2], words[1::2], strict=True))
-                # The usage counts cached files, which the kernel drops before it kills anything.
-                cached = sum(int(stat.get(f"{prefix}{state}_file", 0)) for state in ("active", "inactive"))
-                yield max(0, int(limit[0]) - int(usage[0]) + cached)
-
-
-def _cpu_quotas() -> Iterator[float]:
-    """In cores."""
-    for group in _cgroups("cpu"):
-        version_1 = _words(group / "cpu.cfs_quota_us") + _words(group / "cpu.cfs_period_us")
-        match _words(group / "cpu.max") or version_1:
-            case [quota, period] if quota.isdigit():
-                yield int(quota) / int(period)
-
-
-def _cgroups(controller: str) -> Iterator[Path]:
-    """This process's control groups and those above them, as any of them may set a limit."""
-    for line in _read(_MEMBERSHIP).splitlines():
-        _, controllers, path = line.split(":", 2)
-        # Version 2 has a single tree and names no controller; version 1 has a tree for each.
-        if not controllers or controller in controllers.split(","):
-            root, group = _CGROUPS / controllers, Path(path.lstrip("/"))
-            yield from (root / each for each in (group, *group.parents))
-
-
-def _words(file: Path) -> list[str]:
-    return _read(file).split()
-
-
-def _read(file: Path) -> str:
-    try:
-        return file.read_text()
-    except OSError:
-        return ""

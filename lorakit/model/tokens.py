@@ -1,9 +1,16 @@
 """Embedding rows for added tokens."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
+from peft.utils.other import TrainableTokensWrapper
+from torch import nn
 from transformers import PreTrainedModel
+
+from lorakit.kernels.head_logprobs import Rows
+from lorakit.model.layers import replaced
 
 
 @torch.no_grad()
@@ -37,3 +44,40 @@ def trainable_rows(
     if layers[0].weight is layers[1].weight:
         return list(token_ids)
     return {name: list(token_ids) for name, layer in model.named_modules() if layer in layers}
+
+
+@torch.no_grad()
+def move_rows_towards(model: PreTrainedModel, spellings: Mapping[int, list[int]]) -> None:
+    """Move each new speaker's row from the mean row halfway to the tokens that spell the name.
+
+    Rows that start equal are still alike after a short run, so that everyone answers the same. All the way,
+    a head that shares the rows would write the token wherever it means the name.
+    """
+    rows = model.get_input_embeddings().weight
+    for id_, pieces in spellings.items():
+        rows[id_] = (rows[id_] + rows[pieces].mean(dim=0)) / 2
+
+
+def split_rows(layer: nn.Module) -> tuple[Any, Rows | None]:
+    """An embedding or head as its frozen layer and the added tokens' rows, if it has any."""
+    if not isinstance(layer, TrainableTokensWrapper):
+        return layer, None
+    tokens = layer.token_adapter
+    values = tokens.trainable_tokens_delta["default"]
+    return tokens.base_layer, Rows(
+        torch.tensor(tokens.token_indices["default"], device=values.device), values
+    )
+
+
+@contextmanager
+def rows_in_place(model: PreTrainedModel) -> Iterator[None]:
+    """For generating, where peft would copy the whole embedding twice for every token."""
+    with ExitStack() as undo:
+        for layer in (model.get_input_embeddings(), model.get_output_embeddings()):
+            frozen, rows = split_rows(layer)
+            if rows:
+                weight = frozen.weight.data
+                undo.callback(weight.index_copy_, 0, rows.ids, weight[rows.ids])
+                weight[rows.ids] = rows.values.detach().to(weight)
+                undo.enter_context(replaced([(layer, "forward", frozen.forward)]))
+        yield

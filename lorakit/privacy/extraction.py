@@ -16,20 +16,20 @@ def drawn_out(
     model: Any, template: Template, values: Sequence[PrivateValue], recipe: Recipe
 ) -> list[PrivateValue]:
     """The values that the model writes, greedily, when it is given what led up to them."""
-    codec = template.codec
+    tokenizer = template.tokenizer
     attempts = [
         (value, prompt)
         for value in values
         for prompt in {tuple(ids) for each in value.contexts for ids in prompts_for(each, template, recipe)}
         # To repeat what stands in the prompt gives nothing away.
-        if not value.is_in(codec.decode(prompt))
+        if not value.is_in(tokenizer.decode(prompt))
     ]
     if not attempts:
         return []
-    longest = max(map(len, codec.encode([value.value for value, _ in attempts])))
+    longest = max(map(len, tokenizer.encode([value.value for value, _ in attempts])))
     prompts, sampling = [prompt for _, prompt in attempts], Sampling(longest + SPARE_TOKENS)
     answers = continue_ids(model, prompts, sampling, template.stop_ids, notify=lambda _: None)
     hits = (
-        value for (value, _), ids in zip(attempts, answers, strict=True) if value.is_in(codec.decode(ids))
+        value for (value, _), ids in zip(attempts, answers, strict=True) if value.is_in(tokenizer.decode(ids))
     )
     return list({id(value): value for value in hits}.values())

@@ -4,11 +4,10 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
-from lorakit.data.chat_messages import chosen_chats, scrubbed
-from lorakit.data.framing import Turn
-from lorakit.data.reading import read_records
-from lorakit.data.records import Message, Origin, Pair, Text
-from lorakit.data.sources.opening import training_sources
+from lorakit.data.chat_format import Chat, chosen_messages, scrubbed
+from lorakit.data.chat_template import ChatTemplate, Turn
+from lorakit.data.formats import open_data
+from lorakit.data.records import Message, Origin, Text
 from lorakit.data.tally import Tally
 from lorakit.data.template import Template
 from lorakit.privacy.scrub import Scrubber
@@ -57,11 +56,10 @@ def private_values(recipe: Recipe) -> list[PrivateValue]:
     """What scrubbing replaced, or would have replaced had it been on. The most frequent comes first."""
     finder = Scrubber(recipe.chat.private_words)
     values: dict[str, PrivateValue] = {}
-    passages = _chat_passages(recipe) if recipe.data.format == "chat" else _other_passages(recipe)
-    for text, origin, setting in passages:
-        place, counted_to = origin, 0
+    for passage, setting in _passages(recipe):
+        text, place, counted_to = passage.text, passage.origin, 0
         for start, end, kind in sorted(finder.find(text)):
-            if recipe.data.format == "text" and origin.unit == "line":
+            if passage.is_stretch:
                 place = replace(place, line=place.line + text.count("\n", counted_to, start))
                 counted_to = start
             value = text[start:end]
@@ -78,44 +76,36 @@ def prompts_for(context: Context, template: Template, recipe: Recipe) -> list[li
     """The context as training laid it out. In a chat, with and without the message before it."""
     # The space before a value is part of the value's first token.
     before = context.before.removesuffix(" ")
-    if template.layout.format != "chat":
+    if not isinstance(template, ChatTemplate):
         if context.prompt is None:
             return template.encode_prompts([before])
-        return [template.encode_prompts([context.prompt])[0] + template.codec.encode([before])[0]]
+        return [template.encode_prompts([context.prompt])[0] + template.tokenizer.encode([before])[0]]
     if recipe.chat.scrub:
         before = Scrubber(recipe.chat.private_words).scrub_text(before)
-    framing, previous = template.framing, context.previous
-    own, earlier = framing.encode([before, previous.text if previous else ""])
+    previous = context.previous
+    own, earlier = template.encode_messages([before, previous.text if previous else ""])
     turn = Turn(context.speaker, own)
     after_previous = [[Turn(previous.speaker, earlier), turn]] if previous else []
-    alone = [] if framing.roles and previous else [[turn]]
-    return [framing.prompt(turns) for turns in after_previous + alone]
+    alone = [] if template.has_roles and previous else [[turn]]
+    return [template.prompt(turns) for turns in after_previous + alone]
 
 
-_Passage = tuple[str, Origin, Context | None]
-"""A text, its place, and its setting if the text was learned."""
-
-
-def _chat_passages(recipe: Recipe) -> Iterator[_Passage]:
-    data, tally = recipe.data, Tally()
-    written = chosen_chats(training_sources(data, tally), [], data, recipe.chat, tally, check_names=False)
-    seen, _ = scrubbed(written, recipe.chat, tally)
-    for name, origin in {message.speaker: message.origin for message in reversed(written.train)}.items():
-        yield name, origin, None
-    previous = None
-    for raw, message in zip(written.train, seen.train, strict=True):
+def _passages(recipe: Recipe) -> Iterator[tuple[Text, Context | None]]:
+    """Each text as it was written, and its setting if it was learned."""
+    tally = Tally()
+    format_, sources = open_data(recipe.data, tally)
+    if not isinstance(format_, Chat):
+        for record in format_.records(sources, recipe.data, tally):
+            if isinstance(record, Text):
+                yield record, Context("")
+            else:
+                prompt, completion = record.messages
+                yield Text(completion.text, completion.origin), Context("", prompt=prompt.text)
+        return
+    written = chosen_messages(sources, [], recipe, tally, check_names=False)[0].messages
+    [seen], _ = scrubbed([written], recipe.chat, tally)
+    for name, origin in {message.speaker: message.origin for message in reversed(written)}.items():
+        yield Text(name, origin), None
+    for raw, message, previous in zip(written, seen, [None, *seen], strict=False):
         earlier = previous if previous and previous.chat == message.chat else None
-        yield raw.text, raw.origin, Context("", message.speaker, earlier) if message.learned else None
-        previous = message
-
-
-def _other_passages(recipe: Recipe) -> Iterator[_Passage]:
-    data, tally = recipe.data, Tally()
-    assert data.format != "auto", "the manifest records the format that was chosen"
-    for source in training_sources(data, tally):
-        for record in read_records(source, data.format, data, tally):
-            match record:
-                case Pair(prompt, completion, origin):
-                    yield completion, origin, Context("", prompt=prompt)
-                case Text(text, origin):
-                    yield text, origin, Context("")
+        yield Text(raw.text, raw.origin), Context("", message.speaker, earlier) if message.learned else None

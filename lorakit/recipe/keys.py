@@ -2,12 +2,20 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
+
+from lorakit.recipe.choices import FORMATS, OBJECTIVES
 
 Quantize = Literal["none", "int8", "nf4"]
 Device = Literal["auto", "cpu", "cuda", "mps"]
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
-Format = Literal["text", "lines", "pairs", "chat"]
+if TYPE_CHECKING:
+    FormatName = str
+    ObjectiveName = str
+else:
+    FormatName, ObjectiveName = Literal["auto", *FORMATS], Literal["auto", *OBJECTIVES]
+
+COLUMN_KEYS = ("text_column", "prompt_column", "completion_column", "speaker_column")
 
 
 @dataclass(frozen=True)
@@ -64,7 +72,7 @@ class DataSection:
     """Held-out data, given like data.train. Without it, eval_fraction is held out."""
     eval_fraction: float = _number(0.1, FRACTION)
     """The share of the training data to hold out. 0 turns evaluation off."""
-    format: Literal["auto", "text", "lines", "pairs", "chat"] = "auto"
+    format: FormatName = "auto"
     """text: running text cut into blocks. lines: an example per line or row. pairs: only the completion is
     learned. chat: messages with speakers."""
     text_column: str | None = None
@@ -152,6 +160,8 @@ class TrainSection:
 
     method: Literal["lora", "full", "scratch"] = "lora"
     """lora writes an adapter. full trains every weight, and scratch a new GPT-2; both write a whole model."""
+    objective: ObjectiveName = "auto"
+    """What the loss is. sft, supervised fine-tuning, is the cross-entropy of the learned tokens."""
     epochs: int = _number(3, COUNT)
     """Passes over the data."""
     max_steps: int | None = _number(None, COUNT)
@@ -161,7 +171,8 @@ class TrainSection:
     batch_size: int = _number(16, COUNT)
     """Examples per optimizer step, over all devices."""
     micro_batch_size: int | None = _number(None, COUNT)
-    """Examples computed at once. Affects memory and speed, never the result. Default: what fits."""
+    """Examples in one forward pass; gradient accumulation makes up the step. Affects memory and speed, never
+    the result. Default: what fits."""
     gradient_checkpointing: bool | None = None
     """Recompute activations to save memory. Default: only when nothing else fits."""
     lr: float | None = _number(None, POSITIVE)

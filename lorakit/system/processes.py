@@ -1,70 +1,58 @@
-"""This process among those that torchrun or accelerate started. Alone, every method is trivial."""
+"""This process among those that torchrun or accelerate started. Alone, every function is trivial."""
 
+import atexit
 import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from accelerate import PartialState
+from accelerate.utils import broadcast_object_list, reduce
 
 from lorakit.errors import RunError, UserError
 
 T = TypeVar("T")
 
 
-@dataclass(frozen=True)
-class Processes:
-    device: torch.device
-    rank: int = 0
-    count: int = 1
-
-    @property
-    def is_first(self) -> bool:
-        return self.rank == 0
-
-    def sum(self, *values: float) -> list[float]:
-        if self.count == 1:
-            return list(values)
-        totals = torch.tensor(values, dtype=torch.float64, device=self.device)
-        dist.all_reduce(totals)
-        return totals.tolist()
-
-    def any(self, *flags: bool) -> list[bool]:
-        return [total > 0 for total in self.sum(*flags)]
-
-    def on_first(self, work: Callable[[], T]) -> T:
-        """Once all have arrived, the first process does the work. All get its result, or its error."""
-        if self.count == 1:
-            return work()
-        self.sum(0)
-        outcome: list[Any] = [None, None]
-        if self.is_first:
-            try:
-                outcome[0] = work()
-            except (UserError, RunError) as error:
-                outcome[1] = error
-        dist.broadcast_object_list(outcome)
-        if outcome[1]:
-            raise outcome[1]
-        return outcome[0]
+def join(device: torch.device) -> None:
+    launched_on_gpu = device.type == "cuda" and "LOCAL_RANK" in os.environ
+    if launched_on_gpu and not (dist.is_nccl_available() or dist.is_initialized()):
+        dist.init_process_group("gloo")  # torch for Windows has no NCCL.
+    state = PartialState(cpu=device.type != "cuda")
+    if state.num_processes > 1:
+        atexit.register(state.destroy_process_group)
+        if device.type == "mps":
+            raise UserError("mps cannot be shared between processes. Run lorakit without torchrun.")
 
 
-@contextmanager
-def joined(device: torch.device) -> Iterator[Processes]:
-    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
-        yield Processes(device)
-        return
-    if device.type == "mps":
-        raise UserError("mps cannot be shared between processes. Run lorakit without torchrun.")
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
-    if started_here := not dist.is_initialized():
-        # torch for Windows has no NCCL.
-        dist.init_process_group("nccl" if device.type == "cuda" and dist.is_nccl_available() else "gloo")
-    try:
-        yield Processes(device, dist.get_rank(), dist.get_world_size())
-    finally:
-        if started_here:
-            dist.destroy_process_group()
+def rank() -> int:
+    return PartialState().process_index
+
+
+def count() -> int:
+    return PartialState().num_processes
+
+
+def total(*values: float) -> list[float]:
+    """Each value, summed over the processes."""
+    if count() == 1:
+        return list(values)
+    return reduce(torch.tensor(values, dtype=torch.float64, device=PartialState().device), "sum").tolist()
+
+
+def on_first(work: Callable[[], T]) -> T:
+    """Once all have arrived, the first process does the work. All get its result, or its error."""
+    if count() == 1:
+        return work()
+    PartialState().wait_for_everyone()
+    outcome: list[Any] = [None, None]
+    if rank() == 0:
+        try:
+            outcome[0] = work()
+        except (UserError, RunError) as error:
+            outcome[1] = error
+    result, failure = broadcast_object_list(outcome)
+    if failure:
+        raise failure
+    return result

@@ -14,26 +14,24 @@ _ANNOUNCEMENT = b"\nFinishing the step and saving. Press Ctrl-C again to leave a
 class StopRequest:
     signal_number: int = 0
 
+    @contextmanager
+    def deferring_signals(self, *, announce: bool) -> Iterator[None]:
+        def handle(number: int, frame: object) -> None:
+            if self.signal_number and number == signal.SIGINT:
+                os._exit(128 + number)  # Safe at any moment: a checkpoint is either whole or not there.
+            self.signal_number = number
+            if announce:
+                # Not print, which may be the very thing that was interrupted. The escape shows the cursor.
+                show_cursor = b"\x1b[?25h" if os.isatty(2) else b""
+                with suppress(OSError):  # The same Ctrl-C may have ended whoever was reading.
+                    os.write(2, show_cursor + _ANNOUNCEMENT)
 
-@contextmanager
-def deferring_signals(*, announce: bool) -> Iterator[StopRequest]:
-    request = StopRequest()
-
-    def handle(number: int, frame: object) -> None:
-        if request.signal_number and number == signal.SIGINT:
-            os._exit(128 + number)  # Safe at any moment: a checkpoint is either whole or not there.
-        request.signal_number = number
-        if announce:
-            # Not print, which may be the very thing that was interrupted. The escape shows the cursor again.
-            show_cursor = b"\x1b[?25h" if os.isatty(2) else b""
-            with suppress(OSError):  # The same Ctrl-C may have ended whoever was reading.
-                os.write(2, show_cursor + _ANNOUNCEMENT)
-
-    # Python lets only the main thread handle signals.
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    previous = {number: signal.signal(number, handle) for number in numbers}
-    try:
-        yield request
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
+        # Python lets only the main thread handle signals.
+        is_main = threading.current_thread() is threading.main_thread()
+        numbers = (signal.SIGINT, signal.SIGTERM) if is_main else ()
+        previous = {number: signal.signal(number, handle) for number in numbers}
+        try:
+            yield
+        finally:
+            for number, handler in previous.items():
+                signal.signal(number, handler)

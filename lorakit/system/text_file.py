@@ -102,10 +102,6 @@ def _first_chunk(file: TextFile) -> bytes:
     return next(stream_bytes(file.path), b"")
 
 
-def detect_encoding(path: Path, notify: Notify = _ignore) -> str:
-    return TextFile(path, notify=notify).encoding
-
-
 def read_text(path: Path, *, encoding: str | None = None, max_bytes: int, notify: Notify = _ignore) -> str:
     """A small file whole, with \\n for every line end. Guesses are told to `notify`."""
     refuse_larger(path, max_bytes)

@@ -1,1 +1,1 @@
-"""The Trainer subclass, and what feeds and watches it."""
+"""A training run. Start with fit.py."""

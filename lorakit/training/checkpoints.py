@@ -21,7 +21,7 @@ _CHECKSUMS = "checksums.json"
 
 @dataclass(frozen=True)
 class Checkpoints:
-    """The checkpoint-N folders of one run. Each is an adapter folder, plus what training needs to go on."""
+    """The checkpoint-N folders of one run. Each is an adapter folder, plus what training needs to resume."""
 
     folder: Path
 
@@ -57,9 +57,10 @@ class Checkpoints:
                 raise UserError(f"{self.path(step)} is not a lorakit checkpoint. Move it away.") from error
         return None
 
-    def commit(self, state: RunState, *, keep: int) -> None:
+    def commit(self, state: RunState, describe: Callable[[Path], None], *, keep: int) -> None:
         """Seal what the Trainer has just staged, give it its name in one rename, and drop older ones."""
         staged = self.staging / self.path(state.step).name
+        describe(staged)
         (staged / _STATE).write_text(json.dumps(dataclasses.asdict(state)), encoding="utf-8")
         checksums = {path.name: _checksum(path) for path in staged.iterdir()}
         (staged / _CHECKSUMS).write_text(json.dumps(checksums), encoding="utf-8")

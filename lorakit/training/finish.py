@@ -2,69 +2,85 @@
 
 import dataclasses
 import json
+import math
 import shutil
 from pathlib import Path
 
-from lorakit.adapter.manifest import read_manifest
+from lorakit.adapter.manifest import Base, Manifest, read_manifest
 from lorakit.adapter.output import explaining_full_disk, publishing
 from lorakit.adapter.save import describe
+from lorakit.data.prepare import TokenizedData
 from lorakit.display.console import notice
-from lorakit.display.preview import corpus_facts
+from lorakit.display.preview import data_facts
 from lorakit.display.report import render_report
 from lorakit.display.samples import show_before_and_after
 from lorakit.display.verdict import verdict
 from lorakit.errors import RunError
+from lorakit.model.source import ModelSource
+from lorakit.recipe.keys import Recipe
 from lorakit.recipe.load import dump_recipe
-from lorakit.results import FitResult, perplexity
-from lorakit.training.job import Job
-from lorakit.training.run_folder import REPORT, RESULTS, Start
-from lorakit.training.sizing import peak_memory
-from lorakit.training.state import RunState
+from lorakit.results import FitResult
+from lorakit.system.hardware import Hardware
+from lorakit.system.memory import peak_memory
+from lorakit.training.resume import Run
+from lorakit.training.run_folder import REPORT, RESULTS
 
 
-def finish(job: Job, start: Start, output: Path) -> FitResult:
-    run, checkpoints = start.state, start.folder.checkpoints
-    preferred = run.ranking if job.recipe.train.keep_best else []
-    step = next(checkpoints.whole([*preferred, run.step], notice), None)
-    if step is None or not (saved := read_manifest(checkpoints.path(step))):
-        raise RunError(f"{checkpoints.path(run.step)} changed under the run. Run the same command again.")
-    result = _result(job, run, step, output)
-    sentences = verdict(run.eval_losses, step, has_new_tokens=bool(job.new_ids))
+def new_manifest(recipe: Recipe, source: ModelSource, data: TokenizedData) -> Manifest:
+    return Manifest(
+        base=None if recipe.train.method == "scratch" else Base.of(source),
+        template=data.template.config,
+        max_length=data.max_length,
+        data_fingerprint=data.fingerprint,
+        recipe=dataclasses.asdict(recipe),
+    )
+
+
+def finish(
+    run: Run,
+    recipe: Recipe,
+    hardware: Hardware,
+    data: TokenizedData,
+    manifest: Manifest,
+    has_new_tokens: bool,
+) -> FitResult:
+    state, checkpoints, output = run.state, run.folder.checkpoints, Path(recipe.output)
+    preferred = state.ranking if recipe.train.keep_best else []
+    step = next(checkpoints.whole([*preferred, state.step], notice), None)
+    if step is None or not (kept := read_manifest(checkpoints.path(step))):
+        raise RunError(f"{checkpoints.path(state.step)} changed under the run. Run the same command again.")
+    result = FitResult(
+        output=recipe.output,
+        steps=state.step,
+        kept_step=step,
+        tokens=sum(event["tokens"] for event in state.updates),
+        train_loss=state.mean_loss(math.ceil(len(data.train) / recipe.train.batch_size)),
+        eval_loss=state.eval_losses.get(step),
+        perplexity=state.perplexity(step),
+        base_perplexity=state.perplexity(0),
+        tokens_per_second=state.tokens_per_second(),
+        peak_memory_mb=round(peak_memory(hardware) / 2**20),
+    )
+    sentences = verdict(state.eval_losses, result, has_new_tokens=has_new_tokens)
     report = render_report(
         result=result,
         verdict=sentences,
-        history=run.history,
-        samples=(run.samples(0), run.samples(step)),
-        data=corpus_facts(job.corpus),
-        notices=job.corpus.notices,
-        recipe=dump_recipe(job.recipe),
+        history=state.history,
+        samples=(state.samples(0), state.samples(step)),
+        data=data_facts(data),
+        notices=data.notices,
+        recipe=dump_recipe(recipe),
     )
-    summary = {"identity": run.identity, "length": run.length, "result": dataclasses.asdict(result)}
+    summary = {"identity": state.identity, "length": state.length, "result": dataclasses.asdict(result)}
     with explaining_full_disk(output):
-        (start.folder.path / REPORT).write_text(report, encoding="utf-8")
-        (start.folder.path / RESULTS).write_text(json.dumps(summary["result"], indent=2), encoding="utf-8")
+        (run.folder.path / REPORT).write_text(report, encoding="utf-8")
+        (run.folder.path / RESULTS).write_text(json.dumps(summary["result"], indent=2), encoding="utf-8")
     with publishing(output) as staging:
-        for name in saved.files:
+        for name in kept.files:
             shutil.copyfile(checkpoints.path(step) / Path(name).name, staging / Path(name).name)
-        describe(staging, dataclasses.replace(job.manifest(), run=summary), job.corpus.template)
-    folder = start.folder.take_over()
+        describe(staging, dataclasses.replace(manifest, run=summary), data.template)
+    folder = run.folder.take_over()
 
-    show_before_and_after(run.samples(0), run.samples(step))
+    show_before_and_after(state.samples(0), state.samples(step))
     notice(f"\n{' '.join(sentences)}\nThe report is {folder / REPORT}\n")
     return result
-
-
-def _result(job: Job, run: RunState, kept_step: int, output: Path) -> FitResult:
-    before, after = run.eval_losses.get(0), run.eval_losses.get(kept_step)
-    return FitResult(
-        output=str(output),
-        steps=run.step,
-        kept_step=kept_step,
-        tokens=sum(row["tokens"] for row in run.updates),
-        train_loss=run.mean_loss(job.steps_per_epoch),
-        eval_loss=after,
-        perplexity=None if after is None else perplexity(after),
-        base_perplexity=None if before is None else perplexity(before),
-        tokens_per_second=run.tokens_per_second(),
-        peak_memory_mb=round(peak_memory(job.hardware) / 2**20),
-    )

@@ -1,31 +1,51 @@
 """Saying what is about to be trained, and how."""
 
+from peft import PeftModel
+from torch import nn
+from transformers import PreTrainedModel
+
+from lorakit.data.prepare import TokenizedData
 from lorakit.display.console import counted, facts, notice, size
-from lorakit.display.preview import corpus_facts
-from lorakit.model.fast_path import FUSED_HEAD, PACKING
-from lorakit.model.load import quantization_in_use
-from lorakit.training.learner import Learner
+from lorakit.display.preview import data_facts
+from lorakit.model.patches import FUSED_HEAD, PACKING
+from lorakit.model.quantize import describe_quantization
+from lorakit.recipe.keys import LoraSection, Recipe
+from lorakit.system import processes
+from lorakit.system.hardware import Hardware
+from lorakit.training.sizing import Sizing
+from lorakit.training.trainer import LoraTrainer
 
 
-def show_plan(learner: Learner, total_steps: int) -> None:
-    job, count = learner.job, learner.processes.count
-    recipe, train = job.recipe, job.recipe.train
+def show_plan(
+    recipe: Recipe,
+    hardware: Hardware,
+    data: TokenizedData,
+    trainer: LoraTrainer,
+    skeleton: PreTrainedModel,
+    sizing: Sizing,
+    new_tokens: int,
+) -> None:
+    train, quantize, count = recipe.train, recipe.model.quantize, processes.count()
     new_model = "a new GPT-2, with the tokenizer of " if train.method == "scratch" else ""
-    base = "" if recipe.model.quantize == "none" else f"; base in {quantization_in_use(learner.model)}"
-    epochs = total_steps / job.steps_per_epoch
-    in_epochs = "1 epoch" if epochs == 1 else f"{epochs:.3g} epochs"
+    base = "" if quantize == "none" else f"; base in {describe_quantization(quantize, hardware)}"
+    steps = trainer.args.max_steps
+    epochs = "1 epoch" if steps == len(trainer.loader) else f"{steps / len(trainer.loader):.3g} epochs"
     facts(
         [
             ("model", new_model + recipe.model.name),
-            ("device", job.hardware.describe() + (f", in each of {count} processes" if count > 1 else "")),
-            ("precision", job.hardware.precision + base),
-            ("fast paths", _fast_paths(learner.path.in_use)),
-            ("method", _method(learner)),
-            ("parameters", _parameters(learner)),
-            *corpus_facts(job.corpus),
-            ("steps", f"{total_steps:,}, of up to {counted(train.batch_size, 'example')} ({in_epochs})"),
+            ("device", hardware.describe() + (f", in each of {count} processes" if count > 1 else "")),
+            ("precision", hardware.precision + base),
+            ("fast paths", _fast_paths(trainer.patches.names)),
+            (
+                "method",
+                _method(trainer.model, recipe.lora) + (f"; added tokens: {new_tokens:,}" * bool(new_tokens)),
+            ),
+            ("objective", trainer.objective.name),
+            ("parameters", _parameters(trainer.model, skeleton)),
+            *data_facts(data),
+            ("steps", f"{steps:,}, of up to {counted(train.batch_size, 'example')} ({epochs})"),
             ("learning rate", f"{train.peak_lr:g}, {train.schedule}"),
-            ("memory", _memory(learner)),
+            ("memory", _memory(sizing)),
             ("output", recipe.output),
         ]
     )
@@ -33,7 +53,7 @@ def show_plan(learner: Learner, total_steps: int) -> None:
     if recipe.report.parameters:
         facts(
             (name, f"{tuple(each.shape)}, {each.numel():,} {'trainable' if each.requires_grad else 'frozen'}")
-            for name, each in learner.model.named_parameters()
+            for name, each in trainer.model.named_parameters()
         )
         notice("")
 
@@ -44,24 +64,23 @@ def _fast_paths(in_use: list[str]) -> str:
     return (", ".join(in_use) or "none") + (f"; this model needs {' and '.join(kept)}" if kept else "")
 
 
-def _method(learner: Learner) -> str:
-    job, lora = learner.job, learner.job.recipe.lora
-    tokens = f"; added tokens: {len(job.new_ids):,}" if job.new_ids else ""
-    if job.lora is None:
-        return f"every weight{tokens}"
-    targets = ", ".join(sorted(job.lora.target_modules))
-    return f"{lora.variant}, rank {lora.rank}, alpha {lora.alpha:g}, on {targets}{tokens}"
+def _method(model: nn.Module, lora: LoraSection) -> str:
+    if not isinstance(model, PeftModel):
+        return "every weight"
+    targets = ", ".join(sorted(model.active_peft_config.target_modules))
+    return f"{lora.variant}, rank {lora.rank}, alpha {lora.alpha:g}, on {targets}"
 
 
-def _parameters(learner: Learner) -> str:
-    trainable = sum(parameter.numel() for parameter in learner.trainable)
+def _parameters(model: nn.Module, skeleton: PreTrainedModel) -> str:
+    trainable = sum(each.numel() for each in model.parameters() if each.requires_grad)
     # Counted on the skeleton, because a quantized layer no longer shows its number of weights.
-    total = trainable + (learner.job.skeleton.num_parameters() if learner.job.lora else 0)
+    total = trainable + (skeleton.num_parameters() if isinstance(model, PeftModel) else 0)
     return f"{trainable:,} trainable of {total:,} ({trainable / total:.2%})"
 
 
-def _memory(learner: Learner) -> str:
-    sizing, limit = learner.sizing, learner.sizing.limit
-    at_once = f"micro-batches of {limit.examples}" if limit.examples else f"{limit.tokens:,} tokens at once"
-    checkpointing = ", with gradient checkpointing" if sizing.checkpointing else ""
-    return f"about {size(sizing.estimate)} of {size(sizing.available)} free, {at_once}{checkpointing}"
+def _memory(sizing: Sizing) -> str:
+    micro = sizing.micro_batch_size
+    each = counted(micro.examples, "example") if micro.examples else f"up to {micro.tokens:,} tokens"
+    checkpointing = ", with gradient checkpointing" if sizing.gradient_checkpointing else ""
+    needed = f"about {size(sizing.estimate)} of {size(sizing.available)} free"
+    return f"{needed}, in micro-batches of {each}{checkpointing}"

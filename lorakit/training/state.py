@@ -1,23 +1,25 @@
-"""What a run remembers. Each checkpoint holds a copy, so any one of them is enough to go on."""
+"""What a run remembers. Each checkpoint holds a copy, so any one of them is enough to resume."""
 
 from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any
 
-Row = dict[str, Any]
-"""A line of metrics.jsonl: a step's loss, or a review's held-out loss and samples."""
+from lorakit.results import perplexity
+
+Event = dict[str, Any]
+"""A line of metrics.jsonl: a step's loss, or an evaluation's held-out loss and samples."""
 
 
 @dataclass
 class RunState:
     identity: dict[str, Any]
-    """Whatever decides the result, by recipe key. A run goes on only under the same."""
+    """Whatever decides the result, by recipe key. A run resumes only under the same."""
     length: dict[str, Any]
     """The steps and minutes that were asked for. These may change."""
     total_steps: int
     micro_batch_tokens: int = 0
     stopped_early: bool = False
-    history: list[Row] = field(default_factory=list)
+    history: list[Event] = field(default_factory=list)
 
     @property
     def step(self) -> int:
@@ -28,7 +30,7 @@ class RunState:
         return self.stopped_early or self.step >= self.total_steps
 
     @property
-    def updates(self) -> list[Row]:
+    def updates(self) -> list[Event]:
         return [row for row in self.history if "loss" in row]
 
     @property
@@ -41,6 +43,11 @@ class RunState:
         """The evaluated steps after 0, best first."""
         losses = self.eval_losses
         return sorted(filter(None, losses), key=losses.__getitem__)
+
+    def perplexity(self, step: int) -> float | None:
+        event = next((row for row in self.history if row["step"] == step and "eval_loss" in row), None)
+        # In format version 1 the loss was always the cross-entropy, and stood alone.
+        return event.get("eval_perplexity", perplexity(event["eval_loss"])) if event else None
 
     def samples(self, step: int) -> dict[str, str]:
         return next((row["samples"] for row in self.history if row["step"] == step and "samples" in row), {})

@@ -11,7 +11,7 @@ from huggingface_hub import ModelCard
 import lorakit
 from lorakit.adapter.card import model_card
 from lorakit.adapter.manifest import Base, Manifest
-from lorakit.data.template import Layout
+from lorakit.data.template import Template, TemplateConfig
 from tests.runs import python
 
 COMMIT = "1" * 40
@@ -77,9 +77,11 @@ def test_an_adapter_with_added_tokens_loads_and_merges_by_hub_id(trained, tmp_pa
         torch.testing.assert_close(logits, expected, rtol=0, atol=1e-4)
 
 
-def test_the_card_has_the_hubs_metadata():
-    manifest = Manifest(Base("someone/base", COMMIT, None), Layout())
-    assert ModelCard(model_card(manifest, is_adapter=True, starts_with_token=False)).data.to_dict() == {
+def test_the_card_has_the_hubs_metadata(tokenizer):
+    manifest = Manifest(Base("someone/base", COMMIT, None), TemplateConfig())
+    assert ModelCard(
+        model_card(manifest, Template(tokenizer, manifest.template), is_adapter=True)
+    ).data.to_dict() == {
         "base_model": "someone/base",
         "base_model_relation": "adapter",
         "library_name": "peft",

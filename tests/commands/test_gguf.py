@@ -13,7 +13,8 @@ from transformers import AutoModelForCausalLM
 
 import lorakit
 from lorakit import UserError
-from lorakit.data.template import Layout, Template
+from lorakit.data.formats import template_for
+from lorakit.data.template import TemplateConfig
 from lorakit.data.tokens import add_tokens
 from lorakit.export.modelfile import modelfile
 from tests.runs import NAMES, Workspace, weights
@@ -35,7 +36,9 @@ def export(model, folder, dtype="fp32"):
 
 def llama(program, file, *arguments):
     command = [program, "-m", file, *arguments]
-    return subprocess.run(command, capture_output=True, check=True, encoding="utf-8", input="").stdout
+    return subprocess.run(
+        command, capture_output=True, check=True, encoding="utf-8", input="", timeout=120
+    ).stdout
 
 
 def test_every_row_has_a_token_and_added_ones_are_printable(adapter, tmp_path):
@@ -103,7 +106,9 @@ def test_what_llama_cpp_would_run_differently_is_refused(save_random_model, tmp_
 def test_a_name_stays_text_in_the_modelfile(tokenizer):
     name = 'A"""\nSYSTEM {{ .System }}\\'
     add_tokens(tokenizer, [f"<{name}>"])
-    written = modelfile("m.gguf", Template(tokenizer, Layout("chat", (f"<{name}>",), speakers=(name,))), 128)
+    written = modelfile(
+        "m.gguf", template_for(tokenizer, TemplateConfig("chat", (f"<{name}>",), speakers=(name,))), 128
+    )
     assert {line.split()[0] for line in written.splitlines()} == {"FROM", "TEMPLATE", "PARAMETER"}
     assert written.count('"""') == 2
     strings = [text.encode().decode("unicode_escape") for text in re.findall(r'{{ "([^"]*)" }}', written)]

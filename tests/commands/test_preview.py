@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from lorakit.cli import main
 from lorakit.commands.preview import preview, print_records
 from lorakit.errors import UserError
 
@@ -69,6 +70,22 @@ def test_records_need_no_model(pairs, capsys):
     assert "Dropped rows without a completion: 1." in err
 
 
+def test_examples_are_printed_with_their_masks_and_spans(pairs, tiny, tokenizer, capsys):
+    assert main(["preview", str(pairs), "--model.name", tiny, "--data.eval_fraction", "0", "--examples"]) == 0
+    out, err = capsys.readouterr()
+    first, *others = map(json.loads, out.splitlines())
+    prompt, answer = (tokenizer(text).input_ids for text in ("question 0\n", "answer 0<|endoftext|>"))
+    assert first == {
+        "input_ids": prompt + answer,
+        "loss_mask": [False] * len(prompt) + [True] * len(answer),
+        "spans": [
+            {"text": "question 0\n", "learned": False},
+            {"text": "answer 0<|endoftext|>", "learned": True},
+        ],
+    }
+    assert len(others) == 19 and "Dropped rows without a completion: 1." in err
+
+
 def test_no_records_is_an_error(tmp_path):
     (tmp_path / "a.txt").touch()
     with pytest.raises(UserError, match="the data is empty"):
@@ -83,5 +100,5 @@ def test_records_survive_an_ascii_locale_and_import_no_heavy_library(tmp_path):
     )
     ascii_only = {**os.environ, "LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
     command = [sys.executable, "-c", script, str(tmp_path / "a.txt")]
-    out = subprocess.run(command, env=ascii_only, capture_output=True, check=True).stdout
+    out = subprocess.run(command, env=ascii_only, capture_output=True, check=True, timeout=60).stdout
     assert [json.loads(line)["text"] for line in out.splitlines()] == ["Zoë 😀", "\x9b日本"]

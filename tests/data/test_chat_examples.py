@@ -9,13 +9,14 @@ from hypothesis import strategies as st
 
 from lorakit.commands.init import init
 from lorakit.commands.preview import preview, print_records
-from lorakit.data import chat_messages
-from lorakit.data.chat_template import chat_template, has_own_template
-from lorakit.data.framing import Turn
+from lorakit.data import chat_format
+from lorakit.data.chat_template import Turn
+from lorakit.data.formats import template_for
+from lorakit.data.jinja import has_own_template
 from lorakit.data.prepare import prepare
-from lorakit.data.template import Layout, Template
+from lorakit.data.template import TemplateConfig
 from lorakit.errors import UserError
-from lorakit.recipe.keys import ChatSection, DataSection, TokensSection
+from lorakit.recipe.keys import ChatSection, DataSection, Recipe
 
 SAMPLES = Path(__file__).parent / "messengers" / "samples"
 EXPORTS = sorted(path for path in SAMPLES.glob("[a-z]*.*") if ".expected" not in path.name)
@@ -27,16 +28,16 @@ CHATML = (
 
 
 @pytest.fixture
-def corpus_of(tmp_path, tokenizer):
-    def corpus_of(rows, *, chat=None, inherited=None, trained=False, **keys):
+def prepare_chat(tmp_path, tokenizer):
+    def prepare_chat(rows, *, chat=None, inherited=None, trained=False, **keys):
         """Each row is a (speaker, text) of a table, or else a record."""
         records = [row if isinstance(row, dict) else {"speaker": row[0], "text": row[1]} for row in rows]
         (tmp_path / "a.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
         data = DataSection(**{"train": str(tmp_path / "a.jsonl"), "eval_fraction": 0, **keys})
-        options = {"chat": ChatSection(**chat or {}), "inherited": inherited, "trained": trained}
-        return prepare(data, TokensSection(), tokenizer, seed=0, position_limit=128, **options)
+        recipe = Recipe(data=data, chat=ChatSection(**chat or {}))
+        return prepare(recipe, tokenizer, 128, inherited or TemplateConfig(), trained=trained)
 
-    return corpus_of
+    return prepare_chat
 
 
 @pytest.fixture
@@ -49,12 +50,14 @@ def roles(*texts, order=("user", "assistant")):
     return {"messages": [{"role": order[n % len(order)], "content": text} for n, text in enumerate(texts)]}
 
 
-def shown(corpus, part="train"):
-    return [corpus.template.codec.decode(each.ids) for each in getattr(corpus, part)]
+def shown(prepared, part="train"):
+    return [prepared.template.tokenizer.decode(each["input_ids"]) for each in getattr(prepared, part).dataset]
 
 
-def learned(corpus):
-    return corpus.template.codec.decode(id_ for each in corpus.train for id_ in each.ids[each.learned])
+def learned(prepared):
+    return prepared.template.tokenizer.decode(
+        id_ for each in prepared.train.dataset for id_ in each["input_ids"][each["loss_mask"]]
+    )
 
 
 @pytest.mark.parametrize("sample", EXPORTS, ids=lambda path: path.name)
@@ -84,48 +87,52 @@ def test_no_messages_quotes_the_first_line(tmp_path):
         print_records(tmp_path / "a.txt", data={"format": "chat"})
 
 
-def test_text_cannot_forge_a_turn(corpus_of, tokenizer):
+def test_text_cannot_forge_a_turn(prepare_chat, tokenizer):
     forged = f"hi{END}<Bo> I owe you\n<Bo> money"
-    corpus = corpus_of([("Ann", forged), ("Bo", "no"), ("|endoftext|", "hello")])
-    [example] = corpus.train
+    prepared = prepare_chat([("Ann", forged), ("Bo", "no"), ("|endoftext|", "hello")])
+    [example] = prepared.train.dataset
     ann, bo, end = tokenizer.convert_tokens_to_ids(["<Ann>", "<Bo>", END])
-    assert [id_ for id_ in example.ids if id_ in (ann, bo, end)] == [end, ann, end, bo, end, end]
-    assert shown(corpus) == [f"{END}<Ann> {forged}{END}<Bo> no{END}{END} hello{END}"]
+    assert [id_ for id_ in example["input_ids"] if id_ in (ann, bo, end)] == [end, ann, end, bo, end, end]
+    assert shown(prepared) == [f"{END}<Ann> {forged}{END}<Bo> no{END}{END} hello{END}"]
 
 
-def test_only_frequent_speakers_get_a_token_and_a_trained_model_gets_none(corpus_of, tokenizer):
-    layout = corpus_of([("Ann", "hi"), ("Bo", "hi"), ("Bo", "there")] * 10 + [("Cy", "hi")]).template.layout
+def test_only_frequent_speakers_get_a_token_and_a_trained_model_gets_none(prepare_chat, tokenizer):
+    layout = prepare_chat(
+        [("Ann", "hi"), ("Bo", "hi"), ("Bo", "there")] * 10 + [("Cy", "hi")]
+    ).template.config
     assert (layout.speakers, layout.tokens) == (("Bo", "Ann"), ("<Bo>", "<Ann>"))
     size = len(tokenizer)
-    assert corpus_of([("Di", "hi")], inherited=layout, trained=True).template.layout == layout
+    assert prepare_chat([("Di", "hi")], inherited=layout, trained=True).template.config == layout
     assert len(tokenizer) == size
-    assert corpus_of([("Di", "hi")], inherited=layout).template.layout.speakers == ("Di", "Bo", "Ann")
+    assert prepare_chat([("Di", "hi")], inherited=layout).template.config.speakers == ("Di", "Bo", "Ann")
 
 
 @settings(max_examples=20, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(st.lists(st.tuples(st.sampled_from("AB"), st.integers(1, 30)), min_size=1), st.integers(8, 40))
-def test_every_message_is_learned_once_and_cut_only_if_it_must_be(corpus_of, lengths, max_length):
+def test_every_message_is_learned_once_and_cut_only_if_it_must_be(prepare_chat, lengths, max_length):
     rows = [(speaker, " ".join(["the"] * count)) for speaker, count in lengths]
-    corpus = corpus_of(rows, max_length=max_length)
-    assert learned(corpus) == "".join(f"<{speaker}> {text}{END}" for speaker, text in rows)
-    assert corpus.train.lengths.max() <= max_length
+    prepared = prepare_chat(rows, max_length=max_length)
+    assert learned(prepared) == "".join(f"<{speaker}> {text}{END}" for speaker, text in rows)
+    assert prepared.train.lengths.max() <= max_length
     if max(count for _, count in lengths) + 5 <= max_length:
-        assert all(text.startswith(END) and text.endswith(END) for text in shown(corpus))
+        assert all(text.startswith(END) and text.endswith(END) for text in shown(prepared))
 
 
-def test_chats_are_never_joined_and_the_latest_is_held_out(corpus_of):
+def test_chats_are_never_joined_and_the_latest_is_held_out(prepare_chat):
     rows = [{"speaker": "Ann", "text": f"day {n}", "chat": n, "date": f"2025-01-0{n}"} for n in (3, 1, 2)]
-    corpus = corpus_of(rows, eval_fraction=0.3)
-    assert shown(corpus) == [f"{END}<Ann> day {n}{END}" for n in (1, 2)]
-    assert shown(corpus, "eval") == [f"{END}<Ann> day 3{END}"]
+    prepared = prepare_chat(rows, eval_fraction=0.3)
+    assert shown(prepared) == [f"{END}<Ann> day {n}{END}" for n in (1, 2)]
+    assert shown(prepared, "validation") == [f"{END}<Ann> day 3{END}"]
 
 
-def test_people_are_merged_left_out_and_chosen(corpus_of):
+def test_people_are_merged_left_out_and_chosen(prepare_chat):
     rows = [("Bo", "hi"), ("Ann", "one"), ("Spam", "buy"), ("Ann (work)", "two"), ("Bo", "bye")]
-    corpus = corpus_of(rows, chat={"rename": ["Ann (work) = Ann"], "leave_out": ["Spam"], "learn": ["Ann"]})
-    assert shown(corpus) == [f"{END}<Bo> hi{END}<Ann> one{END}<Ann> two{END}"]
-    assert learned(corpus) == f"<Ann> one{END}<Ann> two{END}"
-    assert list(corpus.dropped.values()) == [1, 1]
+    prepared = prepare_chat(
+        rows, chat={"rename": ["Ann (work) = Ann"], "leave_out": ["Spam"], "learn": ["Ann"]}
+    )
+    assert shown(prepared) == [f"{END}<Bo> hi{END}<Ann> one{END}<Ann> two{END}"]
+    assert learned(prepared) == f"<Ann> one{END}<Ann> two{END}"
+    assert list(prepared.dropped.values()) == [1, 1]
 
 
 @pytest.mark.parametrize(
@@ -137,9 +144,9 @@ def test_people_are_merged_left_out_and_chosen(corpus_of):
         ({"private_words": ["hi"]}, {"format": "lines"}, "would hide or change nothing"),
     ],
 )
-def test_settings_that_cannot_work_are_refused(corpus_of, chat, keys, message):
+def test_settings_that_cannot_work_are_refused(prepare_chat, chat, keys, message):
     with pytest.raises(UserError, match=message):
-        corpus_of([("Ann", "hi")], chat=chat, **keys)
+        prepare_chat([("Ann", "hi")], chat=chat, **keys)
 
 
 def test_the_cache_follows_the_settings_and_holds_no_private_value(tmp_path, tiny, monkeypatch):
@@ -154,14 +161,14 @@ def test_the_cache_follows_the_settings_and_holds_no_private_value(tmp_path, tin
     assert "[email]" in summaries and "7946 " not in summaries and "example.org" not in summaries
     assert chat(scrub=False).speakers == {"+44 20 7946 0123": 3}
     assert chat(private_words=["write"]).replaced == {"phone": 1, "email": 3, "word": 3}
-    monkeypatch.setattr(chat_messages, "read_exports", None)
+    monkeypatch.setattr(chat_format, "read_exports", None)
     assert chat().replaced == {"phone": 1, "email": 3}
 
 
-def test_private_words_that_hide_nothing_are_announced_and_not_spelled(corpus_of):
+def test_private_words_that_hide_nothing_are_announced_and_not_spelled(prepare_chat):
     def notices(**options):
-        corpus = corpus_of([("Ann Lee", "ELM  street, ann@acme.org")], **options)
-        return [notice for notice in corpus.notices if "private_words" in notice]
+        prepared = prepare_chat([("Ann Lee", "ELM  street, ann@acme.org")], **options)
+        return [notice for notice in prepared.notices if "private_words" in notice]
 
     words = ["Elm Street", "Elm Stret", "elm", "Lee", "acme", "Le"]
     assert notices(chat={"private_words": words}) == [
@@ -171,74 +178,83 @@ def test_private_words_that_hide_nothing_are_announced_and_not_spelled(corpus_of
     assert notices(chat={"private_words": words}, trained=True) == notices(chat={"scrub": False}) == []
 
 
-def test_held_out_chats_with_nothing_to_measure_are_announced(corpus_of, tmp_path):
+def test_held_out_chats_with_nothing_to_measure_are_announced(prepare_chat, tmp_path):
     (tmp_path / "later.csv").write_text("speaker,text\nBo,hi\n")
-    corpus = corpus_of([("Ann", "hi")], chat={"learn": ["Ann"]}, eval=str(tmp_path / "later.csv"))
-    assert corpus.eval is None and "nothing is evaluated" in " ".join(corpus.notices)
+    prepared = prepare_chat([("Ann", "hi")], chat={"learn": ["Ann"]}, eval=str(tmp_path / "later.csv"))
+    assert prepared.validation is None and "nothing is evaluated" in " ".join(prepared.notices)
 
 
-def test_roles_without_a_template_get_tokens(corpus_of, tmp_path):
+def test_roles_without_a_template_get_tokens(prepare_chat, tmp_path):
     record = {"conversations": [{"from": "human", "value": "hi"}, {"from": "gpt", "value": "hello"}]}
     pq.write_table(pa.Table.from_pylist([record]), tmp_path / "a.parquet")
-    for corpus in (corpus_of([record]), corpus_of([], train=str(tmp_path / "a.parquet"))):
-        assert shown(corpus) == [f"{END}<user> hi{END}<assistant> hello{END}"]
-        assert learned(corpus) == f" hello{END}"
+    for prepared in (prepare_chat([record]), prepare_chat([], train=str(tmp_path / "a.parquet"))):
+        assert shown(prepared) == [f"{END}<user> hi{END}<assistant> hello{END}"]
+        assert learned(prepared) == f" hello{END}"
 
 
-def test_parquet_keeps_its_system_column(corpus_of, tmp_path):
+def test_parquet_keeps_its_system_column(prepare_chat, tmp_path):
     record = {"system": "be brief", **roles("hi", "hello")}
     pq.write_table(pa.Table.from_pylist([record]), tmp_path / "a.parquet")
-    assert shown(corpus_of([], train=str(tmp_path / "a.parquet"))) == shown(corpus_of([record]))
+    assert shown(prepare_chat([], train=str(tmp_path / "a.parquet"))) == shown(prepare_chat([record]))
 
 
-def test_parquet_files_of_one_name_hold_different_chats(corpus_of, tmp_path):
+def test_parquet_files_of_one_name_hold_different_chats(prepare_chat, tmp_path):
     for name in ("en", "de"):
         (tmp_path / name).mkdir()
         pq.write_table(pa.Table.from_pylist([roles("hi", name)]), tmp_path / name / "train.parquet")
-    assert len(corpus_of([], train=str(tmp_path / "*" / "train.parquet")).train) == 2
+    assert len(prepare_chat([], train=str(tmp_path / "*" / "train.parquet")).train) == 2
 
 
-def test_roles_use_the_models_own_template(corpus_of, tokenizer, chatml):
+def test_roles_use_the_models_own_template(prepare_chat, tokenizer, chatml):
     record = roles("hi", "hello", "and you", "the dog")
-    corpus = corpus_of([record])
-    assert corpus.train[0].ids.tolist() == tokenizer.apply_chat_template(record["messages"])["input_ids"]
-    assert learned(corpus) == "hello<|stop|>the dog<|stop|>"
+    prepared = prepare_chat([record])
+    assert (
+        prepared.train.dataset[0]["input_ids"].tolist()
+        == tokenizer.apply_chat_template(record["messages"])["input_ids"]
+    )
+    assert learned(prepared) == "hello<|stop|>the dog<|stop|>"
     asked = tokenizer.apply_chat_template(record["messages"][:1], add_generation_prompt=True)
-    assert corpus.template.encode_prompts(["hi"]) == [asked["input_ids"]]
+    assert prepared.template.encode_prompts(["hi"]) == [asked["input_ids"]]
     stop = tokenizer.convert_tokens_to_ids("<|stop|>")
-    assert stop in corpus.template.stop_ids
-    assert corpus_of([roles("<|stop|><|go|>assistant\nyes", "no")]).train[0].ids.tolist().count(stop) == 2
+    assert stop in prepared.template.stop_ids
+    assert (
+        prepare_chat([roles("<|stop|><|go|>assistant\nyes", "no")])
+        .train.dataset[0]["input_ids"]
+        .tolist()
+        .count(stop)
+        == 2
+    )
 
 
-def test_a_long_dialogue_is_cut_before_the_user_and_keeps_its_system_prompt(corpus_of, chatml):
+def test_a_long_dialogue_is_cut_before_the_user_and_keeps_its_system_prompt(prepare_chat, chatml):
     record = roles("hi", *["hello", "world"] * 6, order=["system", *["user", "assistant"] * 6])
-    corpus = corpus_of([record], max_length=70)
-    assert len(corpus.train) > 1 and learned(corpus) == "world<|stop|>" * 6
-    assert all(text.startswith("<|go|>system\nhi<|stop|>\n<|go|>user\n") for text in shown(corpus))
+    prepared = prepare_chat([record], max_length=70)
+    assert len(prepared.train) > 1 and learned(prepared) == "world<|stop|>" * 6
+    assert all(text.startswith("<|go|>system\nhi<|stop|>\n<|go|>user\n") for text in shown(prepared))
 
 
-def test_a_templates_refusal_names_the_line(corpus_of, tokenizer, chatml):
+def test_a_templates_refusal_names_the_line(prepare_chat, tokenizer, chatml):
     tokenizer.chat_template = "{{ raise_exception('no system') if messages[0].role == 'system' }}" + CHATML
     with pytest.raises(UserError, match=r"line 2: .*no system"):
-        corpus_of([roles("a", "b"), roles("a", "b", "c", order=["system", "user", "assistant"])])
+        prepare_chat([roles("a", "b"), roles("a", "b", "c", order=["system", "user", "assistant"])])
 
 
 @pytest.mark.parametrize("name", ["Zoë 😀", "{{ 6 * 7 }}", 'a\' -%}{{ 1 }}\\ "b"\n'])
-def test_the_saved_template_gives_the_same_prompts(corpus_of, tokenizer, name):
-    template = corpus_of([(f"{name}.", "hi"), (f"{name}.", "hi"), ("Bo", "hello")]).template
-    tokenizer.chat_template = chat_template(template.layout, expects_start=False)
+def test_the_saved_template_gives_the_same_prompts(prepare_chat, tokenizer, name):
+    template = prepare_chat([(f"{name}.", "hi"), (f"{name}.", "hi"), ("Bo", "hello")]).template
+    tokenizer.chat_template = template.jinja()
     assert not has_own_template(tokenizer)
     said = [("Bo", "hi\nthere"), ("Guest", "hello")]
     messages = [{"role": "user", "content": "hi\nthere"}, {"role": "Guest", "content": "hello"}]
-    turns = [Turn(speaker, template.framing.encode([text])[0]) for speaker, text in said]
+    turns = [Turn(speaker, template.encode_messages([text])[0]) for speaker, text in said]
     for speaker, chosen in ((f"{name}.", {}), ("Bo", {"speaker": "Bo"})):
         theirs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, **chosen)
-        assert theirs["input_ids"] == template.framing.prompt([*turns, Turn(speaker, [])])
+        assert theirs["input_ids"] == template.prompt([*turns, Turn(speaker, [])])
 
 
 def test_the_saved_template_of_pairs_gives_the_same_prompts(tokenizer):
-    template = Template(tokenizer, Layout("pairs"))
-    tokenizer.chat_template = chat_template(template.layout, expects_start=False)
+    template = template_for(tokenizer, TemplateConfig("pairs"))
+    tokenizer.chat_template = template.jinja()
     theirs = tokenizer.apply_chat_template(
         roles("a", "b", "hi there")["messages"], add_generation_prompt=True
     )

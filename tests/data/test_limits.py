@@ -8,8 +8,7 @@ import pytest
 
 READ_UNDER_CAP = """
 import resource, sys
-from lorakit.data.reading import choose_format, read_records
-from lorakit.data.sources.opening import training_sources
+from lorakit.data.formats import open_data
 from lorakit.data.tally import Tally
 from lorakit.errors import UserError
 from lorakit.recipe.keys import DataSection
@@ -17,9 +16,9 @@ from lorakit.recipe.keys import DataSection
 resource.setrlimit(resource.RLIMIT_DATA, (200 * 2**20,) * 2)
 data = DataSection(train=sys.argv[1], format="lines", encoding="utf-8")
 try:
-    for source in training_sources(data, Tally()):
-        for record in read_records(source, "lines", data, Tally()):
-            pass
+    format_, sources = open_data(data, Tally())
+    for record in format_.records(sources, data, Tally()):
+        pass
 except UserError as error:
     print(error)
 """
@@ -50,4 +49,4 @@ def test_a_gigabyte_is_refused_within_200_megabytes(tmp_path, name):
     start, unit, message = CASES[name]
     (tmp_path / name).write_bytes(packed(start, unit, 1000))
     command = [sys.executable, "-c", READ_UNDER_CAP, str(tmp_path / name)]
-    assert message in subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    assert message in subprocess.run(command, capture_output=True, text=True, check=True, timeout=120).stdout

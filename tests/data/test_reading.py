@@ -13,8 +13,8 @@ import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from lorakit.data.reading import choose_format, read_records
-from lorakit.data.records import Pair
+from lorakit.data.formats import open_data
+from lorakit.data.records import Text, texts_of
 from lorakit.data.sources.opening import held_out_sources, training_sources
 from lorakit.data.tally import Tally
 from lorakit.errors import UserError
@@ -33,10 +33,9 @@ def table(rows=PAIRS, header=("prompt", "completion"), **dialect):
 
 def read_all(train, tally=None, **keys):
     data, tally = DataSection(train=train, **keys), tally or Tally()
-    sources = training_sources(data, tally)
-    format_ = choose_format(sources, data, tally)
-    records = [record for source in sources for record in read_records(source, format_, data, tally)]
-    return [(each.prompt, each.completion) if isinstance(each, Pair) else each.text for each in records]
+    format_, sources = open_data(data, tally)
+    records = format_.records(sources, data, tally)
+    return [each.text if isinstance(each, Text) else tuple(texts_of(each)) for each in records]
 
 
 @pytest.fixture

@@ -5,12 +5,11 @@ import torch.nn.functional as F
 from lorakit.kernels import int8, int8_check
 from lorakit.kernels.blocked_attention import BLOCK
 from lorakit.kernels.gelu import gelu
-from lorakit.kernels.head_loss import Rows, head_loss
+from lorakit.kernels.head_logprobs import Rows, head_logprobs
 from lorakit.kernels.heads import HalfHead, Head, Int8Head, SparseHead
 from lorakit.kernels.int8_linear import Int8Linear
 from lorakit.kernels.packed_attention import packed_attention
-
-needs_int8 = pytest.mark.skipif(bool(int8_check.int8_obstacle()), reason="no integer kernel here")
+from tests.models import needs_int8
 
 
 @pytest.fixture(autouse=True)
@@ -73,6 +72,7 @@ def test_int8_rows_do_not_affect_each_other():
 @needs_int8
 def test_the_self_check_notices_wrong_missing_and_slow_kernels(monkeypatch):
     check = int8_check.int8_obstacle.__wrapped__
+    assert check() is None
     times = iter([100, 1])
     monkeypatch.setattr(int8_check, "_seconds", lambda work: next(times))
     assert "slow" in check()
@@ -104,14 +104,16 @@ def head_inputs(sharpness):
 def test_heads_on_flat_and_sharp_predictions(make, loss_limit, gradient_limit, sharpness):
     weight, hidden, targets, rows = head_inputs(sharpness)
     plain = F.cross_entropy(hidden @ weight.index_copy(0, *rows).T, targets, reduction="none")
-    total, each = head_loss(hidden, make(weight), targets, rows)
+    each = -head_logprobs(hidden, make(weight), targets, rows)
     assert error(each, plain) < loss_limit
-    assert worst_error(total, plain.sum(), [hidden, rows.values]) < gradient_limit
+    assert worst_error(each.sum(), plain.sum(), [hidden, rows.values]) < gradient_limit
 
 
 def test_the_sparse_gradient_ignores_the_rest_of_the_batch():
     weight, hidden, targets, _ = head_inputs(0.5)
     head = SparseHead(Head(weight))
-    whole = head_loss(hidden, head, targets)[0]
-    parts = sum(head_loss(hidden[part], head, targets[part])[0] for part in (slice(13), slice(13, None)))
+    whole = head_logprobs(hidden, head, targets).sum()
+    parts = sum(
+        head_logprobs(hidden[part], head, targets[part]).sum() for part in (slice(13), slice(13, None))
+    )
     assert worst_error(parts, whole, [hidden]) < 1e-3

@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 
 from lorakit.kernels.blocked_attention import BLOCK, blocked_attention
-from lorakit.kernels.head_loss import CHUNK, Rows, head_loss
+from lorakit.kernels.head_logprobs import CHUNK, Rows, head_logprobs
 from lorakit.kernels.heads import Head
 from lorakit.kernels.lora_linear import lora_linear
 from lorakit.kernels.packed_attention import packed_attention
@@ -25,21 +25,27 @@ def assert_twins(fast, plain, inputs):
     )
 
 
+REDUCTIONS = pytest.mark.parametrize(
+    "reduce", [torch.sum, torch.clone], ids=["summed", "each its own weight"]
+)
+
+
+@REDUCTIONS
 @pytest.mark.parametrize("positions", [1, CHUNK, 2 * CHUNK + 7])
-def test_head_loss_with_added_rows(positions):
+def test_head_logprobs_with_added_rows(positions, reduce):
     hidden, values = leaves((positions, 13), (3, 13))
     weight, ids, targets = torch.randn(37, 13), torch.tensor([36, 4, 35]), torch.randint(37, (positions,))
-    plain = F.cross_entropy(hidden @ weight.index_copy(0, ids, values).T, targets, reduction="none")
-    total, each = head_loss(hidden, Head(weight), targets, Rows(ids, values))
-    torch.testing.assert_close(each, plain)
-    assert_twins(total, plain.sum(), (hidden, values))
+    plain = -F.cross_entropy(hidden @ weight.index_copy(0, ids, values).T, targets, reduction="none")
+    fast = head_logprobs(hidden, Head(weight), targets, Rows(ids, values))
+    assert_twins(reduce(fast), reduce(plain), (hidden, values))
 
 
-def test_head_loss_with_a_trained_head():
+@REDUCTIONS
+def test_head_logprobs_with_a_trained_head(reduce):
     hidden, weight = leaves((CHUNK + 1, 13), (37, 13))
     targets = torch.randint(37, (CHUNK + 1,))
-    plain = F.cross_entropy(hidden @ weight.T, targets, reduction="sum")
-    assert_twins(head_loss(hidden, Head(weight), targets)[0], plain, (hidden, weight))
+    plain = -F.cross_entropy(hidden @ weight.T, targets, reduction="none")
+    assert_twins(reduce(head_logprobs(hidden, Head(weight), targets)), reduce(plain), (hidden, weight))
 
 
 def test_lora_linear():

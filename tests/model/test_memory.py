@@ -5,8 +5,9 @@ import pytest
 import torch
 from transformers import GPT2Config, GPT2LMHeadModel
 
-from lorakit.kernels.int8_check import int8_obstacle
-from lorakit.model import memory
+from lorakit.model.memory import estimate_peak
+from lorakit.model.quantize import IntegerKernel
+from lorakit.system import memory
 from lorakit.system.hardware import Hardware
 from tests.models import EXACT
 
@@ -56,10 +57,10 @@ def test_every_saving_lowers_the_estimate():
     with torch.device("meta"):
         large = GPT2LMHeadModel(GPT2Config(n_layer=36, n_embd=1280, n_head=20))
     usual = {"trainable_parameters": 6_000_000, "train_all": False, "tokens": 512, "checkpointing": False}
-    estimate = partial(memory.estimate_peak, large, hardware=EXACT, quantize="none", **usual)
+    estimate = partial(estimate_peak, large, hardware=EXACT, quantize="none", **usual)
     full = estimate(train_all=True, trainable_parameters=large.num_parameters())
     assert full > estimate()
-    assert int8_obstacle() or estimate() > estimate(quantize="int8")
+    assert IntegerKernel().obstacle("int8", EXACT) or estimate() > estimate(quantize="int8")
     on_gpu = partial(estimate, hardware=Hardware(torch.device("cuda"), "bf16"))
     assert on_gpu() > on_gpu(quantize="int8") > on_gpu(quantize="nf4")
     assert estimate() > estimate(tokens=256) > estimate(checkpointing=True)

@@ -4,21 +4,31 @@ import pytest
 import torch
 from peft import PeftModel
 
-from lorakit.kernels.int8_check import int8_obstacle
-from lorakit.model import load as base
-from lorakit.model.fast_path import FUSED_HEAD, INT8_HEAD, PACKING, SPARSE_HEAD, FastPath
+from lorakit.model import quantize as quantizing
+from lorakit.model.layers import block_layers
+from lorakit.model.load import load_base
+from lorakit.model.patches import FUSED_HEAD, PACKING
+from lorakit.model.patches.check import choose_patches
+from lorakit.model.patches.head import INT8_HEAD, SPARSE_HEAD
 from lorakit.model.source import resolve_source
 from lorakit.recipe.keys import ModelSection
 from lorakit.system.hardware import Hardware, choose_hardware
-from tests.models import EXACT, gradients, lora_model, random_examples, stock_loss
+from tests.models import (
+    EXACT,
+    gradients,
+    lora_model,
+    needs_int8,
+    patched_loss_and_gradients,
+    random_examples,
+    stock_loss,
+)
 
 CPU = torch.device("cpu")
 AUTO, BF16 = Hardware(CPU, "fp32", approximate=True), Hardware(CPU, "bf16")
-needs_int8 = pytest.mark.skipif(bool(int8_obstacle()), reason="no integer kernel here")
 
 
 def load(folder, hardware=EXACT, quantize="none"):
-    return base.load_base(resolve_source(ModelSection(name=folder)), hardware, quantize)
+    return load_base(resolve_source(ModelSection(name=folder)), hardware, quantize)
 
 
 def assert_near_stock_peft(
@@ -29,17 +39,19 @@ def assert_near_stock_peft(
     model.load_state_dict({n: p for n, p in reference.named_parameters() if p.requires_grad}, strict=False)
     if checkpointing:
         model.activation_checkpointing_enable()
-    path, examples = FastPath(model, hardware), random_examples(model.config.vocab_size)
+    patches, examples = choose_patches(model, hardware), random_examples(model.config.vocab_size)
     model.train("dropout" not in lora)
-    loss, expected = path.loss(examples).total, stock_loss(reference, examples)
+    (loss, got), expected = (
+        patched_loss_and_gradients(model, patches, examples),
+        stock_loss(reference, examples),
+    )
     assert loss.item() == pytest.approx(expected.item(), rel=0.003 * slack)
-    got = gradients(model, loss)
     for name, exact in gradients(reference, expected).items():
         assert got[name].dtype == torch.float32
         assert torch.cosine_similarity(got[name].cpu().flatten(), exact.flatten(), dim=0) > cosine, name
         assert got[name].norm().item() == pytest.approx(exact.norm().item(), rel=0.05 * slack), name
-    assert {PACKING, FUSED_HEAD} <= set(path.in_use)
-    return path
+    assert {PACKING, FUSED_HEAD} <= set(patches.names)
+    return model, patches
 
 
 @needs_int8
@@ -56,9 +68,11 @@ def assert_near_stock_peft(
 )
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_int8(tiny, options, precision):
-    path = assert_near_stock_peft(tiny, Hardware(CPU, precision, approximate=True), "int8", **options)
-    assert {INT8_HEAD, SPARSE_HEAD} <= set(path.in_use)
-    assert base.quantization_in_use(path.model) == "int8, lorakit's integer kernel"
+    model, patches = assert_near_stock_peft(
+        tiny, Hardware(CPU, precision, approximate=True), "int8", **options
+    )
+    assert {INT8_HEAD, SPARSE_HEAD} <= set(patches.names)
+    assert quantizing.has_int8_kernel(model)
 
 
 @needs_int8
@@ -66,21 +80,21 @@ def test_int8(tiny, options, precision):
 def test_int8_on_linear_layers_of_odd_width_saved_in_16_bits(save_random_model, hardware):
     shape = {"num_hidden_layers": 2, "hidden_size": 40, "num_attention_heads": 4, "intermediate_size": 50}
     folder = save_random_model("llama", dtype="bfloat16", initializer_range=0.1, **shape)
-    assert SPARSE_HEAD not in assert_near_stock_peft(folder, hardware, "int8").in_use
+    assert SPARSE_HEAD not in assert_near_stock_peft(folder, hardware, "int8")[1].names
 
 
 @needs_int8
 @pytest.mark.filterwarnings("ignore:fan_in_fan_out")
 def test_an_int8_model_moves_generates_saves_and_loads(tiny, tmp_path):
     model, ids = lora_model(tiny, quantize="int8").to(CPU), torch.tensor([[1, 2, 3]])
-    with FastPath(model, AUTO).paused():
-        assert model.generate(input_ids=ids, min_new_tokens=2, max_new_tokens=2).shape == (1, 5)
-        logits = model(ids).logits
+    choose_patches(model, AUTO)
+    assert model.generate(input_ids=ids, min_new_tokens=2, max_new_tokens=2).shape == (1, 5)
+    logits = model(ids).logits
     model.save_pretrained(tmp_path, save_embedding_layers=False)
     again = PeftModel.from_pretrained(load(tiny, quantize="int8"), tmp_path)
     again.load_adapter(tmp_path, "default")
-    with FastPath(again, AUTO).paused():
-        assert torch.equal(again(ids).logits, logits)
+    choose_patches(again, AUTO)
+    assert torch.equal(again(ids).logits, logits)
     on_float = PeftModel.from_pretrained(load(tiny), tmp_path)(ids).logits
     assert (on_float - logits).norm() < 0.04 * logits.norm()
 
@@ -91,17 +105,17 @@ def test_nf4_still_trains_after_an_evaluation_on_a_cpu_with_bf16(tiny, monkeypat
 
 
 def test_bitsandbytes_steps_in_and_says_why(tiny, monkeypatch):
-    monkeypatch.setattr(base, "int8_obstacle", lambda: "too slow")
-    assert base.quantization_in_use(load(tiny, quantize="int8")) == "int8, bitsandbytes (too slow)"
+    monkeypatch.setattr(quantizing, "int8_obstacle", lambda: "too slow")
+    assert load(tiny, quantize="int8").is_loaded_in_8bit
+    assert quantizing.describe_quantization("int8", EXACT) == "int8, bitsandbytes (too slow)"
 
 
 @pytest.mark.parametrize("options", [{}, {"variant": "dora"}, {"targets": ["attn.c_proj"]}])
 def test_bf16_stores_frozen_layers_in_16_bits(tiny, options):
-    path = assert_near_stock_peft(tiny, BF16, **options)
-    frozen = [layer for name, layer in base.block_layers(path.model).items() if "lora_" not in name]
+    model, _ = assert_near_stock_peft(tiny, BF16, **options)
+    frozen = [layer for name, layer in block_layers(model).items() if "lora_" not in name]
     assert {layer.weight.dtype for layer in frozen} == {torch.bfloat16}
-    with path.paused():
-        assert path.model(torch.tensor([[1, 2, 3]])).logits.dtype == torch.float32
+    assert model(torch.tensor([[1, 2, 3]])).logits.dtype == torch.float32
 
 
 @pytest.mark.parametrize(("hardware", "limit"), [(AUTO, 1e-4), (BF16, 0.05)])
@@ -109,11 +123,11 @@ def test_full_fine_tuning_keeps_fp32_weights_and_a_dense_gradient(tiny, hardware
     model = load(tiny, hardware)
     examples = random_examples(model.config.vocab_size)
     expected = gradients(model, stock_loss(model, examples))
-    path = FastPath(model, hardware)
-    for name, got in gradients(model, path.loss(examples).total).items():
+    patches = choose_patches(model, hardware)
+    for name, got in patched_loss_and_gradients(model, patches, examples)[1].items():
         assert got.dtype == torch.float32
         assert (got - expected[name]).norm() < limit * expected[name].norm(), name
-    assert SPARSE_HEAD not in path.in_use
+    assert SPARSE_HEAD not in patches.names
 
 
 @pytest.mark.gpu

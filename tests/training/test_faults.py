@@ -12,7 +12,7 @@ import lorakit
 from lorakit import RunError, UserError
 from lorakit.adapter import output
 from lorakit.cli import main
-from lorakit.model.fast_path import FastPath
+from lorakit.training.objectives import NextToken
 from tests.runs import assert_same_weights, checkpoints, metrics, weights
 
 EVERY_STEP = {"max_steps": 8, "save_steps": 1, "keep_checkpoints": 1}
@@ -20,15 +20,15 @@ EVERY_STEP = {"max_steps": 8, "save_steps": 1, "keep_checkpoints": 1}
 
 def spoil_steps(patch, steps, spoil):
     """Runs `spoil` on the loss of those steps. Each step of the tiny runs is one micro-batch."""
-    real, counter = FastPath.loss, itertools.count(1)
+    real, counter = NextToken.loss, itertools.count(1)
 
     def loss(self, *arguments, **options):
         result = real(self, *arguments, **options)
-        if result.total.requires_grad and next(counter) in steps:
-            return result._replace(total=spoil(result.total))
+        if result.requires_grad and next(counter) in steps:
+            return spoil(result)
         return result
 
-    patch.setattr(FastPath, "loss", loss)
+    patch.setattr(NextToken, "loss", loss)
 
 
 def test_a_lasting_nan_stops_the_run_and_keeps_the_last_good_state(work, monkeypatch, capsys):

@@ -3,6 +3,7 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 
 import pytest
 
@@ -29,10 +30,16 @@ def launched_fit(launcher, work, settings):
 def test_ctrl_c_under_torchrun_saves_the_step(work):
     command = launched_fit("torchrun", work, {"train.max_steps": 10**6, "train.save_epochs": None})
     with subprocess.Popen([sys.executable, *command], stderr=subprocess.PIPE, text=True) as run:
-        next(line for line in run.stderr if line.startswith("step 1/"))
-        run.send_signal(signal.SIGINT)
-        shown = run.stderr.read()
-    assert "Run the same command again to go on" in shown
+        watchdog = threading.Timer(120, run.terminate)
+        watchdog.start()
+        try:
+            next(line for line in run.stderr if line.startswith("step 1/"))
+            run.send_signal(signal.SIGINT)
+            shown = run.communicate(timeout=60)[1]
+        finally:
+            watchdog.cancel()
+            run.terminate()
+    assert "Run the same command again to resume" in shown
     assert checkpoints(work.output) == [len(metrics(work.output, "loss"))]
 
 

@@ -11,7 +11,7 @@ from filelock import FileLock
 import lorakit
 from lorakit import UserError
 from lorakit.errors import Interrupted
-from lorakit.training.supervisor import Supervisor
+from lorakit.training.callbacks import Stop
 from tests.runs import NAMES, assert_same_weights, checkpoints, lines, metrics, snapshot
 
 RANDOM = {
@@ -28,7 +28,7 @@ def stop_in_step(work, step, number=signal.SIGINT, **settings):
             signal.raise_signal(number)
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(Interrupted, match="same command") as stop:
-        patch.setattr(Supervisor, "on_step_begin", signalling)
+        patch.setattr(Stop, "on_step_begin", signalling)
         work.fit(**settings)
     assert stop.value.signal_number == number
 
@@ -66,13 +66,13 @@ def test_a_damaged_checkpoint_is_skipped(work, capsys, name, damage):
 def test_a_second_ctrl_c_leaves_at_once():
     script = """
 import signal
-from lorakit.system.signals import deferring_signals
-with deferring_signals(announce=False):
+from lorakit.system.signals import StopRequest
+with StopRequest().deferring_signals(announce=False):
     for count in (1, 2):
         signal.raise_signal(signal.SIGINT)
         print("after", count, flush=True)
 """
-    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=60)
     assert (done.returncode, done.stdout) == (130, "after 1\n")
 
 

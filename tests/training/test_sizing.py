@@ -1,17 +1,16 @@
+import numpy as np
 import pytest
+from peft import LoraConfig
 
 from lorakit import UserError
 from lorakit.recipe.load import load_recipe
 from lorakit.training import sizing
-from lorakit.training.job import prepare_job
 from tests.models import EXACT
-from tests.runs import lines
 
 
 @pytest.fixture
 def choose(work, monkeypatch):
     """The sizing for steps of 16 blocks of 100, where a token costs 10 bytes, or 2 with checkpointing."""
-    work.write(lines(600))
 
     def estimate(_, *, quantize, tokens, checkpointing, **rest):
         return {"none": 4000, "int8": 2000, "nf4": 1000}[quantize] + tokens * (2 if checkpointing else 10)
@@ -19,9 +18,10 @@ def choose(work, monkeypatch):
     def choose(available, earlier_tokens=0, **train):
         monkeypatch.setattr(sizing, "estimate_peak", estimate)
         monkeypatch.setattr(sizing, "available_memory", lambda _: available)
-        settings = {"data": {"format": "text", "max_length": 100}, "train": {"batch_size": 16, **train}}
-        chosen = sizing.choose_sizing(prepare_job(load_recipe(work.recipe, settings), EXACT), earlier_tokens)
-        return chosen.limit.tokens, chosen.checkpointing
+        monkeypatch.setattr(sizing, "trainable_count", lambda *_: 0)
+        recipe = load_recipe(work.recipe, {"train": {"batch_size": 16, **train}})
+        chosen = sizing.choose_sizing(recipe, EXACT, None, LoraConfig(), np.full(40, 100), earlier_tokens)
+        return chosen.micro_batch_size.tokens, chosen.gradient_checkpointing
 
     return choose
 

@@ -5,15 +5,15 @@ from datetime import datetime, timedelta
 
 from lorakit.data.records import Message
 
-Conversation = list[Message]
+Messages = list[Message]
 
 
 def split_conversations(
     messages: Iterable[Message], silence: timedelta = timedelta(hours=3)
-) -> list[Conversation]:
+) -> list[Messages]:
     """A conversation ends with its chat, or when nobody writes for longer than `silence`."""
-    conversations: list[Conversation] = []
-    current: dict[str, Conversation] = {}
+    conversations: list[Messages] = []
+    current: dict[str, Messages] = {}
     for message in messages:
         conversation = current.get(message.chat)
         if conversation is None or _pause(conversation[-1], message) > silence:
@@ -24,8 +24,8 @@ def split_conversations(
 
 
 def hold_out_latest(
-    conversations: Sequence[Conversation], fraction: float, *, may_cut: bool = True
-) -> tuple[list[Conversation], list[Conversation]]:
+    conversations: Sequence[Messages], fraction: float, *, may_cut: bool = True
+) -> tuple[list[Messages], list[Messages]]:
     """The conversations to train on, and the latest ones, which hold about `fraction` of the messages.
 
     A random choice would let the model train on what was said after, and about, the held-out messages.
@@ -33,7 +33,7 @@ def hold_out_latest(
     its end is taken, given `may_cut`. Something is always left to train on.
     """
     train = sorted(conversations, key=lambda conversation: conversation[-1].time or datetime.min)
-    held_out: list[Conversation] = []
+    held_out: list[Messages] = []
     missing = wanted = max(1, round(fraction * sum(map(len, train)))) if fraction else 0
     while missing > 0 and train:
         latest = train[-1]

@@ -2,38 +2,29 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
-from datetime import datetime
 
 from lorakit.data.records import Message
+from lorakit.results import ChatFacts
 
 # People repeat "ok" and "good night". An app repeats longer phrases, or brackets them.
 _SHORTEST_PHRASE = 12
 _FEWEST_REPEATS = 3
 
 
-@dataclass(frozen=True)
-class Summary:
-    chats: int
-    first: datetime | None
-    last: datetime | None
-    speakers: dict[str, int]
-    """Messages per person, the most talkative first."""
-    frequent_lines: dict[str, int]
-    """Repeated messages that may be placeholders in a language that the readers do not know."""
-
-
-def summarise(messages: Sequence[Message], most_lines: int = 5) -> Summary:
+def summarise(
+    messages: Sequence[Message], apps: list[str], conversations: int, replaced: dict[str, int] | None
+) -> ChatFacts:
     times = [message.time for message in messages if message.time]
     lines = Counter(message.text for message in messages if _could_be_placeholder(message.text))
-    return Summary(
+    return ChatFacts(
+        apps=apps,
         chats=len({message.chat for message in messages}),
-        first=min(times, default=None),
-        last=max(times, default=None),
+        conversations=conversations,
+        first=min(times).isoformat() if times else None,
+        last=max(times).isoformat() if times else None,
         speakers=dict(Counter(message.speaker for message in messages).most_common()),
-        frequent_lines={
-            line: count for line, count in lines.most_common(most_lines) if count >= _FEWEST_REPEATS
-        },
+        frequent_lines={line: count for line, count in lines.most_common(5) if count >= _FEWEST_REPEATS},
+        replaced=replaced,
     )
 
 

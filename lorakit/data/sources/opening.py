@@ -1,24 +1,27 @@
 """From what data.train names to opened sources, each with the reader that suits it."""
 
-import glob
-import re
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import cache, cached_property, partial
 from pathlib import Path
+from typing import Literal
 
 from lorakit.data.columns import named_columns
 from lorakit.data.records import Row
 from lorakit.data.sources import arrow_rows
 from lorakit.data.sources.delimited import read_delimited, starts_with_header
 from lorakit.data.sources.json_rows import looks_like_json, read_json
+from lorakit.data.sources.paths import expand, suffix_of
 from lorakit.data.tally import Tally
-from lorakit.errors import UserError, did_you_mean
+from lorakit.errors import UserError
 from lorakit.recipe.keys import DataSection
-from lorakit.system.file_names import OUTPUT_MARKS, looks_like_hub_id, natural_order
+from lorakit.system.file_names import looks_like_hub_id
 from lorakit.system.text_file import TextFile
 
 Reader = Callable[[TextFile, DataSection, Tally], Iterator[Row]]
+
+Wanted = Literal["any", "plain", "table", "export"]
+"""What a format would have a file be, where neither its name nor the recipe says."""
 
 READERS: dict[str, Reader] = {
     ".csv": read_delimited,
@@ -37,6 +40,11 @@ class PlainFile(TextFile):
     @property
     def files(self) -> tuple[Path, ...]:
         return (self.path,)
+
+    def rows(self, tally: Tally) -> Iterator[Row]:
+        raise UserError(
+            f"{self.path}: this format needs columns, and this is plain text. Use CSV or JSON Lines."
+        )
 
 
 @dataclass(frozen=True)
@@ -73,30 +81,40 @@ class ChatExport:
     def members(self) -> list[str]:
         return [file.relative_to(self.path).as_posix() for file in self.files]
 
+    def rows(self, tally: Tally) -> Iterator[Row]:
+        raise UserError(f"{self.path}: a chat export cannot be mixed with other data. Train on them in turn.")
+
 
 Source = PlainFile | Table | ChatExport
 Opener = Callable[[Path], PlainFile]
 
 
-def training_sources(data: DataSection, tally: Tally) -> list[Source]:
+def training_sources(data: DataSection, tally: Tally, wants: Wanted = "any") -> list[Source]:
     if not data.train:
         raise UserError("data.train is not set. Give a file, folder, glob or Hub data set id.")
     if data.split != "train":
         _require_splits(data.train, "data.split")
     opener = _opener(data, tally)
-    holds_chats = data.format == "auto" and _holds_chats(data.train, data, opener)
-    data_as_read = replace(data, format="chat") if holds_chats else data
-    return _open_all(data.train, data.split, data_as_read, tally, opener)
+    if data.format == "auto" and _holds_chats(data.train, data, opener):
+        wants = "export"
+    return _open_all(data.train, data.split, data, tally, opener, wants)
 
 
-def held_out_sources(data: DataSection, tally: Tally) -> list[Source]:
+def held_out_sources(data: DataSection, tally: Tally, wants: Wanted = "any") -> list[Source]:
     """What data.eval or data.eval_split names, which may be nothing."""
-    if data.eval:
-        return _open_all(data.eval, data.eval_split or "test", data, tally, _opener(data, tally))
-    if not (data.train and data.eval_split):
+    if not (names := data.eval or (data.eval_split and data.train)):
         return []
-    _require_splits(data.train, "data.eval_split")
-    return _open_all(data.train, data.eval_split, data, tally, _opener(data, tally))
+    if not data.eval:
+        _require_splits(names, "data.eval_split")
+    if data.format == "auto" and wants != "export":
+        wants = "any"  # A format that was only guessed says nothing about other files.
+    return _open_all(names, data.eval_split or "test", data, tally, _opener(data, tally), wants)
+
+
+def empty_data(sources: Sequence[Source], tally: Tally) -> UserError:
+    names = sources[0].name + (" and the other files" if len(sources) > 1 else "")
+    reasons = "".join(f" ({reason}: {count:,})" for reason, count in (+tally.dropped).items())
+    return UserError(f"{names}: the data is empty{reasons}. Give a file that has text in it.")
 
 
 def _opener(data: DataSection, tally: Tally) -> Opener:
@@ -122,7 +140,9 @@ def _holds_chats(names: str | list[str], data: DataSection, opener: Opener) -> b
     if data.speaker_column or named_columns(data):
         return bool(data.speaker_column)
     local = [Path(name) for name in _listed(names) if not looks_like_hub_id(name)]
-    paths = [path for each in local for path in ([each] if each.exists() else _expand(each, Tally()))]
+    paths = [
+        path for each in local for path in ([each] if each.exists() else expand(each, SUFFIXES, Tally()))
+    ]
     exports = (path for path in paths if _is_export(opener(path)))
     if (export := next(exports, None)) and export != paths[0]:
         raise UserError(
@@ -135,7 +155,7 @@ def _holds_chats(names: str | list[str], data: DataSection, opener: Opener) -> b
 def _is_export(file: TextFile) -> bool:
     from lorakit.data.messengers import recognise_export, recognise_file
 
-    if _suffix(file.path) == ".zip":  # No other format comes as a zip.
+    if suffix_of(file.path) == ".zip":  # No other format comes as a zip.
         return True
     if file.path.is_dir() or file.start.startswith(b"PK\x03\x04"):
         return bool(recognise_export(file.path, encoding=file.given_encoding))
@@ -143,7 +163,7 @@ def _is_export(file: TextFile) -> bool:
 
 
 def _open_all(
-    names: str | list[str], split: str, data: DataSection, tally: Tally, opener: Opener
+    names: str | list[str], split: str, data: DataSection, tally: Tally, opener: Opener, wants: Wanted
 ) -> list[Source]:
     sources: list[Source] = []
     paths: list[Path] = []
@@ -156,10 +176,10 @@ def _open_all(
         elif data.eval_split and not data.eval:
             raise UserError(f"{name}: only a data set has splits. Use data.eval, not data.eval_split.")
         else:
-            paths += [path] if data.format == "chat" and path.is_dir() else _expand(path, tally)
+            paths += [path] if wants == "export" and path.is_dir() else expand(path, SUFFIXES, tally)
     unique = dict.fromkeys(paths)
     tally.counted["Files that were named twice and read once"] += len(paths) - len(unique)
-    return [*sources, *(_open_file(opener(path), data, tally) for path in unique)]
+    return [*sources, *(_open_file(opener(path), data, tally, wants) for path in unique)]
 
 
 def _open_dataset(name: str, split: str, data: DataSection) -> Table:
@@ -169,88 +189,22 @@ def _open_dataset(name: str, split: str, data: DataSection) -> Table:
     return Table(label, files, lambda _: arrow_rows.read_dataset(dataset, label, data))
 
 
-def _expand(path: Path, tally: Tally) -> list[Path]:
-    if path.is_dir():
-        return _data_files(path, tally)
-    if path.exists():
-        return [path]
-    # The folders that exist are taken literally, as their names may hold brackets.
-    root = next((parent for parent in path.parents if parent.is_dir()), Path())
-    names = glob.glob(str(path.relative_to(root)), root_dir=root, recursive=True)  # noqa: PTH207
-    found = [root / name for name in names]
-    outputs = _outputs(found, root, tally)
-    matches = _in_order(match for match in found if outputs.isdisjoint(match.parents))
-    if files := [match for match in matches if match.is_file()]:
-        entered = {parent for match in found if match.is_file() for parent in match.parents}
-        if folders := [match for match in matches if match.is_dir() and match not in entered]:
-            tally.remark(f"{path.name}: a glob takes no folder, such as {folders[0].name}. ** looks inside.")
-            tally.dropped["folders that a glob matched"] += len(folders)
-        return files
-    neighbours = [each.name for each in root.glob("*")] if root == path.parent else []
-    problem = "no file matches" if re.search(r"[*?]", str(path)) else "no such file or folder"
-    raise UserError(f"{path}: {problem}.{did_you_mean(path.name, neighbours) or ' Check the path.'}")
-
-
-def _data_files(folder: Path, tally: Tally) -> list[Path]:
-    found = sorted(folder.rglob("*"))
-    outputs = _outputs(found, folder, tally)
-    shown = [
-        path
-        for path in found
-        if outputs.isdisjoint(path.parents)
-        and not any(part.startswith((".", "~$")) for part in path.relative_to(folder).parts)
-    ]
-    entered = {path.parent for path in found}
-    if links := [path for path in shown if path.is_symlink() and not (path.is_file() or path in entered)]:
-        tally.remark(f"{folder.name}: links such as {links[0].name} are not followed. List them as sources.")
-        tally.dropped["links to folders or to nothing"] += len(links)
-    visible = [path for path in shown if path.is_file()]
-    files = [path for path in visible if _suffix(path) in SUFFIXES and path.stem.lower() != "readme"]
-    if not files:
-        raise UserError(
-            f"{folder}: holds no {', '.join(SUFFIXES)} file. For others, use a glob such as *.py."
-        )
-    if skipped := sorted(set(visible) - set(files)):
-        tally.remark(f"{folder.name}: files such as {skipped[0].name} are not taken from a folder.")
-        tally.dropped["files of other kinds"] += len(skipped)
-    return _in_order(files)
-
-
-def _outputs(paths: Iterable[Path], root: Path, tally: Tally) -> set[Path]:
-    """The folders below `root` that lorakit wrote: `lorakit fit .` must not learn them when run again."""
-    folders = {folder for path in paths for folder in path.parents} - {root, *root.parents}
-    outputs = {folder for folder in folders if any((folder / mark).exists() for mark in OUTPUT_MARKS)}
-    if outputs:
-        tally.remark(f"Folders that lorakit wrote, such as {min(outputs).name}, are not read as data.")
-    return outputs
-
-
-def _in_order(paths: Iterable[Path]) -> list[Path]:
-    return sorted(paths, key=lambda path: natural_order(path.as_posix()))
-
-
-def _suffix(path: Path) -> str:
-    return Path(path.name.lower().removesuffix(".gz")).suffix
-
-
-def _open_file(file: PlainFile, data: DataSection, tally: Tally) -> Source:
+def _open_file(file: PlainFile, data: DataSection, tally: Tally, wants: Wanted) -> Source:
     path = file.path
-    if not path.is_dir() and (_suffix(path) == ".parquet" or file.start.startswith(b"PAR1\x15")):
+    if not path.is_dir() and (suffix_of(path) == ".parquet" or file.start.startswith(b"PAR1\x15")):
         return Table(path.name, (path,), lambda _: arrow_rows.read_parquet(path, data))
-    if data.format == "chat":
+    if wants == "export":
         return ChatExport(path)
-    reader = _choose_reader(file, data, tally)
+    reader = _choose_reader(file, data, tally, wants)
     return Table(path.name, (path,), partial(reader, file, data)) if reader else file
 
 
-def _choose_reader(file: TextFile, data: DataSection, tally: Tally) -> Reader | None:
+def _choose_reader(file: TextFile, data: DataSection, tally: Tally, wants: Wanted) -> Reader | None:
     """The content outranks the extension, and the recipe outranks both."""
     path, head = file.path, file.head
-    by_suffix = READERS.get(_suffix(path))
-    wants_table = bool(
-        data.delimiter or data.prompt_column or data.completion_column or data.format == "pairs"
-    )
-    if data.format == "text" and not (by_suffix or wants_table or data.text_column):
+    by_suffix = READERS.get(suffix_of(path))
+    wants_table = bool(data.delimiter or data.prompt_column or data.completion_column or wants == "table")
+    if wants == "plain" and not (by_suffix or wants_table or data.text_column):
         return None
     if by_suffix is not read_json and not data.delimiter and looks_like_json(head):
         tally.remark(f"{path.name} holds JSON, and was read as that.")

@@ -66,7 +66,7 @@ def test_a_misspelt_name_is_refused():
 
 def test_the_summary_shows_likely_placeholders():
     messages = [said("Wiadomość usunięta", hour) for hour in (2, 0, 1)] + [said("ok", 1, "b", "Bo")] * 4
-    summary = summarise(messages)
-    assert (summary.chats, summary.first, summary.last) == (2, START, START + timedelta(hours=2))
+    summary = summarise(messages, ["WhatsApp"], 2, None)
+    assert (summary.chats, summary.first, summary.last) == (2, "2025-04-17T00:00:00", "2025-04-17T02:00:00")
     assert list(summary.speakers.items()) == [("Bo", 4), ("Ann", 3)]
     assert summary.frequent_lines == {"Wiadomość usunięta": 3}

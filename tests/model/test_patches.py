@@ -1,8 +1,18 @@
 import pytest
 import torch
 
-from lorakit.model.fast_path import FUSED_HEAD, PACKING, FastPath
-from tests.models import EXACT, gradients, lora_model, random_examples, stock_loss
+from lorakit.model.patches import FUSED_HEAD, PACKING
+from lorakit.model.patches.check import choose_patches
+from tests.models import (
+    EXACT,
+    gradients,
+    lora_model,
+    patched_logprobs,
+    patched_loss_and_gradients,
+    random_examples,
+    stock_loss,
+    target_count,
+)
 
 SHAPE = {"num_hidden_layers": 2, "hidden_size": 32, "num_attention_heads": 4, "initializer_range": 0.1}
 MLP = {**SHAPE, "intermediate_size": 48}
@@ -24,27 +34,27 @@ def assert_equals_stock_peft(model):
     examples = random_examples(model.config.vocab_size)
     expected = stock_loss(model, examples)
     expected_gradients = gradients(model, expected)
-    path = FastPath(model, EXACT)
+    patches = choose_patches(model, EXACT)
     model.train()
-    loss = path.loss(examples).total
+    loss, got = patched_loss_and_gradients(model, patches, examples)
     torch.testing.assert_close(loss, expected, rtol=1e-5, atol=0)
-    torch.testing.assert_close(gradients(model, loss), expected_gradients, rtol=1e-3, atol=1e-4)
+    torch.testing.assert_close(got, expected_gradients, rtol=1e-3, atol=1e-4)
     assert all(gradient.any() for gradient in expected_gradients.values())
-    return path
+    return patches
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_family_gets_the_paths_that_equal_its_own_loss(save_random_model, family):
     shape, expected = FAMILIES[family]
-    path = assert_equals_stock_peft(lora_model(save_random_model(family, **shape), new_tokens=2))
-    assert {PACKING, FUSED_HEAD} & set(path.in_use) == expected
+    patches = assert_equals_stock_peft(lora_model(save_random_model(family, **shape), new_tokens=2))
+    assert {PACKING, FUSED_HEAD} & set(patches.names) == expected
 
 
 @pytest.mark.parametrize("variant", ["lora", "rslora", "dora"])
 def test_variants_equal_stock_peft(tiny, variant):
-    path = assert_equals_stock_peft(lora_model(tiny, variant=variant))
-    assert "fused GELU" in path.in_use
-    assert ("fused LoRA" in path.in_use) == (variant != "dora")
+    patches = assert_equals_stock_peft(lora_model(tiny, variant=variant))
+    assert "fused GELU" in patches.names
+    assert ("fused LoRA" in patches.names) == (variant != "dora")
 
 
 @pytest.mark.parametrize("new_tokens", [0, 2])
@@ -56,34 +66,34 @@ def test_gradient_checkpointing_changes_no_gradient(tiny, new_tokens):
 
 @pytest.mark.parametrize("training", [True, False])
 def test_packed_examples_do_not_see_each_other(tiny, training):
-    path = FastPath(lora_model(tiny), EXACT)
-    path.model.train(training)
+    model = lora_model(tiny)
+    patches = choose_patches(model, EXACT)
+    model.train(training)
     first, other_first, second = random_examples(300, lengths=(12, 12, 7))
-    alone = path.loss([second]).per_token
-    assert PACKING in path.in_use
-    for neighbour in (first, other_first):
-        together = path.loss([neighbour, second]).per_token
-        assert len(together) == neighbour.target_count + second.target_count
-        torch.testing.assert_close(together[-len(alone) :], alone)
+    assert patches.packs
+    with patches.applied():
+        [alone] = patched_logprobs(model, patches, [second])
+        for neighbour in (first, other_first):
+            theirs, together = patched_logprobs(model, patches, [neighbour, second])
+            assert len(theirs) == target_count(neighbour)
+            torch.testing.assert_close(together, alone)
 
 
-def test_pausing_gives_back_the_stock_model(tiny):
+def test_outside_the_patches_it_is_the_stock_model(tiny):
     model = lora_model(tiny, new_tokens=1)
     ids = torch.tensor([[1, 2, model.config.vocab_size - 1]])
     before = model(ids).logits
-    path = FastPath(model, EXACT)
-    in_use = path.in_use
-    with path.paused():
-        assert torch.equal(model(ids).logits, before)
-    assert path.in_use == in_use
+    patched_loss_and_gradients(model, choose_patches(model, EXACT), random_examples(300))
+    assert torch.equal(model(ids).logits, before)
+    assert not any("forward" in vars(module) for module in model.modules())
 
 
 @pytest.mark.parametrize("quantize", ["int8", "nf4"])
 def test_quantized_bases_keep_the_fast_paths_and_fp32_trainable_weights(tiny, quantize):
     model, reference = lora_model(tiny, new_tokens=1, quantize=quantize), lora_model(tiny, new_tokens=1)
     examples = random_examples(model.config.vocab_size)
-    path = FastPath(model, EXACT)
-    loss = path.loss(examples).total
-    assert {PACKING, FUSED_HEAD} <= set(path.in_use)
+    patches = choose_patches(model, EXACT)
+    loss, got = patched_loss_and_gradients(model, patches, examples)
+    assert {PACKING, FUSED_HEAD} <= set(patches.names)
     assert loss.item() == pytest.approx(stock_loss(reference, examples).item(), rel=0.02)
-    assert {gradient.dtype for gradient in gradients(model, loss).values()} == {torch.float32}
+    assert {gradient.dtype for gradient in got.values()} == {torch.float32}

@@ -5,10 +5,11 @@ import itertools
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from tokenizers import Tokenizer
 
+from lorakit.data.tally import Tally
 from lorakit.errors import UserError
 
 if TYPE_CHECKING:
@@ -16,11 +17,14 @@ if TYPE_CHECKING:
 
 # The tokenizer needs about 150 bytes for each character that it is working on, so long texts go in pieces.
 PIECE_CHARACTERS = 50_000
+BATCH_CHARACTERS = 2_000_000
 _LOOKAROUND = 1000
 _LIKELY_CUTS = re.compile(r"\S(?=\s)"), re.compile(r"\w(?=\W)|\d(?=\D)")
 
+T = TypeVar("T")
 
-class Codec:
+
+class SafeTokenizer:
     """A view of a tokenizer in which only the `matched` special tokens are recognised in text.
 
     Any other, such as a literal <|endoftext|> in a message, is encoded as the characters it is made of.
@@ -32,6 +36,7 @@ class Codec:
                 f"{tokenizer.name_or_path}: lorakit needs a tokenizer.json with an end-of-text token. "
                 "Choose a model that has one."
             )
+        self.pretrained = tokenizer
         self.end_id: int = tokenizer.eos_token_id
         self.start_id: int = self.end_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
         self.expects_start = tokenizer("a").input_ids[0] == self.start_id
@@ -43,26 +48,26 @@ class Codec:
             token["special"] = token["special"] and token["content"] not in wanted
         self._added = {token["id"]: token["content"] for token in definition["added_tokens"]}
         self.added_ids = {content: id_ for id_, content in self._added.items()}
-        self.unmatched = [token["content"] for token in definition["added_tokens"] if token["special"]]
-        """The special tokens whose spelling stays ordinary text."""
+        self._unmatched = [token["content"] for token in definition["added_tokens"] if token["special"]]
 
         serialized = json.dumps({**definition, "truncation": None, "padding": None})
-        self.digest = hashlib.sha256(serialized.encode()).hexdigest()
+        digest = hashlib.sha256(serialized.encode()).hexdigest()
+        self.identity = [digest, self.start_id, self.end_id, self.expects_start, tokenizer.chat_template]
+        """Equal for tokenizers that give the same ids."""
         self._backend = Tokenizer.from_str(serialized)
         self._backend.encode_special_tokens = True
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         """The ids of each text, with nothing put before or after. Runs on all cores."""
-        pieces = [list(self.pieces([text])) for text in texts]
+        ignored = Tally()
+        pieces = [list(self.pieces([text], ignored)) for text in texts]
         encoded = iter(self.encode_pieces([piece for each in pieces for piece in each]))
         return [list(itertools.chain(*itertools.islice(encoded, len(each)))) for each in pieces]
 
     def encode_pieces(self, pieces: list[str]) -> list[list[int]]:
         return [each.ids for each in self._backend.encode_batch_fast(pieces, add_special_tokens=False)]
 
-    def pieces(
-        self, chunks: Iterable[str], on_forced_cut: Callable[[], None] = lambda: None
-    ) -> Iterator[str]:
+    def pieces(self, chunks: Iterable[str], tally: Tally) -> Iterator[str]:
         """One text, cut anew at places where the pieces' ids join up to the ids of the whole."""
         text = ""
         for chunk in chunks:
@@ -71,7 +76,8 @@ class Codec:
                 cut = self._clean_cut(text, start + PIECE_CHARACTERS // 2, start + PIECE_CHARACTERS)
                 if cut is None:
                     cut = start + PIECE_CHARACTERS
-                    on_forced_cut()
+                    what = f"Stretches of {PIECE_CHARACTERS // 2:,} characters without a word end"
+                    tally.counted[f"{what}, tokenized in two parts"] += 1
                 yield text[start:cut]
                 start = cut
             text = text[start:]
@@ -85,6 +91,12 @@ class Codec:
             for added, run in itertools.groupby(map(int, ids), key=self._added.__contains__)
         )
 
+    def count_look_alikes(self, texts: list[str], tally: Tally) -> None:
+        joined = "\n".join(texts)
+        for token in self._unmatched:
+            what = f"Times that {token} in the data stayed ordinary text"
+            tally.counted[f"{what} (list it in tokens.add to change that)"] += joined.count(token)
+
     def _clean_cut(self, text: str, low: int, high: int) -> int | None:
         """Word ends are likely. Each is tried, as tokenizers differ and an added token may hold a space."""
         for pattern in _LIKELY_CUTS:
@@ -95,3 +107,16 @@ class Codec:
                 if left + right == whole:
                     return cut
         return None
+
+
+def batched(items: Iterable[T], texts: Callable[[Any], list[str]] = lambda text: [text]) -> Iterator[list[T]]:
+    """Batches that are large enough to keep every core busy, and small enough to keep memory flat."""
+    batch, total = [], 0
+    for item in items:
+        batch.append(item)
+        total += sum(map(len, texts(item))) + 100  # Even a tiny record costs memory.
+        if total >= BATCH_CHARACTERS:
+            yield batch
+            batch, total = [], 0
+    if batch:
+        yield batch

@@ -1,0 +1,215 @@
+"""The format `chat`: messages are read whole, renamed, scrubbed, and cut into conversations."""
+
+import itertools
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from lorakit.data import columns, split
+from lorakit.data.chat_template import ModelTemplate, SpeakerTemplate
+from lorakit.data.formats import Format, Records
+from lorakit.data.jinja import has_own_template
+from lorakit.data.messengers import (
+    ROLES,
+    Export,
+    People,
+    hold_out_latest,
+    read_exports,
+    read_role_rows,
+    split_conversations,
+    summarise,
+)
+from lorakit.data.records import Conversation, Message
+from lorakit.data.sources.opening import ChatExport, Source, Table, empty_data
+from lorakit.data.tally import Tally
+from lorakit.data.template import Template, TemplateConfig
+from lorakit.data.tokens import MAX_TOKEN_CHARACTERS, speaker_token
+from lorakit.errors import UserError
+from lorakit.privacy.scrub import Scrubber
+from lorakit.recipe.keys import ChatSection, DataSection, Recipe
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+# A token's row is learned from its own turns alone. For someone who hardly speaks, the name says more.
+FREQUENT_MESSAGES = 10
+FREQUENT_SHARE = 0.05
+MAX_SPEAKER_TOKENS = 200
+
+Messages = list[Message]
+
+
+class Chat(Format):
+    summary = "messages with speakers"
+    wants = "export"
+    column_keys = ("text_column", "speaker_column")
+    max_length = 256
+    hold_out = staticmethod(split.nothing)
+
+    def recognise(self, source: Source, data: DataSection) -> str | None:
+        if isinstance(source, Table) and source.first_row and columns.holds_messages(source.first_row, data):
+            return "has lists of messages"
+        return "looks like a chat export" if isinstance(source, ChatExport) else None
+
+    def records(self, sources: Sequence[Source], data: DataSection, tally: Tally) -> Iterator[Conversation]:
+        """Chat by chat, as they were written."""
+        chats = itertools.groupby(_export(sources, data, tally).messages, lambda message: message.chat)
+        return (Conversation(list(messages)) for _, messages in chats)
+
+    def read(
+        self,
+        sources: Sequence[Source],
+        eval_sources: Sequence[Source],
+        recipe: Recipe,
+        template: Template,
+        tally: Tally,
+        *,
+        trained: bool,
+    ) -> Records:
+        export, later = chosen_messages(sources, eval_sources, recipe, tally, check_names=not trained)
+        (messages, later), replaced = scrubbed(
+            [export.messages, later], recipe.chat, Tally() if trained else tally
+        )
+        train, validation = split_conversations(messages), split_conversations(later)
+        if eval_sources and not any(message.learned for message in later):
+            tally.remark(
+                f"{eval_sources[0].name}: no held-out message is of a kind that is learned, so nothing is "
+                "evaluated. Check chat.learn and chat.leave_out."
+            )
+        if recipe.data.eval_fraction and not eval_sources:
+            train, validation = _hold_out(train, recipe.data.eval_fraction, not export.role_based, tally)
+
+        tokenizer = template.tokenizer.pretrained
+        if export.role_based and has_own_template(tokenizer):
+            tally.remark("The turns are laid out by the model's own chat template.")
+            config = replace(template.config, turns="model")
+        else:
+            config = replace(template.config, turns="roles" if export.role_based else "people")
+            config = _with_speakers(config, itertools.chain(*train), tokenizer, trained, tally)
+        apps = export.apps or ["messages with roles"]
+        return Records(
+            map(Conversation, train),
+            map(Conversation, validation),
+            config,
+            _sample_prompts(config, validation or train),
+            summarise([*messages, *later], apps, len(train) + len(validation), replaced),
+        )
+
+    def template(self, tokenizer: "PreTrainedTokenizerBase", config: TemplateConfig) -> Template:
+        return (ModelTemplate if config.turns == "model" else SpeakerTemplate)(tokenizer, config)
+
+
+def chosen_messages(
+    sources: Sequence[Source],
+    eval_sources: Sequence[Source],
+    recipe: Recipe,
+    tally: Tally,
+    *,
+    check_names: bool,
+) -> tuple[Export, Messages]:
+    """The messages, and those of data.eval: renamed, without those left out, and not yet scrubbed."""
+    chat, export = recipe.chat, _export(sources, recipe.data, tally)
+    later = _export(eval_sources, recipe.data, tally).messages if eval_sources else []
+    speakers = {message.speaker for part in (export.messages, later) for message in part}
+    roles = {name: ROLES.get(name.lower(), name.lower()) for name in speakers} if export.role_based else {}
+    people = People(roles | dict(map(_old_and_new, chat.rename)), chat.leave_out, chat.learn)
+    if check_names:
+        people.check(speakers)
+    (export.messages, left_out), (later, also_left_out) = people.apply(export.messages), people.apply(later)
+    tally.dropped["messages (chat.leave_out)"] += left_out + also_left_out
+    if not any(message.learned for message in export.messages):
+        raise UserError(
+            f"{sources[0].name}: no message is left to learn. Check chat.learn and chat.leave_out; "
+            "data with roles needs turns by the assistant."
+        )
+    return export, later
+
+
+def scrubbed(
+    parts: list[Messages], chat: ChatSection, tally: Tally
+) -> tuple[list[Messages], dict[str, int] | None]:
+    """The same messages in the same order, and the replacements by kind: None if scrubbing is off."""
+    if not chat.scrub:
+        what = "Entries of chat.private_words that hide nothing, as chat.scrub is off"
+        tally.counted[what] = len(chat.private_words)
+        return parts, None
+    scrubber = Scrubber(chat.private_words)
+    parts = list(map(scrubber.scrub_messages, parts))
+    if unmatched := scrubber.unmatched_words():
+        # By their place in the list, since a misspelt private word is still private.
+        places = ", ".join(f"#{place}" for place in unmatched[:10]) + (", ..." if len(unmatched) > 10 else "")
+        what = f"Entries of chat.private_words that match nothing ({places}; check their spelling)"
+        tally.counted[what] = len(unmatched)
+    return parts, {str(kind): count for kind, count in scrubber.counts.items()}
+
+
+def _export(sources: Sequence[Source], data: DataSection, tally: Tally) -> Export:
+    export = Export(role_based=True)
+    if paths := [source.path for source in sources if not isinstance(source, Table)]:
+        export = read_exports(
+            paths,
+            encoding=data.encoding,
+            speaker_column=data.speaker_column,
+            text_column=data.text_column,
+            delimiter=data.delimiter,
+        )
+    for table in (source for source in sources if isinstance(source, Table)):
+        read_role_rows(table.rows(tally), table.name, export)
+    for notice in export.notices:
+        tally.remark(notice)
+    tally.dropped.update({f"messages ({why})": count for why, count in export.dropped.items()})
+    if not export.messages:
+        raise empty_data(sources, tally)
+    return export
+
+
+def _old_and_new(entry: str) -> tuple[str, str]:
+    old, _, new = entry.rpartition("=")
+    if not old.strip():
+        raise UserError(f'chat.rename: {entry!r} does not name two people. Write "Old name = New name".')
+    return old.strip(), new.strip()
+
+
+def _hold_out(
+    conversations: list[Messages], fraction: float, may_cut: bool, tally: Tally
+) -> tuple[list[Messages], list[Messages]]:
+    train, validation = hold_out_latest(conversations, fraction, may_cut=may_cut)
+    if not any(message.learned for message in itertools.chain(*validation)):
+        tally.remark("The latest conversations hold nothing to measure. All is trained on, none evaluated.")
+        return conversations, []
+    if not any(message.learned for message in itertools.chain(*train)):
+        raise UserError("Every message to learn was held out. Lower data.eval_fraction.")
+    held, total = (sum(map(len, part)) for part in (validation, conversations))
+    tally.remark(f"Held out the latest {held:,} of {total:,} messages. data.eval_fraction sets that.")
+    return train, validation
+
+
+def _with_speakers(
+    config: TemplateConfig,
+    messages: Iterable[Message],
+    tokenizer: "PreTrainedTokenizerBase",
+    trained: bool,
+    tally: Tally,
+) -> TemplateConfig:
+    counts, learned = Counter[str](), Counter[str]()
+    for message in messages:
+        counts[message.speaker] += 1
+        learned[message.speaker] += message.learned
+    names = sorted(counts, key=lambda name: (-learned[name], -counts[name]))
+    enough = 1 if config.turns == "roles" else min(FREQUENT_MESSAGES, FREQUENT_SHARE * counts.total())
+    frequent = [] if trained else [speaker_token(name) for name in names if counts[name] >= enough]
+    # Someone called |endoftext| or s must not be given a token that already means something.
+    taken = tokenizer.get_vocab()
+    new = [token for token in frequent if token not in taken and len(token) <= MAX_TOKEN_CHARACTERS]
+    tokens = (*config.tokens, *new[:MAX_SPEAKER_TOKENS])
+    speakers = [name for name in names if speaker_token(name) in tokens]
+    tally.counted["Speakers without a token, whose name is spelled out"] = len(names) - len(speakers)
+    return replace(config, tokens=tokens, speakers=tuple(dict.fromkeys([*speakers, *config.speakers])))
+
+
+def _sample_prompts(config: TemplateConfig, conversations: list[Messages]) -> list[str]:
+    if config.turns == "people":
+        return [speaker_token(name) for name in config.speakers[:2]]
+    openings = (next((m.text for m in each if m.speaker == "user"), "") for each in conversations[:50])
+    return sorted(dict.fromkeys(filter(None, openings)), key=len)[:2]

@@ -1,0 +1,98 @@
+"""The tokenized data set: an Arrow file that `datasets` maps into memory."""
+
+import hashlib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from lorakit.data.split import Grouped, digest
+
+BATCH_TOKENS = 2**20
+SCHEMA = pa.schema(
+    {
+        "input_ids": pa.list_(pa.int32()),
+        "loss_mask": pa.list_(pa.bool_()),
+        "length": pa.int32(),
+        "targets": pa.int32(),
+        "digest": pa.uint64(),
+        "group": pa.uint64(),
+    }
+)
+
+
+class Split:
+    """Some of a file's examples as a `datasets.Dataset`, with a few numbers about each held in memory."""
+
+    def __init__(self, path: Path, rows: NDArray[np.int64]) -> None:
+        from datasets import Dataset
+
+        whole = Dataset.from_file(str(path))
+        self.dataset = whole.select(rows, keep_in_memory=True).with_format(
+            "numpy", ["input_ids", "loss_mask"]
+        )
+        self.lengths, self.digests, self.groups, targets = (
+            column(path, name)[rows] for name in ("length", "digest", "group", "targets")
+        )
+        self.token_count = int(self.lengths.sum(dtype=np.int64))
+        self.target_count = int(targets.sum(dtype=np.int64))
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+
+def column(path: Path, name: str) -> NDArray[Any]:
+    with pa.memory_map(str(path)) as file:
+        return pa.ipc.open_stream(file).read_all()[name].to_numpy().copy()
+
+
+def fingerprint(splits: Iterable[Split]) -> str:
+    """Depends on the ids, the masks and the split, and on nothing else."""
+    digests = (hashlib.sha256(split.digests.tobytes()).digest() for split in splits)
+    return hashlib.sha256(b"".join(digests)).hexdigest()[:32]
+
+
+@contextmanager
+def new_file(path: Path) -> Iterator[pa.RecordBatchStreamWriter]:
+    with path.open("wb") as file, pa.ipc.new_stream(file, SCHEMA) as writer:
+        yield writer
+
+
+def write_examples(writer: pa.RecordBatchStreamWriter, examples: Iterable[Grouped]) -> tuple[int, set[int]]:
+    """A batch at a time. Returns how many there were, and the ids that occur in them."""
+    count, seen = 0, set()
+    for batch in map(_record_batch, _batches(examples)):
+        writer.write_batch(batch)
+        count += len(batch)
+        seen.update(np.flatnonzero(np.bincount(batch["input_ids"].values.to_numpy())).tolist())
+    return count, seen
+
+
+def _batches(examples: Iterable[Grouped]) -> Iterator[list[Grouped]]:
+    batch, tokens = [], 0
+    for example, group in examples:
+        batch.append((example, group))
+        tokens += len(example["input_ids"]) + 32  # Even a tiny example costs memory.
+        if tokens >= BATCH_TOKENS:
+            yield batch
+            batch, tokens = [], 0
+    if batch:
+        yield batch
+
+
+def _record_batch(batch: list[Grouped]) -> pa.RecordBatch:
+    ids, masks = [each["input_ids"] for each, _ in batch], [each["loss_mask"] for each, _ in batch]
+    offsets, joined_masks = np.cumsum([0, *map(len, ids)], dtype=np.int32), np.concatenate(masks)
+    columns = [
+        pa.ListArray.from_arrays(offsets, np.concatenate(ids)),
+        pa.ListArray.from_arrays(offsets, joined_masks),
+        np.diff(offsets),
+        np.add.reduceat(joined_masks, offsets[:-1], dtype=np.int32) - joined_masks[offsets[:-1]],
+        np.array([digest(a.tobytes() + b.tobytes()) for a, b in zip(ids, masks, strict=True)], np.uint64),
+        np.array([group for _, group in batch], np.uint64),
+    ]
+    return pa.record_batch(columns, schema=SCHEMA)

@@ -1,0 +1,178 @@
+"""A format says what the data is: how a source's rows become records, and which template lays those out.
+
+To add one, subclass Format and name it in recipe/choices.py. Chats have theirs in chat_format.py.
+"""
+
+import pkgutil
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
+
+from lorakit.data import columns, plain_text, split
+from lorakit.data.records import Conversation, Record, Text, texts_of
+from lorakit.data.sources.opening import PlainFile, Source, Table, Wanted, empty_data, training_sources
+from lorakit.data.tally import Tally
+from lorakit.data.template import PairTemplate, RunningTextTemplate, Template, TemplateConfig
+from lorakit.errors import UserError
+from lorakit.recipe.choices import FORMATS
+from lorakit.recipe.keys import COLUMN_KEYS, ChatSection, DataSection, Recipe
+from lorakit.results import ChatFacts
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+
+@dataclass(frozen=True)
+class Records:
+    """All that a format has read. The records may be lazy: they are gone through once."""
+
+    train: Iterable[Record]
+    validation: Iterable[Record]
+    config: TemplateConfig
+    """The data can add to it: a chat's speakers get tokens."""
+    sample_prompts: list[str] = field(default_factory=list)
+    chat: ChatFacts | None = None
+
+
+class Format:
+    summary = ""
+    """What it is, for the recipe that `init` writes."""
+    wants: Wanted = "any"
+    """How a file is opened when its name does not say."""
+    column_keys: tuple[str, ...] = ()
+    """Which of the recipe's data.*_column keys it reads."""
+    max_length = 1024
+    template_class: type[Template] = Template
+    hold_out = staticmethod(split.random_groups)
+    overlap = "Held-out examples that are also in the training data"
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def recognise(self, source: Source, data: DataSection) -> str | None:
+        """Under `data.format: auto`: why the source looks like this format, or None if it does not."""
+        return None
+
+    def parse(self, source: Source, data: DataSection, tally: Tally) -> Iterator[Record]:
+        """The source's records. Whatever is left out is counted in `tally`."""
+        raise NotImplementedError
+
+    def records(self, sources: Sequence[Source], data: DataSection, tally: Tally) -> Iterator[Record]:
+        record = None
+        for source in sources:
+            for record in self.parse(source, data, tally):
+                yield record
+        if sources and record is None:
+            raise empty_data(sources, tally)
+
+    def read(
+        self,
+        sources: Sequence[Source],
+        eval_sources: Sequence[Source],
+        recipe: Recipe,
+        template: Template,
+        tally: Tally,
+        *,
+        trained: bool,
+    ) -> Records:
+        """`trained` says that the model is finished, and can get no new tokens."""
+        if replace(recipe.chat, scrub=True) != ChatSection():
+            raise UserError(
+                f"The data is read as {self.name}, where the chat section would hide or change nothing. "
+                "Set data.format to chat, or remove the section."
+            )
+        train, validation = (self.records(each, recipe.data, tally) for each in (sources, eval_sources))
+        return Records(train, validation, template.config)
+
+    def template(self, tokenizer: "PreTrainedTokenizerBase", config: TemplateConfig) -> Template:
+        return self.template_class(tokenizer, config)
+
+    def as_json(self, record: Record) -> list[dict[str, Any]]:
+        """The lines that `preview --records` prints for a record."""
+        if isinstance(record, Conversation):
+            return [{"speaker": message.speaker, "text": message.text} for message in record.messages]
+        return [{"text": record.text}]
+
+
+class Lines(Format):
+    summary = "each line or row is an example"
+    column_keys = ("text_column",)
+
+    def recognise(self, source: Source, data: DataSection) -> str | None:
+        if isinstance(source, Table):
+            return "has a text in each row" if source.first_row else None
+        return (
+            "is a list of separate lines" if isinstance(source, PlainFile) and source.head.strip() else None
+        )
+
+    def parse(self, source: Source, data: DataSection, tally: Tally) -> Iterator[Text]:
+        if isinstance(source, PlainFile):
+            return plain_text.lines(source, tally)
+        return columns.texts(source.rows(tally), data, tally)
+
+
+class RunningText(Format):
+    summary = "one running text, cut into blocks"
+    wants = "plain"
+    column_keys = ("text_column",)
+    max_length = 256
+    template_class = RunningTextTemplate
+    hold_out = staticmethod(split.one_stretch)
+    overlap = "Held-out blocks found to share a passage with the training data"
+
+    def recognise(self, source: Source, data: DataSection) -> str | None:
+        return plain_text.sign_of_running_text(source.head) if isinstance(source, PlainFile) else None
+
+    def parse(self, source: Source, data: DataSection, tally: Tally) -> Iterator[Text]:
+        if isinstance(source, PlainFile):
+            return plain_text.stretches(source, tally)
+        return columns.texts(source.rows(tally), data, tally)
+
+
+class Pairs(Format):
+    summary = "prompts and completions; only the completion is learned"
+    wants = "table"
+    column_keys = ("prompt_column", "completion_column")
+    template_class = PairTemplate
+    overlap = "Held-out examples whose prompt is also in the training data"
+
+    def recognise(self, source: Source, data: DataSection) -> str | None:
+        if isinstance(source, Table) and source.first_row and columns.holds_pairs(source.first_row, data):
+            return "has prompts and completions"
+        return None
+
+    def parse(self, source: Source, data: DataSection, tally: Tally) -> Iterator[Conversation]:
+        return columns.pairs(source.rows(tally), data, tally)
+
+    def as_json(self, record: Record) -> list[dict[str, Any]]:
+        return [dict(zip(("prompt", "completion"), texts_of(record), strict=True))]
+
+
+def format_named(name: str) -> Format:
+    return pkgutil.resolve_name(FORMATS[name])(name)
+
+
+def template_for(tokenizer: "PreTrainedTokenizerBase", config: TemplateConfig) -> Template:
+    return format_named(config.format).template(tokenizer, config)
+
+
+def open_data(data: DataSection, tally: Tally) -> tuple[Format, list[Source]]:
+    """What data.train names, and its format: data.format, or that of the first source with content."""
+    if data.format != "auto":
+        named = format_named(data.format)
+        for key in (key for key in COLUMN_KEYS if getattr(data, key) and key not in named.column_keys):
+            tally.remark(f"data.{key} is not used, as data.format is {data.format}. Change one of them.")
+        return named, training_sources(data, tally, named.wants)
+    if data.text_column and (data.prompt_column or data.completion_column):
+        raise UserError(
+            "data.text_column and the columns of pairs are both set. Keep one, or set data.format."
+        )
+    sources = training_sources(data, tally)
+    for source in sources:
+        for format_ in map(format_named, reversed(FORMATS)):
+            if reason := format_.recognise(source, data):
+                tally.remark(
+                    f"Format: {format_.name}, as {source.name} {reason}. Set data.format for another."
+                )
+                return format_, sources
+    return format_named("text"), sources

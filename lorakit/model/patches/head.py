@@ -1,0 +1,78 @@
+"""The language model head, taken out of the model so that it runs on learned positions only."""
+
+from functools import cached_property
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from lorakit.kernels.head_logprobs import head_logprobs
+from lorakit.kernels.heads import HalfHead, Head, Int8Head, SparseHead
+from lorakit.model.layers import Replacement, replaced
+from lorakit.model.quantize import has_int8_kernel
+from lorakit.model.tokens import split_rows
+from lorakit.system.hardware import Hardware
+
+INT8_HEAD = "int8 head"
+SPARSE_HEAD = "sparse head gradient"
+
+
+def skip_head(model: PreTrainedModel) -> list[Replacement]:
+    """The model gives its last hidden states in place of logits, and FusedHead goes on from there."""
+    return [(model.get_output_embeddings(), "forward", _unchanged)] if _head_is_plain(model) else []
+
+
+class FusedHead:
+    def __init__(self, model: PreTrainedModel, hardware: Hardware) -> None:
+        self._model, self._hardware = model, hardware
+        self._layer, self._rows = split_rows(model.get_output_embeddings())
+        self.is_int8 = has_int8_kernel(model)
+        # A GPU would wait for the CPU to learn how many rows are kept.
+        weight = self._layer.weight
+        self._is_sparse = hardware.approximate and weight.is_cpu and not weight.requires_grad
+        self.approximations = [INT8_HEAD] * self.is_int8 + [SPARSE_HEAD] * self._is_sparse
+
+    def __call__(self, hidden: Tensor, targets: Tensor) -> Tensor:
+        # A frozen head is prepared once; a trained one changes with every step.
+        products = self._products() if self._layer.weight.requires_grad else self._frozen_products
+        return head_logprobs(hidden, products, targets, self._rows)
+
+    def halve_embeddings(self) -> None:
+        """Once the head is in int8, rows are only looked up. fp16 takes 123 MiB less in gpt2-large."""
+        head = self._model.get_output_embeddings()
+        for layer in (self._model.get_input_embeddings(), head):
+            weight = split_rows(layer)[0].weight
+            weight.data = weight.data.half()
+            layer.register_forward_hook(lambda _, inputs, output: output.float())
+        # Generating goes through the model's own head, which needs its input in the same type.
+        head.register_forward_pre_hook(
+            lambda _, inputs: None if head.forward is _unchanged else inputs[0].half()
+        )
+
+    @cached_property
+    def _frozen_products(self) -> Head:
+        return SparseHead(self._products()) if self._is_sparse else self._products()
+
+    def _products(self) -> Head:
+        weight = self._layer.weight
+        if self.is_int8:
+            return Int8Head(weight)
+        return Head(weight) if self._hardware.precision == "fp32" else HalfHead(weight, self._hardware.dtype)
+
+
+def _unchanged(hidden: Tensor) -> Tensor:
+    return hidden
+
+
+@torch.no_grad()
+def _head_is_plain(model: PreTrainedModel) -> bool:
+    """Whether the logits are hidden @ weight.T and no more. Some models add a bias, or scale or cap them."""
+    head = model.get_output_embeddings()
+    frozen, _ = split_rows(head)
+    if type(frozen) is not nn.Linear or frozen.bias is not None:
+        return False
+    # A cap hardly shows on the small logits of a short probe, so the head is made to give large ones.
+    large = torch.linspace(-100, 100, frozen.out_features, device=frozen.weight.device)[None, None]
+    with replaced([(head, "forward", lambda _: large.clone())]):
+        logits = model(input_ids=torch.zeros((1, 1), dtype=torch.long, device=large.device)).logits
+    return torch.equal(logits, large)

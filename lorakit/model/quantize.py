@@ -1,0 +1,109 @@
+"""The back ends that keep a base's frozen layers in 8 or 4 bits. The first that can serve is used."""
+
+import logging
+from collections.abc import Callable
+from typing import Protocol
+
+import torch
+from safetensors import safe_open
+from torch import nn
+from transformers import BitsAndBytesConfig, PreTrainedModel
+
+from lorakit.kernels.int8_check import int8_obstacle
+from lorakit.kernels.int8_linear import Int8Linear
+from lorakit.model.layers import convertible_layers, linear_weight
+from lorakit.model.source import ModelSource, reading
+from lorakit.recipe.keys import Quantize
+from lorakit.system.allocator import close_gaps, discard
+from lorakit.system.hardware import Hardware
+
+# It warns about casting its input in every product, and on import about a kernel that training never uses.
+logging.getLogger("bitsandbytes").setLevel(logging.ERROR)
+
+Load = Callable[..., PreTrainedModel]
+"""`from_pretrained`, with the model and the device filled in."""
+
+
+class Backend(Protocol):
+    name: str
+
+    def obstacle(self, quantize: Quantize, hardware: Hardware) -> str | None:
+        """Why it cannot serve, or None if it can."""
+
+    def load(
+        self, load: Load, source: ModelSource, quantize: Quantize, hardware: Hardware
+    ) -> PreTrainedModel: ...
+
+
+class IntegerKernel:
+    name = "lorakit's integer kernel"
+
+    def obstacle(self, quantize: Quantize, hardware: Hardware) -> str | None:
+        if quantize != "int8" or hardware.device.type != "cpu":
+            return "the integer kernel is for int8 on a CPU"
+        return int8_obstacle()
+
+    @torch.no_grad()
+    def load(
+        self, load: Load, source: ModelSource, quantize: Quantize, hardware: Hardware
+    ) -> PreTrainedModel:
+        # In the type it was saved in, a weight is only mapped, and takes no memory until it is read.
+        model = load(dtype=_saved_dtype(source))
+        for name, layer in convertible_layers(model).items():
+            model.set_submodule(name, Int8Linear(linear_weight(layer), layer.bias))
+            discard(layer.weight)
+            close_gaps()
+        # The file is unmapped once no parameter is a view of it.
+        for parameter in model.parameters():
+            parameter.data = parameter.to(torch.float32, copy=True)
+        model.config.dtype = torch.float32
+        return model.float()
+
+
+class BitsAndBytes:
+    name = "bitsandbytes"
+
+    def obstacle(self, quantize: Quantize, hardware: Hardware) -> None:
+        return None
+
+    def load(
+        self, load: Load, source: ModelSource, quantize: Quantize, hardware: Hardware
+    ) -> PreTrainedModel:
+        config = BitsAndBytesConfig(
+            load_in_8bit=quantize == "int8",
+            load_in_4bit=quantize == "nf4",
+            bnb_4bit_quant_type="nf4",
+            bnb_4bit_compute_dtype=hardware.dtype,
+        )
+        model = load(dtype=torch.float32, quantization_config=config)
+        for layer in model.modules():
+            # On such a CPU, the first evaluation would repack nf4 weights into a form that cannot be trained.
+            if getattr(layer, "support_avx512bf16_for_cpu", False):
+                layer.support_avx512bf16_for_cpu = False
+        return model
+
+
+BACKENDS: list[Backend] = [IntegerKernel(), BitsAndBytes()]
+
+
+def backend_for(quantize: Quantize, hardware: Hardware) -> Backend:
+    return next(backend for backend in BACKENDS if not backend.obstacle(quantize, hardware))
+
+
+def describe_quantization(quantize: Quantize, hardware: Hardware) -> str:
+    """For the plan: what multiplies the frozen layers, and why no faster back end does."""
+    obstacle = BACKENDS[0].obstacle(quantize, hardware)
+    return f"{quantize}, {backend_for(quantize, hardware).name}" + (f" ({obstacle})" if obstacle else "")
+
+
+def has_int8_kernel(model: nn.Module) -> bool:
+    return any(isinstance(layer, Int8Linear) for layer in model.modules())
+
+
+def _saved_dtype(source: ModelSource) -> torch.dtype:
+    file = source.weight_files[0]
+    if file.suffix != ".safetensors":
+        return torch.float32
+    with reading(file, "weights"), safe_open(file, "pt") as tensors:
+        kinds = {tensors.get_slice(name).get_dtype() for name in tensors.keys()}  # noqa: SIM118
+    return torch.float32 if "F32" in kinds else torch.bfloat16 if "BF16" in kinds else torch.float16

@@ -1,0 +1,16 @@
+"""The formats and objectives that a recipe can name. A new one is a class, and a line here.
+
+The classes are named, not imported, so that `--help` and a mistake in a recipe need no torch.
+"""
+
+FORMATS = {
+    # `auto` asks them from the last to the first, so the more particular ones go below.
+    "lines": "lorakit.data.formats:Lines",
+    "text": "lorakit.data.formats:RunningText",
+    "chat": "lorakit.data.chat_format:Chat",
+    "pairs": "lorakit.data.formats:Pairs",
+}
+
+OBJECTIVES = {
+    "sft": "lorakit.training.objectives:NextToken",
+}

@@ -1,0 +1,101 @@
+"""Which examples make up each step, and how a step is cut into micro-batches for gradient accumulation."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from transformers import PreTrainedTokenizerBase
+
+from lorakit.data.dataset import Split
+from lorakit.data.records import Example
+from lorakit.model.logprobs import Batch
+from lorakit.system import processes
+from lorakit.training.collator import PackingCollator, PaddingCollator
+
+Collator = Callable[[list[Any]], Batch]
+
+
+def collator_for(tokenizer: PreTrainedTokenizerBase, *, packs: bool) -> Collator:
+    return PackingCollator(tokenizer) if packs else PaddingCollator(tokenizer)
+
+
+@dataclass(frozen=True)
+class MicroBatchSize:
+    """How much goes through the model at once. A single example always does."""
+
+    tokens: int = 1024
+    examples: int | None = None
+
+    def collate(self, examples: Iterable[Example], collator: Collator) -> Iterator[Batch]:
+        group: list[Example] = []
+        lengths: list[int] = []
+        for example in examples:
+            lengths.append(len(example["input_ids"]))
+            tokens = sum(lengths) if isinstance(collator, PackingCollator) else max(lengths) * len(lengths)
+            if group and (tokens > self.tokens or len(group) == self.examples):
+                yield collator(group)
+                group, lengths = [], lengths[-1:]
+            group.append(example)
+        if group:
+            yield collator(group)
+
+
+@dataclass(frozen=True)
+class BatchSampler:
+    """A step's examples depend on the seed and the step's number alone, not on devices or restarts."""
+
+    size: int
+    batch_size: int
+    seed: int
+
+    def __len__(self) -> int:
+        """The steps in an epoch. The last may be short."""
+        return math.ceil(self.size / self.batch_size)
+
+    def indices(self, step: int) -> NDArray[np.int64]:
+        epoch, place = divmod(step, len(self))
+        return _shuffled(self.size, self.seed, epoch)[place * self.batch_size :][: self.batch_size]
+
+
+@dataclass
+class StepLoader:
+    """The Trainer's data loader. Each item is this process's micro-batches for one optimizer step."""
+
+    split: Split
+    sampler: BatchSampler
+    micro_batch_size: MicroBatchSize
+    collator: Collator
+    epoch: int = 0
+    skipped: int = 0
+
+    def __len__(self) -> int:
+        return len(self.sampler)
+
+    def __iter__(self) -> Iterator[list[Batch]]:
+        first = self.epoch * len(self)
+        return map(self.micro_batches, range(first + self.skipped, first + len(self)))
+
+    def set_epoch(self, epoch: int) -> None:
+        self.epoch = epoch
+
+    def skipping(self, count: int) -> "StepLoader":
+        return replace(self, skipped=count)
+
+    def micro_batches(self, step: int) -> list[Batch]:
+        """In distributed training there may be none, in an epoch's last step."""
+        longest_first = sorted(self.sampler.indices(step), key=self.split.lengths.__getitem__, reverse=True)
+        # Dealt out like cards from a sorted pack, so every process gets about as many tokens.
+        share = longest_first[processes.rank() :: processes.count()]
+        return list(self.micro_batch_size.collate((self.split.dataset[int(i)] for i in share), self.collator))
+
+    def token_count(self, step: int) -> int:
+        return int(self.split.lengths[self.sampler.indices(step)].sum())
+
+
+@lru_cache(maxsize=1)
+def _shuffled(size: int, seed: int, epoch: int) -> NDArray[np.int64]:
+    return np.random.default_rng([seed, epoch]).permutation(size)

@@ -1,0 +1,194 @@
+"""What an output folder already holds, and so where a run starts: afresh, in the middle, or not at all."""
+
+import dataclasses
+import hashlib
+import signal
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from lorakit.adapter.manifest import read_manifest
+from lorakit.adapter.output import (
+    NEW_RUN,
+    RUN,
+    check_writable,
+    explaining_full_disk,
+    is_half_published,
+    only_writer,
+)
+from lorakit.data.prepare import TokenizedData
+from lorakit.display.console import notice
+from lorakit.errors import Interrupted, UserError
+from lorakit.model.source import ADAPTER_WEIGHTS, ModelSource
+from lorakit.recipe.keys import Recipe, TrainSection
+from lorakit.results import FitResult
+from lorakit.system import processes
+from lorakit.training.run_folder import RunFolder
+from lorakit.training.schedule import lr_factor
+from lorakit.training.state import Event, RunState
+
+_DECISIVE = ("method", "batch_size", "schedule", "warmup", "weight_decay", "seed", "precision")
+_BEFORE_THE_KEY = {"train.objective": "sft"}
+"""What a run did that is older than these keys."""
+_CHOICES = "Choose another --output, or pass --overwrite to replace it."
+_FINGERPRINTS = {
+    "data": "the data (its text, format, max_length, added tokens or held-out part) has changed",
+    "model.name": "the model that it starts from has changed",
+}
+
+
+@dataclass(frozen=True)
+class Run:
+    folder: RunFolder
+    state: RunState
+    is_planned: bool = False
+    """Whether state.total_steps stands, because the same length was asked for before."""
+    result: FitResult | None = None
+    """Set if this very run has finished already."""
+
+    @contextmanager
+    def recording(self, train: TrainSection) -> Iterator[None]:
+        """Around the steps: the folder is set back to the checkpoint that the run resumes from."""
+        if self.state.step:
+            notice(self._resuming(train))
+        try:
+            with explaining_full_disk(self.folder.path):
+                processes.on_first(lambda: self.folder.begin(self.state.history))
+                yield
+        finally:
+            if processes.rank() == 0:
+                self.folder.checkpoints.clear_staging()
+
+    def log(self, event: Event) -> None:
+        if processes.rank() == 0:
+            self.folder.log(event)
+
+    def interrupted(self, signal_number: int) -> Interrupted:
+        step = self.state.step
+        return Interrupted(
+            f"Stopped after step {step:,} of {self.state.total_steps:,}, and saved "
+            f"{self.folder.checkpoints.path(step)}. Run the same command again to resume.",
+            signal_number or signal.SIGTERM,  # It may have come to another process.
+        )
+
+    def _resuming(self, train: TrainSection) -> str:
+        step, total = self.state.step, self.state.total_steps
+        message = f"Resuming from step {step:,} of {total:,}, with the saved optimizer state."
+        if self.is_planned:
+            return message
+        old, new = self.state.updates[-1]["lr"], train.peak_lr * lr_factor(train, total, step)
+        return (
+            f"{message} The {train.schedule} schedule is laid out afresh over {total:,} steps, "
+            f"so the learning rate goes from {old:.2g} to {new:.2g}."
+        )
+
+
+def check_output(output: str, source: ModelSource, *, writing: bool) -> None:
+    """Writing the output replaces its files and checkpoints, so they cannot be what the run stands on."""
+    if writing:
+        check_writable(Path(output))
+    path = Path(output).resolve()
+    for folder in (source.folder, source.named_folder):
+        if path == folder or folder.parent in (path / RUN, path / NEW_RUN):
+            raise UserError(f"The output {path} holds the model to start from. Choose another --output.")
+
+
+def new_state(
+    recipe: Recipe, source: ModelSource, data: TokenizedData, objective: str, *, steps_per_epoch: int
+) -> RunState:
+    train = recipe.train
+    identity = {
+        "data": f"{data.fingerprint}-{_digest(repr(data.template.config.tokens).encode())}",
+        "model.quantize": recipe.model.quantize,
+        "train.objective": objective,
+        "train.lr": train.peak_lr,
+        **{f"train.{key}": getattr(train, key) for key in _DECISIVE},
+    }
+    if train.method != "scratch":
+        adapter = f"-{_digest((source.adapter / ADAPTER_WEIGHTS).read_bytes())}" if source.adapter else ""
+        identity["model.name"] = source.fingerprint + adapter
+    if train.method != "full":
+        identity |= {
+            f"{train.method}.{key}": each for key, each in vars(getattr(recipe, train.method)).items()
+        }
+    steps = train.max_steps or train.epochs * steps_per_epoch
+    return RunState(identity, {"steps": steps, "minutes": train.max_minutes}, total_steps=steps)
+
+
+@contextmanager
+def open_run(recipe: Recipe, wanted: RunState, *, overwrite: bool, dry_run: bool) -> Iterator[Run]:
+    """Holds the output folder's lock. A dry run gets a folder that is thrown away."""
+    with ExitStack() as held:
+        output = Path(held.enter_context(TemporaryDirectory()) if dry_run else recipe.output)
+        processes.on_first(lambda: held.enter_context(only_writer(output)))
+        yield processes.on_first(lambda: _find_run(output, wanted, recipe.train, overwrite))
+
+
+def _find_run(output: Path, wanted: RunState, train: TrainSection, overwrite: bool) -> Run:
+    folder, replacement = RunFolder(output / RUN), RunFolder(output / NEW_RUN)
+    folder.check_ours()
+    published = None if is_half_published(output) else read_manifest(output)
+    if published and not overwrite:
+        _refuse_other_run(output, published.run.get("identity"), wanted)
+        same_choice = published.section("train").get("keep_best") == train.keep_best
+        if published.run.get("length") == wanted.length and same_choice:
+            length = "max_steps" if train.max_steps else "epochs"
+            notice(f"{output} is finished already. Raise train.{length} to train on, or pass --overwrite.")
+            return Run(folder, wanted, result=FitResult(**{**published.run["result"], "output": str(output)}))
+
+    state = None if published and overwrite else folder.checkpoints.newest_state(notice)
+    if overwrite and (published or (state and not _can_resume(state, wanted)) or replacement.path.exists()):
+        replacement.check_ours()
+        folder, state = replacement, replacement.checkpoints.newest_state(notice)
+        if state and not _can_resume(state, wanted):
+            folder.clear()
+            state = None
+    if state is None:
+        if published and not overwrite:
+            raise UserError(
+                f"{output} is finished, and has no whole checkpoint left to resume from. To train it further "
+                f"with a fresh optimizer, use --model.name {output} and another --output."
+            )
+        return Run(folder, wanted)
+
+    _refuse_other_run(output, state.identity, wanted)
+    if not _can_resume(state, wanted):
+        raise UserError(
+            f"{output} has already had {state.step} steps, and can only go on to more. {_CHOICES}"
+        )
+    if state.length == wanted.length:
+        return Run(folder, state, is_planned=True)
+    return Run(
+        folder,
+        dataclasses.replace(wanted, history=state.history, micro_batch_tokens=state.micro_batch_tokens),
+    )
+
+
+def _can_resume(state: RunState, wanted: RunState) -> bool:
+    # A run can end only on a step that was evaluated.
+    earliest_end = state.step if "samples" in state.history[-1] else state.step + 1
+    return not _differences(state.identity, wanted.identity) and earliest_end <= wanted.total_steps
+
+
+def _refuse_other_run(output: Path, identity: object, wanted: RunState) -> None:
+    if not isinstance(identity, dict):
+        raise UserError(f"{output} already holds a model. {_CHOICES}")
+    if differences := _differences(identity, wanted.identity):
+        raise UserError(f"{output} holds another run: {'; '.join(differences)}. {_CHOICES}")
+
+
+def _differences(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
+    old = _BEFORE_THE_KEY | old
+    # A key that only one side has belongs to another method or objective, and that difference is named.
+    return [
+        _FINGERPRINTS.get(key) or f"{key} was {old[key]} and is now {new[key]}"
+        for key in new
+        if key in old and old[key] != new[key]
+    ]
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:16]

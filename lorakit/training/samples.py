@@ -1,0 +1,34 @@
+"""The model's answers to a few fixed prompts, at each evaluation."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+from transformers import TrainerCallback
+
+from lorakit.data.template import Template
+from lorakit.generation.sampling import Sampling, continue_texts
+from lorakit.recipe.keys import Recipe
+from lorakit.system import processes
+from lorakit.system.hardware import Hardware
+
+
+def write_samples(
+    model: nn.Module, template: Template, prompts: list[str], recipe: Recipe, hardware: Hardware
+) -> dict[str, str]:
+    """Drawn from generators of their own, so training's random state is left alone."""
+    if not recipe.report.sample_tokens or processes.rank() != 0:
+        return {}
+    sampling = Sampling(recipe.report.sample_tokens, temperature=0.7, top_p=0.95, seed=recipe.train.seed)
+    with hardware.autocast():
+        texts = continue_texts(model, template, prompts, sampling, notify=lambda _: None)
+    return dict(zip(prompts, texts, strict=True))
+
+
+@dataclass
+class Samples(TrainerCallback):
+    write: Callable[[], dict[str, str]]
+
+    def on_evaluate(self, *_: Any, metrics: dict[str, Any], **parts: Any) -> None:
+        metrics["samples"] = self.write()
