@@ -1,4 +1,7 @@
-"""Finds phone and card numbers in text, and tells them from dates, times and amounts."""
+"""Finds phone and card numbers in text, and tells them from dates, times and amounts.
+
+Every version of the scrubbing rules shares these, so a change here stops older runs from resuming.
+"""
 
 import re
 from collections.abc import Iterator
@@ -47,9 +50,13 @@ _HARMLESS = re.compile(
 )
 
 
+def has_many_digits(text: str) -> bool:
+    return _MANY_DIGITS.search(text) is not None
+
+
 def find_numbers(text: str) -> Iterator[tuple[int, int, NumberKind]]:
     """The start, end and kind of each private number."""
-    if not _MANY_DIGITS.search(text):
+    if not has_many_digits(text):
         return
     text = _HARMLESS.sub(lambda match: match["dialled"] or "_" * len(match[0]), text)
     for run in _RUN.finditer(text):

@@ -7,12 +7,15 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Literal
 
+from lorakit.privacy.escapes import unescaped
+from lorakit.privacy.lookalikes import find_private_numbers, is_mailbox
 from lorakit.privacy.numbers import find_numbers
 
 if TYPE_CHECKING:
     from lorakit.data.records import Message
 
 Kind = Literal["phone", "email", "card", "word"]
+Span = tuple[int, int, Kind]
 PLACEHOLDERS: dict[Kind, str] = {
     "phone": "[phone]",
     "email": "[email]",
@@ -25,16 +28,28 @@ _LETTER = r"[^\W_\u0e00-\u0eff\u3040-\u9fff\uac00-\ud7af]"
 _EMAIL = re.compile(
     rf"{_LETTER}(?:{_LETTER}|[._%+'-]){{0,63}}@(?:(?:{_LETTER}|-){{1,63}}\.){{1,8}}(?!\d){_LETTER}{{2,24}}"
 )
+# What stands for the space of a phrase in links, file names and hashtags.
+_ANY_GAP = r"(?:\s+|[_+.\u2010-\u2015-])?"
+_INNER_DASH = re.compile(r"(?<=[^\W_])[_-](?=[^\W_])")
 
 
 class Scrubber:
-    """Use one for the training and the held-out data, so that a person has the same name in both."""
+    """Use one for the training and the held-out data, so that a person has the same name in both.
 
-    def __init__(self, words: Iterable[str] = ()) -> None:
+    A run resumes under the `version` of the rules that it began with. Version 2 adds three things to
+    version 1: it leaves lookalikes alone, reads through escapes, and finds phrases however they are joined.
+    """
+
+    def __init__(self, words: Iterable[str] = (), version: int = 2) -> None:
+        if version not in (1, 2):
+            raise ValueError(f"The scrubbing rules have versions 1 and 2, not {version!r}.")
         self.counts: Counter[Kind] = Counter()
         """Replacements by kind. A name counts once, however much its owner wrote."""
+        self.replaced: Counter[tuple[Kind, str]] = Counter()
+        """The same replacements by kind and value, as written. Never to be cached or saved."""
+        self._version = version
         self._listed = list(words)
-        self._words = _word_pattern(self._listed)
+        self._words = _word_pattern(self._listed, version)
         self._words_seen: set[str] = set()
         self._names: dict[str, str] = {}
 
@@ -49,30 +64,55 @@ class Scrubber:
         return scrubbed
 
     def scrub_text(self, text: str) -> str:
+        spans = self._spans(text)
+        if not spans:
+            return text
         pieces, done = [], 0
-        for start, end, kind in sorted(self.find(text), key=lambda span: (span[0], -span[1])):
+        for start, end, kind in sorted(spans, key=lambda span: (span[0], -span[1])):
             if kind == "word":
                 self._words_seen.add(text[start:end])
             if end <= done:
                 continue
             self.counts[kind] += 1
+            self.replaced[kind, text[start:end]] += 1
             pieces += [text[done:start], PLACEHOLDERS[kind]]
             done = end
         return "".join(pieces) + text[done:]
 
-    def find(self, text: str) -> Iterator[tuple[int, int, Kind]]:
+    def find(self, text: str) -> Iterator[Span]:
         """The start, end and kind of each private value, in no order. They may overlap."""
-        yield from find_numbers(text)
-        if "@" in text:
-            yield from ((*match.span(), "email") for match in _EMAIL.finditer(text))
-        if self._words:
-            yield from ((*match.span(), "word") for match in self._words.finditer(text))
+        yield from self._spans(text)
 
     def unmatched_words(self) -> list[int]:
         """The places in the list, from 1, of the words that were in nothing scrubbed so far."""
         seen = "\0".join(self._words_seen)
-        patterns = enumerate((_word_pattern([word]) for word in self._listed), 1)
+        if self._version > 1 and (reading := unescaped(seen)):
+            seen += "\0" + reading[0]
+        patterns = enumerate((_word_pattern([word], self._version) for word in self._listed), 1)
         return [place for place, pattern in patterns if pattern and not pattern.search(seen)]
+
+    def _spans(self, text: str) -> list[Span]:
+        spans = self._spans_as_written(text)
+        if self._version == 1 or not (reading := unescaped(text)):
+            return spans
+        # Both readings count, since the "%55" of "100%5550143" is no escape.
+        plain, places = reading
+        for start, end, kind in self._spans_as_written(plain):
+            before = max(0, start - 1)
+            if text[places[before] : places[end]] != plain[before:end]:
+                spans.append((places[start], places[end], kind))
+        return list(dict.fromkeys(spans))
+
+    def _spans_as_written(self, text: str) -> list[Span]:
+        spans: list[Span] = list(find_numbers(text) if self._version == 1 else find_private_numbers(text))
+        if "@" in text:
+            for match in _EMAIL.finditer(text):
+                if self._version == 1 or is_mailbox(match):
+                    spans.append((*match.span(), "email"))
+        if self._words:
+            for match in self._words.finditer(text):
+                spans.append((*match.span(), "word"))
+        return spans
 
     def _name(self, speakers: Iterable[str]) -> None:
         """Changed names are numbered, so that two people known only by their phones stay two."""
@@ -88,12 +128,12 @@ class Scrubber:
             taken.add(name)
 
 
-def _letter_pattern(letter: str) -> str:
+def _letter_pattern(letter: str, gap: str) -> str:
     """Phones type a curly apostrophe where keyboards type a straight one."""
-    return r"\s+" if letter == " " else "['’]" if letter in "'’" else re.escape(letter)
+    return gap if letter == " " else "['’]" if letter in "'’" else re.escape(letter)
 
 
-def _word_pattern(words: Iterable[str]) -> re.Pattern[str] | None:
+def _word_pattern(words: Iterable[str], version: int) -> re.Pattern[str] | None:
     """Whole words in any case, with their accents composed or not, and the longest first."""
     spellings = {
         spelling.strip()
@@ -101,9 +141,11 @@ def _word_pattern(words: Iterable[str]) -> re.Pattern[str] | None:
         for spelling in (unicodedata.normalize("NFC", word), unicodedata.normalize("NFD", word))
         if word.strip()
     }
+    gap = r"\s+" if version == 1 else _ANY_GAP
     choices = []
     for word in sorted(spellings, key=lambda word: (-len(word), word)):
-        first, *rest = map(_letter_pattern, " ".join(word.split()))
+        parts = (word if version == 1 else _INNER_DASH.sub(" ", word)).split()
+        first, *rest = (_letter_pattern(letter, gap) for letter in " ".join(parts))
         # Looking behind only after the first letter has matched keeps a long list fast.
         start = f"(?<!{_LETTER}.)" if re.match(_LETTER, word[0]) else ""
         end = f"(?!{_LETTER})" if re.match(_LETTER, word[-1]) else ""
