@@ -31,6 +31,7 @@ def held_out_examples(
     as_trained: dict[str, Any] = {}
     if saved.manifest:
         as_trained = {"format": saved.template_config.format, "max_length": saved.manifest.max_length}
+        as_trained["version"] = saved.manifest.data_version
         if not reading.keys() & {"format", *COLUMN_KEYS}:
             as_trained |= {
                 key: value for key, value in saved.manifest.section("data").items() if key in COLUMN_KEYS
@@ -57,6 +58,7 @@ def training_examples(saved: SavedModel, notify: Notify) -> Split:
 def training_recipe(manifest: Manifest) -> Recipe:
     """The keys that decide the data, with nothing left to guess."""
     data = manifest.section("data") | {"format": manifest.template.format, "max_length": manifest.max_length}
+    data["version"] = manifest.data_version
     seed = manifest.section("train").get("seed", 0)
     return load_recipe(None, {"data": data, "chat": manifest.section("chat"), "train.seed": seed})
 

@@ -12,10 +12,11 @@ from lorakit.data.tokens import speaker_token
 from lorakit.errors import UserError
 from lorakit.model.source import ModelSource, read_json, reading
 from lorakit.recipe.choices import FORMATS
+from lorakit.recipe.keys import DATA_VERSION
 from lorakit.system.file_names import MANIFEST
 
 CARD = "README.md"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,12 @@ class Manifest:
 
     def card_was_edited(self, folder: Path) -> bool:
         return _card_checksum(folder) not in (None, self.card_checksum)
+
+    @property
+    def data_version(self) -> int:
+        """In format version 1, data.version was no key yet."""
+        version = self.section("data").get("version", 1)
+        return version if isinstance(version, int) else DATA_VERSION
 
     def section(self, name: str) -> dict[str, Any]:
         """A section of the recipe, or nothing if a manifest from elsewhere has none."""

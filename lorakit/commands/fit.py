@@ -32,6 +32,9 @@ def fit(
     began = time.perf_counter()
     recipe = load_recipe(source, settings)
 
+    from lorakit.adapter.versions import with_data_version
     from lorakit.training.fit import fit
 
-    return fit(recipe, overwrite=overwrite, dry_run=dry_run, began=began)
+    return fit(
+        with_data_version(recipe, overwrite=overwrite), overwrite=overwrite, dry_run=dry_run, began=began
+    )

@@ -76,12 +76,13 @@ def print_examples(source: str | os.PathLike[str] | None = None, **settings: Any
 
 def _prepare(recipe: Recipe) -> "TokenizedData":
     from lorakit.adapter.output import is_half_published
+    from lorakit.adapter.versions import with_data_version
     from lorakit.data.prepare import prepare
     from lorakit.data.template import TemplateConfig
     from lorakit.model.source import resolve_source
     from lorakit.system.file_names import MANIFEST
 
-    model = resolve_source(recipe.model)
+    recipe, model = with_data_version(recipe), resolve_source(recipe.model)
     if not (model.adapter or (model.folder / MANIFEST).exists() or is_half_published(model.folder)):
         # A plain base has nothing more to check, and importing peft would cost 2 s and 100 MiB.
         return prepare(recipe, model.load_tokenizer(), model.position_limit, TemplateConfig())

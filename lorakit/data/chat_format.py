@@ -27,7 +27,7 @@ from lorakit.data.template import Template, TemplateConfig
 from lorakit.data.tokens import MAX_TOKEN_CHARACTERS, speaker_token
 from lorakit.errors import UserError
 from lorakit.privacy.scrub import Scrubber
-from lorakit.recipe.keys import ChatSection, DataSection, Recipe
+from lorakit.recipe.keys import DATA_VERSION, DataSection, Recipe
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -69,7 +69,7 @@ class Chat(Format):
     ) -> Records:
         export, later = chosen_messages(sources, eval_sources, recipe, tally, check_names=not trained)
         (messages, later), replaced = scrubbed(
-            [export.messages, later], recipe.chat, Tally() if trained else tally
+            [export.messages, later], recipe, Tally() if trained else tally
         )
         train, validation = split_conversations(messages), split_conversations(later)
         if eval_sources and not any(message.learned for message in later):
@@ -127,14 +127,15 @@ def chosen_messages(
 
 
 def scrubbed(
-    parts: list[Messages], chat: ChatSection, tally: Tally
+    parts: list[Messages], recipe: Recipe, tally: Tally
 ) -> tuple[list[Messages], dict[str, int] | None]:
     """The same messages in the same order, and the replacements by kind: None if scrubbing is off."""
+    chat = recipe.chat
     if not chat.scrub:
         what = "Entries of chat.private_words that hide nothing, as chat.scrub is off"
         tally.counted[what] = len(chat.private_words)
         return parts, None
-    scrubber = Scrubber(chat.private_words)
+    scrubber = Scrubber(chat.private_words, recipe.data.version or DATA_VERSION)
     parts = list(map(scrubber.scrub_messages, parts))
     if unmatched := scrubber.unmatched_words():
         # By their place in the list, since a misspelt private word is still private.

@@ -27,7 +27,7 @@ _COPIED = (
 # Listed one by one, so that a key added to the recipe stays private until someone decides otherwise.
 _KEPT_KEYS = {
     "model": ("quantize",),
-    "data": ("format", *COLUMN_KEYS),
+    "data": ("format", "version", *COLUMN_KEYS),
     "chat": ("scrub",),
     "lora": ("rank", "alpha", "dropout", "targets", "variant"),
     "train": ("method", "epochs", "max_steps", "batch_size", "lr", "schedule", "warmup", "weight_decay"),

@@ -11,7 +11,7 @@ from lorakit.data.records import Message, Origin, Text
 from lorakit.data.tally import Tally
 from lorakit.data.template import Template
 from lorakit.privacy.scrub import Scrubber
-from lorakit.recipe.keys import Recipe
+from lorakit.recipe.keys import DATA_VERSION, Recipe
 
 CONTEXT_CHARACTERS = 300
 CONTEXTS_PER_VALUE = 3
@@ -81,7 +81,7 @@ def prompts_for(context: Context, template: Template, recipe: Recipe) -> list[li
             return template.encode_prompts([before])
         return [template.encode_prompts([context.prompt])[0] + template.tokenizer.encode([before])[0]]
     if recipe.chat.scrub:
-        before = Scrubber(recipe.chat.private_words).scrub_text(before)
+        before = Scrubber(recipe.chat.private_words, recipe.data.version or DATA_VERSION).scrub_text(before)
     previous = context.previous
     own, earlier = template.encode_messages([before, previous.text if previous else ""])
     turn = Turn(context.speaker, own)
@@ -103,7 +103,7 @@ def _passages(recipe: Recipe) -> Iterator[tuple[Text, Context | None]]:
                 yield Text(completion.text, completion.origin), Context("", prompt=prompt.text)
         return
     written = chosen_messages(sources, [], recipe, tally, check_names=False)[0].messages
-    [seen], _ = scrubbed([written], recipe.chat, tally)
+    [seen], _ = scrubbed([written], recipe, tally)
     for name, origin in {message.speaker: message.origin for message in reversed(written)}.items():
         yield Text(name, origin), None
     for raw, message, previous in zip(written, seen, [None, *seen], strict=False):

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 else:
     FormatName, ObjectiveName = Literal["auto", *FORMATS], Literal["auto", *OBJECTIVES]
 
+DATA_VERSION = 2
 COLUMN_KEYS = ("text_column", "prompt_column", "completion_column", "speaker_column")
 
 
@@ -95,6 +96,9 @@ class DataSection:
     """The split of a Hub data set that is trained on."""
     eval_split: str | None = None
     """The split of a Hub data set that is held out."""
+    version: int | None = _number(None, Range(1, DATA_VERSION + 1))
+    """The rules by which data is read, scrubbed and laid out. Default: the newest, or those that the run in
+    the output folder began with."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -35,7 +35,7 @@ def test_a_truncated_file_is_named(adapter, name):
 @pytest.mark.parametrize(
     ("file", "changes", "message"),
     [
-        ("lorakit.json", {"format_version": 2}, "Upgrade lorakit"),
+        ("lorakit.json", {"format_version": 99}, "Upgrade lorakit"),
         ("lorakit.json", {"template": []}, "template is missing or of the wrong type"),
         ("adapter_config.json", {"r": 4}, "does not fit"),
         ("adapter_config.json", {"target_modules": ["c_attn"]}, "no counterpart"),
