@@ -58,24 +58,24 @@ class ModelSection:
     revision: str | None = None
     """The Hub branch, tag or commit. The adapter records the commit that was used."""
     quantize: Quantize = "none"
-    """Keep the frozen weights in 8 or 4 bits. The adapter is a standard one either way."""
+    """Quantize the frozen weights to 8 or 4 bits. The saved adapter is a standard one either way."""
     trust_remote_code: bool = False
     """Run Python code that comes with the model."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class DataSection:
-    """The text to learn from."""
+    """The training and validation data."""
 
     train: str | list[str] | None = _path(None, or_hub_id=True)  # noqa: RUF009 (it returns a field)
     """A file, folder, glob, list of them, or a Hub data set id. Required."""
     eval: str | list[str] | None = _path(None, or_hub_id=True)  # noqa: RUF009
-    """Held-out data, given like data.train. Without it, eval_fraction is held out."""
+    """Validation data, given like data.train. Without it, eval_fraction of data.train is held out."""
     eval_fraction: float = _number(0.1, FRACTION)
-    """The share of the training data to hold out. 0 turns evaluation off."""
+    """The fraction of the training data to hold out for validation. 0 turns validation off."""
     format: FormatName = "auto"
-    """text: running text cut into blocks. lines: an example per line or row. pairs: only the completion is
-    learned. chat: messages with speakers."""
+    """text: running text cut into blocks. lines: an example per line or row. pairs: prompts and
+    completions, with the loss on the completion. chat: messages with speakers."""
     text_column: str | None = None
     """The table column that holds the text."""
     prompt_column: str | None = None
@@ -85,7 +85,7 @@ class DataSection:
     speaker_column: str | None = None
     """The table column that holds the speakers of a chat."""
     max_length: int | None = _number(None, Range(2))
-    """Tokens in an example; longer ones are split. Default: 256 for text and chat, else up to 1,024."""
+    """Most tokens per example; longer ones are split. Default: 256 for text and chat, else up to 1,024."""
     encoding: str | None = None
     """The files' encoding, such as cp1252. Default: detected."""
     delimiter: str | None = None
@@ -95,10 +95,10 @@ class DataSection:
     split: str = "train"
     """The split of a Hub data set that is trained on."""
     eval_split: str | None = None
-    """The split of a Hub data set that is held out."""
+    """The split of a Hub data set that is used for validation."""
     version: int | None = _number(None, Range(1, DATA_VERSION + 1))
-    """The rules by which data is read, scrubbed and laid out. Default: the newest, or those that the run in
-    the output folder began with."""
+    """The version of the rules for reading, scrubbing and tokenizing data. 1 is the first release's.
+    Default: that of the run in the output folder, else the newest."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -110,7 +110,7 @@ class ChatSection:
     leave_out: list[str] = field(default_factory=list)
     """People whose messages are dropped."""
     learn: list[str] = field(default_factory=list)
-    """People whose messages are learned; the others' are context. Default: everyone, or the assistant."""
+    """People whose messages count in the loss; the rest are context. Default: everyone, or the assistant."""
     scrub: bool = True
     """Replace phone numbers, e-mail addresses, card numbers and private_words, in names too."""
     private_words: list[str] = field(default_factory=list)
@@ -129,7 +129,7 @@ class TokensSection:
 
 @dataclass(frozen=True, kw_only=True)
 class LoraSection:
-    """The shape of the adapter."""
+    """LoRA's hyperparameters."""
 
     rank: int = _number(8, Range(1, 4097))
     """The rank of each layer's update. The adapter's size grows with it."""
@@ -155,17 +155,17 @@ class ScratchSection:
     heads: int = _number(4, COUNT)
     """Attention heads in each block."""
     context: int = _number(1024, Range(2, 2**20))
-    """The most tokens that the model can see at once."""
+    """The context length, in tokens."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class TrainSection:
-    """How to train."""
+    """The optimizer, the schedule, checkpoints and validation."""
 
     method: Literal["lora", "full", "scratch"] = "lora"
-    """lora writes an adapter. full trains every weight, and scratch a new GPT-2; both write a whole model."""
+    """lora trains an adapter, full every weight, and scratch a new GPT-2. The last two save a full model."""
     objective: ObjectiveName = "auto"
-    """What the loss is. sft, supervised fine-tuning, is the cross-entropy of the learned tokens."""
+    """The loss function. sft, supervised fine-tuning, is cross-entropy on the tokens in the loss mask."""
     epochs: int = _number(3, COUNT)
     """Passes over the data."""
     max_steps: int | None = _number(None, COUNT)
@@ -182,17 +182,17 @@ class TrainSection:
     lr: float | None = _number(None, POSITIVE)
     """The peak learning rate. Default: 2e-3 for lora, 1e-4 for full, 1e-3 for scratch."""
     schedule: Literal["linear", "cosine", "constant"] = "linear"
-    """How the learning rate falls after the warm-up."""
+    """The learning rate schedule after the warm-up."""
     warmup: float = _number(0.05, FRACTION)
-    """The share of the steps over which the learning rate rises."""
+    """The fraction of the steps that are learning rate warm-up."""
     weight_decay: float = _number(0.0, Range(0))
     """AdamW's weight decay."""
     seed: int = _number(0, Range(0, 2**32))
-    """Decides the held-out split, the order of the examples and the adapter's start."""
+    """Seeds the validation split, the shuffling and the adapter's initialization."""
     device: Device = "auto"
     """auto takes cuda, then mps, then cpu."""
     precision: Precision = "auto"
-    """auto takes the fastest arithmetic that the hardware really has. fp32 is exact."""
+    """auto uses bf16 or fp16 mixed precision where the hardware has it natively. fp32 is exact."""
     save_steps: int | None = _number(None, COUNT)
     """Save a checkpoint every so many steps."""
     save_epochs: int | None = _number(1, COUNT)
@@ -202,11 +202,11 @@ class TrainSection:
     keep_checkpoints: int = _number(2, COUNT)
     """How many of the newest checkpoints are kept. The best one is kept too."""
     eval_steps: int | None = _number(None, COUNT)
-    """Evaluate every so many steps. Default: whenever save_steps or save_epochs falls due."""
+    """Run validation every so many steps. Default: with each checkpoint by save_steps or save_epochs."""
     keep_best: bool = True
-    """The checkpoint with the lowest held-out loss becomes the result, not the last one."""
+    """Save the checkpoint with the lowest validation loss as the result, instead of the last one."""
     patience: int | None = _number(None, COUNT)
-    """Stop after so many evaluations in a row without a new best."""
+    """Early stopping: stop after so many evaluations in a row without a lower validation loss."""
 
     @property
     def peak_lr(self) -> float:
@@ -218,14 +218,14 @@ class ReportSection:
     """What a run shows. None of it changes the result."""
 
     prompts: list[str] = field(default_factory=list)
-    """Prompts that are answered before training, at each evaluation and at the end. Default: two from the
-    data."""
+    """Prompts to generate samples from: before training, at each evaluation and at the end. Default: two
+    from the data."""
     sample_tokens: int = _number(40, Range(0))
-    """The length of those answers. 0 turns them off."""
+    """The most tokens in a sample. 0 turns samples off."""
     parameters: bool = False
     """Show a table of every parameter before training."""
     to: list[Literal["tensorboard", "wandb", "mlflow"]] = field(default_factory=list)
-    """Trackers that the Trainer also reports to. Install them yourself."""
+    """Experiment trackers to log to, as in the Trainer's report_to. Install them yourself."""
 
 
 @dataclass(frozen=True, kw_only=True)
