@@ -28,7 +28,7 @@ def model_card(manifest: Manifest, template: Template, *, is_adapter: bool) -> s
             _code(
                 "from peft import PeftModel\nfrom transformers import AutoModelForCausalLM\n\n"
                 f"base = AutoModelForCausalLM.from_pretrained({_literal(base.name)})\n"
-                "base.resize_token_embeddings(max(len(tokenizer), base.config.vocab_size))\n"
+                "base.resize_token_embeddings(max(len(tokenizer), base.config.get_text_config().vocab_size))\n"
                 "model = PeftModel.from_pretrained(base, folder)"
             ),
         ]

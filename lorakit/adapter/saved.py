@@ -27,6 +27,7 @@ from lorakit.model.source import (
     reading,
     resolve_source,
 )
+from lorakit.model.support import offline
 from lorakit.model.tokens import make_rows, move_rows_towards
 from lorakit.recipe.keys import ModelSection, Quantize
 from lorakit.system.file_names import MANIFEST
@@ -69,7 +70,7 @@ class SavedModel:
 
     def load(self, hardware: Hardware, quantize: Quantize = "none") -> PeftModel | PreTrainedModel:
         base = load_base(self.source, hardware, quantize)
-        make_rows(base, range(self.source.config.vocab_size, len(self.tokenizer)))
+        make_rows(base, range(self.source.vocab_size, len(self.tokenizer)))
         return self._attach(base) if self.lora else base
 
     def load_original(self, hardware: Hardware) -> PreTrainedModel | None:
@@ -88,7 +89,7 @@ class SavedModel:
         return model
 
     def _attach(self, base: PreTrainedModel) -> PeftModel:
-        with keeping_layout_flag(self.lora), warnings.catch_warnings():
+        with offline(), keeping_layout_flag(self.lora), warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*adapter keys")
             try:
                 model = PeftModel.from_pretrained(base, str(self.folder), config=self.lora)
@@ -116,7 +117,8 @@ class SavedModel:
 def add_token_rows(base: PreTrainedModel, template: Template, new_ids: Sequence[int]) -> None:
     """Give the base an embedding row for each of the template's tokens, as training starts with them."""
     tokenizer = template.tokenizer
-    make_rows(base, sorted({*new_ids, *range(base.config.vocab_size, len(tokenizer.pretrained))}))
+    rows = base.config.get_text_config().vocab_size
+    make_rows(base, sorted({*new_ids, *range(rows, len(tokenizer.pretrained))}))
     names = {tokenizer.added_ids[speaker_token(name)]: f" {name}" for name in template.config.speakers}
     move_rows_towards(base, {id_: tokenizer.encode([names[id_]])[0] for id_ in new_ids if id_ in names})
 

@@ -12,6 +12,7 @@ from lorakit.adapter.save import describe, save_weights
 from lorakit.adapter.saved import SavedModel, open_named
 from lorakit.errors import RunError, UserError
 from lorakit.export.modelfile import MODELFILE, modelfile
+from lorakit.model.support import check_float
 from lorakit.system.hardware import DTYPES, choose_hardware
 
 _GGUF = "model.gguf"
@@ -27,6 +28,7 @@ class Comparison(NamedTuple):
 
 
 def check_mergeable(saved: SavedModel, format: str, dtype: str) -> None:
+    check_float(saved.source, "merging")
     if format == "gguf":
         from lorakit.export.gguf_file import check_exportable
 

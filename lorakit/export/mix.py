@@ -124,7 +124,7 @@ def _common_config(parts: Sequence[Part], notify: Notify) -> TemplateConfig:
 def _as_adapter(update: Update, first: SavedModel, tokenizer: PreTrainedTokenizerBase) -> PeftModel:
     source, rank = first.source, _rank(update)
     base = load_base(source, choose_hardware("cpu", "fp32"))
-    make_rows(base, range(source.config.vocab_size, len(tokenizer)))
+    make_rows(base, range(source.vocab_size, len(tokenizer)))
     shape = LoraSection(rank=rank, alpha=rank, targets=sorted({*map(layer_kind, update.layers)}))
     ids = tokenizer.convert_tokens_to_ids(list(update.rows))
     with torch.random.fork_rng(devices=[]):

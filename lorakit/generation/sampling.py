@@ -114,7 +114,7 @@ def _row_bytes(model: Any, tokens: int) -> int:
 
 
 def _position_limit(model: Any) -> int:
-    return getattr(model.config, "max_position_embeddings", None) or 2**31
+    return getattr(model.config.get_text_config(), "max_position_embeddings", None) or 2**31
 
 
 class TextStream:

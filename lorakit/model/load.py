@@ -14,23 +14,26 @@ from transformers import (
 )
 
 from lorakit.errors import UserError
-from lorakit.model.quantize import backend_for
-from lorakit.model.source import ModelSource, reading
+from lorakit.model.quantize import backend_for, effective_quantize
+from lorakit.model.source import ModelSource
+from lorakit.model.support import building, check_supported
 from lorakit.recipe.keys import Quantize, ScratchSection
 from lorakit.system.hardware import Hardware
 
 
 def load_base(source: ModelSource, hardware: Hardware, quantize: Quantize = "none") -> PreTrainedModel:
     """The base on its device. Whatever is not quantized is fp32, whatever type it was saved in."""
+    check_supported(source)
     load = partial(_from_pretrained, source, hardware.device)
-    if quantize == "none":
+    if (quantize := effective_quantize(source, quantize)) == "none":
         return load(dtype=torch.float32)
-    return backend_for(quantize, hardware).load(load, source, quantize, hardware)
+    return backend_for(quantize, hardware, source.config).load(load, source, quantize, hardware)
 
 
 def skeleton(source: ModelSource) -> PreTrainedModel:
     """The base's layers without any weights, to check settings against before the long load."""
-    with reading(source.name, "config.json as a causal language model"), torch.device("meta"):
+    check_supported(source)
+    with building(source, "config.json"), torch.device("meta"):
         return AutoModelForCausalLM.from_config(source.config, trust_remote_code=source.trust_remote_code)
 
 
@@ -58,11 +61,12 @@ def turn_off_dropout(base: PreTrainedModel) -> None:
 
 
 def _from_pretrained(source: ModelSource, device: torch.device, **options: Any) -> PreTrainedModel:
-    with reading(source.name, "weights as a causal language model"):
+    use_safetensors = source.weight_files[0].suffix == ".safetensors"
+    with building(source, "weights"):
         model, report = AutoModelForCausalLM.from_pretrained(
             source.folder,
             device_map={"": device},
-            use_safetensors=source.weight_files[0].suffix == ".safetensors",
+            use_safetensors=use_safetensors,
             trust_remote_code=source.trust_remote_code,
             # By default it fetches kernels from the Hub, and each train() or eval() undoes our patches.
             use_kernels=False,

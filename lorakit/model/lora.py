@@ -14,7 +14,8 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from lorakit.errors import UserError, did_you_mean
-from lorakit.model.layers import block_layers, layer_kind
+from lorakit.model.layers import block_layers, layer_kind, outside_text
+from lorakit.model.support import offline
 from lorakit.model.tokens import trainable_rows
 from lorakit.recipe.keys import LoraSection
 
@@ -36,6 +37,7 @@ def lora_config(section: LoraSection, float_base: PreTrainedModel, token_ids: Se
         lora_alpha=section.alpha,
         lora_dropout=section.dropout,
         target_modules=section.targets or kinds,
+        exclude_modules=outside_text(float_base),
         use_rslora=section.variant == "rslora",
         use_dora=section.variant == "dora",
         fan_in_fan_out=any(isinstance(layer, Conv1D) for layer in layers.values()),
@@ -45,7 +47,7 @@ def lora_config(section: LoraSection, float_base: PreTrainedModel, token_ids: Se
 
 def add_lora(base: PreTrainedModel, config: LoraConfig, revision: str | None = None) -> PeftModel:
     """Freezes the base, and wraps each targeted layer in one that has A and B."""
-    with keeping_layout_flag(config):
+    with offline(), keeping_layout_flag(config):
         return get_peft_model(base, config, revision=revision)
 
 

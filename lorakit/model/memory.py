@@ -43,7 +43,7 @@ def estimate_peak(
     # The backward pass keeps about as many numbers as the block layers take in and give out.
     per_token = sum(sum(layer.weight.shape) for layer in layers) * (2 if integer_kernel else size)
     if checkpointing:
-        depth = skeleton_model.config.num_hidden_layers
+        depth = skeleton_model.config.get_text_config().num_hidden_layers
         per_token = 2 * per_token // depth + depth * width * 4
     passing = (tokens * per_token + min(tokens, CHUNK) * vocabulary * 4) * _GAPS
     training = in_blocks * per_weight + others + head_copy + learning + passing

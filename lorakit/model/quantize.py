@@ -7,12 +7,13 @@ from typing import Protocol
 import torch
 from safetensors import safe_open
 from torch import nn
-from transformers import BitsAndBytesConfig, PreTrainedModel
+from transformers import BitsAndBytesConfig, PreTrainedConfig, PreTrainedModel
 
 from lorakit.kernels.int8_check import int8_obstacle
 from lorakit.kernels.int8_linear import Int8Linear
 from lorakit.model.layers import convertible_layers, linear_weight
 from lorakit.model.source import ModelSource, reading
+from lorakit.model.support import check_float, saved_quantization
 from lorakit.recipe.keys import Quantize
 from lorakit.system.allocator import close_gaps, discard
 from lorakit.system.hardware import Hardware
@@ -75,7 +76,8 @@ class BitsAndBytes:
             bnb_4bit_quant_type="nf4",
             bnb_4bit_compute_dtype=hardware.dtype,
         )
-        model = load(dtype=torch.float32, quantization_config=config)
+        options = {"quantization_config": config} if saved_quantization(source) == "none" else {}
+        model = load(dtype=torch.float32, **options)
         for layer in model.modules():
             # On such a CPU, the first evaluation would repack nf4 weights into a form that cannot be trained.
             if getattr(layer, "support_avx512bf16_for_cpu", False):
@@ -86,7 +88,17 @@ class BitsAndBytes:
 BACKENDS: list[Backend] = [IntegerKernel(), BitsAndBytes()]
 
 
-def backend_for(quantize: Quantize, hardware: Hardware) -> Backend:
+def effective_quantize(source: ModelSource, asked: Quantize) -> Quantize:
+    """A base that was saved in bitsandbytes form stays as it is."""
+    saved = saved_quantization(source)
+    if asked not in ("none", saved):
+        check_float(source, f"quantizing to {asked}")
+    return asked if saved == "none" else saved
+
+
+def backend_for(quantize: Quantize, hardware: Hardware, config: PreTrainedConfig | None = None) -> Backend:
+    if getattr(config, "quantization_config", None):
+        return BitsAndBytes()
     return next(backend for backend in BACKENDS if not backend.obstacle(quantize, hardware))
 
 

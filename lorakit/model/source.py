@@ -53,7 +53,12 @@ class ModelSource:
 
     @property
     def position_limit(self) -> int | None:
-        return getattr(self.config, "max_position_embeddings", None)
+        return getattr(self.config.get_text_config(), "max_position_embeddings", None)
+
+    @property
+    def vocab_size(self) -> int:
+        """The base's embedding rows. A model that also reads images keeps its text settings a level down."""
+        return self.config.get_text_config().vocab_size
 
     def load_tokenizer(self) -> "PreTrainedTokenizerBase":
         from transformers import AutoTokenizer

@@ -14,21 +14,6 @@ from tests.models import (
     target_count,
 )
 
-SHAPE = {"num_hidden_layers": 2, "hidden_size": 32, "num_attention_heads": 4, "initializer_range": 0.1}
-MLP = {**SHAPE, "intermediate_size": 48}
-FAMILIES = {
-    "gpt2": (SHAPE, {PACKING, FUSED_HEAD}),
-    "llama": ({**MLP, "num_key_value_heads": 2, "tie_word_embeddings": True}, {PACKING, FUSED_HEAD}),
-    # Untied, and with spare rows, like Pythia.
-    "gpt_neox": ({**MLP, "vocab_size": 384}, {PACKING, FUSED_HEAD}),
-    # These three differ from the plain computation only on long inputs or large logits.
-    "gpt_neo": ({**SHAPE, "attention_types": [[["global", "local"], 1]], "window_size": 16}, {FUSED_HEAD}),
-    "mistral": ({**MLP, "num_key_value_heads": 2, "sliding_window": 16}, {FUSED_HEAD}),
-    "gemma2": ({**MLP, "num_key_value_heads": 2, "head_dim": 8}, set()),
-    # Its head has a bias.
-    "phi": (MLP, {PACKING}),
-}
-
 
 def assert_equals_stock_peft(model):
     examples = random_examples(model.config.vocab_size)
@@ -41,13 +26,6 @@ def assert_equals_stock_peft(model):
     torch.testing.assert_close(got, expected_gradients, rtol=1e-3, atol=1e-4)
     assert all(gradient.any() for gradient in expected_gradients.values())
     return patches
-
-
-@pytest.mark.parametrize("family", FAMILIES)
-def test_each_family_gets_the_paths_that_equal_its_own_loss(save_random_model, family):
-    shape, expected = FAMILIES[family]
-    patches = assert_equals_stock_peft(lora_model(save_random_model(family, **shape), new_tokens=2))
-    assert {PACKING, FUSED_HEAD} & set(patches.names) == expected
 
 
 @pytest.mark.parametrize("variant", ["lora", "rslora", "dora"])

@@ -14,7 +14,7 @@ class Unsupported(Exception):
 
 
 def pack_attention(model: PreTrainedModel) -> list[Replacement]:
-    config = model.config
+    config = model.config.get_text_config()
     # Windows and recurrent layers would only show on inputs longer than any quick check.
     windowed = getattr(config, "sliding_window", None) and getattr(config, "use_sliding_window", True)
     other_layers = set(getattr(config, "layer_types", None) or ()) - {"full_attention"}

@@ -52,7 +52,7 @@ def choose_patches(model: PeftModel | PreTrainedModel, hardware: Hardware) -> Pa
 
 def _probe(model: PeftModel | PreTrainedModel, patches: Patches) -> Tensor:
     """Examples of uneven length. They start with the last token, which is an added one if there are any."""
-    vocabulary, generator = model.config.vocab_size, torch.Generator().manual_seed(0)
+    vocabulary, generator = model.config.get_text_config().vocab_size, torch.Generator().manual_seed(0)
     rows = [torch.randint(vocabulary, (length,), generator=generator) for length in (3, 6, 4)]
     rows = [row.index_fill(0, torch.tensor(0), vocabulary - 1) for row in rows]
     batches = [{"input_ids": row[None], "labels": row[None]} for row in rows]

@@ -8,12 +8,11 @@ from peft.tuners import lora
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.activations import FastGELUActivation, NewGELUActivation
-from transformers.pytorch_utils import Conv1D
 
 from lorakit.kernels.gelu import gelu
 from lorakit.kernels.int8_linear import Int8Linear
 from lorakit.kernels.lora_linear import lora_linear
-from lorakit.model.layers import Replacement, linear_weight
+from lorakit.model.layers import Replacement, is_plain_linear, linear_weight
 from lorakit.model.quantize import has_int8_kernel
 from lorakit.model.tokens import split_rows
 
@@ -31,7 +30,7 @@ def fuse_lora(model: PreTrainedModel) -> list[Replacement]:
         (layer, "forward", partial(_lora_forward, layer))
         for layer in model.modules()
         if type(layer) is lora.Linear
-        and type(layer.base_layer) in (nn.Linear, Conv1D, Int8Linear)
+        and (is_plain_linear(layer.base_layer) or isinstance(layer.base_layer, Int8Linear))
         and not layer.lora_variant
         and isinstance(layer.lora_dropout["default"], nn.Identity)
         and layer.lora_B["default"].bias is None
@@ -46,10 +45,12 @@ def look_up_rows(model: PreTrainedModel) -> list[Replacement]:
         return []
     slot_of = torch.full((len(frozen.weight),), -1, device=rows.ids.device)
     slot_of[rows.ids] = torch.arange(len(rows.ids), device=rows.ids.device)
+    scale = getattr(frozen, "embed_scale", 1)  # Gemma, XGLM and BioGPT scale each row as they look it up.
 
     def forward(ids: Tensor) -> Tensor:
         slots = slot_of[ids]
-        return torch.where(slots[..., None] >= 0, F.embedding(slots.clamp(min=0), rows.values), frozen(ids))
+        added = F.embedding(slots.clamp(min=0), rows.values) * scale
+        return torch.where(slots[..., None] >= 0, added, frozen(ids))
 
     return [(embedding, "forward", forward)]
 

@@ -1,0 +1,67 @@
+"""Every family's loss and gradients, as lorakit trains it, against stock peft in fp32."""
+
+import functools
+
+import pytest
+import torch
+from transformers import AutoTokenizer
+
+from lorakit.kernels.int8_linear import Int8Linear
+from lorakit.model.patches.check import choose_patches
+from lorakit.system.hardware import Hardware
+from tests.families import BOTH, FAMILIES
+from tests.models import (
+    EXACT,
+    gradients,
+    lora_model,
+    needs_int8,
+    patched_loss_and_gradients,
+    random_examples,
+    stock_loss,
+)
+
+# Emulated on a CPU that has no bf16, which models this small do not feel.
+BF16 = Hardware(torch.device("cpu"), "bf16")
+
+
+@pytest.fixture(scope="module")
+def reference(save_random_model):
+    @functools.cache
+    def reference(family):
+        folder = save_random_model(family, **FAMILIES[family][0])
+        model = lora_model(folder, new_tokens=2)
+        examples = random_examples(len(AutoTokenizer.from_pretrained(folder)) + 2, lengths=(5, 14))
+        for example in examples:
+            example["input_ids"][1] = example["input_ids"][-1]  # So an added token is read, too.
+        loss = stock_loss(model, examples)
+        return folder, examples, loss.item(), gradients(model, loss)
+
+    return reference
+
+
+@pytest.mark.parametrize(
+    ("hardware", "quantize", "tolerance"),
+    [
+        pytest.param(EXACT, "none", 1e-4, id="fp32"),
+        pytest.param(BF16, "none", 0.06, id="bf16"),
+        pytest.param(EXACT, "int8", 0.08, id="int8", marks=needs_int8),
+    ],
+)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_loss_and_gradients_equal_stock_pefts(reference, family, hardware, quantize, tolerance):
+    folder, examples, expected_loss, expected = reference(family)
+    model = lora_model(folder, new_tokens=2, quantize=quantize, hardware=hardware)
+    patches = choose_patches(model, hardware)
+    loss, got = patched_loss_and_gradients(model.train(), patches, examples)
+
+    assert BOTH & set(patches.names) == FAMILIES[family][1]
+    assert "direct token rows" in patches.names
+    assert any(isinstance(layer, Int8Linear) for layer in model.modules()) == (quantize == "int8")
+    assert loss.item() == pytest.approx(expected_loss, rel=tolerance / 10)
+    assert all(gradient.any() for gradient in expected.values())
+    # By kind, as a fault in the few token rows would vanish beside the rest.
+    for kind in ("lora_A", "lora_B", "trainable_tokens"):
+        ours, theirs = (
+            torch.cat([each[name].flatten() for name in expected if kind in name]) for each in (got, expected)
+        )
+        assert (ours - theirs).norm() / theirs.norm() < tolerance, kind
