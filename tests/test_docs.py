@@ -1,18 +1,23 @@
+import ast
 import re
 import shlex
 import shutil
+from functools import cache
 from pathlib import Path
 
 import pytest
 
 import lorakit
 from lorakit.cli import main
-from lorakit.recipe.load import load_recipe
+from lorakit.data.sources.opening import READERS
+from lorakit.recipe.load import KEYS, load_recipe
 from scripts.reference import generated_files
 from tests.runs import lines
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PACKAGE = ROOT / "lorakit"
+NOT_OUR_NAMES = {"auto", "datasets.Dataset"}
 
 
 def blocks(page, language):
@@ -62,3 +67,62 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", each).replace(" ", "-").lower() for each in headings]
+
+
+@cache
+def defined_in(file):
+    """Functions, classes, constants, and members as Class.member."""
+
+    def names(body, prefix=""):
+        for node in body:
+            if isinstance(node, ast.FunctionDef | ast.ClassDef):
+                yield prefix + node.name
+            if isinstance(node, ast.ClassDef):
+                yield from names(node.body, f"{node.name}.")
+            elif isinstance(node, ast.Assign | ast.AnnAssign):
+                targets = node.targets if isinstance(node, ast.Assign) else [node.target]
+                yield from (prefix + ast.unparse(target) for target in targets)
+
+    return set(names(ast.parse(file.read_text("utf-8")).body)) if file.is_file() else set()
+
+
+def missing_from_the_code(text):
+    """Of the paths and names in backticks. "`name` in `file.py`" has to be defined in that very file."""
+    prose = re.sub(r"```.*?```", "", text, flags=re.DOTALL)
+    known = NOT_OUR_NAMES.union(KEYS, *map(defined_in, PACKAGE.rglob("*.py")))
+    missing = []
+    for span in re.findall(r"`([^`]+)`", prose):
+        if re.fullmatch(r"[\w./-]*(/[\w.-]*|\.py|\.toml|\.txt)", span):
+            if not ((PACKAGE / span).exists() or (ROOT / span).exists()):
+                missing.append(span)
+        elif re.fullmatch(r"[A-Za-z_][\w.]*", span) and span not in known:
+            missing.append(span)
+    placed = re.findall(r"`([\w.]+)`\s+in\s+[`\[]([\w/]+\.py)", prose)
+    return missing + [f"{name} in {file}" for name, file in placed if name not in defined_in(PACKAGE / file)]
+
+
+@pytest.mark.parametrize("page", ["walkthrough.md", "architecture.md"])
+def test_the_files_and_functions_that_a_page_names_exist(page):
+    assert missing_from_the_code((ROOT / "docs" / page).read_text("utf-8")) == []
+
+
+def test_a_renamed_or_moved_name_would_be_noticed():
+    text = "`gone`, `Pairs.gone`, `data/gone.py`, `gone/`, `prepare` in\n`model/load.py`, and `Pairs.parse`"
+    assert missing_from_the_code(text) == [
+        "gone",
+        "Pairs.gone",
+        "data/gone.py",
+        "gone/",
+        "prepare in model/load.py",
+    ]
+
+
+def test_the_source_in_architecture_md_is_read_as_pairs(tmp_path, monkeypatch, capsys):
+    defined = {}
+    exec(blocks(ROOT / "docs/architecture.md", "python")[0], defined)
+    monkeypatch.setitem(READERS, ".qa", defined["read_qa"])
+    (tmp_path / "sums.qa").write_text("1 + 1 = 2\nno sum\n")
+    assert main(["preview", str(tmp_path / "sums.qa"), "--records"]) == 0
+    output = capsys.readouterr()
+    assert output.out == '{"prompt": "1 + 1", "completion": "2"}\n'
+    assert "lines without =" in output.err
