@@ -121,7 +121,7 @@ class RunningText(Format):
     overlap = "Held-out blocks found to share a passage with the training data"
 
     def recognise(self, source: Source, data: DataSection) -> str | None:
-        return plain_text.sign_of_running_text(source.head) if isinstance(source, PlainFile) else None
+        return plain_text.sign_of_running_text(source) if isinstance(source, PlainFile) else None
 
     def parse(self, source: Source, data: DataSection, tally: Tally) -> Iterator[Text]:
         if isinstance(source, PlainFile):

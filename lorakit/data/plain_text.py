@@ -5,13 +5,14 @@ import statistics
 from collections.abc import Iterator
 
 from lorakit.data.records import Origin, Text
-from lorakit.data.sources.opening import PlainFile
+from lorakit.data.sources.source import Document, PlainFile
 from lorakit.data.tally import Tally
 
 _SPEAKER = re.compile(r"<[^<>]{1,60}>|\w[\w .'-]{0,30}:(?=\s|$)")
 
 
 def lines(file: PlainFile, tally: Tally) -> Iterator[Text]:
+    tally.add(file.losses)
     source = str(file.path)
     for number, line in enumerate(file.lines(), 1):
         if line.strip():
@@ -21,6 +22,7 @@ def lines(file: PlainFile, tally: Tally) -> Iterator[Text]:
 
 
 def stretches(file: PlainFile, tally: Tally) -> Iterator[Text]:
+    tally.add(file.losses)
     if not file.head.strip() and not any(map(str.strip, file.text())):
         tally.dropped["files without text"] += 1
         return
@@ -30,9 +32,11 @@ def stretches(file: PlainFile, tally: Tally) -> Iterator[Text]:
         line += text.count("\n")
 
 
-def sign_of_running_text(head: str) -> str | None:
+def sign_of_running_text(file: PlainFile) -> str | None:
     """Anything that says that the lines belong together."""
-    head = head.strip()
+    if isinstance(file, Document):
+        return "is a document"
+    head = file.head.strip()
     filled = [line.strip() for line in head.split("\n") if line.strip()]
     if len(filled) <= 1:
         return "is one line" if filled else None

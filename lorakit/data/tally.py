@@ -17,6 +17,11 @@ class Tally:
     def remark(self, message: str) -> None:
         self.remarks[message] = None
 
+    def add(self, other: "Tally") -> None:
+        self.dropped.update(+other.dropped)
+        self.counted.update(other.counted)
+        self.remarks |= other.remarks
+
     def drops(self) -> list[str]:
         return [f"Dropped {reason}: {count:,}." for reason, count in self.dropped.items()]
 

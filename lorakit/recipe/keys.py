@@ -90,6 +90,8 @@ class DataSection:
     """The files' encoding, such as cp1252. Default: detected."""
     delimiter: str | None = None
     """What separates a table's cells: one character, or the word tab. Default: detected."""
+    sheet: str | None = None
+    """The sheet of an Excel workbook. Default: the first with the wanted columns."""
     config: str | None = None
     """The configuration of a Hub data set."""
     split: str = "train"

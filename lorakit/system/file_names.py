@@ -7,7 +7,9 @@ OUTPUT_MARKS = (MANIFEST, LOCK, RUN_MARKER)
 """A folder with any of these is lorakit's. The lock alone will not do, as Windows deletes it on release."""
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
-_DATA_FILE = re.compile(r"\.(txt|text|md|csv|tsv|jsonl?|ndjson|parquet|gz|zip)$", re.IGNORECASE)
+_DATA_FILE = re.compile(
+    r"\.(txt|text|md|csv|tsv|jsonl?|ndjson|parquet|xlsx|pdf|docx|html|log|gz|zip)$", re.IGNORECASE
+)
 
 
 def looks_like_hub_id(name: str) -> bool:

@@ -31,7 +31,7 @@ _MARKS = {
 }
 _NOT_TEXT = {
     b"PK\x03\x04": "a zip archive, or an Excel or Word file",
-    b"\xd0\xcf\x11\xe0": "an Excel or Word file",
+    b"\xd0\xcf\x11\xe0": "an old or locked Excel or Word file",
     b"PAR1\x15": "a Parquet file",
     b"%PDF-": "a PDF",
     b"{\\rtf": "rich text",
@@ -74,7 +74,7 @@ class TextFile:
         sample = self.start
         if not (guess := _unmarked_utf16(sample)):
             _refuse_binary(self.path, sample, sample.decode("latin-1"))
-            if _is_utf8(self._chunks()):
+            if self.is_utf8():
                 return "utf-8"
             sample = _non_ascii_passages(self._chunks())
             if _is_damaged_utf8(sample):
@@ -86,6 +86,14 @@ class TextFile:
             "If that looks wrong, save it as UTF-8 or, for data, set data.encoding."
         )
         return guess
+
+    def is_utf8(self) -> bool:
+        try:
+            for _ in codecs.iterdecode(self._chunks(), "utf-8"):
+                pass
+        except UnicodeDecodeError:
+            return False
+        return True
 
     def text(self) -> Iterator[str]:
         return stream_text(self.path, self.encoding)
@@ -205,16 +213,10 @@ def _refuse_binary(path: Path, head: bytes, text: str) -> None:
     kind = next((kind for magic, kind in _NOT_TEXT.items() if head.startswith(magic)), None)
     # Scraped text has a stray zero byte now and then; compressed data has one in 256.
     if kind or text.count("\0") > max(2, len(text) / 1000):
-        raise UserError(f"{path}: this is {kind or 'binary data'}, not text. Save it as plain text or CSV.")
-
-
-def _is_utf8(chunks: Iterable[bytes]) -> bool:
-    try:
-        for _ in codecs.iterdecode(chunks, "utf-8"):
-            pass
-    except UnicodeDecodeError:
-        return False
-    return True
+        raise UserError(
+            f"{path}: this is {kind or 'binary data'}, not text. Save it as plain text or CSV, "
+            "or, for data, as .xlsx or .docx."
+        )
 
 
 def _is_damaged_utf8(sample: bytes) -> bool:

@@ -153,7 +153,7 @@ def test_records(read, name, content, keys, expected):
         ("a.jsonl", '{"text": "a", "text": "b"}', {}, "line 1: a key occurs twice"),
         ("a.jsonl", '{"text": ["a"]}', {}, "holds a list"),
         ("a.json", '[\n{"text": "a"},\n', {}, "never closes"),
-        ("a.json", "[[1]]", {}, "must be an object"),
+        ("a.json", "[true]", {}, "must be an object"),
         ("a.parquet", "not parquet", {}, "not a readable Parquet file"),
         ("a.txt", "x", {"eval_split": "test"}, "only a data set has splits"),
     ],

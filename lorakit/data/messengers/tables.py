@@ -8,7 +8,8 @@ from lorakit.data.messengers.export import Export
 from lorakit.data.messengers.files import ExportFile
 from lorakit.data.messengers.json_chats import json_keys
 from lorakit.data.records import Row
-from lorakit.data.sources.delimited import DELIMITERS, MAX_TITLE_ROWS, read_delimited
+from lorakit.data.sources.delimited import DELIMITERS, read_delimited
+from lorakit.data.sources.grid import MAX_TITLE_ROWS
 from lorakit.data.sources.json_rows import read_json
 from lorakit.data.tally import Tally
 from lorakit.recipe.keys import DataSection

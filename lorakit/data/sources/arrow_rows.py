@@ -7,11 +7,11 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from lorakit.data.columns import CONTEXT_NAMES, KNOWN_NAMES, named_columns, plain
 from lorakit.data.records import Origin, Row
+from lorakit.data.tally import Tally
 from lorakit.errors import UserError
 from lorakit.recipe.keys import DataSection
-from lorakit.system.text_file import MAX_RECORD_CHARACTERS, stream_bytes
+from lorakit.system.text_file import MAX_RECORD_CHARACTERS, TextFile, stream_bytes
 
 if TYPE_CHECKING:
     from datasets import Dataset
@@ -21,11 +21,11 @@ MAX_ROW_BYTES = 4 * MAX_RECORD_CHARACTERS
 BATCH_ROWS = 32
 
 
-def read_parquet(path: Path, data: DataSection) -> Iterator[Row]:
+def read_parquet(source: TextFile, data: DataSection, tally: Tally) -> Iterator[Row]:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
-    with path.open("rb") as raw:
+    with (path := source.path).open("rb") as raw:
         try:
             file = pq.ParquetFile(gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw)
             for group in map(file.metadata.row_group, range(file.num_row_groups)):
@@ -34,8 +34,8 @@ def read_parquet(path: Path, data: DataSection) -> Iterator[Row]:
                         f"{path}: unpacks beyond the limit of 4 GiB a row group or 40 MB a row. "
                         "Save it with smaller row groups, or split its longest texts."
                     )
-            yield from _rows(file.iter_batches(BATCH_ROWS), str(path), data)
-        except (pa.ArrowException, OSError, EOFError) as error:
+            yield from _rows(file.iter_batches(BATCH_ROWS), str(path))
+        except (pa.ArrowException, OSError, EOFError, OverflowError) as error:
             raise UserError(
                 f"{path}: not a readable Parquet file ({error}). Save or fetch it again."
             ) from None
@@ -73,22 +73,27 @@ def load_split(name: str, config: str | None, split: str) -> "Dataset":
         ) from error
 
 
-def read_dataset(dataset: "Dataset", name: str, data: DataSection) -> Iterator[Row]:
-    return _rows(dataset.with_format("arrow").iter(BATCH_ROWS), name, data)
+def read_dataset(dataset: "Dataset", name: str) -> Iterator[Row]:
+    return _rows(dataset.with_format("arrow").iter(BATCH_ROWS), name)
 
 
 def _is_saved(folder: Path) -> bool:
     return (folder / "dataset_dict.json").is_file() or has_no_splits(folder)
 
 
-def _rows(batches: Iterable[Any], source: str, data: DataSection) -> Iterator[Row]:
-    wanted = named_columns(data) | KNOWN_NAMES | {*CONTEXT_NAMES, "system"}
+def _rows(batches: Iterable[Any], source: str) -> Iterator[Row]:
     numbers = itertools.count(1)
     for batch in batches:
-        # Other columns, which may be images, keep their names for messages but are never converted.
-        unread = dict.fromkeys(batch.column_names)
-        used = [name for name in unread if plain(name) in wanted or len(unread) == 1]
-        columns = {name: batch[name] for name in used}
+        # One by one, since a batch of pictures or sounds can be large.
         for index in range(batch.num_rows):
-            cells = {name: column[index].as_py() for name, column in columns.items()}
-            yield Row(unread | cells, Origin(source, next(numbers), "row"))
+            [cells] = batch.slice(index, 1).to_pylist()
+            yield Row(_without_bytes(cells), Origin(source, next(numbers), "row"))
+
+
+def _without_bytes(value: Any) -> Any:
+    """Binary data, such as a picture, stays as an empty placeholder."""
+    if isinstance(value, dict):
+        return {key: _without_bytes(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_without_bytes, value))
+    return b"" if isinstance(value, bytes) else value

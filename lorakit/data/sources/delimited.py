@@ -3,22 +3,19 @@
 import csv
 import itertools
 import re
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from lorakit.data.columns import KNOWN_NAMES, named_columns, plain
+from lorakit.data.columns import KNOWN_NAMES, named_columns
 from lorakit.data.records import Origin, Row
+from lorakit.data.sources.grid import MAX_TITLE_ROWS, Cells, filled, header_position, matches, named_rows
 from lorakit.data.tally import Tally
 from lorakit.errors import UserError
 from lorakit.recipe.keys import DataSection
 from lorakit.system.text_file import MAX_RECORD_CHARACTERS, TextFile
 
 DELIMITERS = ",\t;|"
-MAX_TITLE_ROWS = 20
-
-Cells = list[str]
 
 
 @dataclass(frozen=True)
@@ -41,36 +38,10 @@ class Dialect:
 
 
 def read_delimited(file: TextFile, data: DataSection, tally: Tally) -> Iterator[Row]:
-    named = named_columns(data)
-    dialect = detect_dialect(file, data.delimiter, named, tally)
-    position = _header_position(_sample(_head_lines(file.head), dialect), named)
-    rows = itertools.islice(read_cells(file, dialect), position, None)
-    if (first := next(rows, None)) is None:
-        return
-    header, origin = first
-    names = [name.strip() for name in header]
-    _refuse_twins(names, named or KNOWN_NAMES, origin)
-    if position:
-        tally.remark(f"{file.name}: the header is on line {origin.line}. What is above it was skipped.")
-    if len(names) == 1 and not named and plain(names[0]) not in KNOWN_NAMES:
-        tally.remark(
-            f"{file.name} has no header, it seems. If {names[0][:40]!r} is one, set data.text_column."
-        )
-        names = ["text"]
-        yield Row({"text": header[0]}, origin)
-
-    for cells, origin in rows:
-        if cells == header and len(names) > 1:
-            tally.dropped["repeated header rows"] += 1
-            continue
-        if filled(cells[len(names) :]):
-            raise UserError(
-                f"{origin}: {len(cells)} cells, but the header has {len(names)}. "
-                f"Put quotes around a cell that holds {dialect.delimiter!r}, or set data.delimiter."
-            )
-        if len(cells) < len(names):
-            tally.counted["Rows with fewer cells than the header, whose last cells were taken as empty"] += 1
-        yield Row(dict(zip(names, itertools.chain(cells, itertools.repeat("")), strict=False)), origin)
+    dialect = detect_dialect(file, data.delimiter, named_columns(data), tally)
+    sample = dialect.reader(_head_lines(file.head), strict=False)
+    top: list[Cells] = [cells if _has_content(cells) else [] for cells in sample]
+    yield from named_rows(read_cells(file, dialect), top, file.name, data, tally)
 
 
 def read_cells(file: TextFile, dialect: Dialect) -> Iterator[tuple[Cells, Origin]]:
@@ -114,7 +85,7 @@ def detect_dialect(file: TextFile, delimiter: str | None, named: frozenset[str],
         return dialect
     if len(dialects) > 1 and dialect.delimiter != usual and max(map(len, rows)) > 1:
         tally.remark(f"{file.name}: cells are split at {dialect.delimiter!r}. data.delimiter overrides that.")
-    header = rows[_header_position(rows, named)]
+    header = rows[header_position(rows, named)]
     if len(header) > 1 and all(name.startswith(" ") for name in header[1:]):
         dialect = replace(dialect, spaced=True)
     if dialect.delimiter == "\t" and _has_bare_quotes(file, dialect, len(header)):
@@ -127,34 +98,20 @@ def starts_with_header(head: str, named: frozenset[str]) -> bool:
     """Whether a file that is not called a table begins like one, as Excel's "Unicode Text" does."""
     lines = _head_lines(head)[: MAX_TITLE_ROWS if named else 1]
     rows = [cells for delimiter in DELIMITERS for cells in _sample(lines, Dialect(delimiter))]
-    if named and ("\t" in "".join(lines) or any(_matches(cells, named) for cells in rows)):
+    if named and ("\t" in "".join(lines) or any(matches(cells, named) for cells in rows)):
         return True
     headers = [cells for cells in rows if all(re.fullmatch(r"\w*( \w+)?", cell) for cell in cells)]
-    return any(len(cells) > 1 and _matches(cells, KNOWN_NAMES) for cells in headers)
-
-
-def _header_position(rows: list[Cells], named: frozenset[str]) -> int:
-    """The row with the wanted names, or else the first that is as full as the table's body."""
-    if not rows:
-        return 0
-    top = range(min(len(rows), MAX_TITLE_ROWS))
-    width = Counter(map(len, reversed(rows))).most_common(1)[0][0]
-    full = next((i for i in top if filled(rows[i]) > 1 and len(rows[i]) >= width > 1), None)
-    # Below a full row, a lone known name is more likely a cell that says "text".
-    needed = [1 if named or full is None or i <= full else 2 for i in top]
-    matches = [_matches(rows[i], named or KNOWN_NAMES) for i in top]
-    candidates = [i for i in top if matches[i] >= needed[i]]
-    return max(candidates, key=lambda i: (matches[i], filled(rows[i])), default=full or 0)
+    return any(len(cells) > 1 and matches(cells, KNOWN_NAMES) for cells in headers)
 
 
 def _fit(rows: list[Cells], named: frozenset[str]) -> tuple[int, bool, float]:
     """How well a delimiter explains a sample: by names, then by columns, then by evenness."""
     if not rows:
         return 0, False, 0
-    position = _header_position(rows, named)
+    position = header_position(rows, named)
     header, body = rows[position], rows[position:]
     evenness = sum(len(cells) == len(header) for cells in body) / len(body)
-    return _matches(header, named or KNOWN_NAMES), len(header) > 1, evenness
+    return matches(header, named or KNOWN_NAMES), len(header) > 1, evenness
 
 
 def _has_bare_quotes(file: TextFile, dialect: Dialect, width: int) -> bool:
@@ -185,23 +142,8 @@ def _has_content(cells: Cells) -> bool:
     return bool(filled(cells)) and cells not in (["```"], ["```csv"], ["```tsv"])
 
 
-def filled(cells: Cells) -> int:
-    """How many cells are not blank."""
-    return sum(bool(cell.strip()) for cell in cells)
-
-
-def _matches(cells: Cells, names: frozenset[str]) -> int:
-    return len(names.intersection(plain(cell.strip(' "')) for cell in cells if len(cell) < 200))
-
-
 def _checked(delimiter: str) -> str:
     delimiter = "\t" if delimiter.lower() in ("tab", "\\t") else delimiter
     if len(delimiter) != 1 or delimiter in '"\r\n':
         raise UserError(f"data.delimiter: {delimiter!r} cannot split cells. Give one character, or tab.")
     return delimiter
-
-
-def _refuse_twins(names: list[str], wanted: frozenset[str], origin: Origin) -> None:
-    for name, count in Counter(map(plain, names)).items():
-        if count > 1 and name in wanted:
-            raise UserError(f"{origin}: {count} columns are called {name!r}. Rename all but one.")

@@ -4,13 +4,15 @@ The standard decoder does the parsing because it can leave values as they were t
 1E+3 and half an emoji into "?", refuses NaN and a tab inside a string, and knows no line numbers.
 """
 
+import itertools
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from lorakit.data.columns import KNOWN_NAMES, named_columns, plain
 from lorakit.data.records import Origin, Row
+from lorakit.data.sources.grid import matches
 from lorakit.data.tally import Tally
 from lorakit.errors import UserError
 from lorakit.recipe.keys import DataSection
@@ -21,6 +23,8 @@ MAX_DEPTH = 100
 _TOO_LONG = f"a record is longer than the limit of {MAX_RECORD_CHARACTERS:,} characters"
 _TOO_DEEP = f"a record is nested deeper than the limit of {MAX_DEPTH} levels"
 _START = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:|\s*\[\s*"[^\n]*"\s*(,|\]\s*$)')
+_TURNS = re.compile(r'\s*\[\s*\{\s*"(role|from|content|value)"\s*:')
+_SECOND_LIST = re.compile(r"\][ \t]*+\n\s*+\[")
 # Between records: commas, comment lines, and the code fence that comes with a chat model's answer.
 _GAP = re.compile(r"(?:[\s,\ufeff]+|(?:```|//|#).*)++")
 
@@ -30,24 +34,74 @@ def looks_like_json(head: str) -> bool:
 
 
 def read_json(file: TextFile, data: DataSection, tally: Tally) -> Iterator[Row]:
-    """Objects or strings: in a list, one after another, or in a list that an object wraps."""
+    """Objects, lists or strings: in a list, one after another, or in a list that an object wraps."""
     wanted = named_columns(data) or KNOWN_NAMES
-    for value, origin in _values(file):
-        row = _row(value, origin)
+    values = _values(file, data.version != 1 and _lists_are_records(file.head))
+    first, second = next(values, None), next(values, None)
+    if first and not second and (records := _data_frame(first[0], wanted)):
+        tally.remark(f"{file.name} holds one table, as pandas writes it.")
+        yield from _numbered(records, first[1])
+        return
+    header: list[str] = []
+    if first and isinstance(first[0], list) and _all(str, first[0]) and matches(first[0], wanted):
+        header, first = first[0], None
+    for value, origin in itertools.chain(filter(None, (first, second)), values):
+        row = _row(value, origin, header)
         if key := _wrapped_list(row.cells, wanted):
+            beside = ", ".join(repr(other[:40]) for other in row.cells if other != key)
             tally.remark(f"{file.name}: the records are those in the list {key!r}.")
-            for number, each in enumerate(value[key], 1):
-                yield _row(each, Origin(str(origin), number, "record"))
+            if beside:
+                tally.remark(f"{file.name}: what stands beside them is not used: {beside}.")
+            yield from _numbered(value[key], origin)
         else:
             yield row
 
 
-def _row(value: object, origin: Origin) -> Row:
+def _lists_are_records(head: str) -> bool:
+    """Lists of turns or of cells, one after another. Lists of other objects are files joined end to end."""
+    starts_with_cells = re.match(r"\s*\[\s*+[^{\[\]]", head)
+    return bool((_TURNS.match(head) or starts_with_cells) and _SECOND_LIST.search(head))
+
+
+def _numbered(records: Iterable[object], origin: Origin) -> Iterator[Row]:
+    return (_row(each, Origin(str(origin), number, "record")) for number, each in enumerate(records, 1))
+
+
+def _row(value: object, origin: Origin, header: Sequence[str] = ()) -> Row:
     if isinstance(value, str):
         return Row({"text": value}, origin)
-    if not isinstance(value, dict):
-        raise UserError(f'{origin}: a record must be an object, such as {{"text": "..."}}, or a string.')
-    return Row(value, origin)
+    if isinstance(value, dict):
+        return Row(value, origin)
+    if isinstance(value, list) and value and all(isinstance(turn, dict) for turn in value):
+        return Row({"messages": value}, origin)
+    if isinstance(value, list) and value:
+        names = [*header, *(f"column {index + 1}" for index in range(len(header), len(value)))]
+        return Row(dict(itertools.zip_longest(names, value)), origin)
+    raise UserError(f'{origin}: a record must be an object, such as {{"text": "..."}}, a list or a string.')
+
+
+def _data_frame(value: Any, wanted: frozenset[str]) -> list[Any] | None:
+    """The records of an object that is a whole table: by columns, by rows, or with a list of its columns."""
+    if not (isinstance(value, dict) and value):
+        return None
+    if value.keys() - {"index"} == {"columns", "data"} and _all(
+        list, [*value.values(), *(value["data"] or ())]
+    ):
+        return [dict(zip(map(str, value["columns"]), cells, strict=False)) for cells in value["data"]]
+    parts, first = list(value.values()), next(iter(value.values()))
+    if _all(list, parts) and len(first) > 1 and not _all(dict, first) and {*map(len, parts)} == {len(first)}:
+        return [dict(zip(value, cells, strict=True)) for cells in zip(*parts, strict=True)]
+    if not _all(dict, parts):
+        return None
+    if any(plain(key) in wanted for key in first) or all(map(str.isdigit, value)):
+        return None if any(plain(key) in wanted for key in value) else parts
+    if all(part.keys() == first.keys() for part in parts):
+        return [{column: cells[index] for column, cells in value.items()} for index in first]
+    return None
+
+
+def _all(kind: type, values: Iterable[object]) -> bool:
+    return all(isinstance(each, kind) for each in values)
 
 
 def _wrapped_list(cells: dict[str, object], wanted: frozenset[str]) -> str | None:
@@ -59,7 +113,7 @@ def _wrapped_list(cells: dict[str, object], wanted: frozenset[str]) -> str | Non
     return lists[0] if len(lists) == 1 else None
 
 
-def _values(file: TextFile) -> Iterator[tuple[Any, Origin]]:
+def _values(file: TextFile, lists_are_records: bool) -> Iterator[tuple[Any, Origin]]:
     """`text` is a window on the file that holds the next record whole, if that is within the limit."""
     chunks, text = file.text(), ""
     start, line, in_list = 0, 1, False
@@ -70,7 +124,7 @@ def _values(file: TextFile) -> Iterator[tuple[Any, Origin]]:
             break
         if gap := _GAP.match(text, start):
             end = gap.end()
-        elif text[start] == ("]" if in_list else "["):
+        elif text[start] == ("]" if in_list else "[") and not lists_are_records:
             in_list, end = not in_list, start + 1
         else:
             origin = Origin(str(file.path), line)

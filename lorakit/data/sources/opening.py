@@ -1,91 +1,26 @@
 """From what data.train names to opened sources, each with the reader that suits it."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from functools import cache, cached_property, partial
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 from pathlib import Path
 from typing import Literal
 
 from lorakit.data.columns import named_columns
-from lorakit.data.records import Row
-from lorakit.data.sources import arrow_rows
+from lorakit.data.sources import arrow_rows, splits
 from lorakit.data.sources.delimited import read_delimited, starts_with_header
 from lorakit.data.sources.json_rows import looks_like_json, read_json
-from lorakit.data.sources.paths import expand, suffix_of
+from lorakit.data.sources.kinds import Reader, kind_of, suffix_of
+from lorakit.data.sources.paths import expand
+from lorakit.data.sources.source import ChatExport, Document, PlainFile, Source, Table
 from lorakit.data.tally import Tally
 from lorakit.errors import UserError
 from lorakit.recipe.keys import DataSection
 from lorakit.system.file_names import looks_like_hub_id
 from lorakit.system.text_file import TextFile
 
-Reader = Callable[[TextFile, DataSection, Tally], Iterator[Row]]
-
 Wanted = Literal["any", "plain", "table", "export"]
 """What a format would have a file be, where neither its name nor the recipe says."""
 
-READERS: dict[str, Reader] = {
-    ".csv": read_delimited,
-    ".tsv": read_delimited,
-    ".json": read_json,
-    ".jsonl": read_json,
-    ".ndjson": read_json,
-}
-SUFFIXES = (".txt", ".text", ".md", *READERS, ".parquet")
-"""The files that are taken from a folder."""
-
-
-class PlainFile(TextFile):
-    """Text without columns."""
-
-    @property
-    def files(self) -> tuple[Path, ...]:
-        return (self.path,)
-
-    def rows(self, tally: Tally) -> Iterator[Row]:
-        raise UserError(
-            f"{self.path}: this format needs columns, and this is plain text. Use CSV or JSON Lines."
-        )
-
-
-@dataclass(frozen=True)
-class Table:
-    """Anything with rows. It can be read more than once."""
-
-    name: str
-    files: tuple[Path, ...]
-    """Where its content lies on disk."""
-    rows: Callable[[Tally], Iterator[Row]]
-
-    @cached_property
-    def first_row(self) -> Row | None:
-        return next(self.rows(Tally()), None)
-
-
-@dataclass(frozen=True)
-class ChatExport:
-    """A messenger's file, folder or zip. It is read whole, as its files refer to each other."""
-
-    path: Path
-
-    @property
-    def name(self) -> str:
-        return self.path.name
-
-    @cached_property
-    def files(self) -> tuple[Path, ...]:
-        from lorakit.data.messengers import export_files
-
-        return tuple(export_files(self.path))
-
-    @property
-    def members(self) -> list[str]:
-        return [file.relative_to(self.path).as_posix() for file in self.files]
-
-    def rows(self, tally: Tally) -> Iterator[Row]:
-        raise UserError(f"{self.path}: a chat export cannot be mixed with other data. Train on them in turn.")
-
-
-Source = PlainFile | Table | ChatExport
 Opener = Callable[[Path], PlainFile]
 
 
@@ -94,21 +29,37 @@ def training_sources(data: DataSection, tally: Tally, wants: Wanted = "any") -> 
         raise UserError("data.train is not set. Give a file, folder, glob or Hub data set id.")
     if data.split != "train":
         _require_splits(data.train, "data.split")
-    opener = _opener(data, tally)
-    if data.format == "auto" and _holds_chats(data.train, data, opener):
+    opener, held_out = _opener(data, tally), _held_out_names(data)
+    names = [
+        each for name in _listed(data.train) for each in splits.training_files(name, held_out, data, tally)
+    ]
+    if data.format == "auto" and _holds_chats(names, data, opener):
         wants = "export"
-    return _open_all(data.train, data.split, data, tally, opener, wants)
+    return _open_all(names, data.split, data, tally, opener, wants)
 
 
 def held_out_sources(data: DataSection, tally: Tally, wants: Wanted = "any") -> list[Source]:
-    """What data.eval or data.eval_split names, which may be nothing."""
-    if not (names := data.eval or (data.eval_split and data.train)):
-        return []
-    if not data.eval:
-        _require_splits(names, "data.eval_split")
+    """What data.eval or data.eval_split names, or a folder's validation split. It may be nothing."""
     if data.format == "auto" and wants != "export":
         wants = "any"  # A format that was only guessed says nothing about other files.
-    return _open_all(names, data.eval_split or "test", data, tally, _opener(data, tally), wants)
+    return _open_all(
+        _held_out_names(data), data.eval_split or "test", data, tally, _opener(data, tally), wants
+    )
+
+
+def _held_out_names(data: DataSection) -> list[str]:
+    names = []
+    for name in _listed(data.eval or data.train or []):
+        if (files := splits.held_out_files(name, data)) is not None:
+            names += files
+        elif data.eval:
+            names.append(name)
+        elif data.eval_split:
+            if not (looks_like_hub_id(name) or Path(name).is_dir()):
+                raise UserError(f"{name}: only a data set has splits. Use data.eval, not data.eval_split.")
+            _require_splits(name, "data.eval_split")
+            names.append(name)
+    return names
 
 
 def empty_data(sources: Sequence[Source], tally: Tally) -> UserError:
@@ -135,14 +86,12 @@ def _require_splits(names: str | list[str], key: str) -> None:
             )
 
 
-def _holds_chats(names: str | list[str], data: DataSection, opener: Opener) -> bool:
+def _holds_chats(names: list[str], data: DataSection, opener: Opener) -> bool:
     """Judged by the first path, like every format."""
     if data.speaker_column or named_columns(data):
         return bool(data.speaker_column)
-    local = [Path(name) for name in _listed(names) if not looks_like_hub_id(name)]
-    paths = [
-        path for each in local for path in ([each] if each.exists() else expand(each, SUFFIXES, Tally()))
-    ]
+    local = [Path(name) for name in names if not looks_like_hub_id(name)]
+    paths = [path for each in local for path in ([each] if each.exists() else expand(each, data, Tally()))]
     exports = (path for path in paths if _is_export(opener(path)))
     if (export := next(exports, None)) and export != paths[0]:
         raise UserError(
@@ -163,20 +112,18 @@ def _is_export(file: TextFile) -> bool:
 
 
 def _open_all(
-    names: str | list[str], split: str, data: DataSection, tally: Tally, opener: Opener, wants: Wanted
+    names: list[str], split: str, data: DataSection, tally: Tally, opener: Opener, wants: Wanted
 ) -> list[Source]:
     sources: list[Source] = []
     paths: list[Path] = []
     wants_splits = bool(data.config or (data.eval_split and not data.eval) or data.split != "train")
-    for name in _listed(names):
+    for name in names:
         path = Path(name)
         is_saved_dataset = path.is_dir() and (wants_splits or arrow_rows.is_dataset_folder(path))
         if is_saved_dataset or looks_like_hub_id(name):
             sources.append(_open_dataset(name, split, data))
-        elif data.eval_split and not data.eval:
-            raise UserError(f"{name}: only a data set has splits. Use data.eval, not data.eval_split.")
         else:
-            paths += [path] if wants == "export" and path.is_dir() else expand(path, SUFFIXES, tally)
+            paths += [path] if wants == "export" and path.is_dir() else expand(path, data, tally)
     unique = dict.fromkeys(paths)
     tally.counted["Files that were named twice and read once"] += len(paths) - len(unique)
     return [*sources, *(_open_file(opener(path), data, tally, wants) for path in unique)]
@@ -186,23 +133,29 @@ def _open_dataset(name: str, split: str, data: DataSection) -> Table:
     dataset = arrow_rows.load_split(name, data.config, split)
     files = tuple(Path(each["filename"]) for each in dataset.cache_files)
     label = f"{name} ({split})"
-    return Table(label, files, lambda _: arrow_rows.read_dataset(dataset, label, data))
+    return Table(label, files, lambda _: arrow_rows.read_dataset(dataset, label))
 
 
 def _open_file(file: PlainFile, data: DataSection, tally: Tally, wants: Wanted) -> Source:
     path = file.path
-    if not path.is_dir() and (suffix_of(path) == ".parquet" or file.start.startswith(b"PAR1\x15")):
-        return Table(path.name, (path,), lambda _: arrow_rows.read_parquet(path, data))
-    if wants == "export":
+    if path.is_dir():
         return ChatExport(path)
-    reader = _choose_reader(file, data, tally, wants)
+    kind = kind_of(file, data)
+    if kind.missing:
+        raise UserError(f"{path}: {kind.missing}")
+    if wants == "export" and not (kind.is_binary and kind.rows):
+        return ChatExport(path)
+    if kind.text:
+        return Document(path, data.encoding, extract=kind.text)
+    reader = kind.rows if kind.is_binary else _text_reader(file, kind.rows, data, tally, wants)
     return Table(path.name, (path,), partial(reader, file, data)) if reader else file
 
 
-def _choose_reader(file: TextFile, data: DataSection, tally: Tally, wants: Wanted) -> Reader | None:
+def _text_reader(
+    file: TextFile, by_suffix: Reader | None, data: DataSection, tally: Tally, wants: Wanted
+) -> Reader | None:
     """The content outranks the extension, and the recipe outranks both."""
     path, head = file.path, file.head
-    by_suffix = READERS.get(suffix_of(path))
     wants_table = bool(data.delimiter or data.prompt_column or data.completion_column or wants == "table")
     if wants == "plain" and not (by_suffix or wants_table or data.text_column):
         return None

@@ -2,18 +2,20 @@
 
 import glob
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from pathlib import Path
 
+from lorakit.data.sources.kinds import Kind, kinds_by_suffix, suffix_of
 from lorakit.data.tally import Tally
 from lorakit.errors import UserError, did_you_mean
+from lorakit.recipe.keys import DataSection
 from lorakit.system.file_names import OUTPUT_MARKS, natural_order
 
 
-def expand(path: Path, suffixes: Collection[str], tally: Tally) -> list[Path]:
-    """From a folder, only files with these suffixes are taken."""
+def expand(path: Path, data: DataSection, tally: Tally) -> list[Path]:
+    """From a folder, only files of the known kinds are taken."""
     if path.is_dir():
-        return _data_files(path, suffixes, tally)
+        return _data_files(path, kinds_by_suffix(data), tally)
     if path.exists():
         return [path]
     # The folders that exist are taken literally, as their names may hold brackets.
@@ -33,7 +35,7 @@ def expand(path: Path, suffixes: Collection[str], tally: Tally) -> list[Path]:
     raise UserError(f"{path}: {problem}.{did_you_mean(path.name, neighbours) or ' Check the path.'}")
 
 
-def _data_files(folder: Path, suffixes: Collection[str], tally: Tally) -> list[Path]:
+def _data_files(folder: Path, kinds: dict[str, Kind], tally: Tally) -> list[Path]:
     found = sorted(folder.rglob("*"))
     outputs = _outputs(found, folder, tally)
     shown = [
@@ -47,15 +49,18 @@ def _data_files(folder: Path, suffixes: Collection[str], tally: Tally) -> list[P
         tally.remark(f"{folder.name}: links such as {links[0].name} are not followed. List them as sources.")
         tally.dropped["links to folders or to nothing"] += len(links)
     visible = [path for path in shown if path.is_file()]
-    files = [path for path in visible if suffix_of(path) in suffixes and path.stem.lower() != "readme"]
+    files = [path for path in visible if suffix_of(path) in kinds and path.stem.lower() != "readme"]
     if not files:
-        raise UserError(
-            f"{folder}: holds no {', '.join(suffixes)} file. For others, use a glob such as *.py."
-        )
+        raise UserError(f"{folder}: holds no {', '.join(kinds)} file. For others, use a glob such as *.py.")
     if skipped := sorted(set(visible) - set(files)):
         tally.remark(f"{folder.name}: files such as {skipped[0].name} are not taken from a folder.")
         tally.dropped["files of other kinds"] += len(skipped)
-    return _in_order(files)
+    # Where nothing else is left, opening them names the extra.
+    readable = [path for path in files if not kinds[suffix_of(path)].missing] or files
+    for path in sorted(set(files) - set(readable)):
+        tally.remark(f"{path.name} is left out, as {kinds[suffix_of(path)].missing}")
+        tally.dropped["files that need an extra"] += 1
+    return _in_order(readable)
 
 
 def _outputs(paths: Iterable[Path], root: Path, tally: Tally) -> set[Path]:
@@ -69,7 +74,3 @@ def _outputs(paths: Iterable[Path], root: Path, tally: Tally) -> set[Path]:
 
 def _in_order(paths: Iterable[Path]) -> list[Path]:
     return sorted(paths, key=lambda path: natural_order(path.as_posix()))
-
-
-def suffix_of(path: Path) -> str:
-    return Path(path.name.lower().removesuffix(".gz")).suffix

@@ -4,7 +4,8 @@ from pathlib import Path
 
 from lorakit.data.columns import plain
 from lorakit.data.records import Origin
-from lorakit.data.sources.delimited import MAX_TITLE_ROWS, Cells, detect_dialect, filled, read_cells
+from lorakit.data.sources.delimited import detect_dialect, read_cells
+from lorakit.data.sources.grid import MAX_TITLE_ROWS, Cells, filled
 from lorakit.data.tally import Tally
 from lorakit.errors import UserError
 from lorakit.system.text_file import TextFile, refuse_larger

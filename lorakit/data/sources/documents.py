@@ -1,0 +1,111 @@
+"""The running text of PDF, Word and HTML files."""
+
+import re
+from collections import Counter
+from contextlib import closing, suppress
+from dataclasses import replace
+
+from lorakit.data.sources.packed import MAX_MARKUP_BYTES, parsing, refuse_huge
+from lorakit.data.tally import Tally
+from lorakit.errors import UserError
+from lorakit.system.text_file import TextFile, refuse_larger
+
+MAX_PAGES = 20_000
+LONG_CELL = 80
+FEWEST_RUNNING_HEADS = 3
+
+_CHARSET = re.compile(rb"""<(?:meta[^<>]+charset|\?xml[^<>]+encoding)=["']?([\w-]+)""", re.IGNORECASE)
+# Of Telegram, DiscordChatExporter and Meta.
+_CHAT_EXPORT = re.compile(r"""class=["']?(?:message default|chatlog__|[^<>"']*\b_a6-g\b)""")
+_AROUND_THE_TEXT = (
+    "//nav | //*[@role='navigation'] | //footer[not(ancestor::blockquote)] | //noscript | //template"
+)
+
+
+def read_pdf(file: TextFile, tally: Tally) -> str:
+    import pypdfium2
+
+    with parsing(file.path, "PDF"), closing(pypdfium2.PdfDocument(file.path)) as pdf:
+        if len(pdf) > MAX_PAGES:
+            raise UserError(f"{file.path}: has more than the limit of {MAX_PAGES:,} pages. Split it.")
+        texts = []
+        for page in pdf:
+            with closing(page):
+                texts.append(page.get_textpage().get_text_bounded())
+    # PDFium marks the hyphen of a word that is broken over two lines.
+    pages = [re.sub("[\x02\ufffe]", "", text).strip().splitlines() for text in texts]
+    if empty := [str(number) for number, lines in enumerate(pages, 1) if not lines]:
+        tally.remark(
+            f"{file.name}: no text on page {', '.join(empty[:10])}{' and more' * (len(empty) > 10)}."
+        )
+        tally.dropped["pages without text (a scan needs OCR first)"] += len(empty)
+    for edge in (0, -1):
+        _drop_running_heads(pages, edge, tally)
+    return "\n".join(line.rstrip() for lines in pages for line in lines)
+
+
+def _drop_running_heads(pages: list[list[str]], edge: int, tally: Tally) -> None:
+    """A first or last line that a third of the pages share, once the page's own number is taken out."""
+
+    def pattern(line: str, page: int) -> str:
+        return re.sub(r"\d{1,5}", lambda number: str(int(number[0]) - page), line, count=1)
+
+    edges = {page: {lines[edge], pattern(lines[edge], page)} for page, lines in enumerate(pages) if lines[1:]}
+    counts = Counter(form for forms in edges.values() for form in forms)
+    for page, forms in edges.items():
+        if max(counts[form] for form in forms) >= max(FEWEST_RUNNING_HEADS, len(edges) / 3):
+            del pages[page][edge]
+            tally.dropped["page numbers and running heads"] += 1
+
+
+def read_word(file: TextFile, tally: Tally) -> str:
+    """With tracked changes accepted and footnotes at the end, and without headers, footers and comments."""
+    import mammoth
+
+    unread_picture = mammoth.images.img_element(lambda _: {})
+    with parsing(file.path, "Word file"), file.path.open("rb") as raw:
+        refuse_huge(file.path)
+        html = mammoth.convert_to_html(raw, convert_image=unread_picture, include_embedded_style_map=False)
+        return _text_of(re.sub(r'<a href="#(foot|end)note-ref-\d+">↑</a>', "", html.value), tally)
+
+
+def read_html(file: TextFile, tally: Tally) -> str:
+    refuse_larger(file.path, MAX_MARKUP_BYTES)
+    html = ""
+    if not file.given_encoding and (declared := _CHARSET.search(file.start[:4096])):
+        # Browsers read Latin-1 as cp1252. A page that was saved again often keeps a false declaration.
+        charset = re.sub("(?i)^iso-8859-1$", "cp1252", declared[1].decode())
+        with suppress(UserError):
+            html = "" if file.is_utf8() else "".join(replace(file, given_encoding=charset).text())
+    html = html or "".join(file.text())
+    if _CHAT_EXPORT.search(html):
+        raise UserError(
+            f"{file.path}: this is a chat, and as a web page it would be learned unscrubbed. "
+            "Export it again, with JSON as the format."
+        )
+    with parsing(file.path, "web page"):
+        return _text_of(html, tally)
+
+
+def _text_of(html: str, tally: Tally) -> str:
+    import lxml.html
+    from inscriptis.css_profiles import CSS_PROFILES
+    from inscriptis.html_engine import Inscriptis
+    from inscriptis.model.config import ParserConfig
+
+    # Without huge_tree, lxml stops without a word at a long text or a deep element.
+    parser = lxml.html.HTMLParser(encoding="utf-8", huge_tree=True, remove_comments=True, remove_pis=True)
+    if (page := lxml.etree.fromstring(html.encode() or b" ", parser)) is None:
+        return ""
+    for element in page.xpath(_AROUND_THE_TEXT):
+        tally.dropped["menus and footers of web pages"] += bool(element.text_content().strip())
+        element.drop_tree()
+    tally.dropped["pictures"] += len(page.xpath("//img"))
+    # Long cells are paragraphs. Side by side, their lines would be mixed.
+    for table in page.xpath(f"//table[.//td[string-length(normalize-space()) > {LONG_CELL}]]"):
+        for element in list(table.iter("table", "tr", "td", "th")):
+            element.tag = "div"
+    for element in page.xpath("//td/p | //th/p | //dt | //dd | //section | //caption | //summary"):
+        element.tag = "div"
+    text = Inscriptis(page, ParserConfig(css=CSS_PROFILES["strict"])).get_text()
+    return re.sub(r"\n{3,}", "\n\n", "\n".join(line.rstrip() for line in text.split("\n")))

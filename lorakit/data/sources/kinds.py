@@ -1,0 +1,68 @@
+"""The kinds of file that hold data. To add one, write its reader and give it a line in KINDS."""
+
+from collections.abc import Callable, Iterator
+from importlib.util import find_spec
+from pathlib import Path
+from typing import NamedTuple
+
+from lorakit.data.records import Row
+from lorakit.data.sources.arrow_rows import read_parquet
+from lorakit.data.sources.delimited import read_delimited
+from lorakit.data.sources.documents import read_html, read_pdf, read_word
+from lorakit.data.sources.excel import read_workbook
+from lorakit.data.sources.json_rows import read_json
+from lorakit.data.tally import Tally
+from lorakit.recipe.keys import DataSection
+from lorakit.system.text_file import TextFile
+
+Reader = Callable[[TextFile, DataSection, Tally], Iterator[Row]]
+
+
+class Kind(NamedTuple):
+    suffixes: tuple[str, ...]
+    """Files with these are taken from a folder."""
+    rows: Reader | None = None
+    text: Callable[[TextFile, Tally], str] | None = None
+    """A table has `rows` and a document has `text`. Plain text has neither."""
+    is_binary: bool = False
+    magic: tuple[bytes, ...] = ()
+    """A file that starts like this is of this kind, whatever its name."""
+    extra: str = ""
+    modules: tuple[str, ...] = ()
+    """What the reader imports from that extra."""
+
+    @property
+    def missing(self) -> str | None:
+        """What to install, if anything."""
+        if all(map(find_spec, self.modules)):
+            return None
+        return f'{self.suffixes[0]} files need an extra. Run: pip install "lorakit[{self.extra}]"'
+
+
+PLAIN_TEXT = Kind((".txt", ".text", ".md"))
+KINDS = [
+    PLAIN_TEXT,
+    Kind((".csv", ".tsv"), read_delimited),
+    Kind((".json", ".jsonl", ".ndjson"), read_json),
+    Kind((".parquet",), read_parquet, is_binary=True, magic=(b"PAR1\x15",)),
+    Kind((".xlsx", ".xlsm"), read_workbook, is_binary=True, extra="excel", modules=("openpyxl",)),
+    Kind(
+        (".pdf",), text=read_pdf, is_binary=True, magic=(b"%PDF-",), extra="documents", modules=("pypdfium2",)
+    ),
+    Kind((".docx",), text=read_word, is_binary=True, extra="documents", modules=("mammoth", "inscriptis")),
+    Kind((".html", ".htm", ".xhtml"), text=read_html, extra="documents", modules=("inscriptis",)),
+]
+
+
+def kinds_by_suffix(data: DataSection) -> dict[str, Kind]:
+    known = [kind for kind in KINDS if data.version != 1 or not kind.extra]
+    return {suffix: kind for kind in known for suffix in kind.suffixes}
+
+
+def kind_of(file: TextFile, data: DataSection) -> Kind:
+    by_content = (kind for kind in KINDS if file.start.startswith(kind.magic))
+    return next(by_content, kinds_by_suffix(data).get(suffix_of(file.path), PLAIN_TEXT))
+
+
+def suffix_of(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
