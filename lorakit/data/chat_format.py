@@ -146,20 +146,10 @@ def scrubbed(
 
 
 def _export(sources: Sequence[Source], data: DataSection, tally: Tally) -> Export:
-    export = Export(role_based=True)
-    if paths := [source.path for source in sources if not isinstance(source, Table)]:
-        export = read_exports(
-            paths,
-            encoding=data.encoding,
-            speaker_column=data.speaker_column,
-            text_column=data.text_column,
-            delimiter=data.delimiter,
-        )
+    exports = [source for source in sources if isinstance(source, ChatExport)]
+    export = read_exports(exports, data, tally) if exports else Export(data, tally, role_based=True)
     for table in (source for source in sources if isinstance(source, Table)):
         read_role_rows(table.rows(tally), table.name, export)
-    for notice in export.notices:
-        tally.remark(notice)
-    tally.dropped.update({f"messages ({why})": count for why, count in export.dropped.items()})
     if not export.messages:
         raise empty_data(sources, tally)
     return export

@@ -50,12 +50,12 @@ def read_exporter_csv(file: ExportFile, export: Export) -> None:
 
 
 def read_package(file: ExportFile, export: Export) -> None:
-    export.notify(
+    export.tally.remark(
         "Discord's data package holds only your own messages, so there are no replies to learn from."
     )
     owner = _owner(file.nearest("user.json"))
     if owner is None:
-        export.notify("The package has no user.json with your name, so you are called 'me'.")
+        export.tally.remark("The package has no user.json with your name, so you are called 'me'.")
     entries = [
         (row.origin.line, parsed(lambda cells: _parse_package(cells, owner or "me"), row.cells))
         for row in read_table(file, export, "contents")

@@ -1,7 +1,7 @@
 """What the readers of all apps fill in."""
 
+import re
 import sys
-from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
@@ -10,6 +10,13 @@ from typing import Any, NamedTuple
 
 from lorakit.data.messengers.files import ExportFile
 from lorakit.data.records import Message, Origin
+from lorakit.data.tally import Tally
+from lorakit.recipe.keys import DataSection
+
+LOG_LEVEL = re.compile(r"\b(?:TRACE|DEBUG|INFO|NOTICE|WARN|WARNING|ERROR|FATAL|CRITICAL)\b")
+"""What a program's log has where a chat has a name."""
+UNDATED = datetime(1000, 1, 1)
+"""The first day of a chat that has only times of day."""
 
 
 class Drop(StrEnum):
@@ -18,6 +25,7 @@ class Drop(StrEnum):
     NOTICE = "written by the app"
     CALL = "call"
     REACTION = "reaction"
+    ACTION = "/me action"
     DELETED = "deleted"
     MEDIA = "media without a caption"
     POLL = "poll, event or location"
@@ -44,12 +52,11 @@ Entry = Said | Drop
 
 @dataclass
 class Export:
+    data: DataSection = field(default_factory=DataSection)
+    tally: Tally = field(default_factory=Tally)
     apps: list[str] = field(default_factory=list)
     messages: list[Message] = field(default_factory=list)
     """Chat by chat, each oldest first. Times have no zone: they are UTC if the export gives one."""
-    dropped: Counter[str] = field(default_factory=Counter)
-    notices: list[str] = field(default_factory=list)
-    """Guesses that the user should be told of."""
     role_based: bool = False
     """Speakers are roles such as user and assistant, and only the assistant's messages are `learned`."""
 
@@ -60,19 +67,18 @@ class Export:
         source = sys.intern(file if isinstance(file, str) else str(file.path))
         for number, entry in entries:
             if isinstance(entry, Drop):
-                self.dropped[entry.value] += 1
+                self.drop(entry)
             elif not entry.text.strip():
-                self.dropped[Drop.EMPTY.value] += 1
+                self.drop(Drop.EMPTY)
             elif not entry.speaker.strip():
-                self.dropped[Drop.NO_SPEAKER.value] += 1
+                self.drop(Drop.NO_SPEAKER)
             else:
                 speaker, origin = sys.intern(entry.speaker.strip()), Origin(source, number, unit)
                 text = entry.text.replace("\r\n", "\n").strip(" \t\r\n")
                 self.messages.append(Message(speaker, text, origin, chat, entry.time, entry.learned))
 
-    def notify(self, notice: str) -> None:
-        if notice not in self.notices:
-            self.notices.append(notice)
+    def drop(self, why: Drop, count: int = 1) -> None:
+        self.tally.dropped[f"messages ({why})"] += count
 
 
 def parsed(parse: Callable[[Any], Entry], row: object) -> Entry:
@@ -95,6 +101,10 @@ def oldest_first(entries: list[tuple[int, Entry]]) -> list[tuple[int, Entry]]:
         return entries
     ordered = reversed(entries) if times[0] > times[-1] else entries
     return sorted(ordered, key=lambda numbered: getattr(numbered[1], "time", datetime.min))
+
+
+def is_dated(time: datetime) -> bool:
+    return time.year >= 1900
 
 
 def from_epoch(seconds: float) -> datetime:

@@ -23,7 +23,8 @@ MAX_ZIP_DEPTH = 2
 MAX_INNER_ZIP_BYTES = 256 * 2**20  # These are held in memory, because reading a zip needs to seek.
 HEAD_CHARACTERS = 2**16
 
-_SUFFIXES = (".txt", ".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".gz", ".zip")
+_SUFFIXES = (".txt", ".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".log", ".gz", ".zip")
+_HIDDEN = re.compile(r"(^|/)(\.[^./]|__MACOSX/)")
 
 
 @dataclass(eq=False)
@@ -74,12 +75,16 @@ def export_files(source: Path) -> list[Path]:
     """What is read of an export on disk: a folder's text files and zips, but not its media."""
     if not source.is_dir():
         return [source]
-    found = (path for path in source.rglob("*") if _may_be_text(path.relative_to(source).as_posix()))
+    return [path for path in visible_files(source) if _may_be_text(path.name)]
+
+
+def visible_files(folder: Path) -> list[Path]:
+    found = (path for path in folder.rglob("*") if not _HIDDEN.search(path.relative_to(folder).as_posix()))
     return sorted((path for path in found if path.is_file()), key=lambda path: natural_order(path.as_posix()))
 
 
 def _may_be_text(name: str) -> bool:
-    return name.lower().endswith(_SUFFIXES) and not re.search(r"(^|/)(\.[^./]|__MACOSX/)", name)
+    return name.lower().endswith(_SUFFIXES) and not _HIDDEN.search(name)
 
 
 def _is_zip(path: Path) -> bool:

@@ -22,7 +22,9 @@ def recognises(head: str) -> bool:
 def read(file: ExportFile, export: Export) -> None:
     users = file.nearest("users.json")
     if users is None:
-        export.notify("No users.json came with the Slack files, so some people are known only by their id.")
+        export.tally.remark(
+            "No users.json came with the Slack files, so some people are known only by their id."
+        )
     names = _names(users) if users else {}
     for chat in read_json_chats(file, [""], lambda row: _parse(row, names)):
         export.add(file, str(file.place.parent), oldest_first(chat.entries), "record")

@@ -3,13 +3,16 @@
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass
 from datetime import datetime
 
 from lorakit.data.columns import plain
 from lorakit.data.messengers.export import Entry, Export, Said, from_epoch, from_iso, oldest_first, parsed
 from lorakit.data.messengers.files import ExportFile
 from lorakit.data.messengers.tables import possible_headers, read_table
+from lorakit.data.records import Row
+from lorakit.data.sources.source import Table
+from lorakit.errors import UserError
+from lorakit.recipe.keys import DataSection
 
 # Each in order of preference.
 _SPEAKERS = (
@@ -38,45 +41,63 @@ _CHATS = (
 )
 
 
-@dataclass(frozen=True)
-class Columns:
-    speaker: str | None = None
-    text: str | None = None
-    delimiter: str | None = None
-    surely_chat: bool = True
-    """Otherwise an author beside a text is not enough: reviews and quotations have that too."""
-
-    def find(self, names: Collection[str]) -> tuple[str, str] | None:
-        speaker = _first([plain(self.speaker)] if self.speaker else _SPEAKERS, names)
-        text = _first([plain(self.text)] if self.text else _TEXTS, names)
-        if speaker and text and (self.surely_chat or speaker in _SPEAKERS[:3] or text == "message"):
-            return speaker, text
-        return None
+def find_columns(names: Collection[str], data: DataSection, surely_chat: bool) -> tuple[str, str] | None:
+    """The speaker's and the text's. Unless it is `surely_chat`, an author beside a text is not enough."""
+    speaker = _first([plain(data.speaker_column)] if data.speaker_column else _SPEAKERS, names)
+    text = _first([plain(data.text_column)] if data.text_column else _TEXTS, names)
+    is_likely = (speaker in _SPEAKERS[:3] or text == "message") and "completion" not in names
+    return (speaker, text) if speaker and text and (surely_chat or is_likely) else None
 
 
-def recognises(columns: Columns, head: str) -> bool:
-    headers = possible_headers(head, columns.delimiter)
-    return any(
-        columns.find(names) and (columns.surely_chat or "completion" not in names) for names in headers
+def recognises(data: DataSection, surely_chat: bool, head: str) -> bool:
+    return any(find_columns(names, data, surely_chat) for names in possible_headers(head, data.delimiter))
+
+
+def read(file: ExportFile, export: Export) -> None:
+    for names in possible_headers(file.head, export.data.delimiter):
+        if columns := find_columns(names, export.data, surely_chat=True):
+            _read_rows(read_table(file, export, columns[1]), names, columns, str(file.path), export)
+            return
+
+
+def read_opened(table: Table, export: Export) -> None:
+    """A sheet, a data set or rows from memory, whose cells may be numbers and dates."""
+    rows = (
+        Row({plain(name): "" if cell is None else str(cell) for name, cell in row.cells.items()}, row.origin)
+        for row in table.rows(export.tally)
     )
+    names = list(map(plain, table.first_row.cells)) if table.first_row else []
+    if not (columns := find_columns(names, export.data, surely_chat=True)):
+        raise UserError(
+            f"{table.name}: a chat needs a speaker and a text, and the columns are {', '.join(names[:30])}. "
+            "Set data.speaker_column and data.text_column."
+        )
+    _read_rows(rows, names, columns, table.name, export)
 
 
-def read(columns: Columns, file: ExportFile, export: Export) -> None:
-    names = next(filter(columns.find, possible_headers(file.head, columns.delimiter)))
-    speaker, text = columns.find(names) or ("", "")
-    time, chat = _first(_TIMES, names), _first(_CHATS, names)
-    if not (columns.speaker and columns.text):
-        export.notify(f"The speaker is in the column {speaker!r}, and the text in {text!r}.")
+def _read_rows(
+    rows: Iterable[Row], names: Collection[str], columns: tuple[str, str], source: str, export: Export
+) -> None:
+    (speaker, text), time, chat = columns, _first(_TIMES, names), _first(_CHATS, names)
+    if not (export.data.speaker_column and export.data.text_column):
+        export.tally.remark(f"The speaker is in the column {speaker!r}, and the text in {text!r}.")
+    used = {speaker, text, time, chat, *["time"] * (time == "date")}
+    unused: dict[str, None] = {}
 
     def parse(cells: dict[str, str]) -> Said:
         stamp = f"{cells['date']} {cells['time']}" if time == "date" and "time" in cells else cells.get(time)
         return Said(cells[speaker] or "", cells[text] or "", _time(stamp or ""))
 
     chats: defaultdict[str, list[tuple[int, Entry]]] = defaultdict(list)
-    for row in read_table(file, export, text, columns.delimiter):
+    unit = "line"
+    for row in rows:
         chats[str(row.cells.get(chat))].append((row.origin.line, parsed(parse, row.cells)))
+        unused |= dict.fromkeys(name for name in row.cells if name not in used)
+        unit = row.origin.unit
+    if unused:
+        export.tally.remark(f"Columns that a chat does not use: {', '.join(map(repr, list(unused)[:30]))}.")
     for name, entries in chats.items():
-        export.add(file, f"{file.path}#{name}", oldest_first(entries))
+        export.add(source, f"{source}#{name}", oldest_first(entries), unit)
 
 
 def _first(wanted: Iterable[str], names: Collection[str]) -> str:

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
+from lorakit.data.messengers.export import is_dated
 from lorakit.data.records import Message
 from lorakit.results import ChatFacts
 
@@ -14,7 +15,7 @@ _FEWEST_REPEATS = 3
 def summarise(
     messages: Sequence[Message], apps: list[str], conversations: int, replaced: dict[str, int] | None
 ) -> ChatFacts:
-    times = [message.time for message in messages if message.time]
+    times = [message.time for message in messages if message.time and is_dated(message.time)]
     lines = Counter(message.text for message in messages if _could_be_placeholder(message.text))
     return ChatFacts(
         apps=apps,

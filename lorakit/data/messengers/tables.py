@@ -11,7 +11,6 @@ from lorakit.data.records import Row
 from lorakit.data.sources.delimited import DELIMITERS, read_delimited
 from lorakit.data.sources.grid import MAX_TITLE_ROWS
 from lorakit.data.sources.json_rows import read_json
-from lorakit.data.tally import Tally
 from lorakit.recipe.keys import DataSection
 
 
@@ -25,14 +24,9 @@ def possible_headers(head: str, delimiter: str | None = None) -> list[set[str]]:
     return [set(cells) for cells in rows if all(len(cell.split()) <= 5 for cell in cells)]
 
 
-def read_table(
-    file: ExportFile, export: Export, text_column: str | None = None, delimiter: str | None = None
-) -> Iterator[Row]:
+def read_table(file: ExportFile, export: Export, text_column: str | None = None) -> Iterator[Row]:
     """The rows, with plain names for their columns. `text_column` helps to find the header."""
-    tally = Tally()
     read = read_json if json_keys(file.head) else read_delimited
-    for row in read(file, DataSection(text_column=text_column, delimiter=delimiter), tally):
+    data = DataSection(text_column=text_column, delimiter=export.data.delimiter, version=export.data.version)
+    for row in read(file, data, export.tally):
         yield Row({plain(name): cell for name, cell in row.cells.items()}, row.origin)
-    export.dropped.update(tally.dropped)
-    for notice in tally.notices():
-        export.notify(notice)

@@ -28,7 +28,7 @@ def read(file: ExportFile, export: Export) -> None:
     for number, chat in enumerate(chats, 1):
         # Someone who exports a single channel means it; in a whole account it is only in the way.
         if len(chats) > 1 and chat.fields.get("type") in _NOT_CONVERSATIONS:
-            export.dropped[Drop.NOT_A_CONVERSATION.value] += len(chat.entries)
+            export.drop(Drop.NOT_A_CONVERSATION, len(chat.entries))
         else:
             export.add(file, f"{file.path}#{number}", chat.entries, "record")
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from datetime import datetime
 from typing import NamedTuple
 
-from lorakit.data.messengers.export import Drop, Entry, Export, Said
+from lorakit.data.messengers.export import LOG_LEVEL, Drop, Entry, Export, Said
 from lorakit.data.messengers.files import ExportFile
 from lorakit.data.messengers.whatsapp_bodies import MARK, Bodies
 from lorakit.data.messengers.whatsapp_stamps import (
@@ -23,7 +23,6 @@ from lorakit.system.text_file import stream_bytes
 
 _MOST_TITLE_LINES = 3
 _SPEAKER = re.compile(r"(.{1,200}?):(?: |$)", re.MULTILINE)
-_LOG_LEVEL = re.compile(r"\b(?:TRACE|DEBUG|INFO|NOTICE|WARN|WARNING|ERROR|FATAL|CRITICAL)\b")
 _WITHOUT_MARKS = str.maketrans("", "", DIRECTION_MARKS)
 
 
@@ -43,7 +42,7 @@ def recognises(head: str) -> bool:
         return False
     headers = [header for header in map(find_header, head.split("\n")) if header]
     names = [name[1] for header in headers if (name := _SPEAKER.match(header.string, header.end()))]
-    people = [name for name in names if not _LOG_LEVEL.search(name)]
+    people = [name for name in names if not LOG_LEVEL.search(name)]
     return 2 * len(people) > len(names) and (5 * len(people) >= len(headers) or len(people) > 20)
 
 
@@ -54,11 +53,15 @@ def read(file: ExportFile, export: Export) -> None:
     headers = (header for _, _, header, is_sure in _lines(file, shape) if header and is_sure)
     dates = [date for date, _ in itertools.groupby(map(date_of, headers))]
     order, guessed = choose_order(
-        dates, month_first=shape.slash == "/" and first["after"].strip() in ("AM", "PM")
+        dates,
+        month_first=shape.slash == "/" and first["after"].strip() in ("AM", "PM"),
+        version=export.data.version,
     )
     if guessed:
-        export.notify(f"{file.place.name}: the dates fit more than one order, and were read as {order}.")
-    bodies = Bodies()
+        export.tally.remark(
+            f"{file.place.name}: the dates fit more than one order, and were read as {order}."
+        )
+    bodies = Bodies(needs_marks=export.data.version == 1)
     export.add(file, str(file.path), _entries(file, shape, order, bodies))
     file.attachments = bodies.attachments
 
@@ -102,8 +105,10 @@ def _entry(passage: _Passage, bodies: Bodies) -> tuple[int, Entry]:
     if named is None or (not header["bracket"] and _has_open_quote(named[1])):
         return number, Drop.NOTICE
     body = text[named.end() :].rstrip(" \t\n")
-    typed = bodies.ios(body, text.startswith(MARK)) if header["bracket"] else bodies.android(body)
     speaker = named[1].translate(_WITHOUT_MARKS)
+    typed = bodies.ios(body, text.startswith(MARK)) if header["bracket"] else bodies.android(body)
+    if isinstance(typed, str):
+        typed = bodies.unmarked(speaker, typed)
     return number, typed if isinstance(typed, Drop) else Said(speaker, typed, time)
 
 

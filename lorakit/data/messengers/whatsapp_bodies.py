@@ -59,11 +59,28 @@ _LABELS = (
 )
 _IOS_MEDIA = re.compile(rf"{MARK}(?:<[^<>:]+: ?(?P<file>[^<>]+)>|[\w ]+ omitted)\Z")
 
+# Old versions, editors and copying leave out the invisible mark of what the app wrote.
+_UNMARKED_MEDIA = re.compile(
+    r"<(?:[^<>:\n]{2,30}: ?(?P<file>\d{8}-[^<>\n]+?)| ?attached: (?P<named>[^<>\n]+?)) ?>\Z"
+    r"|\A(?:image|video|audio|sticker|GIF|document|Contact card) omitted\Z"
+)
+_END_TO_END = (
+    "end-to-end|Ende-zu-Ende|extremo a extremo|bout en bout|ponta a ponta|ponto a ponto|сквозным|uçtan uca"
+)
+_ENCRYPTED = re.compile(
+    r"(?:Messages|Nachrichten|Los mensajes|Les messages|I messaggi|As mensagens|Berichten|Сообщения|Mesajlar)"
+    rf" [^.?!\n]{{0,120}}(?:{_END_TO_END})(?:[^?!\n]*(?:WhatsApp|this chat|Tap )[^?!\n]*| encryption\.)"
+)
+_GROUP_CREATED = re.compile(r'(?!I ).{1,100} created (?:this group|group ["“].+["”])')
+
 
 class Bodies:
     """Cleans the message bodies of one transcript, and collects the names of its attachments."""
 
-    def __init__(self) -> None:
+    def __init__(self, needs_marks: bool) -> None:
+        self._needs_marks = needs_marks
+        self._have_typed: set[str] = set()
+        self._group: str | None = None
         self.attachments: set[str] = set()
         self._labels = set(_LABELS)
 
@@ -101,6 +118,21 @@ class Bodies:
             is_name = _DOCUMENT.fullmatch(caption) or (file and caption and file.endswith(caption))
             return Drop.MEDIA if is_name or f"• {MARK}" in caption else _typed(caption) or Drop.MEDIA
         return Drop.NOTICE if body.startswith(MARK) and not body.startswith(f"{MARK}@") else _typed(body)
+
+    def unmarked(self, speaker: str, text: str) -> str | Drop:
+        """What is left of a text that passed for typed, once the app's words are known without their mark."""
+        if self._needs_marks:
+            return text
+        if not self._have_typed and _GROUP_CREATED.fullmatch(text):
+            self._group = speaker
+        if speaker == self._group or (speaker not in self._have_typed and _ENCRYPTED.fullmatch(text)):
+            return Drop.NOTICE
+        self._have_typed.add(speaker)
+        if text.endswith((">", "omitted")) and (media := _UNMARKED_MEDIA.search(text)):
+            self.attachments.update(filter(None, media.groups()))
+            caption = text[: media.start()].strip(f"{MARK} \n")
+            return Drop.MEDIA if not caption or _DOCUMENT.fullmatch(caption.partition(" • ")[0]) else caption
+        return text
 
 
 def _unedited(body: str) -> str:

@@ -8,7 +8,7 @@ from datetime import datetime, timedelta
 from functools import lru_cache
 from typing import Literal, NamedTuple
 
-Order = Literal["day/month/year", "month/day/year", "year/month/day"]
+Order = Literal["day/month/year", "month/day/year", "year/month/day", "year/day/month"]
 Date = tuple[str, str, str]
 
 DIRECTION_MARKS = "\u200e\u200f\u061c\u202a\u202b\u202c\u202d\u202e\u2066\u2067\u2068\u2069"
@@ -74,7 +74,7 @@ def time_of(header: re.Match[str], order: Order) -> datetime | None:
     return day + timedelta(0, hour % 24 * 3600 + minute * 60 + second)
 
 
-def choose_order(dates: Sequence[Date], month_first: bool) -> tuple[Order, bool]:
+def choose_order(dates: Sequence[Date], month_first: bool, version: int | None) -> tuple[Order, bool]:
     """The order of the fields, and whether it is a guess. `month_first` breaks a tie.
 
     The best has the fewest impossible dates, then the fewest steps back, then the shortest span.
@@ -83,6 +83,8 @@ def choose_order(dates: Sequence[Date], month_first: bool) -> tuple[Order, bool]
     if not month_first:
         orders.reverse()
     orders.append("year/month/day")
+    if version != 1 and any(len(date[0]) == 4 and not _day(date, orders[-1]) for date in dates):
+        orders.append("year/day/month")  # So rare that it is tried only where the usual order fails.
     scores = {order: _implausibility(_day(date, order) for date in dates) for order in orders}
     best = min(orders, key=scores.__getitem__)
     rivals = [order for order in orders[:2] if order != best and scores[order][0] == scores[best][0]]

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from importlib.util import find_spec
-from pathlib import Path
+from pathlib import PurePath
 from typing import NamedTuple
 
 from lorakit.data.records import Row
@@ -64,5 +64,5 @@ def kind_of(file: TextFile, data: DataSection) -> Kind:
     return next(by_content, kinds_by_suffix(data).get(suffix_of(file.path), PLAIN_TEXT))
 
 
-def suffix_of(path: Path) -> str:
-    return Path(path.name.lower().removesuffix(".gz")).suffix
+def suffix_of(path: PurePath) -> str:
+    return PurePath(path.name.lower().removesuffix(".gz")).suffix

@@ -5,7 +5,7 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Literal
 
-from lorakit.data.columns import named_columns
+from lorakit.data.columns import CHAT_NAMES, named_columns, plain
 from lorakit.data.sources import arrow_rows, splits
 from lorakit.data.sources.delimited import read_delimited, starts_with_header
 from lorakit.data.sources.json_rows import looks_like_json, read_json
@@ -92,7 +92,7 @@ def _holds_chats(names: list[str], data: DataSection, opener: Opener) -> bool:
         return bool(data.speaker_column)
     local = [Path(name) for name in names if not looks_like_hub_id(name)]
     paths = [path for each in local for path in ([each] if each.exists() else expand(each, data, Tally()))]
-    exports = (path for path in paths if _is_export(opener(path)))
+    exports = (path for path in paths if _is_export(opener(path), data))
     if (export := next(exports, None)) and export != paths[0]:
         raise UserError(
             f"{export} is a chat export and {paths[0].name} is not, so it would be learned "
@@ -101,14 +101,14 @@ def _holds_chats(names: list[str], data: DataSection, opener: Opener) -> bool:
     return export is not None
 
 
-def _is_export(file: TextFile) -> bool:
+def _is_export(file: TextFile, data: DataSection) -> bool:
     from lorakit.data.messengers import recognise_export, recognise_file
 
     if suffix_of(file.path) == ".zip":  # No other format comes as a zip.
         return True
     if file.path.is_dir() or file.start.startswith(b"PK\x03\x04"):
-        return bool(recognise_export(file.path, encoding=file.given_encoding))
-    return bool(recognise_file(file))
+        return bool(recognise_export(file.path, data))
+    return bool(recognise_file(file, data))
 
 
 def _open_all(
@@ -121,12 +121,24 @@ def _open_all(
         path = Path(name)
         is_saved_dataset = path.is_dir() and (wants_splits or arrow_rows.is_dataset_folder(path))
         if is_saved_dataset or looks_like_hub_id(name):
-            sources.append(_open_dataset(name, split, data))
+            sources.append(_chat_or_table(_open_dataset(name, split, data), data, wants))
         else:
             paths += [path] if wants == "export" and path.is_dir() else expand(path, data, tally)
     unique = dict.fromkeys(paths)
     tally.counted["Files that were named twice and read once"] += len(paths) - len(unique)
     return [*sources, *(_open_file(opener(path), data, tally, wants) for path in unique)]
+
+
+def _chat_or_table(table: Table, data: DataSection, wants: Wanted) -> Source:
+    """A table that is no text file shows only by its first row that it has speakers."""
+    from lorakit.data.messengers.speaker_table import find_columns
+
+    may_guess = data.format == "auto" and data.version != 1 and not named_columns(data)
+    if not ((wants == "export" or may_guess) and table.first_row):
+        return table
+    names = set(map(plain, table.first_row.cells))
+    has_speakers = names.isdisjoint(CHAT_NAMES) and (wants == "export" or find_columns(names, data, False))
+    return ChatExport(Path(table.name), table) if has_speakers else table
 
 
 def _open_dataset(name: str, split: str, data: DataSection) -> Table:
@@ -143,11 +155,13 @@ def _open_file(file: PlainFile, data: DataSection, tally: Tally, wants: Wanted) 
     kind = kind_of(file, data)
     if kind.missing:
         raise UserError(f"{path}: {kind.missing}")
-    if wants == "export" and not (kind.is_binary and kind.rows):
+    if kind.rows and kind.is_binary:
+        return _chat_or_table(Table(path.name, (path,), partial(kind.rows, file, data)), data, wants)
+    if wants == "export":
         return ChatExport(path)
     if kind.text:
         return Document(path, data.encoding, extract=kind.text)
-    reader = kind.rows if kind.is_binary else _text_reader(file, kind.rows, data, tally, wants)
+    reader = _text_reader(file, kind.rows, data, tally, wants)
     return Table(path.name, (path,), partial(reader, file, data)) if reader else file
 
 

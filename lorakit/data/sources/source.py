@@ -78,20 +78,22 @@ class ChatExport:
     """A messenger's file, folder or zip. It is read whole, as its files refer to each other."""
 
     path: Path
+    table: Table | None = None
+    """Set where the messages are the rows of a sheet, a data set or the like, and not text files."""
 
     @property
     def name(self) -> str:
-        return self.path.name
+        return self.table.name if self.table else self.path.name
 
     @cached_property
     def files(self) -> tuple[Path, ...]:
         from lorakit.data.messengers import export_files
 
-        return tuple(export_files(self.path))
+        return self.table.files if self.table else tuple(export_files(self.path))
 
     @property
     def members(self) -> list[str]:
-        return [file.relative_to(self.path).as_posix() for file in self.files]
+        return [] if self.table else [file.relative_to(self.path).as_posix() for file in self.files]
 
     def rows(self, tally: Tally) -> Iterator[Row]:
         raise UserError(f"{self.path}: a chat export cannot be mixed with other data. Train on them in turn.")

@@ -6,8 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from lorakit.data.messengers import files, read_exports, recognise_export
+from lorakit.data.messengers import files
 from lorakit.errors import UserError
+from tests.exports import dropped, read_exports, recognise_export
 
 SAMPLES = Path(__file__).parent / "samples"
 EXPORTS = sorted(path for path in SAMPLES.glob("*_*.*") if ".expected" not in path.name)
@@ -49,7 +50,7 @@ def test_samples_give_their_expected_messages(sample, save):
     assert export.apps == [recognise_export(nameless)]
     assert sample.name.split("_")[0].removesuffix(".json") in export.apps[0].lower()
     assert export.role_based == sample.name.startswith(("openai", "sharegpt"))
-    assert "malformed" not in export.dropped
+    assert "malformed" not in dropped(export)
 
 
 @pytest.mark.parametrize("sample", sorted(SAMPLES.glob("*.zip")), ids=lambda path: path.name)
@@ -83,7 +84,7 @@ def test_other_data_is_not_claimed(content, save):
     ("content", "message"),
     [
         ("<!DOCTYPE html>\n<html>", r'(?s)no messages.*"<!DOCTYPE html>".*To export a chat'),
-        ("17/04/2025, 21:05 - Ann: <Media omitted>", "read as WhatsApp, and had 1 media without a caption"),
+        ("17/04/2025, 21:05 - Ann: <Media omitted>", r"WhatsApp, and had 1 messages \(media without a"),
         ((SAMPLES / "telegram_group.json").read_bytes()[:2000], "not valid JSON.*export the chat again"),
         (zipped({"_chat.txt": CHAT})[:-30], "damaged or incomplete"),
         (zipped({"photo.jpg": "x"}), "holds no .txt"),
@@ -106,7 +107,7 @@ def test_zips_are_opened_two_deep(save):
     inner = zipped({"chat.txt": CHAT, "deep.zip": zipped({"chat.txt": CHAT.replace("h", "y")})})
     export = read_exports([save(zipped({"inner.zip": inner, "__MACOSX/._inner.zip": "x"}))])
     assert [message.text for message in export.messages] == ["hi", "hello"]
-    assert "deep.zip was not opened" in export.notices[0]
+    assert "deep.zip was not opened" in export.tally.notices()[0]
 
 
 def test_a_chat_that_was_sent_as_a_file_is_not_read(save):
@@ -146,7 +147,7 @@ def test_a_telegram_account_keeps_only_conversations(save):
     }
     export = read_exports([save(account)])
     assert [message.speaker for message in export.messages] == [f"Deleted account {n}" for n in (1, 2, 1)]
-    assert export.dropped == {"forwarded": 1, "malformed": 1, "in a channel, bot chat or notes to self": 1}
+    assert dropped(export) == {"forwarded": 1, "malformed": 1, "in a channel, bot chat or notes to self": 1}
 
 
 def test_encrypted_messenger_chats(save):
@@ -196,7 +197,7 @@ def test_only_the_assistants_weighted_turns_are_learned(save):
         ("bad", False),
         ("good", True),
     ]
-    assert export.dropped == {"tool call or result": 2}
+    assert dropped(export) == {"tool call or result": 2}
 
 
 def test_a_table_with_times_and_chats(save):
@@ -213,3 +214,16 @@ def test_a_table_with_times_and_chats(save):
 def test_a_tables_columns_can_be_named(table, save):
     export = read_exports([save(table)], speaker_column="wer", text_column="was")
     assert records(export) == [{"speaker": "Ann", "text": "hi"}]
+
+
+def test_a_chat_among_stories_does_not_make_the_folder_a_chat(save, tmp_path):
+    save("speaker,text,mood\nAnn,hi,glad\n", "talk.csv")
+    save("2025-04-17 21:05 - main: started\n", "app.log")
+    assert len(read_exports([tmp_path]).messages) == 1
+    save("Once upon a time.", "story.md")
+    with pytest.raises(UserError, match=r"chats and other text, such as story\.md"):
+        read_exports([tmp_path])
+    for keys in ({"format": "chat"}, {"version": 1}):
+        export = read_exports([tmp_path], **keys)
+        assert dropped(export) == {"files that hold no chat": 2}
+        assert "Columns that a chat does not use: 'mood'." in export.tally.notices()

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lorakit.data.messengers import read_exports
+from tests.exports import dropped, read_exports
 
 ARABIC = str.maketrans("0123456789", "٠١٢٣٤٥٦٧٨٩")
 # The layout, and its words for before and after noon.
@@ -62,11 +62,11 @@ def header(region, ios, time):
     return f"[{stamp}] " if ios else f"{stamp} - "
 
 
-def read(folder, *texts):
+def read(folder, *texts, **keys):
     paths = [folder / f"{number}.txt" for number in range(len(texts))]
     for path, text in zip(paths, texts, strict=True):
         path.write_bytes(text.encode())
-    return read_exports(paths)
+    return read_exports(paths, **keys)
 
 
 @pytest.mark.parametrize("ios", [False, True])
@@ -89,7 +89,7 @@ def test_chats_round_trip_in_every_layout(tmp_path_factory, region, ios, chat, d
         "\ufeff" + text.replace("\r", "").replace("\n", "\r\n") if edited else text,
     )
     assert [(m.speaker, m.text, m.time) for m in export.messages] == expected
-    assert export.dropped == {"media without a caption": 1}
+    assert dropped(export) == {"media without a caption": 1}
 
 
 @pytest.mark.parametrize(
@@ -99,12 +99,14 @@ def test_chats_round_trip_in_every_layout(tmp_path_factory, region, ios, chat, d
         (["1/2/24", "1/13/24"], datetime(2024, 1, 13), False),
         (["2/11/24", "3/2/24"], datetime(2024, 3, 2), True),
         (["24/04/17", "24/04/18"], datetime(2024, 4, 18), True),
+        (["2022-03-04", "2022-13-04", "2022-03-05"], datetime(2022, 5, 3), False),
+        (["2022-03-04", "2022-04-04"], datetime(2022, 4, 4), False),
         (["1404/2/30", "1404/2/31"], datetime(2025, 5, 21), False),
     ],
 )
 def test_the_whole_file_decides_the_date_order(tmp_path, dates, last, guessed):
     export = read(tmp_path, "".join(f"{date}, 00:00 - Ann: hi\n" for date in dates))
-    assert (export.messages[-1].time, bool(export.notices)) == (last, guessed)
+    assert (export.messages[-1].time, bool(export.tally.notices())) == (last, guessed)
 
 
 @pytest.mark.parametrize(
@@ -120,12 +122,19 @@ def test_the_whole_file_decides_the_date_order(tmp_path, dates, last, guessed):
         ("location: https://maps.google.com/?q=51.5,-0.12", None),
         ("hi @\u2068Bo\u2069", "hi @Bo"),
         ("", None),
+        ("< attached: 00000017-PHOTO-2019-05-14.jpg >", None),
+        ("Schau <Anhang: 00000017-PHOTO-2019-05-14.jpg>", "Schau"),
+        ("image omitted", None),
+        ("my <note: this.one>", "my <note: this.one>"),
+        ("Messages and calls are end-to-end encrypted. Only people in this chat can read them.", None),
+        ("Nachrichten und Anrufe sind Ende-zu-Ende-verschlüsselt. Nicht einmal WhatsApp liest sie.", None),
+        ("Messages are end-to-end encrypted, right?", "Messages are end-to-end encrypted, right?"),
     ],
 )
 def test_android_bodies(tmp_path, body, kept):
     export = read(tmp_path, f"17/04/2025, 21:05 - Ann: {body}\n17/04/2025, 21:06 - Bo: end")
     assert [m.text for m in export.messages] == [*filter(None, [kept]), "end"]
-    assert export.dropped.total() == (kept is None)
+    assert export.tally.dropped.total() == (kept is None)
 
 
 @pytest.mark.parametrize(
@@ -147,12 +156,18 @@ def transcript(*rows):
     return "".join(f"17/04/2025, 21:{minute:02} - {line}\n" for minute, line in rows)
 
 
+def test_a_groups_notices_are_known_without_their_marks_but_not_in_a_run_from_before(tmp_path):
+    text = transcript((1, "Club: Ann created group “Club”"), (2, "Club: Ann added Bo"), (3, "Bo: Ann left"))
+    assert [m.text for m in read(tmp_path, text).messages] == ["Ann left"]
+    assert len(read(tmp_path, text, version=1).messages) == 3
+
+
 def test_overlapping_exports_count_once_and_repeats_stay(tmp_path):
     rows = [(1, "Ann: a"), (2, "Bo: ha"), (2, "Bo: ha"), (3, "Ann: b"), (4, "Bo: c")]
     export = read(tmp_path, transcript(*rows[1:]), transcript(*rows[:4]))
     assert [m.text for m in export.messages] == ["a", "ha", "ha", "b", "c"]
     assert len({m.chat for m in export.messages}) == 1
-    assert export.dropped == {"also in another export": 3}
+    assert dropped(export) == {"also in another export": 3}
 
 
 def test_one_greeting_sent_to_two_chats_does_not_join_them(tmp_path):

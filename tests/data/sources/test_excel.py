@@ -4,7 +4,9 @@ from datetime import date, datetime, time, timedelta
 import openpyxl
 import pytest
 
+from lorakit.data.formats import open_data
 from lorakit.errors import UserError
+from lorakit.recipe.keys import DataSection
 
 PAIRS = [("prompt", "completion"), ("Zoë?", "two\nlines"), ("agent", "007")]
 ROWS = [dict(zip(PAIRS[0], each, strict=True)) for each in PAIRS[1:]]
@@ -95,3 +97,15 @@ def test_refusals(rows, monkeypatch):
     monkeypatch.setattr("lorakit.data.sources.packed.MAX_MARKUP_BYTES", 100)
     with pytest.raises(UserError, match="unpacks beyond the limit"):
         rows("a.xlsx", workbook(a=PAIRS))
+
+
+def test_a_sheet_with_speakers_is_a_chat(save, tally):
+    said = [
+        ("Sender", "Message", "Date"),
+        ("Bo", 2, datetime(2025, 1, 1, 10)),
+        ("Ann", "1?", datetime(2025, 1, 1, 9)),
+    ]
+    data = DataSection(train=save("a.xlsx", workbook(a=said)))
+    format_, sources = open_data(data, tally)
+    [chat] = format_.records(sources, data, tally)
+    assert [(message.speaker, message.text) for message in chat.messages] == [("Ann", "1?"), ("Bo", "2")]
