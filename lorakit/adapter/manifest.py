@@ -2,21 +2,26 @@
 
 import dataclasses
 import json
-import zlib
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, Literal, get_args
 
 from lorakit.data.template import TemplateConfig, Turns
 from lorakit.data.tokens import speaker_token
 from lorakit.errors import UserError
-from lorakit.model.source import ModelSource, read_json, reading
+from lorakit.model.source import ADAPTER_CONFIG, ModelSource, read_json, reading
 from lorakit.recipe.choices import FORMATS
 from lorakit.recipe.keys import DATA_VERSION
+from lorakit.system.disk import checksum
 from lorakit.system.file_names import MANIFEST
+from lorakit.system.ledger import ALLOWED, GGUF, matching
 
-CARD = "README.md"
 FORMAT_VERSION = 2
+Command = Literal["fit", "merge", "mix", "share"]
+
+
+class NewerFormat(UserError):
+    """Unlike a damaged manifest, it must not be replaced."""
 
 
 @dataclass(frozen=True)
@@ -42,19 +47,46 @@ class Manifest:
     recipe: dict[str, Any] = field(default_factory=dict)
     run: dict[str, Any] = field(default_factory=dict)
     """Of a finished run: its identity, the length that was asked for, and its result."""
+    made_by: Command | None = "fit"
+    """None for a merged model in format version 1 that may or may not be a shared copy."""
+    parts: list["Manifest"] = field(default_factory=list)
+    """Of a mix, on the machine that made it: those of the adapters in it."""
     files: list[str] = field(default_factory=list)
-    """What lorakit wrote beside this file, and so may replace."""
-    card_checksum: int | None = None
+    """What lorakit wrote beside this file."""
 
     def write(self, folder: Path) -> None:
-        """Goes last: it lists the files that are there."""
-        files = sorted({MANIFEST, *(path.name for path in folder.iterdir())})
-        content = {"format_version": FORMAT_VERSION, **dataclasses.asdict(self)}
-        content |= {"files": files, "card_checksum": _card_checksum(folder)}
+        """Goes last: it lists the files that are there, with their checksums."""
+        checksums = {name: checksum(folder / name) for name in matching(folder, ALLOWED) if name != MANIFEST}
+        content = self.to_json() | {"files": sorted([MANIFEST, *checksums]), "checksums": checksums}
         (folder / MANIFEST).write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
 
-    def card_was_edited(self, folder: Path) -> bool:
-        return _card_checksum(folder) not in (None, self.card_checksum)
+    def to_json(self) -> dict[str, Any]:
+        content = {"format_version": FORMAT_VERSION, **dataclasses.asdict(self)}
+        del content["parts"]
+        return content | ({"parts": [part.to_json() for part in self.parts]} if self.parts else {})
+
+    @classmethod
+    def from_json(cls, content: dict[str, Any]) -> "Manifest":
+        base, template = _of_type(content, "base", dict | None), _of_type(content, "template", dict)
+        if template["format"] not in FORMATS:
+            raise ValueError(f"{template['format']!r} is not a format")
+        template = {"turns": "people", "speakers": [], **template}
+        if template["turns"] not in get_args(Turns):
+            raise ValueError(f"{template['turns']!r} is not a layout of turns")
+        _of_type(template, "separator", str)
+        if not {*map(speaker_token, _texts(template, "speakers"))} <= {*_texts(template, "tokens")}:
+            raise ValueError("a speaker has no token")
+        manifest = cls(
+            base=base and Base(_of_type(base, "name", str), base["revision"], base.get("fingerprint")),
+            template=TemplateConfig.from_json(template),
+            max_length=_of_type(content, "max_length", int | None),
+            data_fingerprint=_of_type(content, "data_fingerprint", str | None),
+            recipe=_of_type(content, "recipe", dict),
+            run=_of_type(content, "run", dict),
+            parts=[cls.from_json(part) for part in content.get("parts", [])],
+            files=_texts(content, "files"),
+        )
+        return dataclasses.replace(manifest, made_by=content.get("made_by") or _made_by(manifest))
 
     @property
     def data_version(self) -> int:
@@ -76,33 +108,24 @@ def read_manifest(folder: Path) -> Manifest | None:
     content = read_json(file)
     with reading(file, "manifest"):
         if (version := _of_type(content, "format_version", int)) > FORMAT_VERSION:
-            raise UserError(
+            raise NewerFormat(
                 f"{file} has format version {version}, and this lorakit reads up to {FORMAT_VERSION}. "
                 "Upgrade lorakit."
             )
-        base, template = _of_type(content, "base", dict | None), _of_type(content, "template", dict)
-        if template["format"] not in FORMATS:
-            raise ValueError(f"{template['format']!r} is not a format")
-        template = {"turns": "people", "speakers": [], **template}
-        if template["turns"] not in get_args(Turns):
-            raise ValueError(f"{template['turns']!r} is not a layout of turns")
-        _of_type(template, "separator", str)
-        if not {*map(speaker_token, _texts(template, "speakers"))} <= {*_texts(template, "tokens")}:
-            raise ValueError("a speaker has no token")
-        return Manifest(
-            base=base and Base(_of_type(base, "name", str), base["revision"], base.get("fingerprint")),
-            template=TemplateConfig.from_json(template),
-            max_length=_of_type(content, "max_length", int | None),
-            data_fingerprint=_of_type(content, "data_fingerprint", str | None),
-            recipe=_of_type(content, "recipe", dict),
-            run=_of_type(content, "run", dict),
-            files=_texts(content, "files"),
-            card_checksum=_of_type(content, "card_checksum", int | None),
-        )
+        return Manifest.from_json(content)
 
 
-def _card_checksum(folder: Path) -> int | None:
-    return zlib.crc32((folder / CARD).read_bytes()) if (folder / CARD).is_file() else None
+def _made_by(manifest: Manifest) -> Command | None:
+    """Format version 1 does not say, but each command left out other fields."""
+    is_adapter = ADAPTER_CONFIG in manifest.files
+    if not manifest.recipe:
+        return "mix" if is_adapter else "merge"
+    if GGUF in manifest.files:
+        return "merge"
+    is_merged = not is_adapter and manifest.section("train").get("method", "lora") == "lora"
+    if manifest.data_fingerprint:
+        return "merge" if is_merged else "fit"
+    return None if is_merged else "share"
 
 
 def _of_type(content: dict[str, Any], key: str, kind: Any) -> Any:

@@ -1,14 +1,17 @@
 """The files of an adapter or a whole model."""
 
+import shutil
+from collections.abc import Iterable
 from pathlib import Path
 
 from peft import PeftModel
 from transformers import PreTrainedModel
 
 from lorakit.adapter.card import model_card
-from lorakit.adapter.manifest import CARD, Manifest
+from lorakit.adapter.manifest import Manifest
 from lorakit.data.template import Template
 from lorakit.model.source import ADAPTER_CONFIG
+from lorakit.system.ledger import CARD
 
 
 def save_weights(model: PeftModel | PreTrainedModel, folder: Path) -> None:
@@ -18,6 +21,12 @@ def save_weights(model: PeftModel | PreTrainedModel, folder: Path) -> None:
     else:
         model.config.use_cache = True  # The Trainer turns it off, which would slow everyone's generation.
         model.save_pretrained(folder)
+
+
+def copy_files(source: Path, names: Iterable[str], folder: Path) -> None:
+    for name in names:
+        (folder / name).parent.mkdir(exist_ok=True)
+        shutil.copyfile(source / name, folder / name)
 
 
 def describe_checkpoint(manifest: Manifest, template: Template, folder: Path) -> None:

@@ -11,8 +11,9 @@ from peft import LoraConfig, PeftModel, get_peft_model_state_dict
 from safetensors import safe_open
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from lorakit.adapter.manifest import Manifest, read_manifest
-from lorakit.adapter.output import is_half_published
+from lorakit.adapter.manifest import Manifest
+from lorakit.adapter.origin import read_with_origin
+from lorakit.adapter.output import check_published
 from lorakit.data.formats import template_for
 from lorakit.data.template import Template, TemplateConfig
 from lorakit.data.tokens import speaker_token
@@ -130,9 +131,8 @@ def open_named(name: str | os.PathLike[str], trust_remote_code: bool) -> SavedMo
 def open_saved(section: ModelSection, *, allow_pickle: bool = False) -> SavedModel:
     source = resolve_source(section, allow_pickle=allow_pickle)
     folder = source.named_folder
-    if is_half_published(folder):
-        raise UserError(f"{folder} was left half written. Run the command that wrote it again.")
-    manifest = read_manifest(folder)
+    check_published(folder)
+    manifest = read_with_origin(folder)
     saved = SavedModel(
         source, manifest, source.load_tokenizer(), _read_lora(source) if source.adapter else None
     )

@@ -5,9 +5,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from lorakit.adapter.manifest import Manifest, read_manifest
-from lorakit.adapter.output import NEW_RUN, RUN
 from lorakit.errors import UserError
 from lorakit.recipe.keys import DATA_VERSION, Recipe
+from lorakit.system.ledger import NEW_RUN, RUN
 
 
 def with_data_version(recipe: Recipe, *, overwrite: bool = False) -> Recipe:

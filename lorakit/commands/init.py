@@ -11,6 +11,7 @@ from lorakit.errors import UserError
 from lorakit.recipe.keys import Recipe
 from lorakit.recipe.load import load_recipe
 from lorakit.results import InitResult
+from lorakit.system.disk import write_whole
 
 if TYPE_CHECKING:
     from lorakit.data.formats import Format
@@ -133,6 +134,6 @@ def _write(path: Path, text: str, overwrite: bool) -> None:
         raise UserError(f"{path} exists already. Pass --overwrite, or choose another --output.")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(text, encoding="utf-8")
+        write_whole(path.resolve(), text)
     except OSError as error:
         raise UserError(f"{path}: cannot be written ({error.strerror}). Choose another --output.") from None

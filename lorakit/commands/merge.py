@@ -36,7 +36,7 @@ def merge(
     if dtype not in ("fp32", "fp16", "bf16", *(["q8_0"] if format == "gguf" else [])):
         raise UserError(f"dtype must be fp32, fp16, bf16 or, with --format gguf, q8_0. It is {dtype!r}.")
 
-    from lorakit.adapter.output import deriving
+    from lorakit.adapter.output import exporting
     from lorakit.adapter.saved import open_named
     from lorakit.export.merge import check_mergeable, write_merged
 
@@ -45,5 +45,5 @@ def merge(
     is_local = Path(adapter).expanduser().is_dir()
     named = saved.folder if is_local else Path("adapters", Path(adapter).name)
     folder = Path(output or f"{named}-{'gguf' if format == 'gguf' else 'merged'}").expanduser().resolve()
-    with deriving(folder, [saved.source], overwrite) as staging:
+    with exporting(folder, "merge", [saved.source], overwrite) as staging:
         return MergeResult(output=str(folder), **write_merged(saved, format, dtype, staging)._asdict())

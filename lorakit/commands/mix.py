@@ -32,7 +32,7 @@ def mix(
     if rank is not None and rank < 1:
         raise UserError(f"rank must be at least 1, not {rank}.")
 
-    from lorakit.adapter.output import deriving
+    from lorakit.adapter.output import exporting
     from lorakit.adapter.saved import open_named
     from lorakit.export.mix import Part, check_mixable, write_mix
     from lorakit.export.update import check_weight
@@ -44,7 +44,7 @@ def mix(
     for name in (name for name, weight in weighted if not weight):
         notice(f"{name} has the weight 0, so it is left out, with its tokens.")
     folder = Path(output).expanduser().resolve()
-    with deriving(folder, [adapter.source for adapter, _ in parts], overwrite) as staging:
+    with exporting(folder, "mix", [adapter.source for adapter, _ in parts], overwrite) as staging:
         rank, error = write_mix([part for part in parts if part.weight], rank, staging, notice)
     return MixResult(output=str(folder), rank=rank, relative_error=error)
 

@@ -1,13 +1,12 @@
 """lorakit share: a checked copy that is fit to hand to others."""
 
 import os
-from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from lorakit.display.console import notice
 from lorakit.errors import UserError
-from lorakit.recipe.keys import Device
+from lorakit.recipe.keys import Device, Recipe
 from lorakit.results import ShareResult
 
 if TYPE_CHECKING:
@@ -39,7 +38,7 @@ def share(
     """Copy an adapter without its data and paths, and check that it gives no private value away.
 
     Args:
-        adapter: A folder that fit or merge wrote.
+        adapter: A folder that fit, merge or mix wrote.
         output: The folder to write. Default: the adapter's, with -shared at the end.
         push: A Hub repository to upload the copy to, such as your-name/my-model.
         public: Let that repository be public. By default it is private.
@@ -49,9 +48,8 @@ def share(
         device: auto takes cuda, then mps, then cpu.
         trust_remote_code: Let the base model run its own code, or load from a pickle.
     """
-    from lorakit.adapter.output import publishing
-    from lorakit.adapter.saved import open_named
-    from lorakit.export.share import local_paths, scan, shared_manifest, write_copy
+    from lorakit.adapter.output import exporting
+    from lorakit.export import share as copy
     from lorakit.export.upload import check_hub_id, upload
 
     if public and not push:
@@ -59,54 +57,46 @@ def share(
     for flag, name in (("--push", push), ("--base", base)):
         if name is not None:
             check_hub_id(name, flag)
-    saved = open_named(adapter, trust_remote_code)
-    if saved.manifest is None or not Path(adapter).expanduser().is_dir():
-        raise UserError(f"{adapter} is not a folder that lorakit wrote. Name the output of fit or merge.")
+    saved, manifest = _open(adapter, trust_remote_code)
     folder = Path(output or f"{saved.folder}-shared").expanduser().resolve()
-    _check_output(folder, saved, overwrite)
-    manifest = shared_manifest(saved.manifest, _public_base(saved, base, is_pushed=bool(push)))
-
-    values, probed, findings = _probe(saved, saved.manifest, device)
-    folder.mkdir(parents=True, exist_ok=True)
-    try:
-        with publishing(folder) as staging:
-            write_copy(saved, manifest, staging)
-            findings += scan(staging, manifest, values, local_paths(saved))
-            if findings and not allow_findings:
-                raise _refusal(adapter, findings)
-            files = sorted(path.name for path in staging.iterdir())
-    finally:
-        with suppress(OSError):
-            folder.rmdir()  # Only succeeds if nothing was written.
+    with exporting(folder, "share", [saved.source], overwrite) as staging:
+        copy.write_copy(saved, manifest, _public_base(saved, base, is_pushed=bool(push)), staging)
+        values, probed, findings = _probe(saved, copy.trainings(manifest), device)
+        files = copy.shipped_files(staging, folder)
+        findings += copy.scan(files, values, copy.local_paths(manifest, saved.folder))
+        findings += copy.scan_for_words(files, saved.folder, staging, copy.private_words(manifest))
+        if findings and not allow_findings:
+            raise _refusal(adapter, findings)
     notice(_WARNING)
     return ShareResult(
         output=str(folder),
         findings=findings,
         probed=probed,
         names=list(manifest.template.tokens),
-        url=upload(folder, files, push, public=public) if push else None,
+        url=upload(folder, list(files), push, public=public) if push else None,
     )
 
 
-def _check_output(folder: Path, saved: "SavedModel", overwrite: bool) -> None:
-    """Whatever else lay in the folder would be handed on with the copy."""
-    from lorakit.adapter.manifest import read_manifest
-    from lorakit.adapter.output import check_writable, is_half_published
+def _open(name: str | os.PathLike[str], trust_remote_code: bool) -> tuple["SavedModel", "Manifest"]:
+    from lorakit.adapter.saved import open_named
+    from lorakit.system.ledger import GGUF
 
-    check_writable(folder)
-    if is_half_published(folder) or not (present := {path.name for path in folder.glob("*")}):
-        return
-    earlier = read_manifest(folder)
-    is_copy = earlier and not earlier.data_fingerprint and present <= set(earlier.files)
-    if not is_copy or folder in (saved.source.folder, saved.source.adapter):
-        raise UserError(f"{folder} holds other files than an earlier copy. Choose another --output.")
-    if not overwrite:
-        raise UserError(f"{folder} already holds a copy. Choose another --output, or pass --overwrite.")
+    folder = Path(name).expanduser().resolve()
+    if (folder / GGUF).exists():
+        from lorakit.export.gguf_model import open_gguf
+
+        saved = open_gguf(folder, trust_remote_code)
+    else:
+        saved = open_named(name, trust_remote_code)
+    if saved.manifest is None or not folder.is_dir():
+        raise UserError(f"{name} is not a folder that lorakit wrote. Name the output of fit, merge or mix.")
+    return saved, saved.manifest
 
 
 def _public_base(saved: "SavedModel", hub_id: str | None, *, is_pushed: bool) -> "Base | None":
     """The base as others can find it. An adapter needs the very weights that it was trained on."""
     from lorakit.adapter.manifest import Base
+    from lorakit.export.public import public_base
     from lorakit.model.source import resolve_source
     from lorakit.recipe.keys import ModelSection
 
@@ -118,46 +108,59 @@ def _public_base(saved: "SavedModel", hub_id: str | None, *, is_pushed: bool) ->
         if not base or named.fingerprint != base.fingerprint:
             raise UserError(f"--base: {hub_id} is not the model that training started from. Check the id.")
         return Base(hub_id, named.revision, named.fingerprint)
-    if base is None or base.revision:
-        return base
-    if not saved.lora:
-        return None
-    problem = f"The base model is a local folder, which the copy names only as {source.folder.name}."
-    advice = "Pass its Hub id as --base, or run `lorakit merge` and share the merged model."
-    if is_pushed:
-        raise UserError(f"{problem} {advice}")
-    notice(f"{problem} It loads only where the working directory has that folder. {advice}")
-    return Base(source.folder.name, None, base.fingerprint)
+    if saved.lora and not source.revision:
+        problem = f"The base model is a local folder, which the copy names only as {source.folder.name}."
+        advice = "Pass its Hub id as --base, or run `lorakit merge` and share the merged model."
+        if is_pushed:
+            raise UserError(f"{problem} {advice}")
+        notice(f"{problem} It loads only where the working directory has that folder. {advice}")
+    return public_base(base, is_adapter=bool(saved.lora))
 
 
 def _probe(
-    saved: "SavedModel", manifest: "Manifest", device: Device
+    saved: "SavedModel", trainings: list["Manifest"], device: Device
 ) -> tuple[list["PrivateValue"], int | None, list[str]]:
     """The data's private values, how many of them the model was asked for, and which it gave away."""
     from lorakit.adapter.held_out import data_has_changed, training_recipe
-    from lorakit.privacy.extraction import drawn_out
     from lorakit.privacy.values import private_values
+
+    values, counts, hits = [], [], []
+    for manifest in trainings:
+        try:
+            recipe = training_recipe(manifest)
+            found = private_values(recipe)
+        except UserError as error:
+            why = f" {error}" if manifest.section("data").get("train") else ""
+            notice(
+                f"The training data is not at hand, so the model was not asked for its private values.{why}"
+            )
+            continue
+        if manifest is saved.manifest and data_has_changed(saved):
+            notice("The data has changed since training. Values that it no longer holds are not checked.")
+        learned = [value for value in found if value.contexts]
+        if len(learned) > MAX_PROBED:
+            notice(
+                f"The model is asked for the {MAX_PROBED} most frequent of {len(learned):,} private values."
+            )
+        values += found
+        counts.append(len(learned[:MAX_PROBED]))
+        hits += _given_away(saved, learned[:MAX_PROBED], recipe, device)
+    return values, sum(counts) if counts else None, [f"The model writes {hit}" for hit in hits]
+
+
+def _given_away(
+    saved: "SavedModel", values: list["PrivateValue"], recipe: Recipe, device: Device
+) -> list["PrivateValue"]:
+    from lorakit.privacy.extraction import drawn_out
     from lorakit.system.hardware import choose_hardware
 
-    try:
-        recipe = training_recipe(manifest)
-        values = private_values(recipe)
-    except UserError as error:
-        why = f" {error}" if manifest.section("data").get("train") else ""
-        notice(f"The training data is not at hand, so nothing was checked for private values.{why}")
-        return [], None, []
-    if data_has_changed(saved):
-        notice("The data has changed since training. Values that it no longer holds are not checked.")
-    learned = [value for value in values if value.contexts]
-    if len(learned) > MAX_PROBED:
-        notice(f"The model is asked for the {MAX_PROBED} most frequent of {len(learned):,} private values.")
-    asked, hardware = learned[:MAX_PROBED], choose_hardware(device, "fp32")
-    hits = drawn_out(saved.load(hardware), saved.template, asked, recipe) if asked else []
+    hardware = choose_hardware(device, "fp32")
+    hits = drawn_out(saved.load(hardware), saved.template, values, recipe) if values else []
     # Any model goes on from "New" to "York". That is no leak, unlike a number that an earlier run taught.
     if (words := [hit for hit in hits if hit.kind == "word"]) and (original := saved.load_original(hardware)):
         common = drawn_out(original, saved.template, words, recipe)
         hits = [hit for hit in hits if hit not in common]
-    return values, len(asked), [f"The model writes {hit}" for hit in hits]
+    return hits
 
 
 def _refusal(adapter: object, findings: list[str]) -> UserError:
@@ -166,6 +169,6 @@ def _refusal(adapter: object, findings: list[str]) -> UserError:
     return UserError(
         f"{adapter} gives private values away, so no copy was made.{listed}"
         + (f"\n  And {more:,} more." if more > 0 else "")
-        + "\nTrain again without them: as a chat with chat.scrub on, or with the data mended. "
+        + "\nTake them out of a file that you edited, or train again with chat.scrub on or the data mended. "
         "If they are no secret, pass --allow_findings."
     )

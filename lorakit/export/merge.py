@@ -8,10 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from lorakit.adapter.manifest import Base, Manifest
-from lorakit.adapter.save import describe, save_weights
+from lorakit.adapter.save import save_weights
 from lorakit.adapter.saved import SavedModel, open_named
 from lorakit.errors import RunError, UserError
 from lorakit.export.modelfile import MODELFILE, modelfile
+from lorakit.export.public import finish_export
 from lorakit.model.support import check_float
 from lorakit.system.hardware import DTYPES, choose_hardware
 
@@ -48,21 +49,20 @@ def write_merged(saved: SavedModel, format: str, dtype: str, folder: Path) -> Co
     _check_exact(_logits(model, ids), expected)  # Before rounding, which would hide a wrong merge.
     config, source = model.config, saved.source
     manifest = saved.manifest or Manifest(Base(source.name, source.revision, None), saved.template_config)
-    # Without the run's record, `fit` cannot take this folder for a run of its own.
-    manifest = dataclasses.replace(manifest, run={})
+    manifest = dataclasses.replace(manifest, run={}, made_by="merge")
     if format == "gguf":
         from lorakit.export.gguf_file import read_gguf, write_gguf
 
         write_gguf(model, saved, dtype, folder / _GGUF)
         del model
         (folder / MODELFILE).write_bytes(modelfile(_GGUF, saved.template, config.n_positions).encode())
-        manifest.write(folder)
+        finish_export(folder, manifest, saved.template)
         merged = _logits(read_gguf(folder / _GGUF, config), ids)
     else:
         save_weights(model.to(DTYPES[dtype]), folder)
         saved.tokenizer.save_pretrained(folder)
         del model
-        describe(folder, manifest, saved.template)
+        finish_export(folder, manifest, saved.template)
         merged = _logits(open_named(folder, source.trust_remote_code).load(exact), ids)
 
     difference, rounding = (merged - expected).abs().max().item(), None

@@ -13,11 +13,12 @@ from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from lorakit.adapter.manifest import Base, Manifest
-from lorakit.adapter.save import describe, save_weights
+from lorakit.adapter.save import save_weights
 from lorakit.adapter.saved import SavedModel
 from lorakit.data.formats import template_for
 from lorakit.data.template import TemplateConfig
 from lorakit.errors import UserError
+from lorakit.export.public import finish_export
 from lorakit.export.update import Factors, Update, check_additive, read_update
 from lorakit.model.layers import layer_kind
 from lorakit.model.load import load_base
@@ -58,9 +59,14 @@ def write_mix(parts: Sequence[Part], rank: int | None, folder: Path, notify: Not
     tokenizer.add_tokens(new, special_tokens=True)
     save_weights(_as_adapter(update, first, tokenizer), folder)
     tokenizer.save_pretrained(folder)
-    base = Base.of(first.source)
-    max_length = first.manifest.max_length if first.manifest else None
-    describe(folder, Manifest(base, config, max_length), template_for(tokenizer, config))
+    manifest = Manifest(
+        Base.of(first.source),
+        config,
+        first.manifest.max_length if first.manifest else None,
+        made_by="mix",
+        parts=[adapter.manifest for adapter, _ in parts if adapter.manifest],
+    )
+    finish_export(folder, manifest, template_for(tokenizer, config))
     return _rank(update), error
 
 

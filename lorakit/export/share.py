@@ -1,103 +1,118 @@
-"""A copy of an adapter or model that holds what loading needs, and nothing about where it came from."""
+"""A copy of an adapter or model that holds what loading needs, and the scan of all that it holds."""
 
+import dataclasses
 import json
-import shutil
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any
 
 from lorakit.adapter.manifest import Base, Manifest
-from lorakit.adapter.save import describe
+from lorakit.adapter.output import staying
+from lorakit.adapter.save import copy_files
 from lorakit.adapter.saved import SavedModel
-from lorakit.model.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, read_json
+from lorakit.export.public import make_public
+from lorakit.model.source import ADAPTER_CONFIG, read_json
 from lorakit.privacy.scrub import Scrubber
-from lorakit.privacy.values import PrivateValue, comparable
+from lorakit.privacy.values import KINDS, PrivateValue, comparable
 from lorakit.recipe.keys import COLUMN_KEYS
-
-_SETTINGS = (ADAPTER_CONFIG, "config.json", "generation_config.json", "tokenizer_config.json")
-_COPIED = (
-    ADAPTER_WEIGHTS,
-    "model.safetensors",
-    "model-?????-of-?????.safetensors",
-    "model.safetensors.index.json",
-    "tokenizer.json",
-    "chat_template.jinja",
-)
-# Listed one by one, so that a key added to the recipe stays private until someone decides otherwise.
-_KEPT_KEYS = {
-    "model": ("quantize",),
-    "data": ("format", "version", *COLUMN_KEYS),
-    "chat": ("scrub",),
-    "lora": ("rank", "alpha", "dropout", "targets", "variant"),
-    "train": ("method", "epochs", "max_steps", "batch_size", "lr", "schedule", "warmup", "weight_decay"),
-}
+from lorakit.system.file_names import MANIFEST
+from lorakit.system.ledger import CARD, RESERVED, VOCABULARIES, Ledger, matching
 
 
-def is_local(name: object) -> bool:
-    """Whether this is an absolute path on any system, since an adapter may have been moved."""
-    return isinstance(name, str) and (
-        PurePosixPath(name).is_absolute() or PureWindowsPath(name).is_absolute()
-    )
-
-
-def shared_manifest(manifest: Manifest, base: Base | None) -> Manifest:
-    recipe = {
-        name: {key: value for key, value in manifest.section(name).items() if key in keys}
-        for name, keys in _KEPT_KEYS.items()
-    }
-    perplexity = manifest.run.get("result", {}).get("perplexity")
-    run = {"result": {"perplexity": round(perplexity, 2)}} if perplexity else {}
-    return replace(manifest, base=base, data_fingerprint=None, recipe=recipe, run=run)
-
-
-def write_copy(saved: SavedModel, manifest: Manifest, folder: Path) -> None:
+def write_copy(saved: SavedModel, manifest: Manifest, base: Base | None, folder: Path) -> None:
     """The card and the manifest are written anew, so nothing that was typed into them comes along."""
     source = saved.folder
-    for path in (path for pattern in _COPIED for path in source.glob(pattern)):
-        shutil.copyfile(path, folder / path.name)
-    for name in (name for name in _SETTINGS if (source / name).exists()):
-        settings = {key: value for key, value in read_json(source / name).items() if not is_local(value)}
-        if name == ADAPTER_CONFIG and manifest.base:
-            settings |= {"base_model_name_or_path": manifest.base.name, "revision": manifest.base.revision}
-        (folder / name).write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
-    describe(folder, manifest, saved.template)
+    copy_files(source, {*matching(source, RESERVED), *Ledger.of(source).files} - {CARD, MANIFEST}, folder)
+    if saved.lora and base:
+        settings = read_json(source / ADAPTER_CONFIG)
+        settings |= {"base_model_name_or_path": base.name, "revision": base.revision}
+        (folder / ADAPTER_CONFIG).write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
+    make_public(folder, dataclasses.replace(manifest, base=base, made_by="share"), saved.template)
 
 
-def scan(folder: Path, manifest: Manifest, values: Sequence[PrivateValue], paths: Sequence[str]) -> list[str]:
-    """Which of the values and local paths the copy's files still spell out."""
-    wanted = {comparable(value.kind, value.value): value for value in values}
+def shipped_files(staging: Path, folder: Path) -> dict[str, Path]:
+    """What the copy will hold, by name. An edited card stays in `folder`, and so ships too."""
+    kept = staying(folder, staging)
+    return {name: (folder if name in kept else staging) / name for name in Ledger.of(staging).files}
+
+
+def scan(files: Mapping[str, Path], values: Sequence[PrivateValue], paths: Sequence[str]) -> list[str]:
+    """The numbers, addresses and local paths in the files. The data's `values` only say where one is from."""
+    known = {comparable(value.kind, value.value): str(value) for value in values}
     found = []
-    for file in sorted(folder.iterdir()):
+    for name, file in files.items():
         text = _readable(file)
-        spelled = {comparable(kind, text[start:end]) for start, end, kind in Scrubber().find(text)}
-        found += [f"{file.name} holds {value}" for key, value in wanted.items() if key in spelled]
+        spelled = {comparable(kind, text[start:end]): kind for start, end, kind in Scrubber().find(text)}
+        found += [f"{name} holds {known.get(key) or 'some ' + KINDS[kind]}" for key, kind in spelled.items()]
         if any(path in text for path in paths):
-            found.append(f"{file.name} holds a local path")
-    # A word such as Lora or Max is in any adapter's files, so words are sought only in what the user named.
-    columns = [str(manifest.section("data").get(key) or "") for key in COLUMN_KEYS]
-    named = "\n".join([*manifest.template.tokens, *columns, manifest.base.name if manifest.base else ""])
-    words = (value for value in values if value.kind == "word" and value.is_in(named))
-    return [*found, *(f"A token's, column's or base model's name holds {value}" for value in words)]
+            found.append(f"{name} holds a local path")
+    return found
 
 
-def local_paths(saved: SavedModel) -> list[str]:
+def scan_for_words(files: Mapping[str, Path], source: Path, staging: Path, words: Sequence[str]) -> list[str]:
+    """A word such as Lora or Max is in any adapter's files, so words are sought in what people wrote."""
+    manifest = Manifest.from_json(read_json(files[MANIFEST]))
+    columns = [manifest.section("data").get(key) for key in COLUMN_KEYS]
+    # The format and the layout of turns are lorakit's own words.
+    template = dataclasses.asdict(manifest.template) | {"format": None, "turns": None}
+    named = [*template.values(), *columns, manifest.base and manifest.base.name]
+    written = {"A prompt's text or a token's, column's or base model's name": "\n".join(_texts(named))}
+    original = Ledger.of(source)
+    for name, file in files.items():
+        if file != staging / name:
+            ours = _readable(staging / name).splitlines()
+            written[name] = "\n".join(line for line in _readable(file).splitlines() if line not in ours)
+        # Settings are full of words, so a doubt about them is not enough.
+        elif name not in (CARD, MANIFEST) and (
+            original.was_edited(name) if file.suffix == ".json" else not original.is_intact(name)
+        ):
+            written[name] = _readable(file)
+    # By its place in the list, since the word is private.
+    return [
+        f"{where} holds the private word #{place}"
+        for where, text in written.items()
+        for place, word in enumerate(words, 1)
+        if any(kind == "word" for _, _, kind in Scrubber([word]).find(text))
+    ]
+
+
+def trainings(manifest: Manifest) -> list[Manifest]:
+    """The runs that made the weights: one, or those of a mix's parts."""
+    return [each for part in manifest.parts for each in trainings(part)] or [manifest]
+
+
+def private_words(manifest: Manifest) -> list[str]:
+    return [*_texts([each.section("chat").get("private_words") for each in trainings(manifest)])]
+
+
+def local_paths(manifest: Manifest, folder: Path) -> list[str]:
     """The paths that training knew, and the home folder. One as short as /data is no one's secret."""
-    recipe = saved.manifest.recipe if saved.manifest else {}
-    known = [*_texts(recipe), str(saved.folder), str(Path.home())]
-    return [path for path in known if is_local(path) and len(PureWindowsPath(path).parts) > 2]
+    known = [*_texts(manifest.to_json()), str(folder), str(Path.home())]
+    # Of any system, since an adapter may have been moved.
+    local = (
+        each for each in known if PurePosixPath(each).is_absolute() or PureWindowsPath(each).is_absolute()
+    )
+    return [path for path in local if len(PureWindowsPath(path).parts) > 2]
 
 
 def _readable(file: Path) -> str:
-    if file.suffix == ".safetensors":
+    """All of a file's text but the base's vocabulary, which training never changes."""
+    if any(map(file.match, VOCABULARIES)):
+        return ""
+    if file.suffix == ".gguf":
+        from lorakit.export.gguf_model import gguf_texts
+
+        content: Any = gguf_texts(file)
+    elif file.suffix == ".safetensors":
         with file.open("rb") as tensors:  # Its only text is the JSON at its start.
-            return "\n".join(_texts(json.loads(tensors.read(int.from_bytes(tensors.read(8), "little")))))
-    if file.suffix != ".json":
-        return file.read_text(encoding="utf-8", errors="replace")
-    content = json.loads(file.read_bytes())
-    if file.name == "tokenizer.json":
-        del content["model"]  # The base's vocabulary, which training never changes.
-    return "\n".join(_texts(content))
+            content = json.loads(tensors.read(int.from_bytes(tensors.read(8), "little")))
+    elif file.suffix == ".json":
+        content = json.loads(file.read_bytes())
+        if file.name == "tokenizer.json":
+            del content["model"]
+    else:
+        content = file.read_text(encoding="utf-8", errors="replace")
+    return "\n\n".join(_texts(content))
 
 
 def _texts(content: Any) -> Iterator[str]:

@@ -15,7 +15,7 @@ from lorakit.recipe.keys import DATA_VERSION, Recipe
 
 CONTEXT_CHARACTERS = 300
 CONTEXTS_PER_VALUE = 3
-_KINDS = {"phone": "phone number", "email": "e-mail address", "card": "card number", "word": "private word"}
+KINDS = {"phone": "phone number", "email": "e-mail address", "card": "card number", "word": "private word"}
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class PrivateValue:
     contexts: list[Context] = field(default_factory=list, repr=False)
 
     def __str__(self) -> str:
-        return f"the {_KINDS[self.kind]} from {self.origin}"
+        return f"the {KINDS[self.kind]} from {self.origin}"
 
     def is_in(self, text: str) -> bool:
         if self.kind == "word":

@@ -4,15 +4,16 @@ import dataclasses
 import json
 import re
 import shutil
-import zlib
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from lorakit.adapter.manifest import read_manifest
-from lorakit.adapter.output import flush, move
+from lorakit.adapter.output import seal
+from lorakit.display.console import notice
 from lorakit.errors import RunError, UserError
+from lorakit.system import disk
 from lorakit.training.state import RunState
 
 _STATE = "run_state.json"
@@ -44,7 +45,7 @@ class Checkpoints:
         """Those of `steps` that are as they were written. The Trainer would resume from half a checkpoint."""
         for step in filter(lambda step: self.path(step).exists(), steps):
             if damage := _damage(self.path(step)):
-                notify(f"Skipping {self.path(step)}: {damage}.")
+                notify(f"Skipping {self.path(step)}: {damage} is missing or damaged.")
             else:
                 yield step
 
@@ -62,22 +63,32 @@ class Checkpoints:
         staged = self.staging / self.path(state.step).name
         describe(staged)
         (staged / _STATE).write_text(json.dumps(dataclasses.asdict(state)), encoding="utf-8")
-        checksums = {path.name: _checksum(path) for path in staged.iterdir()}
+        checksums = {name: disk.checksum(staged / name) for name in disk.files_in(staged)}
         (staged / _CHECKSUMS).write_text(json.dumps(checksums), encoding="utf-8")
-        flush(staged)
+        seal(staged)
         self.remove(state.step)  # A damaged one that this run has now caught up with.
-        move(staged, self.path(state.step))
+        disk.move(staged, self.path(state.step))
         older = [step for step in self.steps() if step <= state.step][keep:]
         for step in set(older) - set(state.ranking[:1]):
             with suppress(RunError):  # One that is in use is no reason to stop. The next save tries again.
                 self.remove(step)
 
     def remove(self, step: int) -> None:
-        if self.path(step).exists():
-            # Renamed first, so that a crash in mid-removal leaves no damaged checkpoint.
-            self.staging.mkdir(exist_ok=True)
-            old = self.staging / f"old-{step}"
-            move(self.path(step), old)
+        """What someone has added to it or changed stays, in checkpoint-N.bak."""
+        checkpoint = self.path(step)
+        if not checkpoint.exists():
+            return
+        ours = [
+            name for name, expected in _checksums(checkpoint).items() if _has(checkpoint / name, expected)
+        ]
+        theirs = {*disk.files_in(checkpoint)} - {*ours, _CHECKSUMS}
+        # Renamed first, so that a crash in mid-removal leaves no damaged checkpoint.
+        old = disk.free_name(checkpoint if theirs else self.staging / f"old-{step}")
+        disk.move(checkpoint, old)
+        if theirs:
+            disk.remove(old, {*disk.files_in(old)} - theirs)
+            notice(f"{checkpoint} held files that were added or changed. They are now in {old.name}.")
+        else:
             shutil.rmtree(old, ignore_errors=True)
 
     def clear_staging(self) -> None:
@@ -85,19 +96,18 @@ class Checkpoints:
 
 
 def _damage(checkpoint: Path) -> str | None:
+    """The name of a file that is not as it was written."""
+    if not (checksums := _checksums(checkpoint)):
+        return _CHECKSUMS
+    return next((name for name, expected in checksums.items() if not _has(checkpoint / name, expected)), None)
+
+
+def _checksums(checkpoint: Path) -> dict[str, int]:
     try:
-        checksums = dict(json.loads((checkpoint / _CHECKSUMS).read_bytes()))
+        return dict(json.loads((checkpoint / _CHECKSUMS).read_bytes()))
     except (OSError, TypeError, ValueError):
-        return f"{_CHECKSUMS} is missing or damaged"
-    for name, expected in checksums.items():
-        if not (checkpoint / name).is_file() or _checksum(checkpoint / name) != expected:
-            return f"{name} is missing or damaged"
-    return None
+        return {}
 
 
-def _checksum(path: Path) -> int:
-    checksum = 0
-    with path.open("rb") as file:
-        while block := file.read(2**20):
-            checksum = zlib.crc32(block, checksum)
-    return checksum
+def _has(file: Path, checksum: int) -> bool:
+    return file.is_file() and disk.checksum(file) == checksum

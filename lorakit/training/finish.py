@@ -3,12 +3,11 @@
 import dataclasses
 import json
 import math
-import shutil
 from pathlib import Path
 
-from lorakit.adapter.manifest import Base, Manifest, read_manifest
-from lorakit.adapter.output import explaining_full_disk, publishing
-from lorakit.adapter.save import describe
+from lorakit.adapter.manifest import Base, Manifest
+from lorakit.adapter.output import publishing
+from lorakit.adapter.save import copy_files, describe
 from lorakit.data.prepare import TokenizedData
 from lorakit.display.console import notice
 from lorakit.display.preview import data_facts
@@ -20,7 +19,9 @@ from lorakit.model.source import ModelSource
 from lorakit.recipe.keys import Recipe
 from lorakit.recipe.load import dump_recipe
 from lorakit.results import FitResult
+from lorakit.system.disk import explaining_full_disk, write_whole
 from lorakit.system.hardware import Hardware
+from lorakit.system.ledger import Ledger
 from lorakit.system.memory import peak_memory
 from lorakit.training.resume import Run
 from lorakit.training.run_folder import REPORT, RESULTS
@@ -47,7 +48,7 @@ def finish(
     state, checkpoints, output = run.state, run.folder.checkpoints, Path(recipe.output)
     preferred = state.ranking if recipe.train.keep_best else []
     step = next(checkpoints.whole([*preferred, state.step], notice), None)
-    if step is None or not (kept := read_manifest(checkpoints.path(step))):
+    if step is None:
         raise RunError(f"{checkpoints.path(state.step)} changed under the run. Run the same command again.")
     result = FitResult(
         output=recipe.output,
@@ -74,10 +75,9 @@ def finish(
     summary = {"identity": state.identity, "length": state.length, "result": dataclasses.asdict(result)}
     with explaining_full_disk(output):
         (run.folder.path / REPORT).write_text(report, encoding="utf-8")
-        (run.folder.path / RESULTS).write_text(json.dumps(summary["result"], indent=2), encoding="utf-8")
+        write_whole(run.folder.path / RESULTS, json.dumps(summary["result"], indent=2))
     with publishing(output) as staging:
-        for name in kept.files:
-            shutil.copyfile(checkpoints.path(step) / Path(name).name, staging / Path(name).name)
+        copy_files(checkpoints.path(step), Ledger.of(checkpoints.path(step)).files, staging)
         describe(staging, dataclasses.replace(manifest, run=summary), data.template)
     folder = run.folder.take_over()
 

@@ -10,15 +10,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from lorakit.adapter.manifest import read_manifest
-from lorakit.adapter.output import (
-    NEW_RUN,
-    RUN,
-    check_writable,
-    explaining_full_disk,
-    is_half_published,
-    only_writer,
-)
+from lorakit.adapter.output import check_writable, damaged_file, holds_model, only_writer, published_manifest
 from lorakit.data.prepare import TokenizedData
 from lorakit.display.console import notice
 from lorakit.errors import Interrupted, UserError
@@ -26,6 +18,8 @@ from lorakit.model.source import ADAPTER_WEIGHTS, ModelSource
 from lorakit.recipe.keys import Recipe, TrainSection
 from lorakit.results import FitResult
 from lorakit.system import processes
+from lorakit.system.disk import explaining_full_disk
+from lorakit.system.ledger import NEW_RUN, RUN
 from lorakit.training.run_folder import RunFolder
 from lorakit.training.schedule import lr_factor
 from lorakit.training.state import Event, RunState
@@ -130,24 +124,34 @@ def open_run(recipe: Recipe, wanted: RunState, *, overwrite: bool, dry_run: bool
 def _find_run(output: Path, wanted: RunState, train: TrainSection, overwrite: bool) -> Run:
     folder, replacement = RunFolder(output / RUN), RunFolder(output / NEW_RUN)
     folder.check_ours()
-    published = None if is_half_published(output) else read_manifest(output)
+    is_taken, published = holds_model(output), published_manifest(output)
+    if published and replacement.gave(published.run.get("result")):
+        # It was stopped just after publishing. If this is the same command again, its work is done.
+        replacement.take_over()
+        overwrite &= (published.run["identity"], published.run["length"]) != (wanted.identity, wanted.length)
+    damage = damaged_file(output) if is_taken and not overwrite else None
     if published and not overwrite:
         _refuse_other_run(output, published.run.get("identity"), wanted)
         same_choice = published.section("train").get("keep_best") == train.keep_best
-        if published.run.get("length") == wanted.length and same_choice:
+        if published.run.get("length") == wanted.length and same_choice and not damage:
             length = "max_steps" if train.max_steps else "epochs"
             notice(f"{output} is finished already. Raise train.{length} to train on, or pass --overwrite.")
             return Run(folder, wanted, result=FitResult(**{**published.run["result"], "output": str(output)}))
 
-    state = None if published and overwrite else folder.checkpoints.newest_state(notice)
-    if overwrite and (published or (state and not _can_resume(state, wanted)) or replacement.path.exists()):
+    state = None if is_taken and overwrite else folder.checkpoints.newest_state(notice)
+    if overwrite and (is_taken or (state and not _can_resume(state, wanted)) or replacement.path.exists()):
         replacement.check_ours()
         folder, state = replacement, replacement.checkpoints.newest_state(notice)
         if state and not _can_resume(state, wanted):
             folder.clear()
             state = None
     if state is None:
-        if published and not overwrite:
+        if damage:
+            raise UserError(
+                f"{output / damage} is missing or damaged, and there is no whole checkpoint to rebuild it "
+                "from. Pass --overwrite to train again."
+            )
+        if is_taken and not overwrite:
             raise UserError(
                 f"{output} is finished, and has no whole checkpoint left to resume from. To train it further "
                 f"with a fresh optimizer, use --model.name {output} and another --output."
@@ -159,6 +163,8 @@ def _find_run(output: Path, wanted: RunState, train: TrainSection, overwrite: bo
         raise UserError(
             f"{output} has already had {state.step} steps, and can only go on to more. {_CHOICES}"
         )
+    if damage:
+        notice(f"{output / damage} is missing or damaged, so the result is rebuilt from the checkpoints.")
     if state.length == wanted.length:
         return Run(folder, state, is_planned=True)
     return Run(

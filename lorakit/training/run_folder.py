@@ -1,13 +1,13 @@
 """Where a run keeps its checkpoints, metrics and report."""
 
 import json
-import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
-from lorakit.adapter.output import RUN, move
 from lorakit.errors import UserError
+from lorakit.system import disk
 from lorakit.system.file_names import MANIFEST, RUN_MARKER
+from lorakit.system.ledger import RUN, matching
 from lorakit.training.checkpoints import Checkpoints
 from lorakit.training.state import Event
 
@@ -43,22 +43,28 @@ class RunFolder:
         for step in self.checkpoints.steps():
             self.checkpoints.remove(step)
         self.checkpoints.clear_staging()
-        shutil.rmtree(self.path / TENSORBOARD, ignore_errors=True)
-        for name in (RESULTS, REPORT):
-            (self.path / name).unlink(missing_ok=True)
+        written = (RESULTS, REPORT, METRICS, f"{TENSORBOARD}/events.out.tfevents.*")
+        disk.remove(self.path, matching(self.path, written))
+
+    def gave(self, result: object) -> bool:
+        """Whether this run ended with that result, of which no two are alike: it has the run's speed."""
+        file = self.path / RESULTS
+        return file.is_file() and file.read_text(encoding="utf-8") == json.dumps(result, indent=2)
 
     def take_over(self) -> Path:
-        """Become output/run, now that the new result is whole."""
-        final = RunFolder(self.path.with_name(RUN))
+        """Become output/run, now that the new result is published. If it is stopped, it can be repeated."""
+        final = self.path.with_name(RUN)
         self.checkpoints.clear_staging()
-        if self != final:
-            final.clear()
-            final.path.mkdir(exist_ok=True)
-            # The marker goes last, or what a crash leaves here would look like someone else's folder.
-            for entry in sorted(self.path.iterdir(), key=lambda entry: entry.name == RUN_MARKER):
-                move(entry, final.path / entry.name)
-            shutil.rmtree(self.path)
-        return final.path
+        if self.path != final:
+            RunFolder(final).clear()
+            # What is left is someone else's. It comes over, and is back in its place after the rename.
+            for folder in filter(Path.is_dir, (final / TENSORBOARD, final)):
+                for entry in {*folder.iterdir()} - {folder / RUN_MARKER}:
+                    disk.move(entry, disk.free_name(self.path / entry.relative_to(final)))
+                (folder / RUN_MARKER).unlink(missing_ok=True)
+                folder.resolve().rmdir()
+            disk.move(self.path, final.resolve())
+        return final
 
     def check_ours(self) -> None:
         ours = (self.path / RUN_MARKER).exists() or any(self.path.glob(f"checkpoint-*/{MANIFEST}"))

@@ -10,8 +10,8 @@ from safetensors import SafetensorError
 
 import lorakit
 from lorakit import RunError, UserError
-from lorakit.adapter import output
 from lorakit.cli import main
+from lorakit.system import disk
 from lorakit.training.objectives import NextToken
 from tests.runs import assert_same_weights, checkpoints, metrics, weights
 
@@ -122,8 +122,8 @@ def hold_open(patch, is_held):
         return real(self, target)
 
     patch.setattr(Path, "replace", replace)
-    patch.setattr(output, "_PAUSES", (0,))
-    patch.setattr(output, "gc", SimpleNamespace(collect=lambda: None))
+    patch.setattr(disk, "_PAUSES", (0,))
+    patch.setattr(disk, "gc", SimpleNamespace(collect=lambda: None))
 
 
 def test_files_that_a_virus_scanner_holds_for_a_moment_are_waited_for(work, monkeypatch):
@@ -151,7 +151,7 @@ def test_a_result_in_use_is_named_and_replaced_by_the_same_command(work):
 def test_a_replacement_that_was_stopped_while_moving_in_is_still_ours(work):
     work.fit()
     with pytest.MonkeyPatch.context() as patch, pytest.raises(RunError, match="Close"):
-        hold_open(patch, lambda path: path == work.output / "run.new/report.html")
+        hold_open(patch, lambda path: path == work.output / "run.new")
         work.fit(overwrite=True)
     assert (work.output / "run.new/.lorakit-run").exists()
     work.fit(overwrite=True)

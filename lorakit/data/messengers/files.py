@@ -15,6 +15,7 @@ from typing import cast
 
 from lorakit.errors import UserError
 from lorakit.system.file_names import natural_order
+from lorakit.system.ledger import without_output
 from lorakit.system.text_file import GZIP_GRACE_BYTES, MAX_GZIP_RATIO, Notify, TextFile
 
 MAX_MEMBERS = 200_000
@@ -79,7 +80,8 @@ def export_files(source: Path) -> list[Path]:
 
 
 def visible_files(folder: Path) -> list[Path]:
-    found = (path for path in folder.rglob("*") if not _HIDDEN.search(path.relative_to(folder).as_posix()))
+    paths = without_output(folder.rglob("*"), folder)
+    found = (path for path in paths if not _HIDDEN.search(path.relative_to(folder).as_posix()))
     return sorted((path for path in found if path.is_file()), key=lambda path: natural_order(path.as_posix()))
 
 

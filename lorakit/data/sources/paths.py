@@ -10,6 +10,7 @@ from lorakit.data.tally import Tally
 from lorakit.errors import UserError, did_you_mean
 from lorakit.recipe.keys import DataSection
 from lorakit.system.file_names import OUTPUT_MARKS, natural_order
+from lorakit.system.ledger import without_output
 
 
 def expand(path: Path, data: DataSection, tally: Tally) -> list[Path]:
@@ -21,7 +22,7 @@ def expand(path: Path, data: DataSection, tally: Tally) -> list[Path]:
     # The folders that exist are taken literally, as their names may hold brackets.
     root = next((parent for parent in path.parents if parent.is_dir()), Path())
     names = glob.glob(str(path.relative_to(root)), root_dir=root, recursive=True)  # noqa: PTH207
-    found = [root / name for name in names]
+    found = without_output((root / name for name in names), root)
     outputs = _outputs(found, root, tally)
     matches = _in_order(match for match in found if outputs.isdisjoint(match.parents))
     if files := [match for match in matches if match.is_file()]:
@@ -36,7 +37,7 @@ def expand(path: Path, data: DataSection, tally: Tally) -> list[Path]:
 
 
 def _data_files(folder: Path, kinds: dict[str, Kind], tally: Tally) -> list[Path]:
-    found = sorted(folder.rglob("*"))
+    found = without_output(sorted(folder.rglob("*")), folder)
     outputs = _outputs(found, folder, tally)
     shown = [
         path
