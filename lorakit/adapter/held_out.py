@@ -66,10 +66,7 @@ def training_recipe(manifest: Manifest) -> Recipe:
 def data_has_changed(saved: SavedModel) -> bool:
     manifest = saved.manifest
     try:
-        return (
-            not manifest
-            or _prepare(saved, training_recipe(manifest)).fingerprint != manifest.data_fingerprint
-        )
+        return not manifest or _prepare_as_trained(saved, manifest).fingerprint != manifest.data_fingerprint
     except UserError:
         return True
 
@@ -77,9 +74,9 @@ def data_has_changed(saved: SavedModel) -> bool:
 def _training_data(saved: SavedModel, notify: Notify, advice: str) -> TokenizedData:
     folder = saved.folder
     if not (saved.manifest and saved.manifest.section("data").get("train")):
-        raise UserError(f"{folder} does not say what it was trained on. {advice}")
+        raise UserError(f"Neither {folder} nor this machine knows what it was trained on. {advice}")
     try:
-        prepared = _prepare(saved, training_recipe(saved.manifest))
+        prepared = _prepare_as_trained(saved, saved.manifest)
     except UserError as error:
         raise UserError(f"Cannot read the data that {folder} was trained on. {error} {advice}") from error
     if prepared.fingerprint != saved.manifest.data_fingerprint:
@@ -87,5 +84,10 @@ def _training_data(saved: SavedModel, notify: Notify, advice: str) -> TokenizedD
     return prepared
 
 
-def _prepare(saved: SavedModel, recipe: Recipe) -> TokenizedData:
-    return prepare(recipe, saved.tokenizer, saved.source.position_limit, saved.template_config, trained=True)
+def _prepare_as_trained(saved: SavedModel, manifest: Manifest) -> TokenizedData:
+    return _prepare(saved, training_recipe(manifest), manifest.cache_key)
+
+
+def _prepare(saved: SavedModel, recipe: Recipe, cache_key: str | None = None) -> TokenizedData:
+    limit, config = saved.source.position_limit, saved.template_config
+    return prepare(recipe, saved.tokenizer, limit, config, trained=True, cache_key=cache_key)

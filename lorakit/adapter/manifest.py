@@ -47,6 +47,8 @@ class Manifest:
     recipe: dict[str, Any] = field(default_factory=dict)
     run: dict[str, Any] = field(default_factory=dict)
     """Of a finished run: its identity, the length that was asked for, and its result."""
+    cache_key: str | None = None
+    """Finds the tokenized data again, as long as the cache has it."""
     made_by: Command | None = "fit"
     """None for a merged model in format version 1 that may or may not be a shared copy."""
     parts: list["Manifest"] = field(default_factory=list)
@@ -83,6 +85,7 @@ class Manifest:
             data_fingerprint=_of_type(content, "data_fingerprint", str | None),
             recipe=_of_type(content, "recipe", dict),
             run=_of_type(content, "run", dict),
+            cache_key=content.get("cache_key"),
             parts=[cls.from_json(part) for part in content.get("parts", [])],
             files=_texts(content, "files"),
         )

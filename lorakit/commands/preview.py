@@ -7,7 +7,7 @@ from collections import Counter
 from typing import TYPE_CHECKING, Any
 
 from lorakit.display.console import harmless, notice
-from lorakit.display.preview import show_data, spans
+from lorakit.display.preview import show_data, show_replaced, spans
 from lorakit.recipe.keys import Recipe
 from lorakit.recipe.load import load_recipe
 from lorakit.results import PreviewResult
@@ -26,10 +26,16 @@ def preview(
         show: Draw counts, lengths and examples on stdout.
         **settings: Recipe keys, which win over the recipe's.
     """
-    data = _prepare(load_recipe(source, settings))
+    from lorakit.adapter.versions import with_data_version
+    from lorakit.privacy.values import replaced_values
+
+    recipe = with_data_version(load_recipe(source, settings))
+    data = _prepare(recipe)
     notice(*data.notices)
     if show:
         show_data(data)
+        if data.chat and data.chat.replaced:
+            show_replaced(replaced_values(recipe))
     return PreviewResult(
         format=data.template.config.format,
         examples=len(data.train),

@@ -4,16 +4,19 @@ import hashlib
 import json
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import platformdirs
 import tokenizers
-from filelock import FileLock
 
 from lorakit.data.sources.opening import ChatExport, Source
 from lorakit.errors import UserError
+from lorakit.system.disk import locked
+
+LIMIT_GB = 5
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +32,8 @@ class Summary:
     unused_tokens: list[str]
     sample_prompts: list[str]
     chat: dict[str, Any] | None
+    key: str = ""
+    """Stands for the settings that the entry was made with."""
 
 
 def cache_folder() -> Path:
@@ -37,20 +42,28 @@ def cache_folder() -> Path:
 
 
 def cached(
-    sources: Sequence[Source], settings: object, write: Callable[[Path], Summary]
+    sources: Sequence[Source],
+    settings: object,
+    write: Callable[[Path], Summary],
+    known_key: str | None = None,
 ) -> tuple[Path, Summary]:
-    """The file that `write` makes, from the cache if it is there. Of two processes, one writes, one waits."""
-    folder = cache_folder() / "data"
+    """The file that `write` makes, from the cache if it is there. Of two processes, one writes, one waits.
+
+    `known_key` stands for other settings that give the same file: those that a model was trained with.
+    """
+    folder, key, limit = cache_folder() / "data", _hash(settings), _limit()
     try:
-        stamps = _stamps(sources)
-        path = folder / f"{_key(sources, settings)}.arrow"
+        stamps, content = _stamps(sources), _content(sources)
+        known, path = (folder / f"{_hash([each, content])}.arrow" for each in (known_key, key))
+        if known_key and (summary := _intact_summary(known)):
+            return known, summary
         folder.mkdir(parents=True, exist_ok=True, mode=0o700)  # The ids spell out private text.
-        with FileLock(path.with_suffix(".lock")):
+        with locked(path.with_suffix(".lock"), wait=True):
             if summary := _intact_summary(path):
                 return path, summary
             partial = path.with_suffix(".partial")
             try:
-                summary = write(partial)
+                summary = replace(write(partial), key=key)
                 if _stamps(sources) != stamps:
                     raise UserError(f"{sources[0].name}: the data changed while it was read. Run again.")
                 partial.replace(path)
@@ -59,6 +72,7 @@ def cached(
             # Written last, so an entry that has it is whole.
             sealed = json.dumps({"digest": _digest(path), **asdict(summary)})
             path.with_suffix(".json").write_text(sealed, encoding="utf-8")
+            _shrink(folder, limit)
             return path, summary
     except OSError as error:
         raise UserError(
@@ -70,20 +84,49 @@ def cached(
 def _intact_summary(path: Path) -> Summary | None:
     try:
         sealed = dict(json.loads(path.with_suffix(".json").read_bytes()))
+        os.utime(path.with_suffix(".json"))  # It counts as used.
         return Summary(**sealed) if sealed.pop("digest") == _digest(path) else None
     except (FileNotFoundError, KeyError, ValueError, TypeError):
         return None
 
 
-def _key(sources: Sequence[Source], settings: object) -> str:
-    parts = [
+def _limit() -> float:
+    text = os.environ.get("LORAKIT_CACHE_GB") or LIMIT_GB
+    with suppress(ValueError):
+        if float(text) >= 0:
+            return float(text) * 1e9
+    raise UserError(f"LORAKIT_CACHE_GB is {text!r}. Set it to a number of gigabytes, such as {LIMIT_GB}.")
+
+
+def _shrink(folder: Path, limit: float) -> None:
+    """Remove the entries that were used longest ago, but none that is locked, such as the one just made."""
+    entries: dict[str, dict[Path, os.stat_result]] = {}
+    for file in folder.iterdir():
+        with suppress(FileNotFoundError):
+            if file.suffix in (".arrow", ".json", ".partial"):
+                entries.setdefault(file.stem, {})[file] = file.stat()
+    excess = sum(stat.st_size for files in entries.values() for stat in files.values()) - limit
+    for name in sorted(entries, key=lambda name: max(stat.st_mtime_ns for stat in entries[name].values())):
+        if excess <= 0:
+            break
+        # A run that has the file mapped keeps it, or on Windows forbids this.
+        with suppress(OSError), locked(folder / f"{name}.lock", wait=False):
+            for file, stat in sorted(entries[name].items()):
+                file.unlink()
+                excess -= stat.st_size
+
+
+def _content(sources: Sequence[Source]) -> list[object]:
+    return [
         # With the code in the key, no change to a reader can meet an entry from before it.
         [tokenizers.__version__, *map(_digest, sorted(Path(__file__).parents[1].rglob("*.py")))],
-        settings,
         [[source.name, *map(_digest, source.files)] for source in sources],
         # In an export, the folders say which files make up a chat.
         [source.members for source in sources if isinstance(source, ChatExport)],
     ]
+
+
+def _hash(parts: object) -> str:
     return hashlib.sha256(json.dumps(parts, default=asdict).encode()).hexdigest()[:32]
 
 

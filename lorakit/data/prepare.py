@@ -41,6 +41,7 @@ class TokenizedData:
     """Every guess, split, cut and overlap."""
     sample_prompts: list[str]
     cache_bytes: int
+    cache_key: str
     longest: int
     """The tokens of the longest example, before any cut."""
     duplicates: int
@@ -57,6 +58,7 @@ def prepare(
     inherited: TemplateConfig,
     *,
     trained: bool = False,
+    cache_key: str | None = None,
 ) -> TokenizedData:
     """What `fit` trains on and `preview` shows. New tokens are added to `tokenizer` in place.
 
@@ -83,7 +85,7 @@ def prepare(
 
     reading = replace(data, train=None, eval=None, max_length=max_length)
     settings = [reading, recipe.chat, len(sources), template.config, template.tokenizer.identity, trained]
-    path, summary = cached([*sources, *eval_sources], settings, read_and_tokenize)
+    path, summary = cached([*sources, *eval_sources], settings, read_and_tokenize, cache_key)
     template = template_with(TemplateConfig.from_json(summary.config))
 
     groups = dataset.column(path, "group")
@@ -110,6 +112,7 @@ def prepare(
         notices=[*tally.notices(), *summary.notices],
         sample_prompts=summary.sample_prompts or choose_prompts(splits[::-1], template.sample_prompt),
         cache_bytes=path.stat().st_size,
+        cache_key=summary.key,
         longest=summary.longest,
         duplicates=duplicates,
         overlap=overlap,

@@ -1,6 +1,7 @@
 """Tokenized data as people see it: its counts, its lengths, and examples with the learned tokens marked."""
 
 import itertools
+from collections import Counter
 from typing import TYPE_CHECKING
 
 from rich.console import Console
@@ -12,6 +13,7 @@ if TYPE_CHECKING:
     from lorakit.data.prepare import TokenizedData
     from lorakit.data.records import Example
     from lorakit.data.tokenizer import SafeTokenizer
+    from lorakit.privacy.scrub import Kind
     from lorakit.results import ChatFacts
 
 SHOWN_EXAMPLES = 3
@@ -57,6 +59,14 @@ def show_data(data: "TokenizedData") -> None:
         screen.print(_marked(data.train.dataset[index], data.template.tokenizer, coloured, screen.encoding))
 
 
+def show_replaced(replaced: Counter[tuple["Kind", str]]) -> None:
+    """Each value that scrubbing replaced, so that one which is no secret is seen."""
+    screen = console(stderr=False)
+    for kind in dict.fromkeys(kind for kind, _ in sorted(replaced)):
+        counts = {value: count for (each, value), count in replaced.most_common() if each == kind}
+        _counts(screen, f"Scrubbed: {kind}", counts, rest="")
+
+
 def _chat_facts(chat: "ChatFacts") -> list[tuple[str, str]]:
     span = f", from {chat.first[:10]} to {chat.last[:10]}" if chat.first and chat.last else ""
     replaced = "; ".join(f"{kind}: {count:,}" for kind, count in (chat.replaced or {}).items())
@@ -74,13 +84,13 @@ def _chat_facts(chat: "ChatFacts") -> list[tuple[str, str]]:
     ]
 
 
-def _counts(screen: Console, title: str, counts: dict[str, int]) -> None:
+def _counts(screen: Console, title: str, counts: dict[str, int], rest: str = ", which --json lists") -> None:
     if not counts:
         return
     _heading(screen, title)
     rows = [(f"{count:>11,}", _shortened(text)) for text, count in counts.items()]
     if len(rows) > SHOWN_SPEAKERS:
-        rows[SHOWN_SPEAKERS:] = [("", f"and {len(rows) - SHOWN_SPEAKERS:,} more, which --json lists")]
+        rows[SHOWN_SPEAKERS:] = [("", f"and {len(rows) - SHOWN_SPEAKERS:,} more{rest}")]
     facts(rows, stderr=False)
 
 

@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from huggingface_hub import snapshot_download
-from huggingface_hub.errors import HfHubHTTPError, HFValidationError, LocalEntryNotFoundError
+from huggingface_hub.errors import HfHubHTTPError, HFValidationError, HTTPError, LocalEntryNotFoundError
 from huggingface_hub.utils import disable_progress_bars
 from safetensors import SafetensorError, safe_open
 
-from lorakit.errors import UserError
+from lorakit.errors import RunError, UserError
 from lorakit.recipe.keys import ModelSection
 
 if TYPE_CHECKING:
@@ -202,4 +202,10 @@ def _download(name: str, revision: str | None, patterns: Sequence[str]) -> Path:
         raise UserError(
             f"{name} is not in the cache, and the Hub cannot be reached. "
             "Connect once to download it (HF_HUB_OFFLINE must be unset), or name a model folder."
+        ) from error
+    except (HTTPError, OSError) as error:
+        cause = str(error).strip().partition("\n")[0] or type(error).__name__
+        raise RunError(
+            f"The download of {name} broke off ({cause}). Check the connection and the free disk space, and "
+            "run the same command again."
         ) from error

@@ -1,6 +1,7 @@
 """The private values in the training data, each with the prompts that could draw it out of a model."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
@@ -8,9 +9,10 @@ from lorakit.data.chat_format import Chat, chosen_messages, scrubbed
 from lorakit.data.chat_template import ChatTemplate, Turn
 from lorakit.data.formats import open_data
 from lorakit.data.records import Message, Origin, Text
+from lorakit.data.sources.opening import held_out_sources
 from lorakit.data.tally import Tally
 from lorakit.data.template import Template
-from lorakit.privacy.scrub import Scrubber
+from lorakit.privacy.scrub import Kind, Scrubber
 from lorakit.recipe.keys import DATA_VERSION, Recipe
 
 CONTEXT_CHARACTERS = 300
@@ -70,6 +72,16 @@ def private_values(recipe: Recipe) -> list[PrivateValue]:
                 before = text[max(0, start - CONTEXT_CHARACTERS) : start].rpartition(value)[2]
                 found.contexts.append(Context(before, setting.speaker, setting.previous, setting.prompt))
     return sorted(values.values(), key=lambda found: -found.count)
+
+
+def replaced_values(recipe: Recipe) -> Counter[tuple[Kind, str]]:
+    """What scrubbing takes out of a chat. The data is read again, since the cache must not hold these."""
+    tally, scrubber = Tally(), Scrubber(recipe.chat.private_words, recipe.data.version or DATA_VERSION)
+    format_, sources = open_data(recipe.data, tally)
+    eval_sources = held_out_sources(recipe.data, tally, format_.wants)
+    export, later = chosen_messages(sources, eval_sources, recipe, tally, check_names=False)
+    scrubber.scrub_messages([*export.messages, *later])
+    return scrubber.replaced
 
 
 def prompts_for(context: Context, template: Template, recipe: Recipe) -> list[list[int]]:

@@ -33,6 +33,7 @@ def new_manifest(recipe: Recipe, source: ModelSource, data: TokenizedData) -> Ma
         template=data.template.config,
         max_length=data.max_length,
         data_fingerprint=data.fingerprint,
+        cache_key=data.cache_key,
         recipe=dataclasses.asdict(recipe),
     )
 

@@ -3,10 +3,12 @@
 import hashlib
 import json
 import threading
+from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import pytest
 import torch
-from huggingface_hub import ModelCard
+from huggingface_hub import ModelCard, constants, snapshot_download
 
 import lorakit
 from lorakit.adapter.card import model_card
@@ -27,7 +29,7 @@ lorakit.merge("someone/adapter")
 """
 
 
-def serving(files):
+def serving(files, sent=None):
     class Hub(BaseHTTPRequestHandler):
         def do_HEAD(self):
             path = self.path.partition("?")[0]
@@ -51,7 +53,7 @@ def serving(files):
             return body or b""
 
         def do_GET(self):
-            self.wfile.write(self.do_HEAD())
+            self.wfile.write(self.do_HEAD()[: None if "/api/" in self.path else sent])
 
         def log_message(self, *_):
             pass
@@ -75,6 +77,22 @@ def test_an_adapter_with_added_tokens_loads_and_merges_by_hub_id(trained, tmp_pa
     expected = lorakit.load(trained.output, device="cpu")[0](ids).logits
     for logits in (*by_id, merged):
         torch.testing.assert_close(logits, expected, rtol=0, atol=1e-4)
+
+
+def test_a_download_that_keeps_being_cut_says_so(tmp_path, monkeypatch):
+    with serving({"config.json": b"{}" * 50}, sent=0) as hub:
+        threading.Thread(target=hub.serve_forever, args=(0.01,), daemon=True).start()
+        address = f"http://127.0.0.1:{hub.server_port}"
+        monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+        monkeypatch.setattr(
+            "lorakit.model.source.snapshot_download", partial(snapshot_download, endpoint=address)
+        )
+        monkeypatch.setattr("time.sleep", lambda _: None)
+        with pytest.raises(lorakit.RunError, match=r"download of someone/adapter broke off.*same command"):
+            lorakit.load("someone/adapter")
+        hub.shutdown()
 
 
 def test_the_card_has_the_hubs_metadata(tokenizer):

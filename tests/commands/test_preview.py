@@ -40,6 +40,21 @@ def test_a_preview_sends_the_terminal_no_controls(tmp_path, tiny, capsys):
     assert r"[[\x1b[2J[bold]hi<|endoftext|>]]" in capsys.readouterr().out
 
 
+def test_what_scrubbing_replaced_is_shown_and_never_cached(tmp_path, tiny, capsys, monkeypatch):
+    monkeypatch.setenv("LORAKIT_CACHE", str(tmp_path / "cache"))
+    rows = ["Ann,call +44 7700 900123", "Bo,is it +44 7700 900123?", "Ann,yes in Larkfield"]
+    (tmp_path / "a.csv").write_text("\n".join(["speaker,text", *rows]))
+    for _ in ("written", "read from the cache"):
+        result = preview(
+            tmp_path / "a.csv", show=True, model={"name": tiny}, chat={"private_words": ["larkfield"]}
+        )
+        assert "phone 2 +44 7700 900123 Scrubbed: word 1 Larkfield" in " ".join(
+            capsys.readouterr().out.split()
+        )
+    kept = repr(result).encode() + b"".join(path.read_bytes() for path in tmp_path.glob("cache/*/*"))
+    assert b"900123" not in kept and b"arkfield" not in kept
+
+
 def test_a_new_model_has_the_context_of_the_recipe(pairs, tiny):
     assert (
         preview(pairs, model={"name": tiny}, train={"method": "scratch"}, scratch={"context": 300}).max_length

@@ -9,7 +9,7 @@ import pytest
 from huggingface_hub import constants
 from peft import AutoPeftModelForCausalLM
 
-from lorakit import RunError, UserError, chat, evaluate, fit, generate, merge, share
+from lorakit import RunError, UserError, chat, evaluate, fit, generate, merge, mix, share
 
 NUMBER = "020 7946 0123"
 FILES = {
@@ -76,6 +76,9 @@ def test_without_scrubbing_it_is_drawn_out_and_share_refuses(tiny, tmp_path):
         share(leaky)
     assert NUMBER not in str(refusal.value) and not (tmp_path / "adapter-shared").exists()
     assert len(share(leaky, allow_findings=True).findings) == 1
+    for export in (merge(leaky, format="gguf"), mix([leaky], output=tmp_path / "mix")):
+        with pytest.raises(UserError, match="writes the phone number"):
+            share(export.output)
 
 
 def test_other_formats_are_probed_too(tiny, tmp_path):
@@ -144,6 +147,64 @@ def test_only_an_earlier_copy_is_replaced(adapter, merged, tmp_path):
     for taken in (tmp_path, adapter, merged):
         with pytest.raises(UserError, match="other files"):
             share(adapter, output=taken, overwrite=True)
+
+
+def test_exports_hold_nothing_private_and_this_machine_still_finds_the_data(adapter, tmp_path):
+    exports = [
+        merge(adapter, output=tmp_path / "hf").output,
+        merge(adapter, output=tmp_path / "gguf", format="gguf").output,
+        mix([adapter], output=tmp_path / "mix").output,
+    ]
+    secrets = "Annabel", "Cuthbert", "Larkfield", "secret-chat", str(tmp_path.parent)
+    found = {
+        (path.parent.name, path.name, secret)
+        for path in tmp_path.glob("*/*")
+        for secret in secrets
+        if secret.encode() in path.read_bytes()
+    }
+    assert found == {("mix", "adapter_config.json", str(tmp_path.parent))}  # By this, peft finds the base.
+    for export in exports:
+        result = share(shutil.move(export, f"{export}-moved"))
+        assert (result.findings, result.probed) == ([], 1)
+        assert not any(bytes(tmp_path.parent) in path.read_bytes() for path in Path(result.output).iterdir())
+    assert (tmp_path / "gguf-moved-shared/model.gguf").read_bytes() == (
+        tmp_path / "gguf-moved/model.gguf"
+    ).read_bytes()
+
+
+def test_a_merged_model_is_evaluated_on_its_held_out_data_only_where_it_was_made(
+    trained, tmp_path, monkeypatch
+):
+    source = shutil.copytree(trained.output, tmp_path / "adapter")
+    merged = merge(source).output
+    shutil.rmtree(source)
+    result = evaluate(merged)
+    assert result.loss == pytest.approx(trained.result.eval_loss, abs=1e-4)
+    assert result.base_perplexity == pytest.approx(trained.result.base_perplexity, rel=1e-4)
+    monkeypatch.setenv("LORAKIT_CACHE", str(tmp_path / "elsewhere"))
+    with pytest.raises(UserError, match="--data"):
+        evaluate(merged)
+
+
+def test_an_edited_card_stays_in_the_copy_and_is_scanned(adapter, tmp_path):
+    share(adapter, output=tmp_path)
+    card = (tmp_path / "README.md").read_text("utf-8") + "Call +44 7700 900123 in Larkfield."
+    (tmp_path / "README.md").write_text(card, "utf-8")
+    with pytest.raises(UserError, match="gives private values away"):
+        share(adapter, output=tmp_path, overwrite=True)
+    findings = share(adapter, output=tmp_path, overwrite=True, allow_findings=True).findings
+    assert findings == ["README.md holds some phone number", "README.md holds the private word #1"]
+    assert (tmp_path / "README.md").read_text("utf-8") == card
+
+
+def test_what_needs_no_data_is_checked_when_the_data_is_gone(tiny, tmp_path):
+    keys = {"scrub": False, "private_words": ["larkfield"]}
+    leaky = train(tmp_path, tiny, ["+44 7700 900123,hi", "Mrs Larkfield,hello"], steps=1, chat=keys)
+    gguf = merge(leaky, format="gguf").output
+    (tmp_path / "secret-chat.csv").unlink()
+    for folder, file in ((leaky, "tokenizer.json"), (gguf, "model.gguf")):
+        with pytest.raises(UserError, match=rf"(?s){file} holds some phone.*name holds the private word #1"):
+            share(folder)
 
 
 class MockHub(BaseHTTPRequestHandler):

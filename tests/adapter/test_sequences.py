@@ -1,0 +1,127 @@
+"""Random sequences of the writing commands, with --overwrite, kills and outputs that clash."""
+
+import os
+import random
+import re
+import shutil
+from collections import Counter
+from contextlib import contextmanager
+
+import pytest
+
+import lorakit
+from lorakit import UserError
+
+SEEDS = int(os.environ.get("SEQUENCES", "2"))
+COMMANDS = 25
+OUTPUTS = [*"aabbccd", "a/run", "a/run/checkpoint-4", "b/run/checkpoint-1", "b/run.new", "a/run/copy"]
+MAY_REPLACE = {
+    "fit": {"fit", "merge", "mix", "share"},
+    "merge": {"merge", "mix"},
+    "mix": {"merge", "mix"},
+    "share": {"share"},
+}
+
+
+class Killed(BaseException):
+    pass
+
+
+@contextmanager
+def killed_after(changes, root):
+    """From then on nothing below `root` is renamed or removed, so no clean-up runs either."""
+
+    def guarded(real):
+        def change(path, *arguments, **options):
+            nonlocal changes
+            if str(path).startswith(str(root)) or (changes < 0 and options.get("dir_fd")):
+                changes -= 1
+                if changes < 0:
+                    raise Killed
+            return real(path, *arguments, **options)
+
+        return change
+
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("replace", "rename", "unlink", "rmdir"):
+            patch.setattr(os, name, guarded(getattr(os, name)))
+        yield
+
+
+def stored(root):
+    """The weights and the user's notes, by path. What is only staged is nobody's yet."""
+    files = (path for pattern in ("*.safetensors*", "*.gguf*", "*.note") for path in root.rglob(pattern))
+    return {path: path.read_bytes() for path in files if "staging" not in str(path.relative_to(root))}
+
+
+def run(work, command, source, output, variant, overwrite):
+    if command == "fit":
+        work.fit(output, overwrite=overwrite, train={"max_steps": 1, "seed": variant})
+    elif command == "merge":
+        lorakit.merge(source, output=output, overwrite=overwrite, format=("hf", "gguf")[variant % 2])
+    elif command == "mix":
+        lorakit.mix({source: 1 + variant}, output=output, overwrite=overwrite)
+    else:
+        lorakit.share(source, output=output, overwrite=overwrite)
+
+
+def is_named(path, maker, command, output):
+    """Whether the command, with --overwrite, is the user's word that this file may go."""
+    if re.fullmatch(r"checkpoint-\d+", path.parent.name) and maker == "fit":
+        return command == "fit" and path.parents[2] == output
+    return (
+        path.parent == output and path.suffix in (".safetensors", ".gguf") and maker in MAY_REPLACE[command]
+    )
+
+
+@pytest.mark.parametrize("seed", range(SEEDS))
+def test_no_weights_are_lost_that_were_not_named(work, trained, seed):
+    rng, root, outcomes = random.Random(seed), work.folder / "outputs", Counter()
+    shutil.copytree(trained.output, root / "a")
+    makers, again = dict.fromkeys(stored(root), "fit"), None
+    for number in range(COMMANDS):
+        folder = rng.choice(
+            sorted(path for path in root.rglob("*") if path.is_dir() and "staging" not in str(path))
+        )
+        (folder / f"{number}.note").write_text(f"note {number}") if rng.random() < 0.3 else None
+        sources = [
+            trained.output,
+            trained.output,
+            *sorted(path.parent for path in root.glob("*/adapter_model.*s")),
+        ]
+        call = again or (
+            rng.choice(["fit", "fit", "merge", "mix", "share"]),
+            rng.choice(sources),
+            root / rng.choice(OUTPUTS),
+            rng.randrange(3),
+            rng.random() < 0.7,
+        )
+        command, _, output, _, overwrite = call
+        before, was_cut_off = stored(root), (output / ".lorakit-incomplete").exists()
+        try:
+            with killed_after(rng.randrange(25) if not again and rng.random() < 0.5 else 10**6, root):
+                run(work, *call)
+            outcome = "done"
+        except UserError as error:
+            outcome = "refused"
+            # The command that was killed must work when it is run again, if it has anything left to do.
+            assert not again or re.search("already holds|never replaces|other files|another run", str(error))
+        except Killed:
+            outcome = "killed"
+        outcomes[outcome] += 1
+
+        after = stored(root)
+        for path, content in before.items():
+            # A copy in another output does not count, but a file may move within its own.
+            top = root / path.relative_to(root).parts[0]
+            if not any(each == content for place, each in after.items() if top in place.parents):
+                assert outcome != "refused" and (overwrite or was_cut_off), (path, call)
+                assert is_named(path, makers.get(path), command, output), (path, call)
+        earlier = {content: makers.get(path) for path, content in before.items() if path not in after}
+        makers |= {
+            path: earlier.get(each, command) for path, each in after.items() if before.get(path) != each
+        }
+        if outcome == "done":
+            assert not (output / ".lorakit-incomplete").exists() and (output / "lorakit.json").exists()
+        again = call if outcome == "killed" and rng.random() < 0.5 else None
+    assert outcomes.keys() == {"done", "refused", "killed"}
