@@ -1,6 +1,5 @@
 """The data that a stored model was trained on, or is to be measured on, read the way training read it."""
 
-import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,11 +11,12 @@ from lorakit.data.template import Template
 from lorakit.errors import UserError
 from lorakit.recipe.keys import COLUMN_KEYS, Recipe
 from lorakit.recipe.load import load_recipe
+from lorakit.recipe.rows import Data
 from lorakit.system.text_file import Notify
 
 
 def held_out_examples(
-    saved: SavedModel, data: str | os.PathLike[str] | None, reading: Mapping[str, Any], notify: Notify
+    saved: SavedModel, data: Data | None, reading: Mapping[str, Any], notify: Notify
 ) -> tuple[Split, Template]:
     """All of `data`, or else what training held out. `reading` has data keys that win over training's."""
     if data is None:

@@ -8,12 +8,13 @@ from typing import Any
 from lorakit.display.console import notice
 from lorakit.errors import UserError
 from lorakit.recipe.keys import Device, FormatName
+from lorakit.recipe.rows import Data
 from lorakit.results import EvalResult, perplexity
 
 
 def evaluate(
     model: str | os.PathLike[str],
-    data: str | os.PathLike[str] | None = None,
+    data: Data | None = None,
     *,
     format: FormatName | None = None,
     text_column: str | None = None,

@@ -1,13 +1,13 @@
 """lorakit fit: from a recipe to an adapter."""
 
-import os
 import time
 from typing import Any, Literal, overload
 
 from lorakit.recipe.load import load_recipe
+from lorakit.recipe.rows import Data
 from lorakit.results import DryRunResult, FitResult
 
-Source = str | os.PathLike[str] | None
+Source = Data | None
 
 
 @overload
@@ -24,7 +24,7 @@ def fit(
     """Train an adapter. Run again, it resumes where it stopped.
 
     Args:
-        source: A recipe, or a data file to train on with the defaults.
+        source: A recipe, or a data file to train on with the defaults. In Python, also rows in memory.
         overwrite: Replace a different run in the output folder, once the new one is whole.
         dry_run: Time a few steps, and report the expected time and memory. Writes no adapter.
         **settings: Recipe keys, which win over the recipe's, such as train={"epochs": 1}.

@@ -10,15 +10,14 @@ from lorakit.display.console import harmless, notice
 from lorakit.display.preview import show_data, show_replaced, spans
 from lorakit.recipe.keys import Recipe
 from lorakit.recipe.load import load_recipe
+from lorakit.recipe.rows import Data
 from lorakit.results import PreviewResult
 
 if TYPE_CHECKING:
     from lorakit.data.prepare import TokenizedData
 
 
-def preview(
-    source: str | os.PathLike[str] | None = None, *, show: bool = False, **settings: Any
-) -> PreviewResult:
+def preview(source: Data | None = None, *, show: bool = False, **settings: Any) -> PreviewResult:
     """Read, tokenize and cache the data, and show what will be learned. Loads no weights.
 
     Args:

@@ -12,7 +12,7 @@ from typing import Any
 import platformdirs
 import tokenizers
 
-from lorakit.data.sources.opening import ChatExport, Source
+from lorakit.data.sources.opening import Source
 from lorakit.errors import UserError
 from lorakit.system.disk import locked
 
@@ -120,9 +120,7 @@ def _content(sources: Sequence[Source]) -> list[object]:
     return [
         # With the code in the key, no change to a reader can meet an entry from before it.
         [tokenizers.__version__, *map(_digest, sorted(Path(__file__).parents[1].rglob("*.py")))],
-        [[source.name, *map(_digest, source.files)] for source in sources],
-        # In an export, the folders say which files make up a chat.
-        [source.members for source in sources if isinstance(source, ChatExport)],
+        [[source.name, source.identity, *map(_digest, source.files)] for source in sources],
     ]
 
 

@@ -14,6 +14,7 @@ from jsonargparse import ArgumentParser, set_loader, set_parsing_settings
 
 from lorakit.errors import UserError, did_you_mean
 from lorakit.recipe.keys import Recipe
+from lorakit.recipe.rows import IN_MEMORY, Data, named
 from lorakit.recipe.yaml_file import dump_yaml, read_entries, read_flag
 from lorakit.system.file_names import looks_like_hub_id
 
@@ -46,22 +47,21 @@ class _Setting(NamedTuple):
     """What a relative path starts from."""
 
 
-def load_recipe(
-    source: str | os.PathLike[str] | None, settings: Mapping[str, Any], *, needs_data: bool = True
-) -> Recipe:
+def load_recipe(source: Data | None, settings: Mapping[str, Any], *, needs_data: bool = True) -> Recipe:
     """`source` is a recipe or the training data. `settings`, with dotted or nested keys, win over it."""
     given: dict[str, _Setting] = {}
-    if source is not None and Path(source).suffix.lower() in (".yaml", ".yml"):
-        given = _read(Path(source).expanduser(), children=())
+    file = source if isinstance(source, str | os.PathLike) else None
+    if file is not None and Path(file).suffix.lower() in (".yaml", ".yml"):
+        given = _read(Path(file).expanduser(), children=())
     elif source is not None:
-        given["data.train"] = _Setting(source, "", Path.cwd())
-    given = _merged(given, {key: _Setting(value, "", Path.cwd()) for key, value in _dotted(settings)})
+        given["data.train"] = _argument("data.train", source)
+    given = _merged(given, {key: _argument(key, value) for key, value in _dotted(settings)})
 
     values = {key: _checked(key, setting) for key, setting in given.items()}
     if needs_data and not values.get("data.train"):
-        raise UserError(f"{source or 'The command'} names no data. Set data.train to the file of your text.")
+        raise UserError(f"{file or 'The command'} names no data. Set data.train to the file of your text.")
     recipe = Recipe(
-        output=values.get("output") or _default_output(source),
+        output=values.get("output") or _default_output(file),
         **{name: _section(name, values) for name in _SECTIONS},
     )
     _check_together(recipe, given)
@@ -103,6 +103,10 @@ def suggest_key(key: str) -> str:
     return did_you_mean(key, [*KEYS, *_SECTIONS, "extends"])
 
 
+def _argument(key: str, value: Any) -> _Setting:
+    return _Setting(named(value) if key in ("data.train", "data.eval") else value, "", Path.cwd())
+
+
 def _read(path: Path, children: tuple[Path, ...]) -> dict[str, _Setting]:
     if path.resolve() in children or len(children) > MAX_EXTENDS:
         raise UserError(f"{path}: extends runs in a circle, or over {MAX_EXTENDS} deep. Remove one of them.")
@@ -131,7 +135,7 @@ def _merged(earlier: dict[str, _Setting], later: dict[str, _Setting]) -> dict[st
 
 def _dotted(settings: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
     for key, value in settings.items():
-        if isinstance(value, Mapping):
+        if isinstance(value, Mapping) and key not in KEYS:
             yield from ((f"{key}.{inner}", each) for inner, each in value.items())
         else:
             yield key, value
@@ -149,6 +153,8 @@ def _check_known(key: str, where: str) -> None:
 
 def _checked(key: str, setting: _Setting) -> Any:
     _check_known(key, setting.where)
+    if isinstance(setting.value, str) and setting.value == IN_MEMORY:
+        return setting.value
     declared = KEYS[key]
     try:
         value = _typed(key, setting.value)

@@ -1,5 +1,6 @@
 """What a name says: whose a folder is, whether it is on the Hub, and where it sorts."""
 
+import os
 import re
 
 MANIFEST, LOCK, RUN_MARKER = "lorakit.json", ".lorakit-lock", ".lorakit-run"
@@ -15,6 +16,12 @@ _DATA_FILE = re.compile(
 def looks_like_hub_id(name: str) -> bool:
     """A recipe makes every local path absolute, so for its values this is decisive."""
     return bool(_HUB_ID.fullmatch(name)) and not _DATA_FILE.search(name)
+
+
+def looks_like_data_name(text: str) -> bool:
+    """Whether this is more likely a file, folder, glob or Hub id than a text to learn."""
+    is_shaped_so = re.fullmatch(r"(?:[/~\\]|\.\.?/|[A-Z]:[/\\]).*|[\w.-]+/[\w./*-]*|\S*\*\.\w+", text)
+    return bool(is_shaped_so or _DATA_FILE.search(text) or os.path.exists(text))  # noqa: PTH110 (it never raises)
 
 
 def natural_order(name: str) -> tuple[str, str]:

@@ -46,7 +46,7 @@ def read_json(file: TextFile, data: DataSection, tally: Tally) -> Iterator[Row]:
     if first and isinstance(first[0], list) and _all(str, first[0]) and matches(first[0], wanted):
         header, first = first[0], None
     for value, origin in itertools.chain(filter(None, (first, second)), values):
-        row = _row(value, origin, header)
+        row = as_row(value, origin, header)
         if key := _wrapped_list(row.cells, wanted):
             beside = ", ".join(repr(other[:40]) for other in row.cells if other != key)
             tally.remark(f"{file.name}: the records are those in the list {key!r}.")
@@ -64,10 +64,10 @@ def _lists_are_records(head: str) -> bool:
 
 
 def _numbered(records: Iterable[object], origin: Origin) -> Iterator[Row]:
-    return (_row(each, Origin(str(origin), number, "record")) for number, each in enumerate(records, 1))
+    return (as_row(each, Origin(str(origin), number, "record")) for number, each in enumerate(records, 1))
 
 
-def _row(value: object, origin: Origin, header: Sequence[str] = ()) -> Row:
+def as_row(value: object, origin: Origin, header: Sequence[str] = ()) -> Row:
     if isinstance(value, str):
         return Row({"text": value}, origin)
     if isinstance(value, dict):

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Literal
 
 from lorakit.data.columns import CHAT_NAMES, named_columns, plain
-from lorakit.data.sources import arrow_rows, splits
+from lorakit.data.sources import arrow_rows, memory, splits
 from lorakit.data.sources.delimited import read_delimited, starts_with_header
 from lorakit.data.sources.json_rows import looks_like_json, read_json
 from lorakit.data.sources.kinds import Reader, kind_of, suffix_of
@@ -15,6 +15,7 @@ from lorakit.data.sources.source import ChatExport, Document, PlainFile, Source,
 from lorakit.data.tally import Tally
 from lorakit.errors import UserError
 from lorakit.recipe.keys import DataSection
+from lorakit.recipe.rows import IN_MEMORY
 from lorakit.system.file_names import looks_like_hub_id
 from lorakit.system.text_file import TextFile
 
@@ -90,7 +91,7 @@ def _holds_chats(names: list[str], data: DataSection, opener: Opener) -> bool:
     """Judged by the first path, like every format."""
     if data.speaker_column or named_columns(data):
         return bool(data.speaker_column)
-    local = [Path(name) for name in names if not looks_like_hub_id(name)]
+    local = [Path(name) for name in names if name != IN_MEMORY and not looks_like_hub_id(name)]
     paths = [path for each in local for path in ([each] if each.exists() else expand(each, data, Tally()))]
     exports = (path for path in paths if _is_export(opener(path), data))
     if (export := next(exports, None)) and export != paths[0]:
@@ -120,7 +121,10 @@ def _open_all(
     for name in names:
         path = Path(name)
         is_saved_dataset = path.is_dir() and (wants_splits or arrow_rows.is_dataset_folder(path))
-        if is_saved_dataset or looks_like_hub_id(name):
+        if name == IN_MEMORY:
+            table = memory.open_rows(name, "the held-out rows" if name is data.eval else "the data in memory")
+            sources.append(_chat_or_table(table, data, wants))
+        elif is_saved_dataset or looks_like_hub_id(name):
             sources.append(_chat_or_table(_open_dataset(name, split, data), data, wants))
         else:
             paths += [path] if wants == "export" and path.is_dir() else expand(path, data, tally)

@@ -15,6 +15,8 @@ from lorakit.system.text_file import HEAD_CHARACTERS, TextFile
 class PlainFile(TextFile):
     """Text without columns."""
 
+    identity = ""
+
     @property
     def files(self) -> tuple[Path, ...]:
         return (self.path,)
@@ -67,6 +69,8 @@ class Table:
     files: tuple[Path, ...]
     """Where its content lies on disk."""
     rows: Callable[[Tally], Iterator[Row]]
+    identity: str = ""
+    """What tells it from other data, beyond its files' content."""
 
     @cached_property
     def first_row(self) -> Row | None:
@@ -92,8 +96,11 @@ class ChatExport:
         return self.table.files if self.table else tuple(export_files(self.path))
 
     @property
-    def members(self) -> list[str]:
-        return [] if self.table else [file.relative_to(self.path).as_posix() for file in self.files]
+    def identity(self) -> str:
+        """The folders say which files make up a chat."""
+        if self.table:
+            return self.table.identity
+        return "\n".join(file.relative_to(self.path).as_posix() for file in self.files)
 
     def rows(self, tally: Tally) -> Iterator[Row]:
         raise UserError(f"{self.path}: a chat export cannot be mixed with other data. Train on them in turn.")
