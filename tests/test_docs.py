@@ -9,7 +9,7 @@ import pytest
 
 import lorakit
 from lorakit.cli import main
-from lorakit.data.sources.opening import READERS
+from lorakit.data.sources import kinds
 from lorakit.recipe.load import KEYS, load_recipe
 from scripts.reference import generated_files
 from tests.runs import lines
@@ -120,7 +120,7 @@ def test_a_renamed_or_moved_name_would_be_noticed():
 def test_the_source_in_architecture_md_is_read_as_pairs(tmp_path, monkeypatch, capsys):
     defined = {}
     exec(blocks(ROOT / "docs/architecture.md", "python")[0], defined)
-    monkeypatch.setitem(READERS, ".qa", defined["read_qa"])
+    monkeypatch.setattr(kinds, "KINDS", [*kinds.KINDS, kinds.Kind((".qa",), defined["read_qa"])])
     (tmp_path / "sums.qa").write_text("1 + 1 = 2\nno sum\n")
     assert main(["preview", str(tmp_path / "sums.qa"), "--records"]) == 0
     output = capsys.readouterr()

@@ -1,5 +1,6 @@
 """The data that a stored model was trained on, or is to be measured on, read the way training read it."""
 
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,11 +8,12 @@ from lorakit.adapter.manifest import Manifest
 from lorakit.adapter.saved import SavedModel
 from lorakit.data.dataset import Split
 from lorakit.data.prepare import TokenizedData, prepare
+from lorakit.data.sources.splits import held_out_files
 from lorakit.data.template import Template
 from lorakit.errors import UserError
 from lorakit.recipe.keys import COLUMN_KEYS, Recipe
 from lorakit.recipe.load import load_recipe
-from lorakit.recipe.rows import Data
+from lorakit.recipe.rows import IN_MEMORY, Data
 from lorakit.system.text_file import Notify
 
 
@@ -24,7 +26,8 @@ def held_out_examples(
             raise UserError(
                 f"{next(iter(reading))} says how to read the data. Name the data too: --data FILE."
             )
-        prepared = _training_data(saved, notify, "Name the text to measure on with --data FILE.")
+        advice = "Name the text to measure on with --data FILE, or in Python as data=rows."
+        prepared = _training_data(saved, notify, advice)
         if prepared.validation:
             return prepared.validation, prepared.template
         raise UserError("Nothing was held out in training. Name the text to measure on with --data FILE.")
@@ -36,6 +39,12 @@ def held_out_examples(
             as_trained |= {
                 key: value for key, value in saved.manifest.section("data").items() if key in COLUMN_KEYS
             }
+    as_held_out = load_recipe(
+        None, {"data.eval": data, "data.version": as_trained.get("version")}, needs_data=False
+    ).data
+    if isinstance(name := as_held_out.eval, str) and (files := held_out_files(name, as_held_out)):
+        notify(f"{name} has splits. The loss is measured on {', '.join(map(os.path.basename, files))}.")
+        data = files
     keys = {**as_trained, **reading, "train": data, "eval_fraction": 0}
     chat = (
         saved.manifest.section("chat")
@@ -55,18 +64,25 @@ def training_examples(saved: SavedModel, notify: Notify) -> Split:
     return _training_data(saved, notify, "Memorization can only be measured where that data is.").train
 
 
-def training_recipe(manifest: Manifest) -> Recipe:
-    """The keys that decide the data, with nothing left to guess."""
+def training_recipe(manifest: Manifest, train: Data | None = None) -> Recipe:
+    """The keys that decide the data, with nothing left to guess. `train` is that data, handed over again."""
     data = manifest.section("data") | {"format": manifest.template.format, "max_length": manifest.max_length}
     data["version"] = manifest.data_version
+    if train is not None:
+        data["train"] = train
     seed = manifest.section("train").get("seed", 0)
     return load_recipe(None, {"data": data, "chat": manifest.section("chat"), "train.seed": seed})
 
 
-def data_has_changed(saved: SavedModel) -> bool:
+def data_has_changed(saved: SavedModel, train: Data | None = None) -> bool:
     manifest = saved.manifest
+    if manifest and manifest.section("data").get("eval") == IN_MEMORY:
+        return False  # The fingerprint covers those rows too, so it cannot tell.
     try:
-        return not manifest or _prepare_as_trained(saved, manifest).fingerprint != manifest.data_fingerprint
+        return (
+            not manifest
+            or _prepare_as_trained(saved, manifest, train).fingerprint != manifest.data_fingerprint
+        )
     except UserError:
         return True
 
@@ -84,8 +100,8 @@ def _training_data(saved: SavedModel, notify: Notify, advice: str) -> TokenizedD
     return prepared
 
 
-def _prepare_as_trained(saved: SavedModel, manifest: Manifest) -> TokenizedData:
-    return _prepare(saved, training_recipe(manifest), manifest.cache_key)
+def _prepare_as_trained(saved: SavedModel, manifest: Manifest, train: Data | None = None) -> TokenizedData:
+    return _prepare(saved, training_recipe(manifest, train), manifest.cache_key)
 
 
 def _prepare(saved: SavedModel, recipe: Recipe, cache_key: str | None = None) -> TokenizedData:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from lorakit.display.console import notice
 from lorakit.errors import UserError
 from lorakit.recipe.keys import Device, Recipe
+from lorakit.recipe.rows import IN_MEMORY, Data
 from lorakit.results import ShareResult
 
 if TYPE_CHECKING:
@@ -30,6 +31,7 @@ def share(
     push: str | None = None,
     public: bool = False,
     base: str | None = None,
+    data: Data | None = None,
     allow_findings: bool = False,
     overwrite: bool = False,
     device: Device = "auto",
@@ -43,6 +45,7 @@ def share(
         push: A Hub repository to upload the copy to, such as your-name/my-model.
         public: Let that repository be public. By default it is private.
         base: The base model's Hub id, if training took it from a local folder.
+        data: The training data, if it has moved or was rows in memory.
         allow_findings: Write the copy although a private value was found, such as a public hotline.
         overwrite: Replace an earlier copy, once the new one is whole.
         device: auto takes cuda, then mps, then cpu.
@@ -61,7 +64,7 @@ def share(
     folder = Path(output or f"{saved.folder}-shared").expanduser().resolve()
     with exporting(folder, "share", [saved.source], overwrite) as staging:
         copy.write_copy(saved, manifest, _public_base(saved, base, is_pushed=bool(push)), staging)
-        values, probed, findings = _probe(saved, copy.trainings(manifest), device)
+        values, probed, findings = _probe(saved, copy.trainings(manifest), data, device)
         files = copy.shipped_files(staging, folder)
         findings += copy.scan(files, values, copy.local_paths(manifest, saved.folder))
         findings += copy.scan_for_words(files, saved.folder, staging, copy.private_words(manifest))
@@ -118,7 +121,7 @@ def _public_base(saved: "SavedModel", hub_id: str | None, *, is_pushed: bool) ->
 
 
 def _probe(
-    saved: "SavedModel", trainings: list["Manifest"], device: Device
+    saved: "SavedModel", trainings: list["Manifest"], data: Data | None, device: Device
 ) -> tuple[list["PrivateValue"], int | None, list[str]]:
     """The data's private values, how many of them the model was asked for, and which it gave away."""
     from lorakit.adapter.held_out import data_has_changed, training_recipe
@@ -126,16 +129,21 @@ def _probe(
 
     values, counts, hits = [], [], []
     for manifest in trainings:
+        # Of the runs that went into a mix, only one whose data was in memory takes `data`.
+        given = data if len(trainings) == 1 or manifest.section("data").get("train") == IN_MEMORY else None
         try:
-            recipe = training_recipe(manifest)
+            recipe = training_recipe(manifest, given)
             found = private_values(recipe)
         except UserError as error:
-            why = f" {error}" if manifest.section("data").get("train") else ""
+            if given is not None:
+                raise
+            advice = "Pass it as --data FILE, or in Python as data=rows."
+            why = f" {error} {advice}" if manifest.section("data").get("train") else ""
             notice(
                 f"The training data is not at hand, so the model was not asked for its private values.{why}"
             )
             continue
-        if manifest is saved.manifest and data_has_changed(saved):
+        if manifest is saved.manifest and data_has_changed(saved, given):
             notice("The data has changed since training. Values that it no longer holds are not checked.")
         learned = [value for value in found if value.contexts]
         if len(learned) > MAX_PROBED:

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Sized
-from typing import Any, Protocol
+from typing import Any
 
 from lorakit.system.file_names import looks_like_data_name
 

@@ -16,9 +16,7 @@ _ACCEPTED = "Give a list of dicts or strings, a pandas DataFrame or a datasets.D
 
 def open_rows(stand_in: str, name: str) -> Table:
     if not isinstance(stand_in, InMemory):
-        raise UserError(
-            "The data was rows in memory, which are not saved. In Python, pass them as data=rows."
-        )
+        raise UserError("The data was rows in memory, which are not saved.")
     digest, has_text, row = hashlib.sha256(), False, None
     for row in _rows(stand_in.rows, name):
         digest.update(ascii(row.cells).encode())

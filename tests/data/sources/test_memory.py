@@ -1,6 +1,7 @@
 """Rows from memory, wherever a data file is taken."""
 
 import json
+import re
 
 import datasets
 import numpy as np
@@ -101,7 +102,7 @@ def test_a_wrong_argument_shows_no_row(facts, rows, message):
     assert "31337" not in str(caught.value)
 
 
-def test_a_run_resumes_as_from_a_file_and_saves_no_row(work, save):
+def test_a_run_resumes_as_from_a_file_and_saves_no_row(work, save, capsys):
     def fit(output, train, steps):
         data = {"train": train, "format": "auto"}
         return work.fit(output, data=data, train={"max_steps": steps, "schedule": "constant", "warmup": 0})
@@ -119,3 +120,11 @@ def test_a_run_resumes_as_from_a_file_and_saves_no_row(work, save):
     assert lorakit.evaluate(work.output, PAIRS).loss == lorakit.evaluate(work.output, file).loss
     with pytest.raises(UserError, match=r"rows in memory.*data=rows"):
         lorakit.evaluate(work.output)
+    save("splits/train.jsonl", json.dumps(PAIRS[0]))
+    test = save("splits/test.jsonl", json.dumps(PAIRS[5]))
+    assert lorakit.evaluate(work.output, work.folder / "splits") == lorakit.evaluate(work.output, test)
+
+    assert lorakit.share(work.output).probed is None
+    assert re.search(r"rows in memory.*data=rows", capsys.readouterr().err)
+    assert lorakit.share(work.output, data=PAIRS, overwrite=True).probed == 0
+    assert "has changed" not in capsys.readouterr().err
