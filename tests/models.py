@@ -11,6 +11,7 @@ from lorakit.data.records import Example
 from lorakit.model.load import load_base, skeleton, turn_off_dropout
 from lorakit.model.logprobs import token_logprobs
 from lorakit.model.lora import add_lora, lora_config
+from lorakit.model.patches import make_patches, patch_names
 from lorakit.model.source import resolve_source
 from lorakit.model.tokens import make_rows
 from lorakit.recipe.keys import LoraSection, ModelSection
@@ -40,6 +41,11 @@ def lora_model(folder, *, new_tokens=0, quantize="none", hardware=EXACT, **lora)
             if "lora_B" in name or "trainable_tokens_delta" in name:
                 parameter.normal_(std=0.05)
     return model.eval()
+
+
+def all_patches(model, hardware=EXACT):
+    """Unchecked: the gate would drop a wrong patch, and its test would pass without it."""
+    return make_patches(model, hardware, patch_names())
 
 
 def random_examples(vocabulary, lengths=(9, 2, 31, 9, 9), seed=0):

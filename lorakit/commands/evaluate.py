@@ -51,8 +51,9 @@ def evaluate(
     from lorakit.evaluation.loss import byte_count, scored
     from lorakit.evaluation.memorization import copied_share
     from lorakit.evaluation.speakers import loss_by_speaker
-    from lorakit.model.patches.check import choose_patches
+    from lorakit.model.patches.gate import choose_patches
     from lorakit.system.hardware import choose_hardware
+    from lorakit.training.arithmetic import rows_from
     from lorakit.training.batches import MicroBatchSize, collator_for
 
     hardware = choose_hardware(device, "fp32")
@@ -75,7 +76,7 @@ def evaluate(
     def measure(loaded: Any) -> tuple[list[float], float | None]:
         """Each learned token's loss, and the share of generated text that is copied."""
         copied = copied_share(loaded, train.dataset, template.end_id) if train else None
-        patches = choose_patches(loaded, hardware)
+        patches = choose_patches(loaded, hardware, rows_from(held_out))
         batches = MicroBatchSize().collate(
             held_out.dataset, collator_for(saved.tokenizer, packs=patches.packs)
         )

@@ -1,7 +1,7 @@
 """Loading a base model's weights, or making new ones."""
 
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import nn
@@ -14,19 +14,26 @@ from transformers import (
 )
 
 from lorakit.errors import UserError
-from lorakit.model.quantize import backend_for, effective_quantize
+from lorakit.model.quantize import backend_for, effective_quantize, saved_dtype
 from lorakit.model.source import ModelSource
+from lorakit.model.streaming import streamed
 from lorakit.model.support import building, check_supported
 from lorakit.recipe.keys import Quantize, ScratchSection
 from lorakit.system.hardware import Hardware
 
+Storage = Quantize | Literal["streamed"]
+"""How the frozen layers are kept. Streamed, they stay in their file: exact and small, but slow."""
 
-def load_base(source: ModelSource, hardware: Hardware, quantize: Quantize = "none") -> PreTrainedModel:
+
+def load_base(source: ModelSource, hardware: Hardware, storage: Storage = "none") -> PreTrainedModel:
     """The base on its device. Whatever is not quantized is fp32, whatever type it was saved in."""
     check_supported(source)
     load = partial(_from_pretrained, source, hardware.device)
-    if (quantize := effective_quantize(source, quantize)) == "none":
-        return load(dtype=torch.float32)
+    quantize = effective_quantize(source, "none" if storage == "streamed" else storage)
+    if quantize == "none":
+        return (
+            streamed(load(dtype=saved_dtype(source))) if storage == "streamed" else load(dtype=torch.float32)
+        )
     return backend_for(quantize, hardware, source.config).load(load, source, quantize, hardware)
 
 

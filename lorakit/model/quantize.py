@@ -49,7 +49,7 @@ class IntegerKernel:
         self, load: Load, source: ModelSource, quantize: Quantize, hardware: Hardware
     ) -> PreTrainedModel:
         # In the type it was saved in, a weight is only mapped, and takes no memory until it is read.
-        model = load(dtype=_saved_dtype(source))
+        model = load(dtype=saved_dtype(source))
         for name, layer in convertible_layers(model).items():
             model.set_submodule(name, Int8Linear(linear_weight(layer), layer.bias))
             discard(layer.weight)
@@ -112,7 +112,7 @@ def has_int8_kernel(model: nn.Module) -> bool:
     return any(isinstance(layer, Int8Linear) for layer in model.modules())
 
 
-def _saved_dtype(source: ModelSource) -> torch.dtype:
+def saved_dtype(source: ModelSource) -> torch.dtype:
     file = source.weight_files[0]
     if file.suffix != ".safetensors":
         return torch.float32

@@ -4,6 +4,7 @@ import ctypes
 import mmap
 import platform
 import sys
+from pathlib import Path
 
 from torch import Tensor
 
@@ -26,8 +27,17 @@ def close_gaps() -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
+def mapped_files() -> list[range]:
+    """The addresses at which files are mapped. Only Linux says."""
+    lines = Path("/proc/self/maps").read_bytes().splitlines() if sys.platform == "linux" else []
+    spans = (
+        fields[0].split(b"-") for fields in map(bytes.split, lines) if int(fields[4])
+    )  # It has an inode.
+    return [range(int(start, 16), int(end, 16)) for start, end in spans]
+
+
 def discard(tensor: Tensor) -> None:
-    """Gives back the pages of a tensor that will never be read again.
+    """Gives back the pages of a tensor that is a mapped file's, or will never be read again.
 
     Loaded weights are views of one mapped file, whose pages stay resident for as long as any view lives.
     """

@@ -1,7 +1,7 @@
 """Choosing a device, and the arithmetic that it really has."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -27,6 +27,11 @@ class Hardware:
     def autocast(self) -> torch.autocast:
         half = self.precision != "fp32"
         return torch.autocast(self.device.type, self.dtype if half else None, enabled=half)
+
+    def and_safer(self) -> list["Hardware"]:
+        """This, and then each slower precision that rounds less. Every GPU with bf16 has fp16."""
+        between = ["fp16"] if self.precision == "bf16" and self.device.type == "cuda" else []
+        return [replace(self, precision=each) for each in dict.fromkeys([self.precision, *between, "fp32"])]
 
     def describe(self) -> str:
         if self.device.type == "cuda":

@@ -16,9 +16,8 @@ from lorakit.data.prepare import prepare
 from lorakit.data.template import Template
 from lorakit.display.console import notice
 from lorakit.display.progress import Progress
-from lorakit.model.load import load_base, new_gpt2, skeleton, turn_off_dropout
+from lorakit.model.load import Storage, load_base, new_gpt2, skeleton, turn_off_dropout
 from lorakit.model.lora import add_lora, lora_config
-from lorakit.model.patches.check import choose_patches
 from lorakit.recipe.keys import Recipe
 from lorakit.results import DryRunResult, FitResult
 from lorakit.system import processes
@@ -27,6 +26,7 @@ from lorakit.system.memory import explaining_exhausted_memory, limit_threads
 from lorakit.system.signals import StopRequest
 from lorakit.training import callbacks, timing
 from lorakit.training.arguments import check_environment, redirect_logs, training_arguments
+from lorakit.training.arithmetic import load_checked
 from lorakit.training.batches import BatchSampler, StepLoader, collator_for
 from lorakit.training.finish import finish, new_manifest
 from lorakit.training.objectives import objective_for
@@ -66,15 +66,13 @@ def fit(recipe: Recipe, *, overwrite: bool, dry_run: bool, began: float) -> FitR
         if run.result:
             return run.result
         if not run.state.is_complete:
-            # 5. The model, with as large a micro-batch as the memory allows and every speed-up that suits it.
-            sizing = choose_sizing(
-                recipe, hardware, layers, lora, data.train.lengths, run.state.micro_batch_tokens
-            )
-            run.state.micro_batch_tokens = sizing.micro_batch_size.tokens
-            model = load_model(recipe, start, hardware, lora, data.template, new_ids)
+            # 5. The model, with every speed-up that trains as fp32 does, and a micro-batch that fits.
+            load = partial(load_model, recipe, start, lora, data.template, new_ids)
+            size = partial(choose_sizing, recipe, skeleton=layers, lora=lora, lengths=data.train.lengths)
+            patches, sizing = load_checked(recipe, hardware, start.source, data, run.state, load, size)
+            model, hardware = patches.model, patches.hardware
             if sizing.gradient_checkpointing:
                 model.activation_checkpointing_enable()
-            patches = choose_patches(model, hardware)
             collator = collator_for(start.tokenizer, packs=patches.packs)
 
             # 6. The training loop.
@@ -128,16 +126,17 @@ def choose_adapter(
 def load_model(
     recipe: Recipe,
     start: SavedModel,
-    hardware: Hardware,
     lora: LoraConfig | None,
     template: Template,
     new_ids: Sequence[int],
+    hardware: Hardware,
+    storage: Storage,
 ) -> PeftModel | PreTrainedModel:
     if recipe.train.method == "scratch":
         torch.manual_seed(recipe.train.seed)
         model = new_gpt2(recipe.scratch, start.tokenizer).to(hardware.device)
     else:
-        model = load_base(start.source, hardware, recipe.model.quantize)
+        model = load_base(start.source, hardware, storage if lora else "none")
         add_token_rows(model, template, new_ids)
     turn_off_dropout(model)
     if lora:

@@ -7,8 +7,8 @@ from transformers import PreTrainedModel
 from lorakit.data.prepare import TokenizedData
 from lorakit.display.console import counted, facts, notice, size
 from lorakit.display.preview import data_facts
-from lorakit.model.patches import FUSED_HEAD, PACKING
-from lorakit.model.quantize import describe_quantization
+from lorakit.model.patches import FUSED_HEAD, PACKING, Patches
+from lorakit.model.quantize import describe_quantization, has_int8_kernel
 from lorakit.recipe.keys import LoraSection, Recipe
 from lorakit.system import processes
 from lorakit.system.hardware import Hardware
@@ -35,7 +35,8 @@ def show_plan(
             ("model", new_model + recipe.model.name),
             ("device", hardware.describe() + (f", in each of {count} processes" if count > 1 else "")),
             ("precision", hardware.precision + base),
-            ("fast paths", _fast_paths(trainer.patches.names)),
+            ("fast paths", _fast_paths(trainer.patches.exact)),
+            ("approximations", _approximations(trainer.patches)),
             (
                 "method",
                 _method(trainer.model, recipe.lora) + (f"; added tokens: {new_tokens:,}" * bool(new_tokens)),
@@ -62,6 +63,17 @@ def _fast_paths(in_use: list[str]) -> str:
     plain = {PACKING: "padded rows", FUSED_HEAD: "its own head"}
     kept = [instead for name, instead in plain.items() if name not in in_use]
     return (", ".join(in_use) or "none") + (f"; this model needs {' and '.join(kept)}" if kept else "")
+
+
+def _approximations(patches: Patches) -> str:
+    precision = patches.hardware.precision
+    rounding = {
+        f"{precision} products": precision != "fp32",
+        "int8 layers and activations": has_int8_kernel(patches.model),
+        "quantized layers": getattr(patches.model, "is_quantized", False),
+    }
+    names = [*(name for name, in_use in rounding.items() if in_use), *patches.approximate]
+    return f"{', '.join(names)}; against fp32, that moves {patches.deviation}" if names else "none"
 
 
 def _method(model: nn.Module, lora: LoraSection) -> str:

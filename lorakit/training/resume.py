@@ -167,10 +167,8 @@ def _find_run(output: Path, wanted: RunState, train: TrainSection, overwrite: bo
         notice(f"{output / damage} is missing or damaged, so the result is rebuilt from the checkpoints.")
     if state.length == wanted.length:
         return Run(folder, state, is_planned=True)
-    return Run(
-        folder,
-        dataclasses.replace(wanted, history=state.history, micro_batch_tokens=state.micro_batch_tokens),
-    )
+    begun = {key: getattr(state, key) for key in ("history", "micro_batch_tokens", "arithmetic")}
+    return Run(folder, dataclasses.replace(wanted, **begun))
 
 
 def _can_resume(state: RunState, wanted: RunState) -> bool:

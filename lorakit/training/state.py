@@ -18,6 +18,8 @@ class RunState:
     """The steps and minutes that were asked for. These may change."""
     total_steps: int
     micro_batch_tokens: int = 0
+    arithmetic: dict[str, Any] = field(default_factory=dict)
+    """The gate's verdict: the precision and the patches that the run began with."""
     stopped_early: bool = False
     history: list[Event] = field(default_factory=list)
 

@@ -7,7 +7,9 @@ import torch
 from transformers import AutoTokenizer
 
 from lorakit.kernels.int8_linear import Int8Linear
-from lorakit.model.patches.check import choose_patches
+from lorakit.model.patches import make_patches, patch_names
+from lorakit.model.patches.check import sample_rows
+from lorakit.model.patches.gate import Gate
 from lorakit.system.hardware import Hardware
 from tests.families import BOTH, FAMILIES
 from tests.models import (
@@ -34,7 +36,9 @@ def reference(save_random_model):
         for example in examples:
             example["input_ids"][1] = example["input_ids"][-1]  # So an added token is read, too.
         loss = stock_loss(model, examples)
-        return folder, examples, loss.item(), gradients(model, loss)
+        gate = Gate(lambda *_: model, sample_rows(each["input_ids"] for each in examples))
+        expected = gradients(model, loss)
+        return folder, examples, loss.item(), expected, gate.judge(EXACT, "none", patch_names()).patches
 
     return reference
 
@@ -43,15 +47,16 @@ def reference(save_random_model):
     ("hardware", "quantize", "tolerance"),
     [
         pytest.param(EXACT, "none", 1e-4, id="fp32"),
+        pytest.param(EXACT, "streamed", 1e-4, id="streamed"),  # The gate's reference.
         pytest.param(BF16, "none", 0.06, id="bf16"),
         pytest.param(EXACT, "int8", 0.08, id="int8", marks=needs_int8),
     ],
 )
 @pytest.mark.parametrize("family", FAMILIES)
 def test_loss_and_gradients_equal_stock_pefts(reference, family, hardware, quantize, tolerance):
-    folder, examples, expected_loss, expected = reference(family)
+    folder, examples, expected_loss, expected, allowed = reference(family)
     model = lora_model(folder, new_tokens=2, quantize=quantize, hardware=hardware)
-    patches = choose_patches(model, hardware)
+    patches = make_patches(model, hardware, allowed)
     loss, got = patched_loss_and_gradients(model.train(), patches, examples)
 
     assert BOTH & set(patches.names) == FAMILIES[family][1]

@@ -2,9 +2,8 @@ import pytest
 import torch
 
 from lorakit.model.patches import FUSED_HEAD, PACKING
-from lorakit.model.patches.check import choose_patches
 from tests.models import (
-    EXACT,
+    all_patches,
     gradients,
     lora_model,
     patched_logprobs,
@@ -19,7 +18,7 @@ def assert_equals_stock_peft(model):
     examples = random_examples(model.config.vocab_size)
     expected = stock_loss(model, examples)
     expected_gradients = gradients(model, expected)
-    patches = choose_patches(model, EXACT)
+    patches = all_patches(model)
     model.train()
     loss, got = patched_loss_and_gradients(model, patches, examples)
     torch.testing.assert_close(loss, expected, rtol=1e-5, atol=0)
@@ -45,7 +44,7 @@ def test_gradient_checkpointing_changes_no_gradient(tiny, new_tokens):
 @pytest.mark.parametrize("training", [True, False])
 def test_packed_examples_do_not_see_each_other(tiny, training):
     model = lora_model(tiny)
-    patches = choose_patches(model, EXACT)
+    patches = all_patches(model)
     model.train(training)
     first, other_first, second = random_examples(300, lengths=(12, 12, 7))
     assert patches.packs
@@ -61,7 +60,7 @@ def test_outside_the_patches_it_is_the_stock_model(tiny):
     model = lora_model(tiny, new_tokens=1)
     ids = torch.tensor([[1, 2, model.config.vocab_size - 1]])
     before = model(ids).logits
-    patched_loss_and_gradients(model, choose_patches(model, EXACT), random_examples(300))
+    patched_loss_and_gradients(model, all_patches(model), random_examples(300))
     assert torch.equal(model(ids).logits, before)
     assert not any("forward" in vars(module) for module in model.modules())
 
@@ -70,7 +69,7 @@ def test_outside_the_patches_it_is_the_stock_model(tiny):
 def test_quantized_bases_keep_the_fast_paths_and_fp32_trainable_weights(tiny, quantize):
     model, reference = lora_model(tiny, new_tokens=1, quantize=quantize), lora_model(tiny, new_tokens=1)
     examples = random_examples(model.config.vocab_size)
-    patches = choose_patches(model, EXACT)
+    patches = all_patches(model)
     loss, got = patched_loss_and_gradients(model, patches, examples)
     assert {PACKING, FUSED_HEAD} <= set(patches.names)
     assert loss.item() == pytest.approx(stock_loss(reference, examples).item(), rel=0.02)

@@ -8,13 +8,13 @@ from lorakit.model import quantize as quantizing
 from lorakit.model.layers import block_layers
 from lorakit.model.load import load_base
 from lorakit.model.patches import FUSED_HEAD, PACKING
-from lorakit.model.patches.check import choose_patches
 from lorakit.model.patches.head import INT8_HEAD, SPARSE_HEAD
 from lorakit.model.source import resolve_source
 from lorakit.recipe.keys import ModelSection
 from lorakit.system.hardware import Hardware, choose_hardware
 from tests.models import (
     EXACT,
+    all_patches,
     gradients,
     lora_model,
     needs_int8,
@@ -39,7 +39,7 @@ def assert_near_stock_peft(
     model.load_state_dict({n: p for n, p in reference.named_parameters() if p.requires_grad}, strict=False)
     if checkpointing:
         model.activation_checkpointing_enable()
-    patches, examples = choose_patches(model, hardware), random_examples(model.config.vocab_size)
+    patches, examples = all_patches(model, hardware), random_examples(model.config.vocab_size)
     model.train("dropout" not in lora)
     (loss, got), expected = (
         patched_loss_and_gradients(model, patches, examples),
@@ -87,13 +87,13 @@ def test_int8_on_linear_layers_of_odd_width_saved_in_16_bits(save_random_model, 
 @pytest.mark.filterwarnings("ignore:fan_in_fan_out")
 def test_an_int8_model_moves_generates_saves_and_loads(tiny, tmp_path):
     model, ids = lora_model(tiny, quantize="int8").to(CPU), torch.tensor([[1, 2, 3]])
-    choose_patches(model, AUTO)
+    all_patches(model, AUTO)
     assert model.generate(input_ids=ids, min_new_tokens=2, max_new_tokens=2).shape == (1, 5)
     logits = model(ids).logits
     model.save_pretrained(tmp_path, save_embedding_layers=False)
     again = PeftModel.from_pretrained(load(tiny, quantize="int8"), tmp_path)
     again.load_adapter(tmp_path, "default")
-    choose_patches(again, AUTO)
+    all_patches(again, AUTO)
     assert torch.equal(again(ids).logits, logits)
     on_float = PeftModel.from_pretrained(load(tiny), tmp_path)(ids).logits
     assert (on_float - logits).norm() < 0.04 * logits.norm()
@@ -123,7 +123,7 @@ def test_full_fine_tuning_keeps_fp32_weights_and_a_dense_gradient(tiny, hardware
     model = load(tiny, hardware)
     examples = random_examples(model.config.vocab_size)
     expected = gradients(model, stock_loss(model, examples))
-    patches = choose_patches(model, hardware)
+    patches = all_patches(model, hardware)
     for name, got in patched_loss_and_gradients(model, patches, examples)[1].items():
         assert got.dtype == torch.float32
         assert (got - expected[name]).norm() < limit * expected[name].norm(), name

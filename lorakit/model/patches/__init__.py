@@ -1,46 +1,64 @@
 """Speed-ups for training. Each stands in for a part of one model, and only while a loss is being computed.
 
 A patch is a function from a model to its replacements: none, if the model has no such part. To add one, write
-that function and name it in PATCHES. It is used wherever `choose_patches` finds that it changes no loss.
+that function and name it in one of the two tables. It is used wherever gate.py finds that it does no harm.
 """
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
+from peft import PeftModel
 from transformers import PreTrainedModel
 
 from lorakit.model.layers import Replacement, replaced
 from lorakit.model.logprobs import Head, softmax_head
-from lorakit.model.patches import attention, head, layers
+from lorakit.model.patches import attention, head, layers, precision
+from lorakit.model.quantize import has_int8_kernel
+from lorakit.system.hardware import Hardware
+
+Patch = Callable[[PreTrainedModel], list[Replacement]]
 
 PACKING = "packing"
 FUSED_HEAD = "fused head and loss"
-PATCHES: dict[str, Callable[[PreTrainedModel], list[Replacement]]] = {
+EXACT_PATCHES: dict[str, Patch] = {
     PACKING: attention.pack_attention,
     FUSED_HEAD: head.skip_head,
     "fused GELU": layers.fuse_gelu,
     "fused LoRA": layers.fuse_lora,
     "direct token rows": layers.look_up_rows,
 }
+APPROXIMATE_PATCHES: dict[str, Patch] = {
+    "attention kept in fp16": precision.narrow_attention,
+}
+
+
+def patch_names() -> list[str]:
+    return [*EXACT_PATCHES, *APPROXIMATE_PATCHES, head.INT8_HEAD, head.SPARSE_HEAD]
 
 
 @dataclass(frozen=True)
 class Patches:
     """Those that one model gets."""
 
+    model: PeftModel | PreTrainedModel
+    hardware: Hardware
     chosen: dict[str, list[Replacement]]
-    autocast: Replacement
-    fused_head: head.FusedHead
+    fused_head: head.FusedHead | None
+    deviation: str = ""
+    """How far the gate found all this from the plain model, in words."""
 
-    def applied(self) -> AbstractContextManager[None]:
+    @contextmanager
+    def applied(self) -> Iterator[None]:
         """Around the forward and the backward pass. Outside, it is a stock model."""
-        return replaced([self.autocast, *(each for patch in self.chosen.values() for each in patch)])
+        replacements = (each for patch in self.chosen.values() for each in patch)
+        with replaced(replacements), replaced([precision.autocast(_base(self.model), self.hardware)]):
+            yield
 
     @property
     def head(self) -> Head:
         """What turns the patched model's outputs into log-probabilities."""
-        return self.fused_head if FUSED_HEAD in self.chosen else softmax_head
+        return self.fused_head or softmax_head
 
     @property
     def packs(self) -> bool:
@@ -48,5 +66,30 @@ class Patches:
         return PACKING in self.chosen
 
     @property
+    def exact(self) -> list[str]:
+        return [name for name in self.chosen if name in EXACT_PATCHES]
+
+    @property
+    def approximate(self) -> list[str]:
+        in_head = self.fused_head.approximations if self.fused_head else []
+        return [name for name in self.chosen if name in APPROXIMATE_PATCHES] + in_head
+
+    @property
     def names(self) -> list[str]:
-        return [*self.chosen, *(self.fused_head.approximations if FUSED_HEAD in self.chosen else [])]
+        return self.exact + self.approximate
+
+
+def make_patches(model: PeftModel | PreTrainedModel, hardware: Hardware, allowed: Collection[str]) -> Patches:
+    """Those of `allowed` that suit the model. 16 bits and the int8 head round frozen weights for good."""
+    base = _base(model.eval())
+    if base is not model and hardware.precision != "fp32":
+        precision.store_frozen_as(base, hardware.dtype)
+    may_round = hardware.approximate or has_int8_kernel(base)
+    table = EXACT_PATCHES | (APPROXIMATE_PATCHES if may_round else {})
+    chosen = {name: found for name, patch in table.items() if name in allowed and (found := patch(base))}
+    fused_head = head.FusedHead(base, hardware, allowed) if FUSED_HEAD in chosen else None
+    return Patches(model, hardware, chosen, fused_head)
+
+
+def _base(model: PeftModel | PreTrainedModel) -> PreTrainedModel:
+    return model.get_base_model() if isinstance(model, PeftModel) else model

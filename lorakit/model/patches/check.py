@@ -1,63 +1,99 @@
-"""Choosing the patches under which a model gives the loss that it gives without them."""
+"""Measuring a model's loss and gradient on a few tokens, and how far two such measurements lie apart."""
 
-from collections.abc import Iterable
-from dataclasses import replace
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import torch
-from peft import PeftModel
-from torch import Tensor
-from transformers import PreTrainedModel
+from peft.tuners import lora
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
 
-from lorakit.model.logprobs import token_logprobs
-from lorakit.model.patches import FUSED_HEAD, PATCHES, Patches
-from lorakit.model.patches.attention import Unsupported
-from lorakit.model.patches.head import FusedHead
-from lorakit.model.patches.precision import autocast, store_frozen_as
-from lorakit.system.allocator import keep_freed_memory
-from lorakit.system.hardware import Hardware
+from lorakit.model.layers import Replacement, layer_kind, replaced
+from lorakit.model.logprobs import IGNORED, Batch, token_logprobs
+from lorakit.model.patches import Patches
+from lorakit.model.tokens import split_rows
 
-
-@torch.no_grad()
-def choose_patches(model: PeftModel | PreTrainedModel, hardware: Hardware) -> Patches:
-    """Under 16 bits, this also rounds an adapter's frozen layers for good."""
-    base = model.eval().get_base_model() if isinstance(model, PeftModel) else model.eval()
-    if base is not model and hardware.precision != "fp32":
-        store_frozen_as(base, hardware.dtype)
-    plain = Patches({}, autocast(base, hardware), FusedHead(base, hardware))
-    candidates = {name: replacements for name, patch in PATCHES.items() if (replacements := patch(base))}
-    expected = _probe(model, plain)
-    quantized = plain.fused_head.is_int8 or getattr(base, "is_quantized", False)
-    exact = hardware.precision == "fp32" and not quantized
-
-    def only(names: Iterable[str]) -> Patches:
-        return replace(plain, chosen={name: candidates[name] for name in names})
-
-    def agrees(patches: Patches) -> bool:
-        try:
-            difference = (_probe(model, patches) - expected).abs()
-        except Unsupported:
-            return False
-        # Rounding moves a typical token's loss by tenths at most; a leak between examples by units.
-        return bool(difference.max() < 2e-3 if exact else difference.median() < 0.25)
-
-    patches = only(candidates)
-    if not agrees(patches):
-        patches = only(name for name in candidates if agrees(only([name])))
-    if FUSED_HEAD in patches.chosen and patches.fused_head.is_int8:
-        patches.fused_head.halve_embeddings()
-    if hardware.device.type == "cpu":
-        keep_freed_memory()
-    return patches
+_TOKENS, _LONGEST = 60, 21
+_UPDATE = 0.05
+"""The size of the made-up LoRA update, beside that of its layer's input."""
 
 
-def _probe(model: PeftModel | PreTrainedModel, patches: Patches) -> Tensor:
-    """Examples of uneven length. They start with the last token, which is an added one if there are any."""
-    vocabulary, generator = model.config.get_text_config().vocab_size, torch.Generator().manual_seed(0)
-    rows = [torch.randint(vocabulary, (length,), generator=generator) for length in (3, 6, 4)]
-    rows = [row.index_fill(0, torch.tensor(0), vocabulary - 1) for row in rows]
-    batches = [{"input_ids": row[None], "labels": row[None]} for row in rows]
-    if patches.packs:
+class Measurement(NamedTuple):
+    losses: Tensor
+    gradients: dict[str, Tensor]
+
+
+class Difference(NamedTuple):
+    """Relative errors. The gradient's are those of the worst kind of weight, such as all attn.c_proj's A."""
+
+    loss: float
+    gradient: float
+    scale: float
+    """The error along the true gradient. Noise has little of it, and a lost factor nothing else."""
+
+    def within(self, limits: "Difference") -> bool:
+        return all(error <= limit for error, limit in zip(self, limits, strict=True))
+
+    def __str__(self) -> str:
+        return f"a token's loss by {self.loss:.1%} and the gradient by {self.gradient:.0%}"
+
+
+def sample_rows(examples: Iterable[Sequence[int]]) -> list[Tensor]:
+    """The ends of the first few examples, where answers are. Their lengths differ, as packing must cope."""
+    rows: list[Tensor] = []
+    room = _TOKENS
+    for ids in examples:
+        length = max(2, min(room, _LONGEST - len(rows)))
+        rows.append(torch.tensor([ids[0], *ids[1:][1 - length :]], dtype=torch.long))
+        if (room := room - len(rows[-1])) <= 0:
+            break
+    # A leak between examples takes two to show.
+    return rows if len(rows) > 1 else [*rows, rows[0].flip(0)]
+
+
+def measure(patches: Patches, rows: list[Tensor]) -> Measurement:
+    """Every token's loss and, if anything is trained, the gradient. The model is left as it was."""
+    model = patches.model
+    trained = {name: each for name, each in model.named_parameters() if each.requires_grad}
+    if added := split_rows(model.get_input_embeddings())[1]:
+        rows = [*rows[:-1], rows[-1].index_fill(0, torch.tensor(len(rows[-1]) // 2), int(added.ids[-1]))]
+    with replaced(_as_if_trained(model)), patches.applied():
+        losses = -torch.cat(list(token_logprobs(model, _batch(rows, patches.packs), patches.head)))
+        if not losses.requires_grad:
+            return Measurement(losses.cpu(), {})
+        gradients = torch.autograd.grad(losses.sum(), list(trained.values()), materialize_grads=True)
+    return Measurement(losses.detach().cpu(), dict(zip(trained, map(Tensor.cpu, gradients), strict=True)))
+
+
+def difference(got: Measurement, plain: Measurement) -> Difference:
+    loss = float((got.losses - plain.losses).abs().mean() / plain.losses.mean().clamp(min=1))
+    if not plain.gradients:
+        return Difference(loss, 0, 0)
+    sums: dict[str, Tensor] = defaultdict(lambda: torch.zeros(3))
+    for name, exact in plain.gradients.items():
+        error = got.gradients[name] - exact
+        sums[layer_kind(name)] += torch.stack([(error**2).sum(), (error * exact).sum(), (exact**2).sum()])
+    errors, along, sizes = torch.stack(list(sums.values())).T
+    # A gradient that should be zero, such as that of the keys' bias, is rounding alone.
+    sizes = sizes.clamp(min=1e-6 * float(sizes.max()) + 1e-20)
+    return Difference(loss, float((errors / sizes).max().sqrt()), float((along / sizes).abs().max()))
+
+
+def _as_if_trained(model: nn.Module) -> Iterator[Replacement]:
+    """While B is zero, so are the update and the gradient of A, whatever is wrong with them."""
+    generator = torch.Generator().manual_seed(0)
+    for layer in model.modules():
+        if isinstance(layer, lora.LoraLayer) and layer.lora_B:
+            b = layer.lora_B["default"].weight
+            size = _UPDATE / (layer.scaling["default"] or 1) / math.sqrt(b.shape[1])
+            yield b, "data", b.data + size * torch.randn(b.shape, generator=generator).to(b)
+
+
+def _batch(rows: list[Tensor], packed: bool) -> Batch:
+    if packed:
         ids, positions = torch.cat(rows)[None], torch.cat([torch.arange(len(row)) for row in rows])[None]
-        batches = [{"input_ids": ids, "labels": ids, "position_ids": positions}]
-    with patches.applied():
-        return torch.cat([each for batch in batches for each in token_logprobs(model, batch, patches.head)])
+        return {"input_ids": ids, "labels": ids, "position_ids": positions}
+    labels = pad_sequence(rows, batch_first=True, padding_value=IGNORED)
+    return {"input_ids": labels.clamp(min=0), "labels": labels, "attention_mask": (labels >= 0).long()}

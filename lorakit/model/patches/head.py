@@ -1,5 +1,6 @@
 """The language model head, taken out of the model so that it runs on learned positions only."""
 
+from collections.abc import Collection
 from functools import cached_property
 
 import torch
@@ -13,7 +14,7 @@ from lorakit.model.quantize import has_int8_kernel
 from lorakit.model.tokens import split_rows
 from lorakit.system.hardware import Hardware
 
-INT8_HEAD = "int8 head"
+INT8_HEAD = "int8 head and fp16 embedding"
 SPARSE_HEAD = "sparse head gradient"
 
 
@@ -23,41 +24,45 @@ def skip_head(model: PreTrainedModel) -> list[Replacement]:
 
 
 class FusedHead:
-    def __init__(self, model: PreTrainedModel, hardware: Hardware) -> None:
-        self._model, self._hardware = model, hardware
+    def __init__(self, model: PreTrainedModel, hardware: Hardware, allowed: Collection[str]) -> None:
+        self._hardware = hardware
         self._layer, self._rows = split_rows(model.get_output_embeddings())
-        self.is_int8 = has_int8_kernel(model)
-        # A GPU would wait for the CPU to learn how many rows are kept.
         weight = self._layer.weight
-        self._is_sparse = hardware.approximate and weight.is_cpu and not weight.requires_grad
-        self.approximations = [INT8_HEAD] * self.is_int8 + [SPARSE_HEAD] * self._is_sparse
+        suits = {
+            INT8_HEAD: has_int8_kernel(model),
+            # A GPU would wait for the CPU to learn how many rows are kept.
+            SPARSE_HEAD: hardware.approximate and weight.is_cpu and not weight.requires_grad,
+        }
+        self.approximations = [name for name in suits if suits[name] and name in allowed]
+        if INT8_HEAD in self.approximations:
+            self._frozen_products  # noqa: B018 (made now, while the weight is still in fp32)
+            _halve_embeddings(model)
 
     def __call__(self, hidden: Tensor, targets: Tensor) -> Tensor:
         # A frozen head is prepared once; a trained one changes with every step.
         products = self._products() if self._layer.weight.requires_grad else self._frozen_products
         return head_logprobs(hidden, products, targets, self._rows)
 
-    def halve_embeddings(self) -> None:
-        """Once the head is in int8, rows are only looked up. fp16 takes 123 MiB less in gpt2-large."""
-        head = self._model.get_output_embeddings()
-        for layer in (self._model.get_input_embeddings(), head):
-            weight = split_rows(layer)[0].weight
-            weight.data = weight.data.half()
-            layer.register_forward_hook(lambda _, inputs, output: output.float())
-        # Generating goes through the model's own head, which needs its input in the same type.
-        head.register_forward_pre_hook(
-            lambda _, inputs: None if head.forward is _unchanged else inputs[0].half()
-        )
-
     @cached_property
     def _frozen_products(self) -> Head:
-        return SparseHead(self._products()) if self._is_sparse else self._products()
+        return SparseHead(self._products()) if SPARSE_HEAD in self.approximations else self._products()
 
     def _products(self) -> Head:
         weight = self._layer.weight
-        if self.is_int8:
+        if INT8_HEAD in self.approximations:
             return Int8Head(weight)
         return Head(weight) if self._hardware.precision == "fp32" else HalfHead(weight, self._hardware.dtype)
+
+
+def _halve_embeddings(model: PreTrainedModel) -> None:
+    """Once the head is in int8, rows are only looked up. fp16 takes 123 MiB less in gpt2-large."""
+    head = model.get_output_embeddings()
+    for layer in (model.get_input_embeddings(), head):
+        weight = split_rows(layer)[0].weight
+        weight.data = weight.data.half()
+        layer.register_forward_hook(lambda _, inputs, output: output.float())
+    # Generating goes through the model's own head, which needs its input in the same type.
+    head.register_forward_pre_hook(lambda _, inputs: None if head.forward is _unchanged else inputs[0].half())
 
 
 def _unchanged(hidden: Tensor) -> Tensor:

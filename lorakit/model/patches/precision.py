@@ -1,6 +1,5 @@
 """Mixed precision: products in 16 bits, and what the backward pass keeps in fewer."""
 
-from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -12,13 +11,17 @@ from lorakit.model.quantize import has_int8_kernel
 from lorakit.system.allocator import discard
 from lorakit.system.hardware import Hardware
 
+_LARGEST_NARROWED = 32
+"""Rounding a query or key moves its scores in proportion, and the backward pass takes their exponential.
+GPT-2's stay below this. Pythia's give scores of 163,000, which fp16 would move by dozens."""
+
 
 def autocast(model: PreTrainedModel, hardware: Hardware) -> Replacement:
     """Around the forward pass alone, as torch advises."""
-    plain, int8 = model.forward, has_int8_kernel(model)
+    plain = model.forward
 
     def forward(**inputs: Any) -> Any:
-        with hardware.autocast(), _keeping_attention_in_fp16() if int8 else nullcontext():
+        with hardware.autocast():
             return plain(**inputs)
 
     return model, "forward", forward
@@ -44,11 +47,18 @@ def _widen_outside_autocast(layer: nn.Module, inputs: object, output: Tensor) ->
     return output if torch.is_autocast_enabled(output.device.type) else output.float()
 
 
-def _keeping_attention_in_fp16() -> torch.autograd.graph.saved_tensors_hooks:
+def narrow_attention(model: PreTrainedModel) -> list[Replacement]:
     """Beside int8 layers, queries, keys and values are the largest part of what the backward pass keeps."""
+    plain = model.forward
 
     def narrow(kept: Tensor) -> tuple[Tensor, torch.dtype]:
         has_heads = kept.dim() == 4 and kept.dtype == torch.float32 and kept.requires_grad
-        return kept.detach().half() if has_heads else kept.detach(), kept.dtype
+        kept = kept.detach()
+        is_small = has_heads and max(kept.amax(), -kept.amin()) < _LARGEST_NARROWED
+        return kept.half() if is_small else kept, kept.dtype
 
-    return torch.autograd.graph.saved_tensors_hooks(narrow, lambda kept: kept[0].to(kept[1]))
+    def forward(**inputs: Any) -> Any:
+        with torch.autograd.graph.saved_tensors_hooks(narrow, lambda kept: kept[0].to(kept[1])):
+            return plain(**inputs)
+
+    return [(model, "forward", forward)] if has_int8_kernel(model) else []

@@ -1,0 +1,116 @@
+"""Taking a run's model through the gate: once for each model and machine, and alike in every process."""
+
+import hashlib
+import json
+import platform
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import asdict
+from functools import cache
+from importlib.metadata import version
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lorakit.data.cache import cache_folder
+from lorakit.data.dataset import Split
+from lorakit.data.prepare import TokenizedData
+from lorakit.display.console import notice
+from lorakit.errors import UserError
+from lorakit.model.load import Storage
+from lorakit.model.patches import Patches, patch_names
+from lorakit.model.patches.check import sample_rows
+from lorakit.model.patches.gate import Gate, Load, Verdict, admit
+from lorakit.model.source import ModelSource
+from lorakit.recipe.keys import Recipe
+from lorakit.system import processes
+from lorakit.system.hardware import Hardware
+from lorakit.training.sizing import Sizing
+from lorakit.training.state import RunState
+
+_LIBRARIES = ("torch", "transformers", "peft", "bitsandbytes")
+_SETTINGS = ("model.", "lora.", "scratch.", "train.method", "train.precision")
+"""The part of a run's identity that its arithmetic depends on."""
+
+
+def load_checked(
+    recipe: Recipe,
+    hardware: Hardware,
+    source: ModelSource,
+    data: TokenizedData,
+    state: RunState,
+    load: Load,
+    size: Callable[..., Sizing],
+) -> tuple[Patches, Sizing]:
+    """The patched model, and how it fits into memory. `state` records both, for resuming."""
+    quantize, rows = recipe.model.quantize, rows_from(data.train)
+    sized = cache(lambda where: size(where, earlier_tokens=state.micro_batch_tokens))
+    sized(hardware)  # Refuses before any weights load.
+
+    def load_if_it_fits(where: Hardware, storage: Storage) -> torch.nn.Module:
+        if storage == quantize:
+            sized(where)
+        return load(where, storage)
+
+    gate, names = Gate(load_if_it_fits, rows), patch_names()
+    settings = {key: each for key, each in state.identity.items() if key.startswith(_SETTINGS)}
+    facts = [settings, source.config.to_dict(), bool(data.template.config.tokens), sum(map(len, rows))]
+    earlier = state.arithmetic
+    key = _key(hardware, facts)
+    if earlier:
+        # On another machine, or after an upgrade, the run may step down from where it was, and never up.
+        hardware = next((h for h in hardware.and_safer() if h.precision == earlier["precision"]), hardware)
+        names = earlier["patches"]
+
+    def judge() -> Verdict:
+        if not earlier:
+            return _remembered(key, lambda: gate.judge(hardware, quantize, names))
+        if earlier["key"] == key:
+            return Verdict(**{name: each for name, each in earlier.items() if name != "key"})
+        return gate.judge(hardware, quantize, names)
+
+    verdict = processes.on_first(judge)
+    if verdict.refusal and not state.step:
+        raise UserError(f"{recipe.model.name}: {verdict.refusal}")
+    if verdict.refusal:
+        notice(f"This run goes on as it began, but {verdict.refusal}")
+    notice(*verdict.notices)
+    state.arithmetic = {"key": key, **asdict(verdict)}
+    patches = admit(gate, verdict, hardware, quantize)
+    sizing = sized(patches.hardware)
+    state.micro_batch_tokens = sizing.micro_batch_size.tokens
+    return patches, sizing
+
+
+def rows_from(split: Split) -> list[Tensor]:
+    longest_first = np.argsort(-split.lengths, kind="stable")
+    return sample_rows(split.dataset[int(index)]["input_ids"] for index in longest_first)
+
+
+def _remembered(key: str, judge: Callable[[], Verdict]) -> Verdict:
+    """A verdict that cannot be read or written is only taken again."""
+    file = cache_folder() / "verdicts" / f"{key}.json"
+    with suppress(OSError, TypeError, ValueError):
+        return Verdict(**json.loads(file.read_bytes()))
+    verdict = judge()
+    with suppress(OSError):
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(json.dumps(asdict(verdict)), encoding="utf-8")
+    return verdict
+
+
+def _key(hardware: Hardware, facts: object) -> str:
+    on_gpu = hardware.device.type == "cuda"
+    device = torch.cuda.get_device_name(hardware.device) if on_gpu else hardware.device.type
+    machine = [platform.system(), dict(torch.cpu.get_capabilities()), device, hardware.precision]
+    parts = json.dumps([facts, machine, patch_names(), _software()], sort_keys=True, default=str)
+    return hashlib.sha256(parts.encode()).hexdigest()[:32]
+
+
+@cache
+def _software() -> list[str]:
+    package = Path(__file__).parents[1]
+    files = sorted(file for folder in ("kernels", "model") for file in (package / folder).rglob("*.py"))
+    return [*map(version, _LIBRARIES), hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()]

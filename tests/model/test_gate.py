@@ -1,0 +1,174 @@
+"""Faults are planted on purpose, and the gate must keep each out of a run."""
+
+import copy
+import json
+
+import pytest
+import torch
+
+from lorakit.errors import UserError
+from lorakit.kernels import int8_linear, lora_linear
+from lorakit.model import patches as table
+from lorakit.model.patches import gate as gates
+from lorakit.model.patches import layers, patch_names, precision
+from lorakit.model.patches.check import sample_rows
+from lorakit.model.patches.gate import Gate
+from lorakit.system.hardware import Hardware
+from lorakit.training import fit
+from tests.models import EXACT, lora_model, needs_int8, random_examples
+from tests.runs import assert_same_weights
+
+CPU = torch.device("cpu")
+AUTO, AUTO_BF16 = Hardware(CPU, "fp32", approximate=True), Hardware(CPU, "bf16", approximate=True)
+ROWS = sample_rows(each["input_ids"] for each in random_examples(300))
+
+
+@pytest.fixture(autouse=True)
+def own_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("LORAKIT_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(gates.gc, "collect", lambda: None)  # It takes longer than a tiny model's verdict.
+
+
+def judge(folder, hardware=AUTO, quantize="none"):
+    def load(hardware, storage):
+        """As a run starts: with B at zero."""
+        model = lora_model(folder, new_tokens=1, quantize=storage, hardware=hardware, targets=["attn.c_proj"])
+        for name, parameter in model.named_parameters():
+            if "lora_B" in name:
+                parameter.data.zero_()
+        return model
+
+    return Gate(load, ROWS).judge(hardware, quantize, patch_names())
+
+
+def dropped(verdict):
+    return [name for name in patch_names() if name not in verdict.patches]
+
+
+def spoil_backward(monkeypatch, function, place, factor):
+    right = function.backward
+
+    def wrong(ctx, grad):
+        gradients = list(right(ctx, grad))
+        gradients[place] = None if gradients[place] is None else gradients[place] * factor
+        return tuple(gradients)
+
+    monkeypatch.setattr(function, "backward", staticmethod(wrong))
+
+
+def spoil_bf16(monkeypatch):
+    right = precision.store_frozen_as
+
+    def wrong(model, dtype):
+        right(model, dtype)
+        model.transformer.h[0].mlp.c_fc.weight.data *= -1
+
+    monkeypatch.setattr(precision, "store_frozen_as", wrong)
+
+
+FAULTS = {
+    "a transposed weight": lambda patch: patch.setattr(layers, "linear_weight", lambda layer: layer.weight),
+    "a dropped scale": lambda patch: patch.setattr(
+        layers, "lora_linear", lambda *args: lora_linear.lora_linear(*args[:-1], 1.0)
+    ),
+    "A's gradient a tenth short": lambda patch: spoil_backward(patch, lora_linear._LoraLinear, 3, 0.9),
+}
+
+
+@pytest.mark.parametrize("hardware", [AUTO, AUTO_BF16], ids=["fp32", "bf16"])
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_faulty_patch_is_dropped_and_no_other(tiny, monkeypatch, fault, hardware):
+    FAULTS[fault](monkeypatch)
+    verdict = judge(tiny, hardware)
+    assert (dropped(verdict), verdict.precision) == (["fused LoRA"], hardware.precision)
+    assert "Not using fused LoRA" in verdict.notices[0]
+
+
+@needs_int8
+def test_a_faulty_int8_lora_falls_back_on_pefts(tiny, monkeypatch):
+    assert not dropped(judge(tiny, AUTO, "int8"))
+    spoil_backward(monkeypatch, int8_linear._WithLora, 2, 0.5)
+    verdict = judge(tiny, AUTO, "int8")
+    assert (dropped(verdict), verdict.refusal) == (["fused LoRA"], "")
+
+
+@needs_int8
+@pytest.mark.parametrize("fault", ["transposed", "backward"])
+def test_a_faulty_int8_layer_is_refused(tiny, monkeypatch, fault):
+    if fault == "backward":
+        spoil_backward(monkeypatch, int8_linear._Frozen, 0, -1)
+    else:
+        right = int8_linear.Int8Matrix
+        monkeypatch.setattr(int8_linear, "Int8Matrix", lambda w: right(w.T if len(w) == len(w.T) else w))
+    assert judge(tiny, AUTO, "int8").refusal.endswith("Use model.quantize: none.")
+
+
+def test_patches_that_pass_alone_are_not_used_together_if_that_fails(tiny, monkeypatch):
+    def first(model):
+        return [(model.config, "n_inner", "set")]
+
+    def second(model):
+        norm = model.transformer.ln_f
+        plain = norm.forward
+        return [(norm, "forward", lambda x: plain(x) * (2 if model.config.n_inner == "set" else 1))]
+
+    monkeypatch.setitem(table.EXACT_PATCHES, "second", second)
+    assert not dropped(judge(tiny))
+    monkeypatch.setitem(table.EXACT_PATCHES, "first", first)
+    assert dropped(judge(tiny)) == ["first"]
+
+
+@needs_int8
+def test_large_queries_and_keys_are_not_kept_in_fp16(tiny, tokenizer, tmp_path, monkeypatch):
+    """As in Pythia, biases make every score huge, and only their small differences count."""
+    model = lora_model(tiny).unload()
+    for block in model.transformer.h:
+        block.attn.c_attn.weight.data[:, [0, 64]], block.attn.c_attn.bias.data[[0, 64]] = 0, 700.2
+    model.save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+    assert not dropped(judge(str(tmp_path), AUTO, "int8"))
+    monkeypatch.setattr(precision, "_LARGEST_NARROWED", torch.inf)
+    assert dropped(judge(str(tmp_path), AUTO, "int8")) == ["attention kept in fp16"]
+
+
+def test_the_gate_leaves_weights_gradients_and_the_random_state_alone(tiny):
+    model = lora_model(tiny, new_tokens=1)
+    weights, random_state = copy.deepcopy(model.state_dict()), torch.get_rng_state()
+    Gate(lambda *_: model, ROWS).judge(AUTO, "none", patch_names())
+    torch.testing.assert_close(model.state_dict(), weights, rtol=0, atol=0)
+    assert torch.equal(torch.get_rng_state(), random_state)
+    assert all(each.grad is None for each in model.parameters())
+
+
+def test_auto_steps_down_and_says_so_and_a_named_precision_stops(work, monkeypatch, capsys):
+    capabilities = {**torch.cpu.get_capabilities(), "avx512_bf16": True}
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: capabilities)
+    spoil_bf16(monkeypatch)
+    with pytest.raises(UserError, match=r"bf16 does not suit this model.*Use train\.precision: fp32"):
+        work.fit(train={"precision": "bf16"})
+    work.fit(train={"precision": "auto", "max_steps": 1})
+    plan = " ".join(capsys.readouterr().err.split())
+    assert "Using fp32, as bf16 does not suit this model" in plan
+    assert "precision fp32" in plan and "approximations sparse head gradient; against fp32" in plan
+
+
+def test_a_verdict_is_remembered_and_changes_no_result(work, monkeypatch):
+    work.fit("first")
+    monkeypatch.setattr(Gate, "judge", lambda *_: 1 / 0)
+    work.fit("second")
+    assert_same_weights(work.folder / "first", work.folder / "second")
+    with pytest.raises(ZeroDivisionError):
+        work.fit("third", lora={"variant": "dora"})
+
+
+def test_a_run_resumes_with_the_arithmetic_that_it_began_with(work, monkeypatch):
+    with monkeypatch.context() as faulty:
+        FAULTS["a dropped scale"](faulty)
+        faulty.setattr(fit, "choose_hardware", lambda *_: AUTO)
+        work.fit(train={"precision": "auto", "max_steps": 1})
+    # Now the machine has bf16, and nothing is wrong with the patch.
+    monkeypatch.setattr(fit, "choose_hardware", lambda *_: AUTO_BF16)
+    work.fit(train={"precision": "auto", "max_steps": 2})
+    [ended] = (json.loads(each.read_bytes()) for each in work.output.glob("run/*-2/run_state.json"))
+    assert "fused LoRA" not in ended["arithmetic"]["patches"]
+    assert ended["arithmetic"]["precision"] == "fp32"
