@@ -15,7 +15,7 @@ from lorakit.model.patches.check import sample_rows
 from lorakit.model.patches.gate import Gate
 from lorakit.system.hardware import Hardware
 from lorakit.training import fit
-from tests.models import EXACT, lora_model, needs_int8, random_examples
+from tests.models import lora_model, needs_int8, random_examples
 from tests.runs import assert_same_weights
 
 CPU = torch.device("cpu")
@@ -61,7 +61,7 @@ def spoil_bf16(monkeypatch):
 
     def wrong(model, dtype):
         right(model, dtype)
-        model.transformer.h[0].mlp.c_fc.weight.data *= -1
+        model.transformer.h[0].mlp.c_fc.weight.data.abs_()
 
     monkeypatch.setattr(precision, "store_frozen_as", wrong)
 
@@ -96,7 +96,7 @@ def test_a_faulty_int8_lora_falls_back_on_pefts(tiny, monkeypatch):
 @pytest.mark.parametrize("fault", ["transposed", "backward"])
 def test_a_faulty_int8_layer_is_refused(tiny, monkeypatch, fault):
     if fault == "backward":
-        spoil_backward(monkeypatch, int8_linear._Frozen, 0, -1)
+        spoil_backward(monkeypatch, int8_linear._Frozen, 0, 2)
     else:
         right = int8_linear.Int8Matrix
         monkeypatch.setattr(int8_linear, "Int8Matrix", lambda w: right(w.T if len(w) == len(w.T) else w))
@@ -105,12 +105,12 @@ def test_a_faulty_int8_layer_is_refused(tiny, monkeypatch, fault):
 
 def test_patches_that_pass_alone_are_not_used_together_if_that_fails(tiny, monkeypatch):
     def first(model):
-        return [(model.config, "n_inner", "set")]
+        return [(model.config, "n_inner", 1)]
 
     def second(model):
         norm = model.transformer.ln_f
         plain = norm.forward
-        return [(norm, "forward", lambda x: plain(x) * (2 if model.config.n_inner == "set" else 1))]
+        return [(norm, "forward", lambda x: plain(x) * (2 if model.config.n_inner == 1 else 1))]
 
     monkeypatch.setitem(table.EXACT_PATCHES, "second", second)
     assert not dropped(judge(tiny))
@@ -123,7 +123,7 @@ def test_large_queries_and_keys_are_not_kept_in_fp16(tiny, tokenizer, tmp_path, 
     """As in Pythia, biases make every score huge, and only their small differences count."""
     model = lora_model(tiny).unload()
     for block in model.transformer.h:
-        block.attn.c_attn.weight.data[:, [0, 64]], block.attn.c_attn.bias.data[[0, 64]] = 0, 700.2
+        block.attn.c_attn.weight.data[:, [0, 64]], block.attn.c_attn.bias.data[[0, 64]] = 0, 200.06
     model.save_pretrained(tmp_path)
     tokenizer.save_pretrained(tmp_path)
     assert not dropped(judge(str(tmp_path), AUTO, "int8"))
