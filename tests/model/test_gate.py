@@ -123,7 +123,7 @@ def test_large_queries_and_keys_are_not_kept_in_fp16(tiny, tokenizer, tmp_path, 
     """As in Pythia, biases make every score huge, and only their small differences count."""
     model = lora_model(tiny).unload()
     for block in model.transformer.h:
-        block.attn.c_attn.weight.data[:, [0, 64]], block.attn.c_attn.bias.data[[0, 64]] = 0, 200.06
+        block.attn.c_attn.weight.data[:, [0, 64]], block.attn.c_attn.bias.data[[0, 64]] = 0, 199.94
     model.save_pretrained(tmp_path)
     tokenizer.save_pretrained(tmp_path)
     assert not dropped(judge(str(tmp_path), AUTO, "int8"))
