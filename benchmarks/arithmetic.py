@@ -26,7 +26,9 @@ def main() -> None:
         for path, settings in PATHS.items():
             output = options.runs / f"arithmetic-{model.rpartition('/')[2]}-{path}"
             try:
-                run = train(output, {**tasks(options.data)["pairs"], **SHORT_RUN, "model.name": model, **settings})
+                run = train(
+                    output, {**tasks(options.data)["pairs"], **SHORT_RUN, "model.name": model, **settings}
+                )
             except UserError as error:
                 rows.append([model, path, f"declined ({error})", "", ""])
                 continue
