@@ -45,15 +45,20 @@ def read_pdf(file: TextFile, tally: Tally) -> str:
 
 
 def _drop_running_heads(pages: list[list[str]], edge: int, tally: Tally) -> None:
-    """A first or last line that a third of the pages share, once the page's own number is taken out."""
+    """A first or last line that is no sentence, and recurs: with the page's number, or on a third of them."""
 
-    def pattern(line: str, page: int) -> str:
-        return re.sub(r"\d{1,5}", lambda number: str(int(number[0]) - page), line, count=1)
+    def numbered(line: str, page: int) -> set[tuple[str, int, str]]:
+        return {(line[: n.start()], int(n[0]) - page, line[n.end() :]) for n in re.finditer(r"\d+", line)}
 
-    edges = {page: {lines[edge], pattern(lines[edge], page)} for page, lines in enumerate(pages) if lines[1:]}
-    counts = Counter(form for forms in edges.values() for form in forms)
-    for page, forms in edges.items():
-        if max(counts[form] for form in forms) >= max(FEWEST_RUNNING_HEADS, len(edges) / 3):
+    edges = {page: lines[edge] for page, lines in enumerate(pages) if lines[1:]}
+    heads = {page: line for page, line in edges.items() if re.fullmatch(r".{0,80}[^.?!。]", line.strip())}
+    same = Counter(heads.values())
+    alike = Counter(form for page, line in heads.items() for form in numbered(line, page))
+    for page, line in heads.items():
+        recurs = [alike[form] for form in numbered(line, page)] + [same[line]] * (
+            3 * same[line] >= len(edges)
+        )
+        if max(recurs, default=0) >= FEWEST_RUNNING_HEADS:
             del pages[page][edge]
             tally.dropped["page numbers and running heads"] += 1
 

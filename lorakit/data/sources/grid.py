@@ -78,7 +78,9 @@ def _first_row_of_names(sample: list[Cells], position: int) -> int:
 
     def names_all(i: int) -> bool:
         names = sum(bool(_NAME.fullmatch(cell)) for cell in rows[i])
-        return names + _has_index(rows[i], rows[i + 1 :]) >= width > 1
+        # The labels of the rows may have no name. A title that starts in column B has a header below it.
+        labels = not rows[i][0] and rows[position][0] and not matches(rows[position], KNOWN_NAMES)
+        return names + bool(labels or _has_index(rows[i], rows[i + 1 :])) >= width > 1
 
     first = next(filter(names_all, range(min(len(rows), MAX_TITLE_ROWS))), position)
     if first < position:  # Only an empty row ends a table, so that a second one can start below it.

@@ -23,7 +23,7 @@ MAX_DEPTH = 100
 _TOO_LONG = f"a record is longer than the limit of {MAX_RECORD_CHARACTERS:,} characters"
 _TOO_DEEP = f"a record is nested deeper than the limit of {MAX_DEPTH} levels"
 _START = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:|\s*\[\s*"[^\n]*"\s*(,|\]\s*$)')
-_TURNS = re.compile(r'\s*\[\s*\{\s*"(role|from|content|value)"\s*:')
+_TURNS = re.compile(r'\[\s*\{\s*"(role|from|content|value)"\s*:')
 _SECOND_LIST = re.compile(r"\][ \t]*+\n\s*+\[")
 # Between records: commas, comment lines, and the code fence that comes with a chat model's answer.
 _GAP = re.compile(r"(?:[\s,\ufeff]+|(?:```|//|#).*)++")
@@ -59,7 +59,8 @@ def read_json(file: TextFile, data: DataSection, tally: Tally) -> Iterator[Row]:
 
 def _lists_are_records(head: str) -> bool:
     """Lists of turns or of cells, one after another. Lists of other objects are files joined end to end."""
-    starts_with_cells = re.match(r"\s*\[\s*+[^{\[\]]", head)
+    head = head[gap.end() :] if (gap := _GAP.match(head)) else head
+    starts_with_cells = re.match(r"\[\s*+[^{\[\]]", head)
     return bool((_TURNS.match(head) or starts_with_cells) and _SECOND_LIST.search(head))
 
 
@@ -95,8 +96,9 @@ def _data_frame(value: Any, wanted: frozenset[str]) -> list[Any] | None:
         return None
     if any(plain(key) in wanted for key in first) or all(map(str.isdigit, value)):
         return None if any(plain(key) in wanted for key in value) else parts
-    if all(part.keys() == first.keys() for part in parts):
-        return [{column: cells[index] for column, cells in value.items()} for index in first]
+    indices = dict.fromkeys(index for part in parts for index in part)
+    if all(map(str.isdigit, indices)) or all(len(part) == len(indices) for part in parts):
+        return [{column: cells.get(index) for column, cells in value.items()} for index in indices]
     return None
 
 

@@ -14,7 +14,8 @@ from lorakit.system.file_names import looks_like_hub_id
 _WORDS = (
     r"(?:(?P<train>train(?:ing)?)|(?P<validation>val(?:id|idation)?|dev|eval)|(?P<test>test(?:ing)?))(?:set)?"
 )
-_SPLIT = re.compile(rf"(?<![^-._\d]){_WORDS}(?![^-._\d])", re.IGNORECASE)
+_HUMP = r"(?-i:(?<=[a-z])(?=[A-Z]))"
+_SPLIT = re.compile(rf"(?:(?<![^-._\d])|{_HUMP}){_WORDS}(?:(?![^-._\d])|{_HUMP})", re.IGNORECASE)
 
 Splits = dict[str | None, list[str]]
 """The files of each split. Those of none are under None."""

@@ -32,10 +32,11 @@ def pdf(*pages):
     return f"%PDF-1.4\n{body}trailer\n<</Root 1 0 R>>\n%%EOF"
 
 
-def docx(body):
+def docx(body, notes=""):
     space = 'xmlns:w="http://schemas.openxmlformats.org/wordprocessingml/2006/main"'
     with zipfile.ZipFile(out := io.BytesIO(), "w") as archive:
         archive.writestr("word/document.xml", f"<w:document {space}><w:body>{body}</w:body></w:document>")
+        archive.writestr("word/footnotes.xml", f"<w:footnotes {space}>{notes}</w:footnotes>")
     return out.getvalue()
 
 
@@ -54,6 +55,7 @@ def test_a_pdf_without_its_running_heads_and_empty_pages(text, tally):
 
 def test_lines_that_only_differ_by_a_number_are_no_running_heads(text):
     assert text("a.pdf", pdf(*([f"Sum {n * n}", f"x{n * 3}"] for n in range(1, 5)))).count("\n") == 8
+    assert text("b.pdf", pdf(*([f"This is page {n}.", "It ends."] for n in range(4)))).count("\n") == 8
 
 
 def test_a_word_file_with_its_changes_accepted(text):
@@ -62,6 +64,12 @@ def test_a_word_file_with_its_changes_accepted(text):
     cells = "".join(f"<w:tc><w:p>{run(each)}</w:p></w:tc>" for each in "ab")
     content = docx(f"{first}<w:tbl><w:tr>{cells}</w:tr></w:tbl>")
     assert text("a.docx", content) == "Zoë <b> is new\nhere\n\na  b\n"
+
+
+def test_footnotes_come_last(text):
+    body = f'<w:p>{run("Owls")}<w:r><w:footnoteReference w:id="1"/></w:r></w:p>'
+    notes = f'<w:footnote w:id="1"><w:p>{run("Birds.")}</w:p></w:footnote>'
+    assert text("a.docx", docx(body, notes)).split() == ["Owls[1]", "1.", "Birds."]
 
 
 def test_a_web_page_is_what_a_reader_reads(text, tally):

@@ -34,6 +34,7 @@ def parts(tmp_path, save, tally):
         (USUAL, {"version": 1}, "test.csv train.csv valid.csv", ""),
         ("trainset.csv devset.csv all.csv", {}, "trainset.csv", "devset.csv"),
         ("x_Train-1.csv x_Train-2.csv x_test.csv", {}, "x_Train-1.csv x_Train-2.csv", ""),
+        ("MyTrain.txt MyTestData.txt", {}, "MyTrain.txt", ""),
         ("train/test.txt val/b.txt", {}, "train/test.txt", "val/b.txt"),
         ("a.md b.md c.md eye-test.md training.md", {}, "a.md b.md c.md eye-test.md training.md", ""),
         ("dev/a.txt general/a.txt training/a.txt", {}, "dev/a.txt general/a.txt training/a.txt", ""),

@@ -24,6 +24,8 @@ TURNS = [{"role": "user", "content": "Rain?"}, {"role": "assistant", "content": 
         ("Exported,2025-01-31\nprompt,reply\na,b\n", [("prompt", "reply"), ("a", "b")]),
         ("Details,,Values\nid,text,score\n1,a,2\n", [("id", "text", "score"), ("1", "a", "2")]),
         (",tweet\n0,a\n1,b\n", [("tweet",), ("a",), ("b",)]),
+        (",tweet\nx1,a b\n", [("column 1", "tweet"), ("x1", "a b")]),
+        (",Title\nid,text\n1,a\n", [("id", "text"), ("1", "a")]),
         ("Unnamed: 0,tweet\n7,a\n", [("tweet",), ("a",)]),
         (",text,,\nx,a,,y\n", [("column 1", "text", "column 4"), ("x", "a", "y")]),
         ("n,text,n\n1,a,2\n", [("column 1", "text", "n"), ("1", "a", "2")]),
@@ -53,6 +55,7 @@ def test_every_json_that_pandas_writes(rows, orient):
     [
         (f"{json.dumps(TURNS)}\n" * 2, {"messages": TURNS}),
         (f"{json.dumps(TURNS, indent=2)}\n" * 2, {"messages": TURNS}),
+        ("```json\n" + f"{json.dumps(TURNS)}\n" * 2 + "```", {"messages": TURNS}),
         (json.dumps([TURNS, TURNS]), {"messages": TURNS}),
         ('["a", "b"]\n' * 2, {"column 1": "a", "column 2": "b"}),
         ('[{"text": "a"}]\n' * 2, {"text": "a"}),
