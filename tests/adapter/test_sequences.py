@@ -12,8 +12,9 @@ import pytest
 import lorakit
 from lorakit import UserError
 
-SEEDS = int(os.environ.get("SEQUENCES", "2"))
-COMMANDS = 25
+SEEDS = int(os.environ.get("SEQUENCES", "1"))
+"""Set it higher after a change to how folders are written."""
+COMMANDS = 35
 OUTPUTS = [*"aabbccd", "a/run", "a/run/checkpoint-4", "b/run/checkpoint-1", "b/run.new", "a/run/copy"]
 MAY_REPLACE = {
     "fit": {"fit", "merge", "mix", "share"},
@@ -83,7 +84,8 @@ def test_no_weights_are_lost_that_were_not_named(work, trained, seed):
         folder = rng.choice(
             sorted(path for path in root.rglob("*") if path.is_dir() and "staging" not in str(path))
         )
-        (folder / f"{number}.note").write_text(f"note {number}") if rng.random() < 0.3 else None
+        if rng.random() < 0.3:
+            (folder / f"{number}.note").write_text(f"note {number}")
         sources = [
             trained.output,
             trained.output,
