@@ -1,16 +1,19 @@
 """A GGUF folder read back from its one file, so that `share` checks the very model that it hands on."""
 
+import json
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import torch
-from tokenizers import AddedToken
+from tokenizers import AddedToken, Tokenizer
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
     AutoTokenizer,
     PreTrainedConfig,
     PreTrainedModel,
+    PreTrainedTokenizerBase,
 )
 
 from lorakit.adapter.origin import read_with_origin
@@ -27,6 +30,8 @@ try:
 except ImportError:
     raise UserError("Reading GGUF needs the gguf package. Run: pip install 'lorakit[gguf]'") from None
 
+_TOKENS, _TYPES, _MERGES = (f"tokenizer.ggml.{key}" for key in ("tokens", "token_type", "merges"))
+
 
 class _Source(ModelSource):
     @cached_property
@@ -35,6 +40,20 @@ class _Source(ModelSource):
         if config.model_type == "gpt2":
             config.n_positions = config.n_ctx  # transformers leaves it at 1,024.
         return config
+
+    def load_tokenizer(self) -> PreTrainedTokenizerBase:
+        with reading(self.folder / GGUF, "tokenizer"):
+            tokenizer = AutoTokenizer.from_pretrained(self.folder, gguf_file=GGUF, config=self.config)
+            added = _added_tokens(_fields(self.folder / GGUF))
+        # transformers respells an added token that has a space or an accent, and so loses it.
+        definition = json.loads(tokenizer.backend_tokenizer.to_str())
+        vocabulary = definition["model"]["vocab"]
+        definition["model"]["vocab"] = {added.get(id_, text): id_ for text, id_ in vocabulary.items()}
+        tokenizer.backend_tokenizer.model = Tokenizer.from_str(json.dumps(definition)).model
+        tokenizer.add_tokens(
+            [AddedToken(text, special=True, normalized=False) for text in added.values()], True
+        )
+        return tokenizer
 
 
 class _Model(SavedModel):
@@ -48,18 +67,21 @@ class _Model(SavedModel):
 
 def open_gguf(folder: Path, trust_remote_code: bool) -> SavedModel:
     check_published(folder)
-    manifest = read_with_origin(folder)
-    with reading(folder / GGUF, "tokenizer"):
-        tokenizer = AutoTokenizer.from_pretrained(folder, gguf_file=GGUF)
-    tokens = manifest.template.tokens if manifest else ()
-    tokenizer.add_tokens([AddedToken(each, special=True, normalized=False) for each in tokens], True)
-    return _Model(_Source(str(folder), None, folder, trust_remote_code, False), manifest, tokenizer, None)
+    source = _Source(str(folder), None, folder, trust_remote_code, False)
+    return _Model(source, read_with_origin(folder), source.load_tokenizer(), None)
 
 
 def gguf_texts(file: Path) -> list[object]:
     """The file's settings and added tokens."""
-    fields = {name: field.contents() for name, field in gguf.GGUFReader(file).fields.items()}
-    tokens, types = (fields.pop(f"tokenizer.ggml.{key}") for key in ("tokens", "token_type"))
-    fields.pop("tokenizer.ggml.merges", None)
+    fields = _fields(file)
+    settings = {name: each for name, each in fields.items() if name not in (_TOKENS, _TYPES, _MERGES)}
+    return [settings, list(_added_tokens(fields).values())]
+
+
+def _fields(file: Path) -> dict[str, Any]:
+    return {name: field.contents() for name, field in gguf.GGUFReader(file).fields.items()}
+
+
+def _added_tokens(fields: dict[str, Any]) -> dict[int, str]:
     kinds = (gguf.TokenType.CONTROL, gguf.TokenType.USER_DEFINED)
-    return [fields, [token for token, kind in zip(tokens, types, strict=True) if kind in kinds]]
+    return {id_: fields[_TOKENS][id_] for id_, kind in enumerate(fields[_TYPES]) if kind in kinds}

@@ -110,6 +110,8 @@ def _readable(file: Path) -> str:
         content = json.loads(file.read_bytes())
         if file.name == "tokenizer.json":
             del content["model"]
+        elif file.name == MANIFEST and content["base"]:
+            content["base"] = content["base"]["name"]  # A fingerprint can look like a number.
     else:
         content = file.read_text(encoding="utf-8", errors="replace")
     return "\n\n".join(_texts(content))

@@ -6,10 +6,15 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import pytest
+import torch
 from huggingface_hub import constants
 from peft import AutoPeftModelForCausalLM
 
 from lorakit import RunError, UserError, chat, evaluate, fit, generate, merge, mix, share
+from lorakit.adapter.saved import open_named
+from lorakit.export.gguf_model import open_gguf
+from lorakit.system.hardware import choose_hardware
+from tests.runs import NAMES
 
 NUMBER = "020 7946 0123"
 FILES = {
@@ -184,6 +189,16 @@ def test_a_merged_model_is_evaluated_on_its_held_out_data_only_where_it_was_made
     monkeypatch.setenv("LORAKIT_CACHE", str(tmp_path / "elsewhere"))
     with pytest.raises(UserError, match="--data"):
         evaluate(merged)
+
+
+def test_a_gguf_folder_is_read_back_as_the_model_that_was_trained(trained, tmp_path):
+    original = open_named(trained.output, False)
+    saved = open_gguf(Path(merge(trained.output, output=tmp_path, format="gguf").output), False)
+    prompts = [" hello  wörld".join(NAMES)]
+    ids = torch.tensor(saved.template.encode_prompts(prompts))
+    assert ids.tolist() == original.template.encode_prompts(prompts)
+    logits = [each.load(choose_hardware("cpu", "fp32"))(ids).logits for each in (saved, original)]
+    torch.testing.assert_close(*logits, rtol=0, atol=1e-4)
 
 
 def test_an_edited_card_stays_in_the_copy_and_is_scanned(adapter, tmp_path):
