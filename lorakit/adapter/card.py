@@ -1,7 +1,7 @@
 """The README.md of an adapter or model: the Hub's metadata, and code that loads this very folder."""
 
 from lorakit.adapter.manifest import Manifest
-from lorakit.data.template import RunningTextTemplate, Template
+from lorakit.data.template import AnswerTemplate, RunningTextTemplate, Template
 from lorakit.recipe.yaml_file import dump_yaml
 
 
@@ -22,13 +22,18 @@ def model_card(manifest: Manifest, template: Template, *, is_adapter: bool) -> s
     ]
     if perplexity := manifest.run.get("result", {}).get("perplexity"):
         parts.insert(2, f"Its held-out perplexity is {perplexity:.2f}.")
+    if made := [
+        f"{key} = {_literal(source)}" for key, source in template.config.row_keys.items() if "{" in source
+    ]:
+        parts += ["In training, these Jinja templates made the messages from a row:", _code("\n".join(made))]
     if is_adapter and base and manifest.template.tokens:
         parts += [
             "It has tokens of its own. To put it on a base that you load yourself, make room for them first:",
             _code(
                 "from peft import PeftModel\nfrom transformers import AutoModelForCausalLM\n\n"
                 f"base = AutoModelForCausalLM.from_pretrained({_literal(base.name)})\n"
-                "base.resize_token_embeddings(max(len(tokenizer), base.config.get_text_config().vocab_size))\n"
+                "rows = max(len(tokenizer), base.config.get_text_config().vocab_size)\n"
+                "base.resize_token_embeddings(rows)\n"
                 "model = PeftModel.from_pretrained(base, folder)"
             ),
         ]
@@ -41,11 +46,14 @@ def _usage(template: Template, is_adapter: bool) -> str:
     )
     tokens = template.config.tokens if isinstance(template, RunningTextTemplate) else ()
     prompt = _literal(tokens[0] if tokens else "Hello")
+    messages = ""
     if template.takes_messages:
-        prompt = (
-            'tokenizer.apply_chat_template(\n    [{"role": "user", "content": "Hello"}], '
-            "add_generation_prompt=True, tokenize=False\n)"
-        )
+        said = [("user", "Hello")]
+        if isinstance(template, AnswerTemplate):
+            said = [(message.speaker, message.text) for message in template.question(said).messages]
+        lines = "".join(f'    {{"role": "{role}", "content": {_literal(text)}}},\n' for role, text in said)
+        messages = f"messages = [\n{lines}]\n"
+        prompt = "tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)"
     elif template.starts_with_token:
         prompt = f"(tokenizer.bos_token or tokenizer.eos_token) + {prompt}"
     return (
@@ -53,7 +61,7 @@ def _usage(template: Template, is_adapter: bool) -> str:
         'folder = "."  # This folder, or its Hub id.\n'
         f"model = {loader}.from_pretrained(folder)\n"
         "tokenizer = AutoTokenizer.from_pretrained(folder)\n\n"
-        f"prompt = {prompt}\n"
+        f"{messages}prompt = {prompt}\n"
         'inputs = tokenizer(prompt, add_special_tokens=False, return_tensors="pt")\n'
         "output = model.generate(**inputs, max_new_tokens=40, pad_token_id=tokenizer.eos_token_id)\n"
         "print(tokenizer.decode(output[0]))"

@@ -36,9 +36,9 @@ def held_out_examples(
         as_trained = {"format": saved.template_config.format, "max_length": saved.manifest.max_length}
         as_trained["version"] = saved.manifest.data_version
         if not reading.keys() & {"format", *COLUMN_KEYS}:
-            as_trained |= {
-                key: value for key, value in saved.manifest.section("data").items() if key in COLUMN_KEYS
-            }
+            recipe = saved.manifest.section("data")
+            as_trained |= {key: recipe[key] for key in (*COLUMN_KEYS, "unused_columns") if key in recipe}
+            as_trained |= saved.template_config.row_keys
     as_held_out = load_recipe(
         None, {"data.eval": data, "data.version": as_trained.get("version")}, needs_data=False
     ).data

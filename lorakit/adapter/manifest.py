@@ -11,7 +11,7 @@ from lorakit.data.tokens import speaker_token
 from lorakit.errors import UserError
 from lorakit.model.source import ADAPTER_CONFIG, ModelSource, read_json, reading
 from lorakit.recipe.choices import FORMATS
-from lorakit.recipe.keys import DATA_VERSION
+from lorakit.recipe.keys import DATA_VERSION, ROW_KEYS
 from lorakit.system.disk import checksum
 from lorakit.system.file_names import MANIFEST
 from lorakit.system.ledger import ALLOWED, GGUF, matching
@@ -72,10 +72,19 @@ class Manifest:
         base, template = _of_type(content, "base", dict | None), _of_type(content, "template", dict)
         if template["format"] not in FORMATS:
             raise ValueError(f"{template['format']!r} is not a format")
-        template = {"turns": "people", "speakers": [], **template}
+        template = {
+            "turns": "people",
+            "speakers": [],
+            "system": None,
+            "row_keys": {},
+            "version": 1,
+        } | template
         if template["turns"] not in get_args(Turns):
             raise ValueError(f"{template['turns']!r} is not a layout of turns")
-        _of_type(template, "separator", str)
+        for key, kind in {"separator": str, "system": str | None, "row_keys": dict, "version": int}.items():
+            _of_type(template, key, kind)
+        if not all(key in ROW_KEYS and isinstance(each, str) for key, each in template["row_keys"].items()):
+            raise ValueError("row_keys must give texts for keys of the data section")
         if not {*map(speaker_token, _texts(template, "speakers"))} <= {*_texts(template, "tokens")}:
             raise ValueError("a speaker has no token")
         manifest = cls(

@@ -42,7 +42,7 @@ def chat(
         user: The person whom you write as. Default: the second most talkative.
         assistant: The person who answers. Default: the most talkative.
         watch: Let the group write this many messages, and stop.
-        system: A system prompt, for a model that was trained on roles.
+        system: The system prompt. Default: the one it was trained with. "" gives none.
         lines: What you would type: a file (in Python, also a list). Default: stdin.
         max_new_tokens: The most tokens in a message. The model may stop sooner.
         temperature: 0 always takes the likeliest token; higher is more varied.
@@ -57,7 +57,7 @@ def chat(
         lines = text.removesuffix("\n").split("\n") if text else []
 
     from lorakit.adapter.saved import open_named
-    from lorakit.generation.dialogue import Dialogue, template_for_talking
+    from lorakit.generation.dialogue import Dialogue, template_for_talking, with_system
     from lorakit.generation.sampling import Sampling
     from lorakit.generation.session import Cast, Session
     from lorakit.system.hardware import choose_hardware
@@ -73,10 +73,7 @@ def chat(
     cast.choose(user=user, assistant=assistant)
     if watch is not None:
         lines = [*(lines or ()), f"/watch {cast.check_watchable(str(watch))}"]
-    if system and template.config.turns == "people":
-        raise UserError(
-            f"{model} was not trained on roles, so it takes no system prompt. Leave --system out."
-        )
+    template = with_system(template, system, os.fspath(model))
 
     dialogue = Dialogue(saved.load(hardware), template, sampling, screen.notify)
     if system:

@@ -1,27 +1,30 @@
 """lorakit init: a short recipe that suits some data."""
 
+import itertools
 import json
 import os
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from lorakit.display.console import notice
 from lorakit.errors import UserError
-from lorakit.recipe.keys import Recipe
+from lorakit.recipe.keys import DataSection, Recipe
 from lorakit.recipe.load import load_recipe
 from lorakit.results import InitResult
 from lorakit.system.disk import write_whole
 
 if TYPE_CHECKING:
     from lorakit.data.formats import Format
-    from lorakit.data.records import Row
+    from lorakit.data.sources.source import Source
+    from lorakit.data.tally import Tally
 
 _RECIPE = """\
 # See what will be learned with `lorakit preview`, then train with `lorakit fit`, each followed by this file.
 # `lorakit fit --help` lists every key. Paths are relative to this file.
 model:
-  name: {recipe.model.name}  # a Hub id or a folder; distilbert/distilgpt2 trains faster
+  name: {recipe.model.name}  # a Hub id or a folder; {other_model}
 data:
   train: {train}
   format: {format}  # {meaning}
@@ -34,6 +37,7 @@ train:
   epochs: {recipe.train.epochs}  # passes over the data
   batch_size: {recipe.train.batch_size}  # examples in each step
 """
+_INSTRUCT = "HuggingFaceTB/SmolLM2-135M-Instruct already follows instructions"
 _CHAT = """\
 chat:  # `lorakit preview` lists the people
   rename: []  # such as ["Ann Lee = Ann"]; people who get the same name are merged
@@ -68,6 +72,7 @@ def init(
         format=format_.name,
         meaning=format_.summary,
         columns=columns,
+        other_model=_INSTRUCT if format_.wants == "table" else "distilbert/distilgpt2 trains faster",
         chat=_CHAT if format_.wants == "export" else "",
     )
     _write(path, text, overwrite)
@@ -78,39 +83,39 @@ def init(
 def _inspect(recipe: Recipe) -> tuple["Format", str]:
     """The format, and the recipe's lines about columns."""
     from lorakit.data.formats import Lines, format_named, open_data
+    from lorakit.data.proposal import SAMPLE_ROWS, propose
     from lorakit.data.sources.opening import Table
     from lorakit.data.tally import Tally
 
-    tally, columns = Tally(), ""
+    tally, lines = Tally(), ""
     format_, sources = open_data(recipe.data, tally)
-    if isinstance(format_, Lines) and isinstance(sources[0], Table) and sources[0].first_row:
-        name, columns = _guess_columns(sources[0].first_row)
-        format_ = format_named(name)
+    first = sources[0].first_row if isinstance(sources[0], Table) else None
+    if isinstance(format_, Lines) and first and len(first.cells) > 1:
+        keys = propose(list(itertools.islice(sources[0].rows(Tally()), SAMPLE_ROWS)))
+        format_ = format_named("lines" if "text_column" in keys else "pairs")
+        notice("The recipe has a guess at what to learn from the columns. Check it.")
+        lines = f"  # The columns are {', '.join(map(_quoted, list(first.cells)[:30]))}.\n"
+        lines += "".join(f"  {key}: {_quoted(value)}  # a guess\n" for key, value in keys.items())
     else:
-        next(format_.records(sources, recipe.data, tally))  # Refuses data without any.
+        lines = _leaving_out_verdicts(format_, sources, recipe.data, tally)
     notice(*(each for each in tally.notices() if not each.startswith("Format:")))  # The recipe says that.
-    return format_, columns
+    return format_, lines
 
 
-def _guess_columns(row: "Row") -> tuple[str, str]:
-    """Training refuses to guess among unknown columns. A recipe may, as its guess is there to be read."""
-    from lorakit.data.columns import TEXT_NAMES, known_column
+def _leaving_out_verdicts(
+    format_: "Format", sources: list["Source"], data: DataSection, tally: "Tally"
+) -> str:
+    """Reads a record, which refuses data without any. Training would ask about the listed columns."""
+    from lorakit.data.columns import Overlooked
 
-    if len(row.cells) < 2:
-        return "lines", ""
-    listed = f"  # The columns are {', '.join(map(_quoted, list(row.cells)[:30]))}.\n"
-    if known := known_column(row, TEXT_NAMES):
-        return "lines", f"{listed}  text_column: {_quoted(known)}\n"
-    notice("The columns' names do not say what to learn, so the recipe has a guess. Check it.")
-    wordy = [name for name, cell in row.cells.items() if isinstance(cell, str) and " " in cell.strip()]
-    if len(wordy) == 2:
-        prompt, completion = map(_quoted, wordy)
-        return (
-            "pairs",
-            f"{listed}  prompt_column: {prompt}  # a guess\n  completion_column: {completion}  # a guess\n",
-        )
-    longest = max(row.cells, key=lambda name: len(str(row.cells[name] or "")))
-    return "lines", f"{listed}  text_column: {_quoted(longest)}  # a guess\n"
+    while True:
+        try:
+            next(format_.records(sources, data, tally))
+        except Overlooked as error:
+            data = replace(data, unused_columns=[*data.unused_columns, error.column])
+            continue
+        listed = ", ".join(map(_quoted, data.unused_columns))
+        return f"  unused_columns: [{listed}]  # a guess: check that they may be left out\n" if listed else ""
 
 
 def _relative(name: str, folder: Path) -> str:

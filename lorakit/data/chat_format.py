@@ -1,4 +1,7 @@
-"""The format `chat`: messages are read whole, renamed, scrubbed, and cut into conversations."""
+"""The format `chat`: a messenger's messages are read whole, renamed, scrubbed, and cut into conversations.
+
+A training set with roles is called a chat too, but is read row by row, as pairs are.
+"""
 
 import itertools
 from collections import Counter
@@ -7,8 +10,9 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from lorakit.data import columns, split
-from lorakit.data.chat_template import ModelTemplate, SpeakerTemplate
-from lorakit.data.formats import Format, Records
+from lorakit.data.chat_template import SpeakerTemplate
+from lorakit.data.dialogues import count_idle_words
+from lorakit.data.formats import Format, Pairs, Records
 from lorakit.data.jinja import has_own_template
 from lorakit.data.messengers import (
     ROLES,
@@ -25,9 +29,10 @@ from lorakit.data.sources.opening import ChatExport, Source, Table, empty_data
 from lorakit.data.tally import Tally
 from lorakit.data.template import Template, TemplateConfig
 from lorakit.data.tokens import MAX_TOKEN_CHARACTERS, speaker_token
+from lorakit.data.version1 import ModelTemplate
 from lorakit.errors import UserError
 from lorakit.privacy.scrub import Scrubber
-from lorakit.recipe.keys import DATA_VERSION, DataSection, Recipe
+from lorakit.recipe.keys import DATA_VERSION, TEMPLATE_KEYS, DataSection, Recipe
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -45,12 +50,16 @@ class Chat(Format):
     wants = "export"
     column_keys = ("text_column", "speaker_column")
     max_length = 256
+    template_class = SpeakerTemplate
     hold_out = staticmethod(split.nothing)
 
     def recognise(self, source: Source, data: DataSection) -> str | None:
         if isinstance(source, Table) and source.first_row and columns.holds_messages(source.first_row, data):
             return "has lists of messages"
         return "looks like a chat export" if isinstance(source, ChatExport) else None
+
+    def variant(self, sources: Sequence[Source], data: DataSection) -> Format:
+        return Pairs(self.name) if data.version != 1 and isinstance(sources[0], Table) else self
 
     def records(self, sources: Sequence[Source], data: DataSection, tally: Tally) -> Iterator[Conversation]:
         """Chat by chat, as they were written."""
@@ -67,6 +76,8 @@ class Chat(Format):
         *,
         trained: bool,
     ) -> Records:
+        if unfit := [key for key in TEMPLATE_KEYS if getattr(recipe.data, key)]:
+            raise UserError(f"A chat between people has no use for data.{unfit[0]}. Remove it.")
         export, later = chosen_messages(sources, eval_sources, recipe, tally, check_names=not trained)
         (messages, later), replaced = scrubbed(
             [export.messages, later], recipe, Tally() if trained else tally
@@ -97,7 +108,11 @@ class Chat(Format):
         )
 
     def template(self, tokenizer: "PreTrainedTokenizerBase", config: TemplateConfig) -> Template:
-        return (ModelTemplate if config.turns == "model" else SpeakerTemplate)(tokenizer, config)
+        return (
+            ModelTemplate(tokenizer, config)
+            if config.turns == "model"
+            else super().template(tokenizer, config)
+        )
 
 
 def chosen_messages(
@@ -113,7 +128,7 @@ def chosen_messages(
     later = _export(eval_sources, recipe.data, tally).messages if eval_sources else []
     speakers = {message.speaker for part in (export.messages, later) for message in part}
     roles = {name: ROLES.get(name.lower(), name.lower()) for name in speakers} if export.role_based else {}
-    people = People(roles | dict(map(_old_and_new, chat.rename)), chat.leave_out, chat.learn)
+    people = People.of(chat, roles)
     if check_names:
         people.check(speakers)
     (export.messages, left_out), (later, also_left_out) = people.apply(export.messages), people.apply(later)
@@ -131,17 +146,12 @@ def scrubbed(
 ) -> tuple[list[Messages], dict[str, int] | None]:
     """The same messages in the same order, and the replacements by kind: None if scrubbing is off."""
     chat = recipe.chat
-    if not chat.scrub:
-        what = "Entries of chat.private_words that hide nothing, as chat.scrub is off"
-        tally.counted[what] = len(chat.private_words)
+    if not chat.scrubs(by_default=True):
+        count_idle_words(chat, None, tally)
         return parts, None
     scrubber = Scrubber(chat.private_words, recipe.data.version or DATA_VERSION)
     parts = list(map(scrubber.scrub_messages, parts))
-    if unmatched := scrubber.unmatched_words():
-        # By their place in the list, since a misspelt private word is still private.
-        places = ", ".join(f"#{place}" for place in unmatched[:10]) + (", ..." if len(unmatched) > 10 else "")
-        what = f"Entries of chat.private_words that match nothing ({places}; check their spelling)"
-        tally.counted[what] = len(unmatched)
+    count_idle_words(chat, scrubber, tally)
     return parts, {str(kind): count for kind, count in scrubber.counts.items()}
 
 
@@ -153,13 +163,6 @@ def _export(sources: Sequence[Source], data: DataSection, tally: Tally) -> Expor
     if not export.messages:
         raise empty_data(sources, tally)
     return export
-
-
-def _old_and_new(entry: str) -> tuple[str, str]:
-    old, _, new = entry.rpartition("=")
-    if not old.strip():
-        raise UserError(f'chat.rename: {entry!r} does not name two people. Write "Old name = New name".')
-    return old.strip(), new.strip()
 
 
 def _hold_out(

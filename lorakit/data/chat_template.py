@@ -1,20 +1,18 @@
-"""Templates for conversations: the tokens that say who speaks, and where a turn ends.
+"""Templates for a messenger's chats: the tokens that say who speaks, and where a turn ends.
 
 Messages and what stands between them are encoded apart and joined as ids, so no message can forge a turn.
 """
 
 import itertools
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cache, lru_cache
+from functools import cache
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
-from jinja2 import TemplateError
 
 from lorakit.data import jinja
-from lorakit.data.records import Conversation, Example, Message
+from lorakit.data.records import Conversation, Example, Message, Prompt
 from lorakit.data.split import Grouped, digest
 from lorakit.data.tally import Tally
 from lorakit.data.template import Template, TemplateConfig
@@ -44,6 +42,7 @@ class ChatTemplate(Template, ABC):
     def __init__(self, tokenizer: "PreTrainedTokenizerBase", config: TemplateConfig) -> None:
         super().__init__(tokenizer, config)
         self.has_roles = config.turns != "people"
+        """Only under data.version 1. Since then, roles go to rendered_template.py."""
         self._nameless = SafeTokenizer(tokenizer, [token for token in config.tokens if not speaker_of(token)])
 
     @abstractmethod
@@ -69,15 +68,15 @@ class ChatTemplate(Template, ABC):
         """With roles, a prompt is the user's turn. Among people it is free text, which may name a speaker."""
         if not self.has_roles:
             return super().encode_prompts(prompts)
-        return [
-            self.prompt([Turn("user", ids), Turn("assistant", [])]) for ids in self.encode_messages(prompts)
-        ]
+        system = [Turn("system", ids) for ids in self.encode_messages([self.config.system or ""]) if ids]
+        asked = (Turn("user", ids) for ids in self.encode_messages(prompts))
+        return [self.prompt([*system, turn, Turn("assistant", [])]) for turn in asked]
 
     def decode_continuation(self, prompt: str, ids: Sequence[int]) -> str:
         return self.decode_message(ids) if self.has_roles else super().decode_continuation(prompt, ids)
 
-    def sample_prompt(self, example: Example) -> str:
-        return ""
+    def sample_prompt(self, example: Example) -> Prompt | None:
+        return None
 
     def encode_messages(self, texts: Sequence[str]) -> list[list[int]]:
         return self._nameless.encode([self.lead + text if text else "" for text in texts])
@@ -194,44 +193,3 @@ class SpeakerTemplate(ChatTemplate):
         if speaker in self.speaker_ids:
             return [self.speaker_ids[speaker]]
         return self._nameless.encode([speaker_token(speaker)])[0]
-
-
-class ModelTemplate(ChatTemplate):
-    """The model's own chat template. It is only ever given placeholders, never the user's text."""
-
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase", config: TemplateConfig) -> None:
-        super().__init__(tokenizer, config)
-        self._gaps = lru_cache(maxsize=1024)(self._encode_gaps)
-        _, before, after = self._render(("user", "assistant"))
-        self.lead = " " if before.endswith(" ") else ""
-        special = [id_ for id_ in self._ids(after) if id_ in self.tokenizer.added_ids.values()]
-        if not special:
-            raise self._misfit("it ends the assistant's turn with no special token", "Choose another model")
-        self.turn_end_id = special[0]
-        self.stop_ids.append(self.turn_end_id)
-
-    def gaps(self, speakers: Sequence[str]) -> list[list[int]]:
-        return self._gaps(tuple(speakers))
-
-    def _encode_gaps(self, roles: tuple[str, ...]) -> list[list[int]]:
-        return [self._ids(gap.removesuffix(self.lead)) for gap in self._render(roles)]
-
-    def _render(self, roles: tuple[str, ...]) -> list[str]:
-        advice = "Mend that conversation, or use chat.rename or chat.leave_out"
-        # A role is written between the messages, where special tokens count.
-        if odd := [role for role in roles if not re.fullmatch(r"[\w -]+", role)]:
-            raise self._misfit(f"{odd[0]!r} is not a role", advice)
-        messages = [{"role": role, "content": f"\ue000{n}\ue000"} for n, role in enumerate(roles)]
-        try:
-            parts = self.tokenizer.pretrained.apply_chat_template(messages, tokenize=False).split("\ue000")
-        except TemplateError as error:
-            raise self._misfit(str(error), advice) from error
-        if parts[1::2] != [str(n) for n in range(len(roles))]:
-            raise self._misfit(f"it drops or reorders turns by {', '.join(dict.fromkeys(roles))}", advice)
-        return parts[::2]
-
-    def _ids(self, gap: str) -> list[int]:
-        return self.tokenizer.pretrained(gap, add_special_tokens=False).input_ids
-
-    def _misfit(self, cause: str, advice: str) -> UserError:
-        return UserError(f"The model's chat template cannot be used ({cause}). {advice}.")

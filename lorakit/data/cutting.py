@@ -47,5 +47,28 @@ def split(example: Example, max_length: int, tally: Tally) -> Iterator[Example]:
         yield piece
 
 
+def split_answers(example: Example, max_length: int, tally: Tally) -> Iterator[Example]:
+    """Likewise, and every piece begins with what led to its answer: the system prompt and the question."""
+    ids, loss_mask = example["input_ids"], example["loss_mask"]
+    if len(ids) <= max_length:
+        yield example
+        return
+    tally.counted[f"Examples that were split or cut to fit max_length ({max_length:,} tokens)"] += 1
+    edges = np.flatnonzero(np.diff(loss_mask, prepend=False, append=False)).tolist()
+    for start, end in zip(edges[::2], edges[1::2], strict=True):
+        # A prompt gets the room that its answer leaves, or three quarters. Its middle matters least.
+        kept = min(start, max(max_length * 3 // 4, max_length - (end - start)))
+        tally.dropped["prompt tokens beyond max_length"] += start - kept
+        prompt = np.concatenate([ids[: kept // 2], ids[start - (kept - kept // 2) : start]])
+        room, done = max_length - kept, start
+        while done < end:
+            # A later piece repeats a little, unlearned, or it would teach to begin in mid-sentence.
+            first = max(start, done - min(room - 1, -(-room // 4)))
+            last = min(end, first + room)
+            piece = np.concatenate([prompt, ids[first:last]])
+            yield Example(input_ids=piece, loss_mask=np.arange(len(piece)) >= kept + done - first)
+            done = last
+
+
 def _block(ids: NDArray[np.int32]) -> Example:
     return Example(input_ids=ids, loss_mask=np.arange(len(ids)) > 0)

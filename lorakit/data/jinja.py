@@ -17,7 +17,8 @@ _NAMED = """\
 """
 _PAIR = """\
 {%- set answered = messages[-1]['role'] == 'assistant' -%}
-{{- (bos_token if starts else '') + messages[-2 if answered else -1]['content'] + separator -}}
+{%- set system = messages[0]['content'] + '\\n\\n' if messages[0]['role'] == 'system' else '' -%}
+{{- (bos_token if starts else '') + system + messages[-2 if answered else -1]['content'] + separator -}}
 {{- messages[-1]['content'] + eos_token if answered else '' -}}
 """
 
@@ -32,6 +33,10 @@ def for_pairs(separator: str, *, starts: bool) -> str:
 
 def for_speakers(cast: dict[str, str]) -> str:
     return _MARK + _set("cast", cast) + _NAMED
+
+
+def for_roles() -> str:
+    return for_speakers({})
 
 
 def _set(name: str, value: object) -> str:

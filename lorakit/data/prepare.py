@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from lorakit.data import cutting, dataset
+from lorakit.data import dataset
 from lorakit.data.cache import Summary, cached
 from lorakit.data.dataset import Split
 from lorakit.data.formats import Format, Records, open_data
-from lorakit.data.records import Record
+from lorakit.data.records import Prompt, Record
 from lorakit.data.sample_prompts import choose_prompts
 from lorakit.data.sources.opening import held_out_sources
 from lorakit.data.split import Grouped
@@ -39,7 +39,7 @@ class TokenizedData:
     """What is neither trained on nor held out: reason to count."""
     notices: list[str]
     """Every guess, split, cut and overlap."""
-    sample_prompts: list[str]
+    sample_prompts: list[Prompt]
     cache_bytes: int
     cache_key: str
     longest: int
@@ -76,12 +76,12 @@ def prepare(
 
     added = wanted_tokens(recipe.tokens, data.encoding, tally)
     tokens = tuple(dict.fromkeys([*inherited.tokens, *added]))
-    template = template_with(TemplateConfig(format_.name, tokens, speakers=inherited.speakers))
+    template = template_with(inherited.for_data(data, format_.name, tokens))
 
     def read_and_tokenize(path: Path) -> Summary:
         found = Tally()
         records = format_.read(sources, eval_sources, recipe, template, found, trained=trained)
-        return _tokenize(records, template_with(records.config), max_length, path, found)
+        return _tokenize(records, format_, template_with(records.config), max_length, path, found)
 
     reading = replace(data, train=None, eval=None, max_length=max_length)
     settings = [reading, recipe.chat, len(sources), template.config, template.tokenizer.identity, trained]
@@ -110,7 +110,8 @@ def prepare(
         fingerprint=dataset.fingerprint(splits),
         dropped=dict(tally.dropped),
         notices=[*tally.notices(), *summary.notices],
-        sample_prompts=summary.sample_prompts or choose_prompts(splits[::-1], template.sample_prompt),
+        sample_prompts=template.prompts(summary.sample_prompts)
+        or choose_prompts(splits[::-1], template.sample_prompt),
         cache_bytes=path.stat().st_size,
         cache_key=summary.key,
         longest=summary.longest,
@@ -120,7 +121,9 @@ def prepare(
     )
 
 
-def _tokenize(records: Records, template: Template, max_length: int, path: Path, tally: Tally) -> Summary:
+def _tokenize(
+    records: Records, format_: Format, template: Template, max_length: int, path: Path, tally: Tally
+) -> Summary:
     """Streams records through the template into the file, so memory stays flat however large the data is."""
     longest = 0
 
@@ -128,14 +131,15 @@ def _tokenize(records: Records, template: Template, max_length: int, path: Path,
         nonlocal longest
         for example, group in template.examples(part, max_length, tally):
             longest = max(longest, len(example["input_ids"]))
-            yield from ((piece, group) for piece in cutting.split(example, max_length, tally))
+            yield from ((piece, group) for piece in format_.cut(example, max_length, tally))
 
     with dataset.new_file(path) as file:
         train_count, seen = dataset.write_examples(file, examples(records.train))
         dataset.write_examples(file, examples(records.validation))
+    records = records.completed(records)
     return Summary(
         train_count=train_count,
-        config=asdict(template.config),
+        config=asdict(records.config),
         dropped=dict(+tally.dropped),
         notices=tally.notices(),
         longest=longest,

@@ -1,37 +1,52 @@
 """Prompts from the data, with which to compare the model before and after training."""
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from lorakit.data.records import Example
+from lorakit.data.records import Example, Prompt
 from lorakit.data.tokenizer import SafeTokenizer
 
 if TYPE_CHECKING:
     from lorakit.data.dataset import Split
+    from lorakit.data.template import AnswerTemplate
 
 CANDIDATES = 50
 SHORT_CHARACTERS = 200
 OPENING_WORDS = 5
 
 
-def choose_prompts(splits: Sequence["Split"], prompt_of: Callable[[Example], str]) -> list[str]:
+class Exchange(NamedTuple):
+    prompt: Prompt | None
+    """None for a later piece of an answer that was cut."""
+    answer: str
+    is_whole: bool
+
+
+def choose_prompts(splits: Sequence["Split"], prompt_of: Callable[[Example], Prompt | None]) -> list[Prompt]:
     """Two different prompts from across the first split that has any, and short ones if there are such."""
     for split in splits:
         spread = range(0, len(split), max(1, len(split) // CANDIDATES))
-        prompts = dict.fromkeys(prompt_of(split.dataset[index]) for index in spread)
-        if usable := [prompt for prompt in prompts if prompt.strip() and "\ufffd" not in prompt]:
-            short = [prompt for prompt in usable if len(prompt) <= SHORT_CHARACTERS]
-            return [short[0], short[len(short) // 2]] if len(short) > 1 else sorted(usable, key=len)[:2]
+        prompts = {each.text: each for each in (prompt_of(split.dataset[index]) for index in spread) if each}
+        if usable := [text for text in prompts if text.strip() and "\ufffd" not in text]:
+            short = [text for text in usable if len(text) <= SHORT_CHARACTERS]
+            chosen = [short[0], short[len(short) // 2]] if len(short) > 1 else sorted(usable, key=len)[:2]
+            return [prompts[text] for text in chosen]
     return []
 
 
-def context(example: Example, tokenizer: SafeTokenizer, separator: str) -> str:
-    """A pair's prompt. The later pieces of a cut pair have none."""
-    text = _text(example["input_ids"][: example["loss_mask"].argmax()], tokenizer)
-    return text.removesuffix(separator) if text.endswith(separator) else ""
+def last_exchange(example: Example, template: "AnswerTemplate") -> Exchange:
+    """An example's last answer, and the very ids that led to it."""
+    ids = example["input_ids"].tolist()
+    *_, start, end = np.flatnonzero(np.diff(example["loss_mask"], prepend=False, append=False))
+    asked, is_whole = (
+        template.asked_in(template.tokenizer.decode(ids[:start])),
+        ids[end - 1] in template.stop_ids,
+    )
+    answer = template.decode_continuation("", ids[start : end - is_whole])
+    return Exchange(None if asked is None else Prompt(asked, ids[:start]), answer, is_whole)
 
 
 def opening_words(ids: NDArray[np.integer], tokenizer: SafeTokenizer, tokens: Sequence[str]) -> str:

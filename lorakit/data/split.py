@@ -8,7 +8,7 @@ import hashlib
 import numpy as np
 from numpy.typing import NDArray
 
-from lorakit.data.records import Example, Record, texts_of
+from lorakit.data.records import Conversation, Example, Record, texts_of
 from lorakit.data.tally import Tally
 
 PASSAGE_TOKENS = 32
@@ -25,8 +25,9 @@ def digest(content: bytes) -> int:
 
 def text_group(record: Record) -> int:
     """By the line or the prompt, whatever its case and spacing."""
-    texts = texts_of(record)
-    return digest(" ".join((texts[0].strip() or texts[-1]).casefold().split()).encode())
+    messages = record.messages if isinstance(record, Conversation) else ()
+    asked = " ".join(message.text for message in messages if message.speaker == "user")
+    return digest(" ".join((asked.strip() or texts_of(record)[-1]).casefold().split()).encode())
 
 
 def passage_group(block: Example) -> int:

@@ -48,7 +48,7 @@ class SafeTokenizer:
             token["special"] = token["special"] and token["content"] not in wanted
         self._added = {token["id"]: token["content"] for token in definition["added_tokens"]}
         self.added_ids = {content: id_ for id_, content in self._added.items()}
-        self._unmatched = [token["content"] for token in definition["added_tokens"] if token["special"]]
+        self.unmatched = [token["content"] for token in definition["added_tokens"] if token["special"]]
 
         serialized = json.dumps({**definition, "truncation": None, "padding": None})
         digest = hashlib.sha256(serialized.encode()).hexdigest()
@@ -56,6 +56,7 @@ class SafeTokenizer:
         """Equal for tokenizers that give the same ids."""
         self._backend = Tokenizer.from_str(serialized)
         self._backend.encode_special_tokens = True
+        [self._letter] = self.encode_pieces(["a"])
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         """The ids of each text, with nothing put before or after. Runs on all cores."""
@@ -84,16 +85,20 @@ class SafeTokenizer:
         if text:
             yield text
 
-    def decode(self, ids: Iterable[int]) -> str:
-        # The byte-level decoder garbles added tokens such as <José>, so they bypass it.
-        return "".join(
-            "".join(self._added[id_] for id_ in run) if added else self._backend.decode(list(run))
-            for added, run in itertools.groupby(map(int, ids), key=self._added.__contains__)
-        )
+    def decode(self, ids: Iterable[int], *, continues: bool = False) -> str:
+        """SentencePiece drops the space that a text begins with. One that `continues` another keeps it."""
+        pieces: list[str] = []
+        for added, run in itertools.groupby(map(int, ids), key=self._added.__contains__):
+            if added:  # The byte-level decoder garbles added tokens such as <José>, so they bypass it.
+                pieces += map(self._added.__getitem__, run)
+            else:
+                before = self._letter if continues or pieces else []
+                pieces.append(self._backend.decode([*before, *run])[len(self._backend.decode(before)) :])
+        return "".join(pieces)
 
     def count_look_alikes(self, texts: list[str], tally: Tally) -> None:
         joined = "\n".join(texts)
-        for token in self._unmatched:
+        for token in self.unmatched:
             what = f"Times that {token} in the data stayed ordinary text"
             tally.counted[f"{what} (list it in tokens.add to change that)"] += joined.count(token)
 

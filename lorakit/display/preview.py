@@ -79,7 +79,7 @@ def _chat_facts(chat: "ChatFacts") -> list[tuple[str, str]]:
         ),
         (
             "scrubbed",
-            "nothing, as chat.scrub is off" if chat.replaced is None else replaced or "nothing found",
+            "nothing, as chat.scrub is not on" if chat.replaced is None else replaced or "nothing found",
         ),
     ]
 

@@ -116,7 +116,7 @@ def _rank(update: Update) -> int:
 def _common_config(parts: Sequence[Part], notify: Notify) -> TemplateConfig:
     """The first adapter's way of prompting, with everyone's tokens."""
     configs = [adapter.template_config for adapter, _ in parts]
-    if len({(each.format, each.turns, each.separator) for each in configs}) > 1:
+    if len({(each.format, each.turns, each.separator, each.system) for each in configs}) > 1:
         notify(
             "These adapters were trained on differently laid out text. The mix is prompted like the first: "
             f"as {configs[0].format}."

@@ -1,5 +1,6 @@
 """A conversation with a model, in the template that it was trained on."""
 
+import copy
 import itertools
 from collections.abc import Callable
 from dataclasses import replace
@@ -7,10 +8,13 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from lorakit.data.chat_template import ChatTemplate, ModelTemplate, SpeakerTemplate, Turn
+from lorakit.data.chat_template import ChatTemplate, SpeakerTemplate, Turn
 from lorakit.data.jinja import has_own_template
-from lorakit.data.template import RunningTextTemplate, Template
+from lorakit.data.records import Prompt
+from lorakit.data.rendered_template import RenderedTemplate
+from lorakit.data.template import AnswerTemplate, PairTemplate, RunningTextTemplate, Template
 from lorakit.data.tokens import speaker_of
+from lorakit.errors import UserError
 from lorakit.generation.sampling import Sampling, TextStream, continue_ids, continue_texts, prompt_room
 from lorakit.results import ChatMessage
 
@@ -29,10 +33,22 @@ def template_for_talking(trained: Template, tokenizer: PreTrainedTokenizerBase) 
     ):
         return SpeakerTemplate(tokenizer, replace(trained.config, speakers=speakers), by_lines=True)
     return (
-        ModelTemplate(tokenizer, replace(trained.config, turns="model"))
+        RenderedTemplate(tokenizer, replace(trained.config, turns="rendered"))
         if has_own_template(tokenizer)
         else None
     )
+
+
+def with_system(template: Template | None, system: str | None, name: str) -> Template:
+    """The template with another system prompt than training's. An empty one means none."""
+    if not template or (system and isinstance(template, ChatTemplate) and not template.has_roles):
+        raise UserError(f"{name} was not trained on roles, so it takes no system prompt. Leave --system out.")
+    if system is None:
+        return template
+    template = copy.copy(template)
+    row_keys = template.config.row_keys | {"system": ""}
+    template.config = replace(template.config, system=system, row_keys=row_keys)
+    return template
 
 
 class Dialogue:
@@ -49,10 +65,11 @@ class Dialogue:
     def answer(self, speaker: str, on_text: OnText) -> None:
         """Has the model write a turn. A model of pairs sees the last message only."""
         template, sampling = self._template, self._next_sampling()
-        if not isinstance(template, ChatTemplate):
-            prompt = self.messages[-1].text if self.messages else ""
+        if isinstance(template, AnswerTemplate):
+            prompt = self._question(template)
             [text] = continue_texts(self._model, template, [prompt], sampling, self._notify, on_text)
         else:
+            assert isinstance(template, ChatTemplate)
             # A model that has not yet learned to end its turn goes straight on to the next speaker.
             stop_ids = [template.turn_end_id, template.end_id, *self._speaker_ids.values()]
             stream = TextStream(template.decode_message, on_text)
@@ -75,10 +92,26 @@ class Dialogue:
         encoded = template.encode_messages([message.text for message in self.messages])
         said = [Turn(message.speaker, ids) for message, ids in zip(self.messages, encoded, strict=True)]
         turns = template.recent([*said, Turn(speaker, [])], prompt_room(self._model, self._sampling))
-        if len(turns) <= len(said) and not self._has_forgotten:
+        if len(turns) <= len(said):
+            self._forget()
+        return template.prompt(turns)
+
+    def _question(self, template: AnswerTemplate) -> Prompt:
+        """The system prompt, and the latest turns that fit."""
+        said = [(message.speaker, message.text) for message in self.messages]
+        system, turns = (said[:1], said[1:]) if said[0][0] == "system" else ([], said)
+        turns = turns[-1:] if isinstance(template, PairTemplate) else turns
+        while True:
+            [ids] = template.encode_questions([template.question(system + turns)])
+            if len(ids) <= prompt_room(self._model, self._sampling) or len(turns) < 3:
+                return Prompt(turns[-1][1], ids)
+            self._forget()
+            turns = turns[2:]
+
+    def _forget(self) -> None:
+        if not self._has_forgotten:
             self._notify("The context is full, so the model no longer sees the oldest turns.")
             self._has_forgotten = True
-        return template.prompt(turns)
 
     def _next_sampling(self) -> Sampling:
         """A seed makes the whole conversation repeatable, while a second try still differs from the first."""

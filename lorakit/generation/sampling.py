@@ -10,8 +10,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import GenerationConfig, LogitsProcessorList, TopPLogitsWarper
+from transformers import (
+    GenerationConfig,
+    LogitsProcessorList,
+    RepetitionPenaltyLogitsProcessor,
+    TopPLogitsWarper,
+)
 
+from lorakit.data.records import Prompt
 from lorakit.data.template import Template
 from lorakit.errors import UserError
 from lorakit.model.tokens import rows_in_place
@@ -32,6 +38,7 @@ class Sampling:
     """The only tokens that may be written. Empty allows all."""
     num_beams: int = 1
     """Above 1, a search takes the place of drawing."""
+    repetition_penalty: float = 1.0
 
     def __post_init__(self) -> None:
         rules = {
@@ -39,6 +46,7 @@ class Sampling:
             "temperature must be 0 (greedy) or above": 0 <= self.temperature < float("inf"),
             "top_p must be above 0 and at most 1": 0 < self.top_p <= 1,
             f"num_beams must be from 1 to {_MAX_BEAMS}": 1 <= self.num_beams <= _MAX_BEAMS,
+            "repetition_penalty must be above 0": 0 < self.repetition_penalty < float("inf"),
             "seed must be at least 0 and below 2**63": 0 <= (self.seed or 0) < 2**63,
         }
         for rule, holds in rules.items():
@@ -49,19 +57,19 @@ class Sampling:
 def continue_texts(
     model: Any,
     template: Template,
-    prompts: Sequence[str],
+    prompts: Sequence[Prompt],
     sampling: Sampling,
     notify: Callable[[str], None],
     on_text: Callable[[str], None] | None = None,
 ) -> list[str]:
     """The continuations alone. `on_text` gets those of a single prompt piece by piece."""
 
-    def decode(prompt: str, ids: Sequence[int]) -> str:
+    def decode(prompt: Prompt, ids: Sequence[int]) -> str:
         # The last token may hold only the first bytes of a character.
-        return template.decode_continuation(prompt, ids).rstrip("\ufffd")
+        return template.decode_continuation(prompt.text, ids).rstrip("\ufffd")
 
     stream = TextStream(partial(decode, prompts[0]), on_text) if on_text and len(prompts) == 1 else None
-    encoded = template.encode_prompts(prompts)
+    encoded = [prompt.ids for prompt in prompts]
     continuations = continue_ids(model, encoded, sampling, template.stop_ids, notify, stream)
     return [decode(*pair) for pair in zip(prompts, continuations, strict=True)]
 
@@ -146,6 +154,18 @@ class _Sampler:
         return torch.full_like(scores, -torch.inf).scatter_(1, drawn.to(scores.device), 0.0)
 
 
+class _Penalty(RepetitionPenaltyLogitsProcessor):
+    """transformers' own would take the padding for tokens that were said, and so hold back the end token."""
+
+    def __init__(self, penalty: float, mask: list[list[int]], beams: int) -> None:
+        super().__init__(float(penalty))
+        self._padding = torch.tensor([row.count(0) for row in mask]).repeat_interleave(beams)[:, None]
+
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        is_said = torch.arange(input_ids.shape[1]) >= self._padding
+        return super().__call__(input_ids.where(is_said.to(input_ids.device), input_ids[:, -1:]), scores)
+
+
 def _generate(
     model: Any,
     prompts: Sequence[Sequence[int]],
@@ -177,13 +197,16 @@ def _generate(
         pad_token_id=stop_ids[0],
     )
     samplers = [_Sampler(sampling, len(prompts))] if sampling.temperature and not searching else []
+    penalties = [_Penalty(sampling.repetition_penalty, mask, sampling.num_beams)] * (
+        sampling.repetition_penalty != 1
+    )
     with rows_in_place(model):
         output = model.eval().generate(
             input_ids=torch.tensor(ids, device=model.device),
             attention_mask=torch.tensor(mask, device=model.device),
             generation_config=config,
             prefix_allowed_tokens_fn=(lambda *_: list(sampling.among)) if sampling.among else None,
-            logits_processor=LogitsProcessorList([watch, *samplers]),
+            logits_processor=LogitsProcessorList([watch, *penalties, *samplers]),
         )
     if stream:
         stream.show(new_ids(output[0]), finished=True)

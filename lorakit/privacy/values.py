@@ -1,14 +1,15 @@
 """The private values in the training data, each with the prompts that could draw it out of a model."""
 
 import re
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 from lorakit.data.chat_format import Chat, chosen_messages, scrubbed
 from lorakit.data.chat_template import ChatTemplate, Turn
+from lorakit.data.dialogues import Dialogues
 from lorakit.data.formats import open_data
-from lorakit.data.records import Message, Origin, Text
+from lorakit.data.records import Conversation, Message, Origin, Text
 from lorakit.data.sources.opening import held_out_sources
 from lorakit.data.tally import Tally
 from lorakit.data.template import Template
@@ -79,6 +80,10 @@ def replaced_values(recipe: Recipe) -> Counter[tuple[Kind, str]]:
     tally, scrubber = Tally(), Scrubber(recipe.chat.private_words, recipe.data.version or DATA_VERSION)
     format_, sources = open_data(recipe.data, tally)
     eval_sources = held_out_sources(recipe.data, tally, format_.wants)
+    if not isinstance(format_, Chat):
+        dialogues = Dialogues(recipe.chat, None, "", tally, checks=False)
+        deque(dialogues.prepared(format_.records([*sources, *eval_sources], recipe.data, tally)), 0)
+        return (dialogues.scrubber or scrubber).replaced
     export, later = chosen_messages(sources, eval_sources, recipe, tally, check_names=False)
     scrubber.scrub_messages([*export.messages, *later])
     return scrubber.replaced
@@ -92,7 +97,7 @@ def prompts_for(context: Context, template: Template, recipe: Recipe) -> list[li
         if context.prompt is None:
             return template.encode_prompts([before])
         return [template.encode_prompts([context.prompt])[0] + template.tokenizer.encode([before])[0]]
-    if recipe.chat.scrub:
+    if recipe.chat.scrubs(by_default=True):
         before = Scrubber(recipe.chat.private_words, recipe.data.version or DATA_VERSION).scrub_text(before)
     previous = context.previous
     own, earlier = template.encode_messages([before, previous.text if previous else ""])
@@ -111,8 +116,12 @@ def _passages(recipe: Recipe) -> Iterator[tuple[Text, Context | None]]:
             if isinstance(record, Text):
                 yield record, Context("")
             else:
-                prompt, completion = record.messages
-                yield Text(completion.text, completion.origin), Context("", prompt=prompt.text)
+                for place, message in enumerate(record.messages):
+                    asked = Conversation(record.messages[:place]).prompt
+                    yield (
+                        Text(message.text, message.origin),
+                        Context("", prompt=asked) if message.learned else None,
+                    )
         return
     written = chosen_messages(sources, [], recipe, tally, check_names=False)[0].messages
     [seen], _ = scrubbed([written], recipe, tally)

@@ -17,6 +17,8 @@ else:
 
 DATA_VERSION = 2
 COLUMN_KEYS = ("text_column", "prompt_column", "completion_column", "speaker_column")
+TEMPLATE_KEYS = ("system", "prompt_template", "completion_template")
+ROW_KEYS = ("prompt_column", "completion_column", *TEMPLATE_KEYS)
 
 
 @dataclass(frozen=True)
@@ -84,8 +86,18 @@ class DataSection:
     """The table column that holds the completions of pairs."""
     speaker_column: str | None = None
     """The table column that holds the speakers of a chat."""
+    system: str | None = None
+    """The system prompt of every pair or conversation, as a template over the row. It is saved with the
+    adapter. Default: the row's own."""
+    prompt_template: str | None = None
+    """Makes the prompt from a row, in Jinja: "{{ subject }}: {{ body }}". row["Any name"] works too."""
+    completion_template: str | None = None
+    """Makes the completion from a row, likewise. A row for which it writes nothing is dropped."""
+    unused_columns: list[str] = field(default_factory=list)
+    """Columns to leave out although they look like an answer, a verdict or part of the prompt."""
     max_length: int | None = _number(None, Range(2))
-    """Most tokens per example; longer ones are split. Default: 256 for text and chat, else up to 1,024."""
+    """Most tokens per example; longer ones are split. Default: 256 for text and a messenger's chats,
+    1,024 for lines, and the model's context for pairs and conversations."""
     encoding: str | None = None
     """The files' encoding, such as cp1252. Default: detected."""
     delimiter: str | None = None
@@ -105,7 +117,7 @@ class DataSection:
 
 @dataclass(frozen=True, kw_only=True)
 class ChatSection:
-    """The people in a chat, and what is kept private. Only the format chat reads these."""
+    """The people in a chat, and what is kept private. Only chats and pairs read these."""
 
     rename: list[str] = field(default_factory=list)
     """Entries such as "Old name = New name". People who get the same name are merged."""
@@ -113,10 +125,14 @@ class ChatSection:
     """People whose messages are dropped."""
     learn: list[str] = field(default_factory=list)
     """People whose messages count in the loss; the rest are context. Default: everyone, or the assistant."""
-    scrub: bool = True
-    """Replace phone numbers, e-mail addresses, card numbers and private_words, in names too."""
+    scrub: bool | None = None
+    """Replace phone numbers, e-mail addresses, card numbers and private_words, in names too. Default: yes
+    for a messenger's chats, and for other data only if private_words is set."""
     private_words: list[str] = field(default_factory=list)
     """Words and phrases of your own to replace, such as a street or a surname."""
+
+    def scrubs(self, *, by_default: bool) -> bool:
+        return by_default or bool(self.private_words) if self.scrub is None else self.scrub
 
 
 @dataclass(frozen=True, kw_only=True)

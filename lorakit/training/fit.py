@@ -85,14 +85,7 @@ def fit(recipe: Recipe, *, overwrite: bool, dry_run: bool, began: float) -> FitR
                 patches=patches,
                 schedule=recipe.train,
             )
-            samples = partial(
-                write_samples,
-                model,
-                data.template,
-                recipe.report.prompts or data.sample_prompts,
-                recipe,
-                hardware,
-            )
+            samples = partial(write_samples, model, data.template, data.sample_prompts, recipe, hardware)
             forecast = partial(timing.forecast, trainer, data, samples)
             deadline = timing.fit_into_budget(trainer, run, forecast, began, enforced=not dry_run)
             show_plan(recipe, hardware, data, trainer, layers, sizing, len(new_ids))

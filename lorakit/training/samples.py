@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 from transformers import TrainerCallback
 
+from lorakit.data.records import Prompt
 from lorakit.data.template import Template
 from lorakit.generation.sampling import Sampling, continue_texts
 from lorakit.recipe.keys import Recipe
@@ -15,15 +16,16 @@ from lorakit.system.hardware import Hardware
 
 
 def write_samples(
-    model: nn.Module, template: Template, prompts: list[str], recipe: Recipe, hardware: Hardware
+    model: nn.Module, template: Template, data_prompts: list[Prompt], recipe: Recipe, hardware: Hardware
 ) -> dict[str, str]:
     """Drawn from generators of their own, so training's random state is left alone."""
     if not recipe.report.sample_tokens or processes.rank() != 0:
         return {}
     sampling = Sampling(recipe.report.sample_tokens, temperature=0.7, top_p=0.95, seed=recipe.train.seed)
+    prompts = template.prompts(recipe.report.prompts) or data_prompts
     with hardware.autocast():
         texts = continue_texts(model, template, prompts, sampling, notify=lambda _: None)
-    return dict(zip(prompts, texts, strict=True))
+    return {prompt.text: text for prompt, text in zip(prompts, texts, strict=True)}
 
 
 @dataclass

@@ -78,7 +78,7 @@ def test_preview_and_init_say_what_they_understood(tmp_path, tiny, capsys):
     out = " ".join(capsys.readouterr().out.split())
     facts = "WhatsApp", "from 2025-04-17", "3 Bo 1 Ann", "phone: 1", "caption): 1", "3 [sticker not saved]"
     assert [fact for fact in facts if fact not in out] == []
-    assert "7946" not in out and "private_words" in (tmp_path / "a.yaml").read_text()
+    assert out.count("7946") == 1 and "private_words" in (tmp_path / "a.yaml").read_text()
 
 
 def test_no_messages_quotes_the_first_line(tmp_path):
@@ -234,9 +234,9 @@ def test_a_long_dialogue_is_cut_before_the_user_and_keeps_its_system_prompt(prep
 
 
 def test_a_templates_refusal_names_the_line(prepare_chat, tokenizer, chatml):
-    tokenizer.chat_template = "{{ raise_exception('no system') if messages[0].role == 'system' }}" + CHATML
-    with pytest.raises(UserError, match=r"line 2: .*no system"):
-        prepare_chat([roles("a", "b"), roles("a", "b", "c", order=["system", "user", "assistant"])])
+    tokenizer.chat_template = "{{ raise_exception('no critics') if messages[0].role == 'critic' }}" + CHATML
+    with pytest.raises(UserError, match=r"line 2: .*no critics"):
+        prepare_chat([roles("a", "b"), roles("a", "b", "c", order=["critic", "user", "assistant"])])
 
 
 @pytest.mark.parametrize("name", ["Zoë 😀", "{{ 6 * 7 }}", 'a\' -%}{{ 1 }}\\ "b"\n'])

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from lorakit.data.records import Message
 from lorakit.errors import UserError, did_you_mean
+from lorakit.recipe.keys import ChatSection
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,10 @@ class People:
     leave_out: Collection[str] = ()
     learn: Collection[str] = ()
     """Whose messages are learned; the others' are only context. Empty means everyone."""
+
+    @classmethod
+    def of(cls, chat: ChatSection, roles: Mapping[str, str] | None = None) -> "People":
+        return cls({**(roles or {}), **dict(map(_old_and_new, chat.rename))}, chat.leave_out, chat.learn)
 
     def check(self, speakers: Iterable[str]) -> None:
         """A misspelt name would leave someone in unnoticed. Pass the held-out data's speakers too."""
@@ -48,6 +53,13 @@ class People:
             unchanged = speaker == message.speaker and learned == message.learned
             kept.append(message if unchanged else replace(message, speaker=speaker, learned=learned))
         return kept, left_out
+
+
+def _old_and_new(entry: str) -> tuple[str, str]:
+    old, _, new = entry.rpartition("=")
+    if not old.strip():
+        raise UserError(f'chat.rename: {entry!r} does not name two people. Write "Old name = New name".')
+    return old.strip(), new.strip()
 
 
 def _as_typed(name: str) -> str:

@@ -5,11 +5,10 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable
 from datetime import datetime
 
-from lorakit.data.columns import plain
 from lorakit.data.messengers.export import Entry, Export, Said, from_epoch, from_iso, oldest_first, parsed
 from lorakit.data.messengers.files import ExportFile
 from lorakit.data.messengers.tables import possible_headers, read_table
-from lorakit.data.records import Row
+from lorakit.data.records import Row, plain
 from lorakit.data.sources.source import Table
 from lorakit.errors import UserError
 from lorakit.recipe.keys import DataSection

@@ -3,11 +3,10 @@
 import re
 from collections.abc import Iterator
 
-from lorakit.data.columns import plain
 from lorakit.data.messengers.export import Export
 from lorakit.data.messengers.files import ExportFile
 from lorakit.data.messengers.json_chats import json_keys
-from lorakit.data.records import Row
+from lorakit.data.records import Row, plain
 from lorakit.data.sources.delimited import DELIMITERS, read_delimited
 from lorakit.data.sources.grid import MAX_TITLE_ROWS
 from lorakit.data.sources.json_rows import read_json

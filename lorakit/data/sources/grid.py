@@ -5,8 +5,8 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 
-from lorakit.data.columns import KNOWN_NAMES, named_columns, plain
-from lorakit.data.records import Origin, Row
+from lorakit.data.columns import KNOWN_NAMES, named_columns
+from lorakit.data.records import Origin, Row, plain
 from lorakit.data.tally import Tally
 from lorakit.errors import UserError
 from lorakit.recipe.keys import DataSection

@@ -10,10 +10,11 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from lorakit.data.columns import KNOWN_NAMES, named_columns, plain
-from lorakit.data.records import Origin, Row
+from lorakit.data.columns import KNOWN_NAMES, named_columns
+from lorakit.data.records import Number, Origin, Row, plain
 from lorakit.data.sources.grid import matches
 from lorakit.data.tally import Tally
+from lorakit.data.turns import ROLES, turns_in
 from lorakit.errors import UserError
 from lorakit.recipe.keys import DataSection
 from lorakit.system.text_file import MAX_RECORD_CHARACTERS, TextFile
@@ -47,7 +48,7 @@ def read_json(file: TextFile, data: DataSection, tally: Tally) -> Iterator[Row]:
         header, first = first[0], None
     for value, origin in itertools.chain(filter(None, (first, second)), values):
         row = as_row(value, origin, header)
-        if key := _wrapped_list(row.cells, wanted):
+        if (key := _wrapped_list(row.cells, wanted)) and not _is_conversation(row.cells[key], data):
             beside = ", ".join(repr(other[:40]) for other in row.cells if other != key)
             tally.remark(f"{file.name}: the records are those in the list {key!r}.")
             if beside:
@@ -55,6 +56,14 @@ def read_json(file: TextFile, data: DataSection, tally: Tally) -> Iterator[Row]:
             yield from _numbered(value[key], origin)
         else:
             yield row
+
+
+def _is_conversation(records: object, data: DataSection) -> bool:
+    return data.version != 1 and any(
+        ROLES.get(str(turn.get("role") or turn.get("from")))
+        for turn in (turns_in(records) or [])[:1]
+        if isinstance(turn, dict)
+    )
 
 
 def _lists_are_records(head: str) -> bool:
@@ -147,8 +156,8 @@ def _without_twins(items: list[tuple[str, object]]) -> dict[str, object]:
 # Not strict: a tab or line break typed into a string can only mean itself.
 _DECODER = json.JSONDecoder(
     object_pairs_hook=_without_twins,
-    parse_int=str,
-    parse_float=str,
+    parse_int=Number,
+    parse_float=Number,
     parse_constant=lambda _: None,
     strict=False,
 )

@@ -5,7 +5,8 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Literal
 
-from lorakit.data.columns import CHAT_NAMES, named_columns, plain
+from lorakit.data.columns import CHAT_NAMES, holds_messages, holds_pairs, named_columns, names_pairs
+from lorakit.data.records import plain
 from lorakit.data.sources import arrow_rows, memory, splits
 from lorakit.data.sources.delimited import read_delimited, starts_with_header
 from lorakit.data.sources.json_rows import looks_like_json, read_json
@@ -36,6 +37,8 @@ def training_sources(data: DataSection, tally: Tally, wants: Wanted = "any") -> 
     ]
     if data.format == "auto" and _holds_chats(names, data, opener):
         wants = "export"
+    elif wants == "export" and Path(names[0]).exists() and _holds_roles(opener(Path(names[0])), data):
+        wants = "table"
     return _open_all(names, data.split, data, tally, opener, wants)
 
 
@@ -102,14 +105,41 @@ def _holds_chats(names: list[str], data: DataSection, opener: Opener) -> bool:
     return export is not None
 
 
-def _is_export(file: TextFile, data: DataSection) -> bool:
-    from lorakit.data.messengers import recognise_export, recognise_file
-
+def _is_export(file: PlainFile, data: DataSection) -> bool:
     if suffix_of(file.path) == ".zip":  # No other format comes as a zip.
         return True
-    if file.path.is_dir() or file.start.startswith(b"PK\x03\x04"):
-        return bool(recognise_export(file.path, data))
-    return bool(recognise_file(file, data))
+    return bool(_app(file, data)) and not _holds_roles(file, data)
+
+
+def _app(file: TextFile, data: DataSection) -> str | None:
+    from lorakit.data.messengers import recognise_export, recognise_file
+
+    if file.path.is_dir() or suffix_of(file.path) == ".zip" or file.start.startswith(b"PK\x03\x04"):
+        return recognise_export(file.path, data)
+    return recognise_file(file, data)
+
+
+def _holds_roles(file: PlainFile, data: DataSection) -> bool:
+    """A training set with roles looks like an export, but is read as a table."""
+    if data.version == 1 or data.speaker_column or data.text_column or suffix_of(file.path) == ".zip":
+        return False
+    if (app := _app(file, data)) not in (None, "table"):
+        return app in ("OpenAI messages", "ShareGPT")
+    try:
+        first = PlainFile(expand(file.path, data, Tally())[0], data.encoding) if file.path.is_dir() else file
+        source = _open_file(first, data, Tally(), "any")
+        return isinstance(source, Table) and _is_training_set(source, data)
+    except UserError:
+        return False  # Whoever reads it will say why.
+
+
+def _is_training_set(table: Table, data: DataSection) -> bool:
+    row = table.first_row
+    return bool(
+        row
+        and data.version != 1
+        and (holds_messages(row, data) or (data.format == "chat" and holds_pairs(row, data)))
+    )
 
 
 def _open_all(
@@ -138,7 +168,7 @@ def _chat_or_table(table: Table, data: DataSection, wants: Wanted) -> Source:
     from lorakit.data.messengers.speaker_table import find_columns
 
     may_guess = data.format == "auto" and data.version != 1 and not named_columns(data)
-    if not ((wants == "export" or may_guess) and table.first_row):
+    if not ((wants == "export" or may_guess) and table.first_row) or _is_training_set(table, data):
         return table
     names = set(map(plain, table.first_row.cells))
     has_speakers = names.isdisjoint(CHAT_NAMES) and (wants == "export" or find_columns(names, data, False))
@@ -174,7 +204,7 @@ def _text_reader(
 ) -> Reader | None:
     """The content outranks the extension, and the recipe outranks both."""
     path, head = file.path, file.head
-    wants_table = bool(data.delimiter or data.prompt_column or data.completion_column or wants == "table")
+    wants_table = bool(data.delimiter or names_pairs(data) or wants == "table")
     if wants == "plain" and not (by_suffix or wants_table or data.text_column):
         return None
     if by_suffix is not read_json and not data.delimiter and looks_like_json(head):

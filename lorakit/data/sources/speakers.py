@@ -2,8 +2,7 @@
 
 from pathlib import Path
 
-from lorakit.data.columns import plain
-from lorakit.data.records import Origin
+from lorakit.data.records import Origin, plain
 from lorakit.data.sources.delimited import detect_dialect, read_cells
 from lorakit.data.sources.grid import MAX_TITLE_ROWS, Cells, filled
 from lorakit.data.tally import Tally
