@@ -1,7 +1,7 @@
 """What the commands return. With --json, the same fields are printed as one object."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,6 +22,10 @@ class FitResult:
     tokens_per_second: float
     peak_memory_mb: int
     """In MiB: the process's resident memory, or what it allocated on a CUDA device."""
+    scores: dict[str, float] = field(default_factory=dict)
+    """On held-out prompts, by metric. BLEU and chrF run from 0 to 100, the others from 0 to 1."""
+    base_scores: dict[str, float] = field(default_factory=dict)
+    """Before the first step."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,6 +97,9 @@ class EvalResult:
     base_memorization: float | None = None
     speaker_loss: dict[str, float] | None = None
     """Of a chat: the loss on each speaker's turns."""
+    scores: dict[str, float] = field(default_factory=dict)
+    """On held-out prompts, by metric. BLEU and chrF run from 0 to 100, the others from 0 to 1."""
+    base_scores: dict[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)

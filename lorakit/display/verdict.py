@@ -19,6 +19,9 @@ def verdict(eval_losses: Mapping[int, float], result: FitResult, *, has_new_toke
     sentences = [f"Held-out perplexity went from {result.base_perplexity:,.2f} to {result.perplexity:,.2f}."]
     if has_new_tokens:
         sentences.append("Added tokens in that text raise the first figure: the model had never seen them.")
+    for name, score in result.scores.items():
+        before = f"went from {result.base_scores[name]:.3g} to" if name in result.base_scores else "is"
+        sentences.append(f"{name} {before} {score:.3g}.")
     best = min(steps, key=eval_losses.__getitem__)
     previous, last = (eval_losses[step] for step in steps[-2:])
     if best == 0:
