@@ -52,5 +52,5 @@ def test_users_text_stays_text_in_the_report_and_the_terminal(work, capsys, monk
     ],
 )
 def test_the_verdict_follows_the_curve(losses, words):
-    result = SimpleNamespace(kept_step=5, base_perplexity=20, perplexity=7)
+    result = SimpleNamespace(kept_step=5, base_perplexity=20, perplexity=7, scores={})
     assert words in " ".join(verdict(losses, result, has_new_tokens=False))
