@@ -63,7 +63,8 @@ def _usage(template: Template, is_adapter: bool) -> str:
         "tokenizer = AutoTokenizer.from_pretrained(folder)\n\n"
         f"{messages}prompt = {prompt}\n"
         'inputs = tokenizer(prompt, add_special_tokens=False, return_tensors="pt")\n'
-        "output = model.generate(**inputs, max_new_tokens=40, pad_token_id=tokenizer.eos_token_id)\n"
+        f"stops = {list(dict.fromkeys(template.stop_ids))}  # The tokens that it was trained to end with.\n"
+        "output = model.generate(**inputs, max_new_tokens=40, eos_token_id=stops, pad_token_id=stops[0])\n"
         "print(tokenizer.decode(output[0]))"
     )
 

@@ -1,5 +1,6 @@
 """The files of an adapter or a whole model."""
 
+import json
 import shutil
 from collections.abc import Iterable
 from pathlib import Path
@@ -10,7 +11,7 @@ from transformers import PreTrainedModel
 from lorakit.adapter.card import model_card
 from lorakit.adapter.manifest import Manifest
 from lorakit.data.template import Template
-from lorakit.model.source import ADAPTER_CONFIG
+from lorakit.model.source import ADAPTER_CONFIG, read_json
 from lorakit.system.ledger import CARD
 
 
@@ -38,8 +39,19 @@ def describe_checkpoint(manifest: Manifest, template: Template, folder: Path) ->
 
 
 def describe(folder: Path, manifest: Manifest, template: Template) -> None:
-    """Add the model card and the manifest to the saved files."""
+    """Add the stop tokens, the model card and the manifest to the saved files."""
     is_adapter = (folder / ADAPTER_CONFIG).exists()
+    if (file := folder / "generation_config.json").exists():
+        settings = read_json(file)
+        settings["eos_token_id"] = with_stops(settings.get("eos_token_id"), template)
+        file.write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
     card = model_card(manifest, template, is_adapter=is_adapter)
     (folder / CARD).write_text(card, encoding="utf-8")
     manifest.write(folder)
+
+
+def with_stops(eos_token_id: int | list[int] | None, template: Template) -> int | list[int]:
+    """A base may stop only at the end of a text, and so run on past the end of the turn that it learned."""
+    own = [eos_token_id] if isinstance(eos_token_id, int) else eos_token_id or []
+    ids = list(dict.fromkeys([*template.stop_ids, *own]))
+    return ids if len(ids) > 1 else ids[0]

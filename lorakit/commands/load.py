@@ -20,9 +20,14 @@ def load(
         device: auto takes cuda, then mps, then cpu.
         trust_remote_code: Let the model run its own code, or load from a pickle.
     """
+    from lorakit.adapter.save import with_stops
     from lorakit.adapter.saved import open_named
     from lorakit.system.hardware import choose_hardware
 
     hardware = choose_hardware(device, "fp32")
     saved = open_named(model, trust_remote_code)
-    return saved.load(hardware), saved.tokenizer
+    loaded = saved.load(hardware)
+    if saved.manifest:
+        settings = loaded.generation_config
+        settings.eos_token_id = with_stops(settings.eos_token_id, saved.template)
+    return loaded, saved.tokenizer
