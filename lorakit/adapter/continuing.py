@@ -1,46 +1,43 @@
-"""Training an adapter further: its shape stays, and its weights are where training starts."""
+"""Training an adapter further: its settings stay, and its weights are where training starts."""
 
+import copy
+import dataclasses
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from peft import PeftModel, set_peft_model_state_dict
+from peft import LoraConfig, PeftModel, set_peft_model_state_dict
 from safetensors.torch import load_file
+from torch import Tensor, nn
+from transformers import PreTrainedModel
 
+from lorakit.adapter.options import Use, refusal
 from lorakit.adapter.saved import SavedModel
 from lorakit.errors import UserError
+from lorakit.model.load import Storage
 from lorakit.model.source import ADAPTER_WEIGHTS
+from lorakit.model.tokens import trainable_rows
 from lorakit.recipe.keys import LoraSection, Recipe
+from lorakit.system.hardware import Hardware, choose_hardware
+
+_RELATIVE_TOLERANCE = 1e-4
 
 
-def adapter_shape(recipe: Recipe, saved: SavedModel) -> tuple[LoraSection, list[int]]:
-    """The adapter's settings, in which only dropout may change, and the tokens whose rows it has."""
-    old: Any = saved.lora
+def continued(
+    recipe: Recipe, saved: SavedModel, float_base: PreTrainedModel, new_ids: Sequence[int]
+) -> tuple[Recipe, LoraConfig]:
+    """The recipe with the adapter's shape, and its peft settings. Only dropout and tokens may change."""
     if recipe.train.method == "full":
         raise UserError(
             f"model.name: {recipe.model.name} is an adapter, and train.method: full needs a whole model. "
             "Run `lorakit merge` on it first."
         )
-    whole_layers = any(".lora_" not in name and "trainable_tokens" not in name for name in saved.tensor_names)
-    if whole_layers or old.rank_pattern or old.alpha_pattern or isinstance(old.target_modules, str):
-        raise UserError(
-            "model.name: this adapter has whole layers or peft options that lorakit does not train. "
-            "Run `lorakit merge` on it, and start from the merged model."
-        )
-    shape = LoraSection(
-        rank=old.r,
-        alpha=old.lora_alpha,
-        dropout=recipe.lora.dropout,
-        targets=sorted(old.target_modules),
-        variant="dora" if old.use_dora else "rslora" if old.use_rslora else "lora",
-    )
-    for key, asked in (vars(recipe.lora) | {"targets": sorted(recipe.lora.targets)}).items():
-        if asked not in (getattr(shape, key), getattr(LoraSection(), key)):
-            raise UserError(
-                f"lora.{key} is {asked}, but the adapter in model.name has {getattr(shape, key)}. "
-                "Leave the key out, or run `lorakit merge` and start from the merged model."
-            )
-    token_ids = old.trainable_token_indices or []
-    return shape, next(iter(token_ids.values())) if isinstance(token_ids, dict) else token_ids
+    saved.check_use(Use.TRAIN)
+    config: Any = copy.deepcopy(saved.lora)
+    config.task_type, config.inference_mode, config.lora_dropout = "CAUSAL_LM", False, recipe.lora.dropout
+    config.base_model_name_or_path = config.revision = None  # peft fills them in from the base.
+    config.trainable_token_indices = trainable_rows(float_base, [*_token_ids(saved), *new_ids])
+    return dataclasses.replace(recipe, lora=_shape(recipe.lora, config)), config
 
 
 def copy_weights(saved: SavedModel, model: PeftModel) -> None:
@@ -56,3 +53,46 @@ def copy_weights(saved: SavedModel, model: PeftModel) -> None:
         set_peft_model_state_dict(model, tensors)
     except RuntimeError as error:
         raise saved.misfit("its tensors have other shapes") from error
+
+
+def check_start(saved: SavedModel, known_tokens: int, ours: Callable[[Hardware, Storage], nn.Module]) -> None:
+    """Whether training starts from the very model that stock peft loads: in fp32, and in little memory."""
+    ids = [*range(0, known_tokens, known_tokens // 4), *_token_ids(saved)[-12:]]
+    exact = choose_hardware("cpu", "fp32")
+    expected, got = (_logits(load(exact, "streamed"), ids)[:, :known_tokens] for load in (saved.load, ours))
+    difference = float((got - expected).abs().max())
+    if not difference <= _RELATIVE_TOLERANCE * max(1.0, float(expected.abs().max())):
+        trait = f"would not start as the model that peft loads (logits differ by {difference:.3g})"
+        raise refusal(saved.folder, trait, Use.TRAIN)
+
+
+def _shape(asked: LoraSection, config: Any) -> LoraSection:
+    targets = config.target_modules
+    shape = LoraSection(
+        rank=config.r,
+        alpha=config.lora_alpha,
+        dropout=asked.dropout,
+        targets=[targets] if isinstance(targets, str) else sorted(targets or ()),
+        variant="dora" if config.use_dora else "rslora" if config.use_rslora else "lora",
+    )
+    for key, value in (vars(asked) | {"targets": sorted(asked.targets)}).items():
+        if value not in (getattr(shape, key), getattr(LoraSection(), key)):
+            raise UserError(
+                f"lora.{key} is {value}, but the adapter in model.name has {getattr(shape, key)}. "
+                "Leave the key out, or run `lorakit merge` and start from the merged model."
+            )
+    return shape
+
+
+def _token_ids(saved: SavedModel) -> list[int]:
+    """The tokens whose rows the adapter has."""
+    ids = getattr(saved.lora, "trainable_token_indices", None) or []
+    first, *others = ids.values() if isinstance(ids, dict) else [ids]
+    if any(other != first for other in others):
+        raise refusal(saved.folder, "trains other rows in each layer (trainable_token_indices)", Use.TRAIN)
+    return first
+
+
+@torch.no_grad()
+def _logits(model: nn.Module, ids: list[int]) -> Tensor:
+    return model.eval()(input_ids=torch.tensor([ids]), use_cache=False).logits[0]

@@ -7,12 +7,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from lorakit.adapter.manifest import Manifest, read_manifest
-from lorakit.data.cache import cache_folder
 from lorakit.display.console import notice
 from lorakit.errors import UserError
 from lorakit.model.source import read_json, reading
 from lorakit.system import disk
-from lorakit.system.file_names import MANIFEST
+from lorakit.system.file_names import MANIFEST, cache_folder
 
 
 def remember_origin(export: Path, private: Manifest) -> None:

@@ -12,13 +12,15 @@ from safetensors import safe_open
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from lorakit.adapter.manifest import Manifest
+from lorakit.adapter.options import Use, check_options, refusal, rewrites_base
 from lorakit.adapter.origin import read_with_origin
 from lorakit.adapter.output import check_published
 from lorakit.data.formats import template_for
 from lorakit.data.template import Template, TemplateConfig
 from lorakit.data.tokens import speaker_token
 from lorakit.errors import UserError
-from lorakit.model.load import load_base
+from lorakit.model.layers import block_layers
+from lorakit.model.load import Storage, load_base, skeleton
 from lorakit.model.lora import keeping_layout_flag
 from lorakit.model.source import (
     ADAPTER_CONFIG,
@@ -30,7 +32,7 @@ from lorakit.model.source import (
 )
 from lorakit.model.support import offline
 from lorakit.model.tokens import make_rows, move_rows_towards
-from lorakit.recipe.keys import ModelSection, Quantize
+from lorakit.recipe.keys import ModelSection
 from lorakit.system.file_names import MANIFEST
 from lorakit.system.hardware import Hardware
 
@@ -69,7 +71,28 @@ class SavedModel:
         with safe_open(self.folder / ADAPTER_WEIGHTS, "pt") as tensors:
             return tensors.keys()
 
-    def load(self, hardware: Hardware, quantize: Quantize = "none") -> PeftModel | PreTrainedModel:
+    def check_use(self, use: Use) -> None:
+        """Refuses, before any weights load, an adapter that would come out wrong in this use."""
+        if not self.lora:
+            return
+        check_options(read_json(self.folder / ADAPTER_CONFIG), self.folder, use)
+        if use < Use.TRAIN:
+            return
+        base = skeleton(self.source)
+        ends = (base.get_input_embeddings(), base.get_output_embeddings())
+        places = [f"{name}.lora_" for name in block_layers(base)]
+        places += [f"{name}.token_adapter.trainable" for name, layer in base.named_modules() if layer in ends]
+        for name in (name.removeprefix("base_model.model.") for name in self.tensor_names):
+            if not name.startswith(tuple(places)):
+                trait = "holds more than LoRA on the blocks: whole layers, or target_modules outside them"
+                raise refusal(self.folder, f"{trait} ({name})", use)
+
+    def load(self, hardware: Hardware, quantize: Storage = "none") -> PeftModel | PreTrainedModel:
+        if quantize in ("int8", "nf4") and self.lora and rewrites_base(self.lora.init_lora_weights):
+            raise UserError(
+                f"{self.folder} rewrites its base when it loads (init_lora_weights), which needs float "
+                "weights. Do not quantize it, or run `lorakit merge` on it first."
+            )
         base = load_base(self.source, hardware, quantize)
         make_rows(base, range(self.source.vocab_size, len(self.tokenizer)))
         return self._attach(base) if self.lora else base
@@ -147,11 +170,8 @@ def open_saved(section: ModelSection, *, allow_pickle: bool = False) -> SavedMod
 def _read_lora(source: ModelSource) -> LoraConfig:
     folder = source.named_folder
     settings = read_json(folder / ADAPTER_CONFIG)
-    # With megatron_config set, peft imports whatever module the file names.
-    if settings.get("peft_type") != "LORA" or settings.get("megatron_config"):
-        raise UserError(
-            f"{folder / ADAPTER_CONFIG}: lorakit reads plain LoRA adapters only. Use peft for this."
-        )
+    # Before peft sees them: with megatron_config set, it imports whatever module the file names.
+    check_options(settings, folder, Use.LOAD)
     if not (folder / ADAPTER_WEIGHTS).exists():
         raise UserError(
             f"{folder} has no {ADAPTER_WEIGHTS}. lorakit does not open adapter_model.bin, a pickle, which "
@@ -159,5 +179,6 @@ def _read_lora(source: ModelSource) -> LoraConfig:
         )
     with reading(folder / ADAPTER_WEIGHTS, "weights"), safe_open(folder / ADAPTER_WEIGHTS, "pt"):
         pass
-    with reading(folder / ADAPTER_CONFIG, "settings"):
+    with reading(folder / ADAPTER_CONFIG, "settings"), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Unexpected keyword")  # Those that got this far are turned off.
         return LoraConfig.from_pretrained(str(folder))

@@ -46,6 +46,7 @@ def evaluate(
         trust_remote_code: Let the model run its own code, or load from a pickle.
     """
     from lorakit.adapter.held_out import held_out_examples, training_examples
+    from lorakit.adapter.options import Use
     from lorakit.adapter.saved import open_named
     from lorakit.data.chat_template import SpeakerTemplate
     from lorakit.evaluation.loss import byte_count, scored
@@ -58,6 +59,7 @@ def evaluate(
 
     hardware = choose_hardware(device, "fp32")
     saved = open_named(model, trust_remote_code)
+    saved.check_use(Use.EVALUATE)
     reading = {
         "format": format,
         "text_column": text_column,

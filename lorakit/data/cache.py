@@ -9,12 +9,12 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import platformdirs
 import tokenizers
 
 from lorakit.data.sources.opening import Source
 from lorakit.errors import UserError
 from lorakit.system.disk import locked
+from lorakit.system.file_names import cache_folder
 
 LIMIT_GB = 5
 
@@ -34,11 +34,6 @@ class Summary:
     chat: dict[str, Any] | None
     key: str = ""
     """Stands for the settings that the entry was made with."""
-
-
-def cache_folder() -> Path:
-    chosen = os.environ.get("LORAKIT_CACHE") or platformdirs.user_cache_dir("lorakit", appauthor=False)
-    return Path(chosen).expanduser().absolute()
 
 
 def cached(

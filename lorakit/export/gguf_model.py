@@ -20,8 +20,8 @@ from lorakit.adapter.origin import read_with_origin
 from lorakit.adapter.output import check_published
 from lorakit.adapter.saved import SavedModel
 from lorakit.errors import UserError
+from lorakit.model.load import Storage
 from lorakit.model.source import ModelSource, reading
-from lorakit.recipe.keys import Quantize
 from lorakit.system.hardware import Hardware
 from lorakit.system.ledger import GGUF
 
@@ -57,7 +57,7 @@ class _Source(ModelSource):
 
 
 class _Model(SavedModel):
-    def load(self, hardware: Hardware, quantize: Quantize = "none") -> PreTrainedModel:
+    def load(self, hardware: Hardware, quantize: Storage = "none") -> PreTrainedModel:
         with reading(self.folder / GGUF, "weights"):
             model = AutoModelForCausalLM.from_pretrained(
                 self.folder, gguf_file=GGUF, config=self.source.config, dtype=torch.float32

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from lorakit.adapter.manifest import Base, Manifest
+from lorakit.adapter.options import Use
 from lorakit.adapter.save import save_weights
 from lorakit.adapter.saved import SavedModel, open_named
 from lorakit.errors import RunError, UserError
@@ -30,6 +31,7 @@ class Comparison(NamedTuple):
 
 def check_mergeable(saved: SavedModel, format: str, dtype: str) -> None:
     check_float(saved.source, "merging")
+    saved.check_use(Use.MERGE)
     if format == "gguf":
         from lorakit.export.gguf_file import check_exportable
 

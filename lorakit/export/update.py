@@ -8,15 +8,13 @@ from peft import PeftModel
 from peft.tuners.lora import LoraLayer
 from torch import Tensor
 
+from lorakit.adapter.options import Use
 from lorakit.adapter.saved import SavedModel
 from lorakit.errors import UserError
-from lorakit.model.layers import block_layers
-from lorakit.model.load import skeleton
 from lorakit.model.tokens import rows_in_place, split_rows
 from lorakit.system.hardware import Hardware, choose_hardware
 
 MAX_WEIGHT = 1000
-_STARTS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
 
 
 class Factors(NamedTuple):
@@ -40,27 +38,9 @@ def check_weight(weight: float, what: str) -> None:
 
 def check_additive(saved: SavedModel) -> None:
     """Only a sum of low-rank terms can be weighted. Anything else would come out wrong without a sign."""
-    config, folder = saved.lora, saved.folder
-    if config is None:
-        raise UserError(f"{folder} is a whole model, so there is no update to weight. Name an adapter.")
-    blocks = block_layers(skeleton(saved.source))
-    factors = {f"base_model.model.{layer}.lora_{side}.weight" for layer in blocks for side in "AB"}
-    others = [name for name in saved.tensor_names if name not in factors and "trainable_tokens" not in name]
-    obstacles = {
-        "is DoRA, which also rescales the base's own weights": config.use_dora,
-        "rewrites its base when it loads": config.init_lora_weights not in _STARTS_THAT_KEEP_THE_BASE,
-        "holds more than LoRA on the blocks' layers and token rows": others,
-        "uses a peft option that lorakit does not weight": any(
-            getattr(config, option, None)
-            for option in ("alora_invocation_tokens", "layer_replication", "target_parameters", "use_bdlora")
-        ),
-    }
-    for obstacle, applies in obstacles.items():
-        if applies:
-            raise UserError(
-                f"{folder} {obstacle}, so it cannot be scaled or mixed. Use it as it is, or train it "
-                "again with `lorakit fit` and lora.variant: lora or rslora."
-            )
+    if saved.lora is None:
+        raise UserError(f"{saved.folder} is a whole model, so there is no update to weight. Name an adapter.")
+    saved.check_use(Use.WEIGHT)
 
 
 def load_scaled(saved: SavedModel, hardware: Hardware, scale: float) -> PeftModel:

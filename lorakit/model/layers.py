@@ -14,7 +14,7 @@ Replacement = tuple[object, str, object]
 """An object, the name of one of its attributes, and what takes that attribute's place."""
 
 _MAMBAS = ("mamba", "mamba2", "falcon_mamba", "falcon_h1", "nemotron_h")
-_READ_DIRECTLY = (".out_proj", ".dt_proj", ".x_proj")
+_READ_DIRECTLY = (".out_proj", ".dt_proj")
 """Mamba takes these layers' weights without calling them, so neither LoRA nor int8 can stand in."""
 
 

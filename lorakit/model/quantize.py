@@ -82,6 +82,10 @@ class BitsAndBytes:
             # On such a CPU, the first evaluation would repack nf4 weights into a form that cannot be trained.
             if getattr(layer, "support_avx512bf16_for_cpu", False):
                 layer.support_avx512bf16_for_cpu = False
+            # Once only: on a CPU, peft's DoRA renews the weight, and a second time would lose its scales.
+            if getattr(getattr(layer, "weight", None), "CB", None) is not None:
+                layer.init_8bit_state()
+                layer.init_8bit_state = lambda: None
         return model
 
 

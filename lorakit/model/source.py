@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -16,6 +17,7 @@ from safetensors import SafetensorError, safe_open
 
 from lorakit.errors import RunError, UserError
 from lorakit.recipe.keys import ModelSection
+from lorakit.system.file_names import cache_folder
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedTokenizerBase
@@ -81,12 +83,23 @@ class ModelSource:
                 break
         else:
             raise UserError(f"{self.name} has no weights (model.safetensors). Name a whole model.")
-        if files[0].suffix == ".bin" and not self.allow_pickle:
+        if files[0].suffix == ".bin":
+            self._check_pickles(files)
+        return files
+
+    def _check_pickles(self, files: Sequence[Path]) -> None:
+        """A pickle that was opened on this machine once can do no new harm, so no later command asks."""
+        digest = hashlib.sha256(b"".join(map(_digest, files))).hexdigest()
+        mark = cache_folder() / "opened-pickles" / digest
+        if self.allow_pickle:
+            with suppress(OSError):
+                mark.parent.mkdir(parents=True, exist_ok=True)
+                mark.touch()
+        elif not mark.exists():
             raise UserError(
                 f"{self.name} has its weights only as a pickle ({files[0].name}), which can hold code. "
                 "If you trust it, pass --trust_remote_code."
             )
-        return files
 
     @cached_property
     def fingerprint(self) -> str:
@@ -94,8 +107,7 @@ class ModelSource:
         samples: set[bytes] = set()
         for file in self.weight_files:
             if file.suffix == ".bin":
-                with file.open("rb") as pickled:
-                    samples.add(hashlib.file_digest(pickled, "sha256").digest())
+                samples.add(_digest(file))
                 continue
             with reading(file, "weights"), safe_open(file, "pt") as tensors:
                 slices = map(tensors.get_slice, tensors.keys())
@@ -137,10 +149,19 @@ def reading(where: object, what: str) -> Iterator[None]:
                 f"{where} needs to run Python code that comes with it. If you trust it, pass "
                 "--trust_remote_code (in a recipe, model.trust_remote_code: true)."
             ) from error
+        if kind := re.search(r"model type `(.+?)` but Transformers does not recognize", str(error)):
+            raise UserError(
+                f"{where} is a {kind[1]} model, which transformers does not know yet: upgrade transformers."
+            ) from error
         cause = str(error).partition("\n")[0]
         raise UserError(
             f"{where}: cannot read the {what} ({cause}). If it is damaged or cut short, get a fresh copy."
         ) from error
+
+
+def _digest(file: Path) -> bytes:
+    with reading(file, "weights"), file.open("rb") as opened:
+        return hashlib.file_digest(opened, "sha256").digest()
 
 
 def _locate(section: ModelSection, allow_pickle: bool) -> ModelSource:
@@ -158,6 +179,12 @@ def _locate(section: ModelSection, allow_pickle: bool) -> ModelSource:
 def _locate_base(adapter: ModelSource) -> ModelSource:
     file = adapter.folder / ADAPTER_CONFIG
     config = read_json(file)
+    if not config.get("peft_type"):
+        maker = "mlx-lm's" if "lora_parameters" in config else "another tool's"
+        raise UserError(
+            f"{adapter.folder} is no peft adapter: its {ADAPTER_CONFIG} has no peft_type, and looks like "
+            f"{maker}. Fuse it into a whole model with that tool, and name that model."
+        )
     name, revision = config.get("base_model_name_or_path"), config.get("revision")
     if not name or not isinstance(name, str) or not isinstance(revision, str | None):
         raise UserError(f"{file} names no base model. Set base_model_name_or_path in it.")

@@ -1,5 +1,6 @@
 """Which models lorakit can use, judged by config.json alone. docs/models.md has the table."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -14,6 +15,9 @@ from lorakit.errors import UserError
 from lorakit.model.layers import replaced
 from lorakit.model.source import ModelSource, reading
 from lorakit.recipe.keys import Quantize
+
+# Offline, it warns about each kernel that it then does not find.
+logging.getLogger("kernels").setLevel(logging.ERROR)
 
 
 @contextmanager

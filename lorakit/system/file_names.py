@@ -2,6 +2,9 @@
 
 import os
 import re
+from pathlib import Path
+
+import platformdirs
 
 MANIFEST, LOCK, RUN_MARKER = "lorakit.json", ".lorakit-lock", ".lorakit-run"
 OUTPUT_MARKS = (MANIFEST, LOCK, RUN_MARKER)
@@ -11,6 +14,11 @@ _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _DATA_FILE = re.compile(
     r"\.(txt|text|md|csv|tsv|jsonl?|ndjson|parquet|xlsx|pdf|docx|html|log|gz|zip)$", re.IGNORECASE
 )
+
+
+def cache_folder() -> Path:
+    chosen = os.environ.get("LORAKIT_CACHE") or platformdirs.user_cache_dir("lorakit", appauthor=False)
+    return Path(chosen).expanduser().absolute()
 
 
 def looks_like_hub_id(name: str) -> bool:

@@ -14,7 +14,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lorakit.data.cache import cache_folder
 from lorakit.data.dataset import Split
 from lorakit.data.prepare import TokenizedData
 from lorakit.display.console import notice
@@ -26,6 +25,7 @@ from lorakit.model.patches.gate import Gate, Load, Verdict, admit
 from lorakit.model.source import ModelSource
 from lorakit.recipe.keys import Recipe
 from lorakit.system import processes
+from lorakit.system.file_names import cache_folder
 from lorakit.system.hardware import Hardware
 from lorakit.training.sizing import Sizing
 from lorakit.training.state import RunState

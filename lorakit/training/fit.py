@@ -1,6 +1,5 @@
 """A run from start to end: data, model, trainer, adapter. Whatever can be refused is, before weights load."""
 
-import dataclasses
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
@@ -18,6 +17,7 @@ from lorakit.display.console import notice
 from lorakit.display.progress import Progress
 from lorakit.model.load import Storage, load_base, new_gpt2, skeleton, turn_off_dropout
 from lorakit.model.lora import add_lora, lora_config
+from lorakit.model.support import check_float
 from lorakit.recipe.keys import Recipe
 from lorakit.results import DryRunResult, FitResult
 from lorakit.system import processes
@@ -68,6 +68,8 @@ def fit(recipe: Recipe, *, overwrite: bool, dry_run: bool, began: float) -> FitR
         if not run.state.is_complete:
             # 5. The model, with every speed-up that trains as fp32 does, and a micro-batch that fits.
             load = partial(load_model, recipe, start, lora, data.template, new_ids)
+            if lora and start.lora:
+                continuing.check_start(start, known_tokens, load)
             size = partial(choose_sizing, recipe, skeleton=layers, lora=lora, lengths=data.train.lengths)
             patches, sizing = load_checked(recipe, hardware, start.source, data, run.state, load, size)
             model, hardware = patches.model, patches.hardware
@@ -106,9 +108,11 @@ def choose_adapter(
         with torch.device("meta"):
             return recipe, new_gpt2(recipe.scratch, start.tokenizer), None
     layers = skeleton(start.source)
+    if recipe.train.method == "full":
+        check_float(start.source, "train.method: full")
     if start.lora:
-        shape, token_ids = continuing.adapter_shape(recipe, start)
-        recipe, new_ids = dataclasses.replace(recipe, lora=shape), [*token_ids, *new_ids]
+        recipe, lora = continuing.continued(recipe, start, layers, new_ids)
+        return recipe, layers, lora
     return (
         recipe,
         layers,

@@ -79,7 +79,7 @@ def _approximations(patches: Patches) -> str:
 def _method(model: nn.Module, lora: LoraSection) -> str:
     if not isinstance(model, PeftModel):
         return "every weight"
-    targets = ", ".join(sorted(model.active_peft_config.target_modules))
+    targets = ", ".join(sorted(lora.targets or model.active_peft_config.target_modules))
     return f"{lora.variant}, rank {lora.rank}, alpha {lora.alpha:g}, on {targets}"
 
 

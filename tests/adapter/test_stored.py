@@ -74,17 +74,22 @@ def test_a_missing_tokenizer_is_refused(adapter):
         lorakit.load(adapter)
 
 
-def test_pickles_are_not_opened_unasked(adapter, tiny, tmp_path, work):
+def test_pickles_are_not_opened_unasked(adapter, tiny, tmp_path, work, monkeypatch):
     (adapter / "adapter_model.safetensors").rename(adapter / "adapter_model.bin")
     with pytest.raises(UserError, match="pickle"):
         lorakit.load(adapter)
     old = shutil.copytree(tiny, tmp_path / "old", ignore=shutil.ignore_patterns("*.safetensors"))
     torch.save(weights(tiny), old / "pytorch_model.bin")
     work.fit(model={"name": old})
+    assert lorakit.evaluate(work.output).base_perplexity  # What fit has opened needs no flag.
+    monkeypatch.setenv("LORAKIT_CACHE", str(tmp_path / "on another machine"))
     for folder in (old, work.output):
         with pytest.raises(UserError, match=r"pickle.*--trust_remote_code"):
             lorakit.load(folder)
     assert lorakit.merge(work.output, trust_remote_code=True).max_logit_difference < 1e-4
+    torch.save({**weights(tiny), "changed": torch.ones(1)}, old / "pytorch_model.bin")
+    with pytest.raises(UserError, match=r"pickle.*--trust_remote_code"):
+        lorakit.load(old)
 
 
 def test_a_models_own_code_is_not_run_unasked(tiny, tmp_path):
