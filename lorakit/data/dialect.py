@@ -70,6 +70,8 @@ class Dialect:
             parsed = [each | {"arguments": decoded(each.get("arguments") or {})} for each in functions]
             if self._writes_calls:
                 given = functions if self._takes_json_arguments else parsed
+                if not self._takes_objects:
+                    given = [each | {"arguments": _json(each["arguments"])} for each in parsed]
                 turn["tool_calls"] = [
                     call | {"function": each} for call, each in zip(calls, given, strict=True)
                 ]
@@ -98,7 +100,11 @@ class Dialect:
 
     @cached_property
     def _writes_calls(self) -> bool:
-        return self._takes_json_arguments or _SIGN in self.tried([QUESTION, call_turn({"a": _SIGN})])
+        return self._takes_json_arguments or self._takes_objects
+
+    @cached_property
+    def _takes_objects(self) -> bool:
+        return _SIGN in self.tried([QUESTION, call_turn({"a": _SIGN})])
 
     @cached_property
     def _takes_json_arguments(self) -> bool:
@@ -108,7 +114,7 @@ class Dialect:
 
     @cached_property
     def _writes_results(self) -> bool:
-        before = call_turn({"a": "b"}) if self._writes_calls else ANSWER
+        before = call_turn({} if self._takes_objects else "{}") if self._writes_calls else ANSWER
         result = {"role": "tool", "content": _SIGN, "name": "f", "tool_call_id": "a" * 9}
         return _SIGN in self.tried([QUESTION, before, result, ANSWER])
 

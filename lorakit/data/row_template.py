@@ -7,7 +7,7 @@ import json
 from functools import lru_cache
 from typing import Any
 
-from jinja2 import StrictUndefined, TemplateSyntaxError, UndefinedError, meta, nodes
+from jinja2 import StrictUndefined, TemplateSyntaxError, Undefined, UndefinedError, meta, nodes
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from lorakit.data.records import Origin, Row, plain, with_numbers
@@ -44,7 +44,7 @@ def _json(value: Any, indent: int | None = None) -> str:
 
 
 def _written(value: Any) -> Any:
-    if callable(value) and not isinstance(value, _Missing):
+    if callable(value) and not isinstance(value, Undefined):
         raise ValueError(f"there is no field {getattr(value, '__name__', '')!r}")
     return _json(value) if isinstance(value, list | dict | bool) else "" if value is None else value
 

@@ -116,7 +116,10 @@ def spans(example: "Example", tokenizer: "SafeTokenizer") -> list[tuple[str, boo
     """The example's text, with its special tokens spelled out, in runs that are learned or not."""
     tokens = zip(example["input_ids"].tolist(), example["loss_mask"].tolist(), strict=True)
     runs = itertools.groupby(tokens, key=lambda token: token[1])
-    return [(tokenizer.decode(id_ for id_, _ in run), learned) for learned, run in runs]
+    return [
+        (tokenizer.decode((id_ for id_, _ in run), continues=place > 0), learned)
+        for place, (learned, run) in enumerate(runs)
+    ]
 
 
 def _marked(example: "Example", tokenizer: "SafeTokenizer", coloured: bool, encoding: str) -> Text:
