@@ -1,5 +1,7 @@
 """Saying what is about to be trained, and how."""
 
+import math
+
 from peft import PeftModel
 from torch import nn
 from transformers import PreTrainedModel
@@ -9,11 +11,13 @@ from lorakit.display.console import counted, facts, notice, size
 from lorakit.display.preview import data_facts
 from lorakit.model.patches import FUSED_HEAD, PACKING, Patches
 from lorakit.model.quantize import describe_quantization, has_int8_kernel
-from lorakit.recipe.keys import LoraSection, Recipe
+from lorakit.recipe.keys import LoraSection, Recipe, TrainSection
 from lorakit.system import processes
 from lorakit.system.hardware import Hardware
 from lorakit.training.sizing import Sizing
 from lorakit.training.trainer import LoraTrainer
+
+_ENOUGH_STEPS = 50
 
 
 def show_plan(
@@ -50,13 +54,30 @@ def show_plan(
             ("output", recipe.output),
         ]
     )
-    notice("")
+    notice("", *few_steps(train, len(data.train)))
     if recipe.report.parameters:
         facts(
             (name, f"{tuple(each.shape)}, {each.numel():,} {'trainable' if each.requires_grad else 'frozen'}")
             for name, each in trainer.model.named_parameters()
         )
         notice("")
+
+
+def few_steps(train: TrainSection, examples: int) -> list[str]:
+    """Epochs over small data can come to a handful of steps. Whoever sets max_steps knows how many."""
+    steps = train.epochs * math.ceil(examples / train.batch_size)
+    if train.max_steps or steps >= _ENOUGH_STEPS:
+        return []
+    # Smaller batches come first: they take no longer, and repeat no example more often.
+    batch_size = max(1, examples * train.epochs // _ENOUGH_STEPS)
+    epochs = math.ceil(_ENOUGH_STEPS / examples)
+    changes = [f"train.batch_size to {batch_size}"] * (batch_size < train.batch_size)
+    changes += [f"train.epochs to {epochs}"] * (epochs > train.epochs)
+    return [
+        f"With {counted(examples, 'example')}, this run has only {counted(steps, 'optimizer step')}, "
+        f"and may learn little. For {_ENOUGH_STEPS} or more, add data, or set {' and '.join(changes)}.",
+        "",
+    ]
 
 
 def _fast_paths(in_use: list[str]) -> str:
