@@ -4,8 +4,15 @@ import math
 from dataclasses import dataclass, field
 
 
+class Result:
+    def _repr_html_(self) -> str:
+        from lorakit.display.notebook import result_html
+
+        return result_html(self)
+
+
 @dataclass(frozen=True, kw_only=True)
-class FitResult:
+class FitResult(Result):
     output: str
     steps: int
     kept_step: int
@@ -29,7 +36,7 @@ class FitResult:
 
 
 @dataclass(frozen=True, kw_only=True)
-class DryRunResult:
+class DryRunResult(Result):
     steps: int
     expected_seconds: float
     tokens_per_second: float
@@ -56,7 +63,7 @@ class ChatFacts:
 
 
 @dataclass(frozen=True)
-class PreviewResult:
+class PreviewResult(Result):
     """The counts are of the training data, unless their name says otherwise."""
 
     format: str
@@ -78,13 +85,13 @@ class PreviewResult:
 
 
 @dataclass(frozen=True)
-class InitResult:
+class InitResult(Result):
     output: str
     format: str
 
 
 @dataclass(frozen=True, kw_only=True)
-class EvalResult:
+class EvalResult(Result):
     loss: float
     perplexity: float
     bits_per_byte: float
@@ -103,7 +110,7 @@ class EvalResult:
 
 
 @dataclass(frozen=True, kw_only=True)
-class GenerateResult:
+class GenerateResult(Result):
     texts: list[str]
     """The continuations, without their prompts."""
 
@@ -115,13 +122,13 @@ class ChatMessage:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ChatResult:
+class ChatResult(Result):
     messages: list[ChatMessage]
     """The conversation as it stood at the end, without what was undone or reset."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class ShareResult:
+class ShareResult(Result):
     output: str
     findings: list[str]
     """What the copy gives away, by kind and place. Empty unless allow_findings let it pass."""
@@ -133,7 +140,7 @@ class ShareResult:
 
 
 @dataclass(frozen=True, kw_only=True)
-class MergeResult:
+class MergeResult(Result):
     output: str
     max_logit_difference: float
     """Between the reloaded model and the adapter on the float base."""
@@ -144,7 +151,7 @@ class MergeResult:
 
 
 @dataclass(frozen=True, kw_only=True)
-class MixResult:
+class MixResult(Result):
     output: str
     rank: int
     relative_error: float

@@ -13,8 +13,10 @@ from lorakit.adapter.manifest import Manifest
 from lorakit.data.template import Template
 from lorakit.model.source import ADAPTER_CONFIG, read_json
 from lorakit.system.ledger import CARD
+from lorakit.system.quiet import no_bars
 
 
+@no_bars()
 def save_weights(model: PeftModel | PreTrainedModel, folder: Path) -> None:
     if isinstance(model, PeftModel):
         # Left to itself, peft stores the whole embedding twice once a token is added: 311 MB for 2.4.

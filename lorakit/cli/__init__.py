@@ -7,6 +7,7 @@ import json
 import os
 import sys
 from collections.abc import Sequence
+from contextlib import nullcontext
 from importlib.metadata import version
 from typing import TextIO
 
@@ -26,6 +27,7 @@ from lorakit.display.results import show_json, show_result
 from lorakit.errors import Interrupted, RunError, UserError, did_you_mean
 from lorakit.recipe.load import KEYS, dump_recipe, load_recipe
 from lorakit.recipe.schema import recipe_schema
+from lorakit.system.quiet import no_warnings
 
 VERBS: dict[str, Command] = {
     "fit": fit,
@@ -48,12 +50,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
             # Not every console has emoji, but a file or a pipe should get them whatever the locale.
             stream.reconfigure(encoding=None if stream.isatty() else "utf-8", errors="backslashreplace")
     debug = "--debug" in arguments
-    if not debug:
-        os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    if not sys.stderr.isatty():
-        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:
-        _run(arguments)
+        with nullcontext() if debug else no_warnings():
+            _run(arguments)
     except (UserError, RunError) as error:
         if debug:
             raise
@@ -79,7 +78,7 @@ def _run(arguments: list[str]) -> None:
         return
     if verb not in VERBS:
         raise UserError(f"{verb} is not a command.{did_you_mean(verb, VERBS)} There are {', '.join(VERBS)}.")
-    command = VERBS[verb]
+    command = inspect.unwrap(VERBS[verb])  # Or it would hide the warnings that --debug shows.
     options = parse_flags(verb, command, arguments[1:])
     as_json, _ = options.pop("json", False), options.pop("debug", False)
     listings = [listing for name, listing in LISTINGS.get(verb, {}).items() if options.pop(name, False)]

@@ -20,6 +20,7 @@ _SWITCHES = {
     "--json": "Print the result as one JSON object.",
     "--debug": "Show tracebacks and the libraries' warnings.",
 }
+_PYTHON_ONLY = ("show", "callbacks", "data_collator")
 _LIST_EXAMPLE = """written like '["a", "b"]'"""
 LISTINGS = {"preview": {"records": print_records, "examples": print_examples}}
 """Switches that run another function in place of the verb's."""
@@ -73,7 +74,7 @@ def verb_parser(verb: str, command: Command) -> ArgumentParser:
     listings = {f"--{name}": summary(listing) for name, listing in LISTINGS.get(verb, {}).items()}
     for flag, help_ in (_SWITCHES | listings).items():
         parser.add_argument(flag, action="store_true", default=SUPPRESS, help=help_)
-    for parameter in (each for each in others if each.name != "show"):
+    for parameter in (each for each in others if each.name not in _PYTHON_ONLY):
         flag = f"--{parameter.name}"
         if parameter.kind is parameter.VAR_KEYWORD:
             _add_recipe_keys(parser)

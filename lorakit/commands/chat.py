@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from lorakit.commands.entry import command
 from lorakit.display.chat import ChatScreen, typed_lines
 from lorakit.display.console import notice
 from lorakit.errors import UserError
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 _MAX_LINES_FILE_BYTES = 2**24
 
 
+@command
 def chat(
     model: str | os.PathLike[str],
     *,

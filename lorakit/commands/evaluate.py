@@ -5,6 +5,7 @@ import os
 from statistics import fmean
 from typing import Any
 
+from lorakit.commands.entry import command
 from lorakit.display.console import notice
 from lorakit.errors import UserError
 from lorakit.recipe.keys import Device, FormatName
@@ -12,6 +13,7 @@ from lorakit.recipe.rows import Data
 from lorakit.results import EvalResult, perplexity
 
 
+@command
 def evaluate(
     model: str | os.PathLike[str],
     data: Data | None = None,

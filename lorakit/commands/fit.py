@@ -3,6 +3,7 @@
 import time
 from typing import Any, Literal, overload
 
+from lorakit.commands.entry import command
 from lorakit.recipe.load import load_recipe
 from lorakit.recipe.rows import Data
 from lorakit.results import DryRunResult, FitResult
@@ -18,6 +19,7 @@ def fit(
 def fit(
     source: Source = None, *, overwrite: bool = False, dry_run: Literal[True], **settings: Any
 ) -> DryRunResult: ...
+@command
 def fit(
     source: Source = None, *, overwrite: bool = False, dry_run: bool = False, **settings: Any
 ) -> FitResult | DryRunResult:

@@ -4,6 +4,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from lorakit.commands.entry import command
 from lorakit.display.console import counted, notice, write
 from lorakit.errors import UserError
 from lorakit.generation import predictions
@@ -11,6 +12,7 @@ from lorakit.recipe.keys import Device
 from lorakit.results import GenerateResult
 
 
+@command
 def generate(
     model: str | os.PathLike[str],
     prompt: str = "",

@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from lorakit.commands.entry import command
 from lorakit.display.console import notice
 from lorakit.errors import UserError
 from lorakit.recipe.keys import DataSection, Recipe
@@ -48,6 +49,7 @@ chat:  # `lorakit preview` lists the people
 """
 
 
+@command
 def init(
     data: str | os.PathLike[str], *, output: str | os.PathLike[str] | None = None, overwrite: bool = False
 ) -> InitResult:

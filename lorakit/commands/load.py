@@ -3,6 +3,7 @@
 import os
 from typing import TYPE_CHECKING
 
+from lorakit.commands.entry import command
 from lorakit.recipe.keys import Device
 
 if TYPE_CHECKING:
@@ -10,6 +11,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 
+@command
 def load(
     model: str | os.PathLike[str], *, device: Device = "auto", trust_remote_code: bool = False
 ) -> tuple["PeftModel | PreTrainedModel", "PreTrainedTokenizerBase"]:

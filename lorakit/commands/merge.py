@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 from typing import Literal
 
+from lorakit.commands.entry import command
 from lorakit.errors import UserError
 from lorakit.results import MergeResult
 
@@ -11,6 +12,7 @@ from lorakit.results import MergeResult
 _SPELLINGS = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16", "f32": "fp32", "f16": "fp16"}
 
 
+@command
 def merge(
     adapter: str | os.PathLike[str],
     *,

@@ -5,11 +5,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from lorakit.commands.entry import command
 from lorakit.display.console import notice
 from lorakit.errors import UserError
 from lorakit.results import MixResult
 
 
+@command
 def mix(
     adapters: Sequence[str | os.PathLike[str]] | Mapping[Any, float],
     *,

@@ -6,6 +6,7 @@ import sys
 from collections import Counter
 from typing import TYPE_CHECKING, Any
 
+from lorakit.commands.entry import command
 from lorakit.display.console import harmless, notice
 from lorakit.display.preview import show_data, show_replaced, spans
 from lorakit.recipe.keys import Recipe
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from lorakit.data.prepare import TokenizedData
 
 
+@command
 def preview(source: Data | None = None, *, show: bool = False, **settings: Any) -> PreviewResult:
     """Read, tokenize and cache the data, and show what will be learned. Loads no weights.
 

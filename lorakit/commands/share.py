@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from lorakit.commands.entry import command
 from lorakit.display.console import notice
 from lorakit.errors import UserError
 from lorakit.recipe.keys import Device, Recipe
@@ -24,6 +25,7 @@ _WARNING = (
 )
 
 
+@command
 def share(
     adapter: str | os.PathLike[str],
     *,

@@ -4,12 +4,14 @@ import os
 import re
 import sys
 from collections.abc import Iterable
+from typing import Any
 
 from rich.console import Console
 from rich.table import Table
 
 # Control characters move the cursor, retitle the window or write the clipboard; the bidi ones reorder a line.
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_PLAIN: dict[str, Any] = {"markup": False, "emoji": False, "highlight": False, "soft_wrap": True}
 
 
 def harmless(text: str) -> str:
@@ -17,17 +19,25 @@ def harmless(text: str) -> str:
     return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
+def in_notebook() -> bool:
+    ipython = sys.modules.get("IPython")
+    return bool(ipython) and hasattr(ipython.get_ipython(), "kernel")  # type: ignore[union-attr]
+
+
 def console(*, stderr: bool = True) -> Console:
     """A console that reads no markup. Under torchrun, only the first process's prints."""
     quiet = os.environ.get("RANK", "0") != "0"
-    return Console(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True, quiet=quiet)
+    if in_notebook():
+        # Plain lines, all in one stream: Jupyter paints stderr red, and cannot move a cursor.
+        return Console(force_jupyter=False, force_terminal=False, quiet=quiet, **_PLAIN)
+    return Console(stderr=stderr, quiet=quiet, **_PLAIN)
 
 
 def notice(*messages: str) -> None:
     """Tell the user something on the side."""
     if messages and not console().quiet:
         # Looked up on each call: a live progress bar replaces sys.stderr to keep such lines above itself.
-        print(harmless("\n".join(messages)), file=sys.stderr, flush=True)
+        print(harmless("\n".join(messages)), file=sys.stdout if in_notebook() else sys.stderr, flush=True)
 
 
 def write(text: str) -> None:

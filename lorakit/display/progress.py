@@ -1,4 +1,4 @@
-"""Training as it happens: a live bar in a terminal, plain lines anywhere else."""
+"""Training as it happens: a live bar in a terminal or a notebook, plain lines anywhere else."""
 
 import math
 import time
@@ -8,7 +8,8 @@ from typing import Any, Self
 
 import rich.progress
 
-from lorakit.display.console import console, duration, notice
+from lorakit.display.console import console, duration, in_notebook, notice
+from lorakit.display.notebook import NotebookBar
 from lorakit.display.samples import show_samples
 
 _SECONDS_BETWEEN_LINES = 15
@@ -29,6 +30,7 @@ class Progress:
             redirect_stdout=False,
         )
         self._task = self._bar.add_task(f"step {step}/{total_steps}", total=total_steps, completed=step)
+        self._in_cell = NotebookBar(total_steps) if in_notebook() and not screen.quiet else None
 
     def __enter__(self) -> Self:
         self._bar.start()
@@ -36,6 +38,8 @@ class Progress:
 
     def __exit__(self, *exception: object) -> None:
         self._bar.stop()
+        if self._in_cell and self._recent:
+            self._in_cell.draw()
 
     def show(self, event: dict[str, Any]) -> None:
         """Take in an event of the run's history."""
@@ -66,6 +70,8 @@ class Progress:
         line = f"step {step}/{self._total}  loss {loss:.3f}  {speed:,.0f} tokens/s  {duration(left)} left"
         self._bar.update(self._task, completed=step, description=line, refresh=True)
         overdue = time.monotonic() - self._printed_at > _SECONDS_BETWEEN_LINES
-        if self._bar.disable and (overdue or step == self._total):
+        if self._in_cell:
+            self._in_cell.update(step, line)
+        elif self._bar.disable and (overdue or step == self._total):
             notice(line)
             self._printed_at = time.monotonic()

@@ -19,7 +19,7 @@ def show_result(result: Any) -> None:
         if isinstance(value, dict):
             rows += [(f"{name.replace('_', ' ')}: {key}", f"{each:.4g}") for key, each in value.items()]
         elif value is not None:
-            rows.append(_row(name, value))
+            rows.append(labelled(name, value))
     facts(rows, stderr=False)
 
 
@@ -30,7 +30,7 @@ def _finite(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def _row(name: str, value: Any) -> tuple[str, str]:
+def labelled(name: str, value: Any) -> tuple[str, str]:
     label = name.replace("_", " ")
     if name.endswith("_mb"):
         return label.removesuffix(" mb"), size(value * 2**20)

@@ -24,6 +24,7 @@ from lorakit.model.load import Storage
 from lorakit.model.source import ModelSource, reading
 from lorakit.system.hardware import Hardware
 from lorakit.system.ledger import GGUF
+from lorakit.system.quiet import no_bars
 
 try:
     import gguf
@@ -35,12 +36,14 @@ _TOKENS, _TYPES, _MERGES = (f"tokenizer.ggml.{key}" for key in ("tokens", "token
 
 class _Source(ModelSource):
     @cached_property
+    @no_bars()
     def config(self) -> PreTrainedConfig:
         config = AutoConfig.from_pretrained(self.folder, gguf_file=GGUF)
         if config.model_type == "gpt2":
             config.n_positions = config.n_ctx  # transformers leaves it at 1,024.
         return config
 
+    @no_bars()
     def load_tokenizer(self) -> PreTrainedTokenizerBase:
         with reading(self.folder / GGUF, "tokenizer"):
             tokenizer = AutoTokenizer.from_pretrained(self.folder, gguf_file=GGUF, config=self.config)
@@ -57,6 +60,7 @@ class _Source(ModelSource):
 
 
 class _Model(SavedModel):
+    @no_bars()
     def load(self, hardware: Hardware, quantize: Storage = "none") -> PreTrainedModel:
         with reading(self.folder / GGUF, "weights"):
             model = AutoModelForCausalLM.from_pretrained(

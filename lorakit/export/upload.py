@@ -8,6 +8,7 @@ from huggingface_hub.errors import HfHubHTTPError, HFValidationError, HTTPError
 from huggingface_hub.utils import validate_repo_id
 
 from lorakit.errors import RunError, UserError
+from lorakit.system.quiet import no_bars
 
 
 def check_hub_id(name: str, flag: str) -> None:
@@ -17,6 +18,7 @@ def check_hub_id(name: str, flag: str) -> None:
         raise UserError(f"{flag}: {name!r} is not a Hub id. Write it like your-name/my-model.") from None
 
 
+@no_bars()
 def upload(folder: Path, files: Sequence[str], repository: str, *, public: bool) -> str:
     """One commit of exactly these files. Returns the repository's address."""
     hub, kept = HfApi(), f"The checked copy is in {folder}."

@@ -20,6 +20,7 @@ from lorakit.model.streaming import streamed
 from lorakit.model.support import building, check_supported
 from lorakit.recipe.keys import Quantize, ScratchSection
 from lorakit.system.hardware import Hardware
+from lorakit.system.quiet import no_bars
 
 Storage = Quantize | Literal["streamed"]
 """How the frozen layers are kept. Streamed, they stay in their file: exact and small, but slow."""
@@ -67,6 +68,7 @@ def turn_off_dropout(base: PreTrainedModel) -> None:
                 setattr(module, rate, 0.0)
 
 
+@no_bars()
 def _from_pretrained(source: ModelSource, device: torch.device, **options: Any) -> PreTrainedModel:
     use_safetensors = source.weight_files[0].suffix == ".safetensors"
     with building(source, "weights"):

@@ -1,6 +1,5 @@
 """The back ends that keep a base's frozen layers in 8 or 4 bits. The first that can serve is used."""
 
-import logging
 from collections.abc import Callable
 from typing import Protocol
 
@@ -17,9 +16,6 @@ from lorakit.model.support import check_float, saved_quantization
 from lorakit.recipe.keys import Quantize
 from lorakit.system.allocator import close_gaps, discard
 from lorakit.system.hardware import Hardware
-
-# It warns about casting its input in every product, and on import about a kernel that training never uses.
-logging.getLogger("bitsandbytes").setLevel(logging.ERROR)
 
 Load = Callable[..., PreTrainedModel]
 """`from_pretrained`, with the model and the device filled in."""

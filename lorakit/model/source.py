@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -10,14 +11,14 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from huggingface_hub import snapshot_download
+from huggingface_hub import constants, snapshot_download
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError, HTTPError, LocalEntryNotFoundError
-from huggingface_hub.utils import disable_progress_bars
 from safetensors import SafetensorError, safe_open
 
 from lorakit.errors import RunError, UserError
 from lorakit.recipe.keys import ModelSection
 from lorakit.system.file_names import cache_folder
+from lorakit.system.quiet import no_bars
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedTokenizerBase
@@ -78,6 +79,9 @@ class ModelSource:
         """The base's weights, downloaded if need be."""
         for pattern in ("model*.safetensors", "pytorch_model*.bin"):
             if self.revision and not any(self.folder.glob("model.safetensors")):
+                if not (any(self.folder.glob(pattern)) or constants.HF_HUB_OFFLINE):
+                    # A first download may take minutes. Python prints this on stderr.
+                    logging.getLogger(__name__).warning("Fetching %s of %s from the Hub.", pattern, self.name)
                 _download(self.name, self.revision, [pattern])
             if files := sorted(self.folder.glob(pattern)):
                 break
@@ -171,8 +175,7 @@ def _locate(section: ModelSection, allow_pickle: bool) -> ModelSource:
         return ModelSource(str(path.resolve()), None, path.resolve(), trusted, allow_pickle)
     if path.is_absolute() or name.startswith(".") or (path.parent.is_dir() and path.parent != Path()):
         raise UserError(f"There is no model folder at {name}. Check the path, or give a Hub id.")
-    with disable_progress_bars():
-        folder = _download(name, section.revision, [*_SMALL_FILES, "*.py"] if trusted else _SMALL_FILES)
+    folder = _download(name, section.revision, [*_SMALL_FILES, "*.py"] if trusted else _SMALL_FILES)
     return ModelSource(name, folder.name, folder, trusted, allow_pickle)
 
 
@@ -206,6 +209,7 @@ def _whole_model(source: ModelSource) -> ModelSource:
     return source
 
 
+@no_bars()
 def _download(name: str, revision: str | None, patterns: Sequence[str]) -> Path:
     snapshot = partial(
         snapshot_download, name, revision=revision, allow_patterns=list(patterns), ignore_patterns="*/*"

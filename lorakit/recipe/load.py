@@ -158,10 +158,11 @@ def _checked(key: str, setting: _Setting) -> Any:
     declared = KEYS[key]
     try:
         value = _typed(key, setting.value)
-    except (ArgumentError, KeyError, TypeError, ValueError) as error:
-        raise UserError(
-            f"{setting.where}{key} must be {expected(declared.type)}, not {setting.value!r}."
-        ) from error
+    except (ArgumentError, KeyError, TypeError, ValueError):
+        # From Python, anything but a single value may be the user's rows. The cause would show them too.
+        is_shown = setting.where or isinstance(setting.value, str | int | float | None)
+        got = repr(setting.value) if is_shown else f"this {type(setting.value).__name__}"
+        raise UserError(f"{setting.where}{key} must be {expected(declared.type)}, not {got}.") from None
     if value is None:
         return None
     if "range" in declared.metadata and value not in (allowed := declared.metadata["range"]):

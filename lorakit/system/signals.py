@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -18,6 +19,8 @@ class StopRequest:
     def deferring_signals(self, *, announce: bool) -> Iterator[None]:
         def handle(number: int, frame: object) -> None:
             if self.signal_number and number == signal.SIGINT:
+                if "ipykernel" in sys.modules:
+                    raise KeyboardInterrupt  # Leaving would take all of a notebook's variables along.
                 os._exit(128 + number)  # Safe at any moment: a checkpoint is either whole or not there.
             self.signal_number = number
             if announce:

@@ -69,8 +69,9 @@ def test_the_merged_head_stays_tied(trained, tmp_path):
 def test_a_square_conv1d_trained_in_8_bits_merges_without_a_warning(work):
     with warnings.catch_warnings():
         warnings.filterwarnings("error", ".*fan_in_fan_out")
-        work.fit(model={"quantize": "int8"}, lora={"targets": ["attn.c_proj"]})
-        result = lorakit.merge(work.output)
+        settings = {"model": {"quantize": "int8"}, "lora": {"targets": ["attn.c_proj"]}}
+        lorakit.fit.__wrapped__(work.recipe, **settings)  # The commands themselves would hide it.
+        result = lorakit.merge.__wrapped__(work.output)
     assert json.loads((work.output / "adapter_config.json").read_text())["fan_in_fan_out"] is True
     assert result.max_logit_difference < 1e-4
     assert result.quantized_divergence < 0.01

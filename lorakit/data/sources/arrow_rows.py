@@ -11,6 +11,7 @@ from lorakit.data.records import Origin, Row
 from lorakit.data.tally import Tally
 from lorakit.errors import UserError
 from lorakit.recipe.keys import DataSection
+from lorakit.system.quiet import no_bars
 from lorakit.system.text_file import MAX_RECORD_CHARACTERS, TextFile, stream_bytes
 
 if TYPE_CHECKING:
@@ -58,9 +59,10 @@ def load_split(name: str, config: str | None, split: str) -> "Dataset":
 
     # Kept in memory, as HF_DATASETS_IN_MEMORY_MAX_SIZE asks, it would have no files for the cache's key.
     try:
-        if not (Path(name).is_absolute() and _is_saved(Path(name))):
-            return datasets.load_dataset(name, config, split=split, keep_in_memory=False)
-        saved = datasets.load_from_disk(name, keep_in_memory=False)
+        with no_bars():
+            if not (Path(name).is_absolute() and _is_saved(Path(name))):
+                return datasets.load_dataset(name, config, split=split, keep_in_memory=False)
+            saved = datasets.load_from_disk(name, keep_in_memory=False)
         if isinstance(saved, datasets.DatasetDict) and split not in saved:
             raise ValueError(f"there is no split {split!r}, only {', '.join(saved)}")
         return saved[split] if isinstance(saved, datasets.DatasetDict) else saved
