@@ -4,13 +4,16 @@ BIN := .venv/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 DATA ?= data
 
-.PHONY: demo test test-gpu lint reference soak benchmark benchmark-gpu
+.PHONY: demo test test-real test-gpu lint reference soak benchmark benchmark-gpu
 
 demo: .venv/.core
 	$(BIN)/lorakit fit recipes/demo.yaml --overwrite
 
 test: .venv/.dev
 	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4
+
+test-real: .venv/.dev
+	$(BIN)/python -m pytest -m real
 
 test-gpu: .venv/.dev
 	$(BIN)/python -m pytest -m gpu -rs

@@ -53,7 +53,7 @@ class Streamed(Tensor):
 
     @property
     def data(self) -> Tensor:
-        return self
+        return self.detach()
 
     @data.setter
     def data(self, values: Tensor) -> None:
