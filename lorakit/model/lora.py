@@ -51,15 +51,6 @@ def add_lora(base: PreTrainedModel, config: LoraConfig, revision: str | None = N
         return get_peft_model(base, config, revision=revision)
 
 
-def trainable_count(config: LoraConfig, float_base: PreTrainedModel) -> int:
-    """The adapter's parameters without the token rows: rank * (inputs + outputs) for each layer."""
-    return sum(
-        config.r * sum(layer.weight.shape)
-        for name, layer in block_layers(float_base).items()
-        if any(_is_named(name, target) for target in config.target_modules)
-    )
-
-
 @contextmanager
 def keeping_layout_flag(config: LoraConfig) -> Iterator[None]:
     """peft flips fan_in_fan_out to suit quantized layers, and warns. The saved flag is for the float base."""

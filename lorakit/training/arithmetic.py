@@ -47,7 +47,7 @@ def load_checked(
     """The patched model, and how it fits into memory. `state` records both, for resuming."""
     quantize, rows = recipe.model.quantize, rows_from(data.train)
     sized = cache(lambda where: size(where, earlier_tokens=state.micro_batch_tokens))
-    sized(hardware)  # Refuses before any weights load.
+    available = sized(hardware).available  # Refuses before any weights load.
 
     def load_if_it_fits(where: Hardware, storage: Storage) -> torch.nn.Module:
         if storage == quantize:
@@ -79,7 +79,9 @@ def load_checked(
     notice(*verdict.notices)
     state.arithmetic = {"key": key, **asdict(verdict)}
     patches = admit(gate, verdict, hardware, quantize)
-    sizing = sized(patches.hardware)
+    sizing = size(
+        patches.hardware, earlier_tokens=state.micro_batch_tokens, patches=patches.names, available=available
+    )
     state.micro_batch_tokens = sizing.micro_batch_size.tokens
     return patches, sizing
 

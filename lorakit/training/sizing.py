@@ -1,8 +1,7 @@
 """Fitting a run into the memory that is free."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Collection
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,9 +10,9 @@ from transformers import PreTrainedModel
 
 from lorakit.display.console import size
 from lorakit.errors import UserError
-from lorakit.model.lora import trainable_count
-from lorakit.model.memory import estimate_peak
-from lorakit.recipe.keys import Recipe
+from lorakit.model.memory import Footprint
+from lorakit.model.patches import FUSED_GELU, FUSED_HEAD, FUSED_LORA, PACKING
+from lorakit.recipe.keys import Quantize, Recipe
 from lorakit.system.hardware import Hardware
 from lorakit.system.memory import available_memory
 from lorakit.training.batches import MicroBatchSize
@@ -37,9 +36,15 @@ def choose_sizing(
     lora: LoraConfig | None,
     lengths: NDArray[np.int32],
     earlier_tokens: int = 0,
+    patches: Collection[str] | None = None,
+    available: int | None = None,
 ) -> Sizing:
-    """The fastest way that fits. A resumed run keeps its `earlier_tokens` if it can, to round alike."""
-    train, available = recipe.train, available_memory(hardware)
+    """The fastest way that fits. A resumed run keeps its `earlier_tokens` if it can, to round alike.
+
+    Before the weights load, it counts on every fast path, so that it refuses only what cannot fit. Afterwards
+    it is given the `patches` in use, and what was `available` before.
+    """
+    train, available = recipe.train, available or available_memory(hardware)
     longest_first = np.sort(lengths)[::-1]
     longest = int(longest_first[0])
     if train.micro_batch_size:
@@ -51,17 +56,13 @@ def choose_sizing(
         halves = (fastest >> shift for shift in range(fastest.bit_length()))
         limits = [MicroBatchSize(tokens) for tokens in [*(n for n in halves if n > longest), longest]]
 
-    estimate = partial(
-        estimate_peak,
-        skeleton,
-        hardware=hardware,
-        quantize=recipe.model.quantize,
-        trainable_parameters=trainable_count(lora, skeleton) if lora else skeleton.num_parameters(),
-        train_all=lora is None,
+    assumed = [PACKING, FUSED_HEAD, FUSED_GELU, FUSED_LORA]
+    footprint = Footprint(
+        skeleton, hardware, recipe.model.quantize, lora, assumed if patches is None else patches, longest
     )
     modes = [False, True] if train.gradient_checkpointing is None else [train.gradient_checkpointing]
     options = [
-        Sizing(limit, mode, estimate(tokens=limit.tokens, checkpointing=mode), available)
+        Sizing(limit, mode, footprint.peak(limit.tokens, mode), available)
         for mode in modes
         for limit in limits
     ]
@@ -71,21 +72,22 @@ def choose_sizing(
         return (fitting or options)[0]
     raise UserError(
         f"This run needs about {size(options[-1].estimate)} of memory, and {size(available)} is free. "
-        f"{_remedy(bool(lora), estimate, longest, available)} "
+        f"{_remedy(footprint, available)} "
         "To try regardless, set both train.micro_batch_size and train.gradient_checkpointing."
     )
 
 
-def _remedy(has_lora: bool, estimate: Callable[..., int], longest: int, available: int) -> str:
+def _remedy(footprint: Footprint, available: int) -> str:
     """The mildest change that would fit."""
-    frugal = partial(estimate, tokens=longest, checkpointing=True)
-    changes = {"train.micro_batch_size: 1 and train.gradient_checkpointing: true": frugal()}
-    if not has_lora:
-        changes["train.method: lora"] = frugal(train_all=False, trainable_parameters=0)
+    changes = {"train.micro_batch_size: 1 and train.gradient_checkpointing: true": footprint}
+    if footprint.lora:
+        kinds: list[Quantize] = ["int8", "nf4"]
+        changes |= {f"model.quantize: {kind}": replace(footprint, quantize=kind) for kind in kinds}
     else:
-        changes |= {f"model.quantize: {kind}": frugal(quantize=kind) for kind in ("int8", "nf4")}
-    changes |= {f"data.max_length: {n}": frugal(tokens=n) for n in (512, 256, 128, 64) if n < longest}
-    for change, needed in changes.items():
-        if needed <= available:
+        changes["train.method: lora"] = replace(footprint, lora=LoraConfig(target_modules=".*"))
+    lengths = [n for n in (512, 256, 128, 64) if n < footprint.longest]
+    changes |= {f"data.max_length: {n}": replace(footprint, longest=n) for n in lengths}
+    for change, changed in changes.items():
+        if (needed := changed.peak(changed.longest, checkpointing=True)) <= available:
             return f"With {change}, it would need {size(needed)}."
     return "No setting makes it fit: close other programs, or choose a smaller model.name."

@@ -1,15 +1,31 @@
+import weakref
 from functools import partial
 
 import psutil
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 from transformers import GPT2Config, GPT2LMHeadModel
 
-from lorakit.model.memory import estimate_peak
+from lorakit.model.load import skeleton
+from lorakit.model.lora import lora_config
+from lorakit.model.memory import Footprint
+from lorakit.model.patches import patch_names
 from lorakit.model.quantize import IntegerKernel
+from lorakit.model.source import resolve_source
+from lorakit.recipe.keys import LoraSection, ModelSection
 from lorakit.system import memory
 from lorakit.system.hardware import Hardware
-from tests.models import EXACT
+from tests.families import FAMILIES
+from tests.models import (
+    EXACT,
+    all_patches,
+    lora_model,
+    needs_int8,
+    patched_loss_and_gradients,
+    random_examples,
+)
 
 MIB = 2**20
 VERSION_1 = {
@@ -56,11 +72,75 @@ def test_a_container_is_shared_among_its_processes(tmp_path, monkeypatch, files)
 def test_every_saving_lowers_the_estimate():
     with torch.device("meta"):
         large = GPT2LMHeadModel(GPT2Config(n_layer=36, n_embd=1280, n_head=20))
-    usual = {"trainable_parameters": 6_000_000, "train_all": False, "tokens": 512, "checkpointing": False}
-    estimate = partial(estimate_peak, large, hardware=EXACT, quantize="none", **usual)
-    full = estimate(train_all=True, trainable_parameters=large.num_parameters())
-    assert full > estimate()
+
+    def estimate(hardware=EXACT, quantize="none", train_all=False, tokens=512, checkpointing=False):
+        lora = None if train_all else lora_config(LoraSection(), large, [])
+        return Footprint(large, hardware, quantize, lora, patch_names(), 256).peak(tokens, checkpointing)
+
+    assert estimate(train_all=True) > estimate()
     assert IntegerKernel().obstacle("int8", EXACT) or estimate() > estimate(quantize="int8")
     on_gpu = partial(estimate, hardware=Hardware(torch.device("cuda"), "bf16"))
     assert on_gpu() > on_gpu(quantize="int8") > on_gpu(quantize="nf4")
     assert estimate() > estimate(tokens=256) > estimate(checkpointing=True)
+
+
+class LiveTensors(TorchDispatchMode):
+    """Counts the bytes of the tensors that are made within it, for as long as they live."""
+
+    def __init__(self):
+        super().__init__()
+        self.live, self.peak = {}, 0
+
+    def __torch_dispatch__(self, operator, types, args, kwargs=None):
+        def storages(tree):
+            tensors = (each for each in tree_leaves(tree) if torch.is_tensor(each) and not each.is_mkldnn)
+            return {id(storage): storage for storage in (each.untyped_storage() for each in tensors)}
+
+        result = operator(*args, **(kwargs or {}))
+        given = storages((args, kwargs))
+        for key, storage in storages(result).items():
+            if key not in given and key not in self.live:
+                self.live[key] = storage.nbytes()
+                weakref.finalize(storage, self.live.pop, key)
+        self.peak = max(self.peak, sum(self.live.values()))
+        return result
+
+
+@pytest.mark.parametrize(
+    ("family", "shape", "settings"),
+    [
+        ("gpt2", {}, {}),
+        ("gpt2", {}, {"variant": "dora"}),
+        ("gpt2", {}, {"dropout": 0.1}),
+        ("gpt2", {}, {"quantize": "nf4"}),
+        pytest.param("gpt2", {}, {"quantize": "int8", "variant": "dora"}, marks=needs_int8),
+        ("gpt_neo", {"num_attention_heads": 8, "attention_types": [[["local"], 2]]}, {}),
+        ("gemma2", {"vocab_size": 4000}, {}),
+        ("granite", {"vocab_size": 4000}, {"new_tokens": 1}),
+        ("phi", {"vocab_size": 4000}, {}),
+        ("mixtral", {}, {}),
+        ("mamba", {"state_size": 16}, {}),
+    ],
+    ids=str,
+)
+def test_the_estimate_covers_the_tensors_of_a_step(save_random_model, family, shape, settings):
+    folder = save_random_model(family, **FAMILIES[family][0] | {"num_hidden_layers": 2} | shape)
+    model, length = lora_model(folder, **settings), 32 if family == "mamba" else 128
+    patches, examples = all_patches(model), random_examples(300, lengths=[length] * 3)
+    for example in examples:
+        example["loss_mask"][:] = True
+    with LiveTensors() as tensors:
+        patched_loss_and_gradients(model.train(), patches, examples)
+    layers, quantize = skeleton(resolve_source(ModelSection(name=folder))), settings.get("quantize", "none")
+    footprint = Footprint(layers, EXACT, quantize, model.active_peft_config, patches.names, length)
+    assert 0.8 < footprint.passing(3 * length, checkpointing=False) / tensors.peak < 1.6
+
+
+def test_a_run_is_sized_by_the_paths_that_it_gets(save_random_model, work):
+    def estimate(scaling):
+        shape = FAMILIES["granite"][0] | {"vocab_size": 30_000, "logits_scaling": scaling}
+        return work.fit(
+            model={"name": save_random_model("granite", **shape)}, dry_run=True
+        ).estimated_memory_mb
+
+    assert estimate(2.0) > estimate(1.0) + 10  # Scaled logits rule out the fused head.

@@ -12,13 +12,14 @@ from tests.models import EXACT
 def choose(work, monkeypatch):
     """The sizing for steps of 16 blocks of 100, where a token costs 10 bytes, or 2 with checkpointing."""
 
-    def estimate(_, *, quantize, tokens, checkpointing, **rest):
-        return {"none": 4000, "int8": 2000, "nf4": 1000}[quantize] + tokens * (2 if checkpointing else 10)
+    def estimate(self, tokens, checkpointing):
+        return {"none": 4000, "int8": 2000, "nf4": 1000}[self.quantize] + tokens * (
+            2 if checkpointing else 10
+        )
 
     def choose(available, earlier_tokens=0, **train):
-        monkeypatch.setattr(sizing, "estimate_peak", estimate)
+        monkeypatch.setattr(sizing.Footprint, "peak", estimate)
         monkeypatch.setattr(sizing, "available_memory", lambda _: available)
-        monkeypatch.setattr(sizing, "trainable_count", lambda *_: 0)
         recipe = load_recipe(work.recipe, {"train": {"batch_size": 16, **train}})
         chosen = sizing.choose_sizing(recipe, EXACT, None, LoraConfig(), np.full(40, 100), earlier_tokens)
         return chosen.micro_batch_size.tokens, chosen.gradient_checkpointing

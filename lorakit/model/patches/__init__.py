@@ -21,11 +21,13 @@ Patch = Callable[[PreTrainedModel], list[Replacement]]
 
 PACKING = "packing"
 FUSED_HEAD = "fused head and loss"
+FUSED_GELU = "fused GELU"
+FUSED_LORA = "fused LoRA"
 EXACT_PATCHES: dict[str, Patch] = {
     PACKING: attention.pack_attention,
     FUSED_HEAD: head.skip_head,
-    "fused GELU": layers.fuse_gelu,
-    "fused LoRA": layers.fuse_lora,
+    FUSED_GELU: layers.fuse_gelu,
+    FUSED_LORA: layers.fuse_lora,
     "direct token rows": layers.look_up_rows,
 }
 APPROXIMATE_PATCHES: dict[str, Patch] = {
