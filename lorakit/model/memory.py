@@ -1,4 +1,4 @@
-"""How much memory a run will take. tests/model/test_memory.py holds each term to the tensors of a real step."""
+"""How much memory a run will take. Its test holds the terms to the tensors of a real step."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -40,7 +40,7 @@ class Footprint:
         """Bytes, with `tokens` in a micro-batch: the process's RSS, or what a GPU allocates."""
         on_cpu = self.hardware.device.type == "cpu"
         training = self._weights() + self._learning() + _GAPS * self.passing(tokens, checkpointing)
-        # bitsandbytes reads the whole mapped file before letting go of it, and a GPU gets floats in fp32 first.
+        # bitsandbytes reads the whole mapped file before it lets go, and a GPU gets floats in fp32 first.
         by_bitsandbytes = self.quantize != "none" and not self._integer_kernel
         whole_at_first = by_bitsandbytes if on_cpu else self.quantize == "none"
         loading = (

@@ -13,8 +13,9 @@ from transformers.models.auto.modeling_auto import (
 
 from lorakit.errors import UserError
 from lorakit.model.layers import replaced
-from lorakit.model.source import ModelSource, reading
+from lorakit.model.source import ADAPTER_CONFIG, ModelSource, reading
 from lorakit.recipe.keys import Quantize
+from lorakit.system.file_names import MANIFEST
 
 # Offline, it warns about each kernel that it then does not find.
 logging.getLogger("kernels").setLevel(logging.ERROR)
@@ -53,7 +54,11 @@ def saved_quantization(source: ModelSource) -> Quantize:
 
 def check_float(source: ModelSource, purpose: str) -> None:
     if saved_quantization(source) != "none":
-        where = "as base_model_name_or_path in adapter_config.json" if source.adapter else "in its place"
+        where = "in its place"
+        if source.adapter:
+            where = f"as base_model_name_or_path in {ADAPTER_CONFIG}"
+            if (source.adapter / MANIFEST).exists():
+                where += f", and set base.fingerprint in {MANIFEST} to null"
         raise UserError(
             f"{source.name} is saved in bitsandbytes form, and {purpose} needs float weights. "
             f"Name the float model that it was made from {where}."

@@ -1,6 +1,8 @@
 """Every family's loss and gradients, as lorakit trains it, against stock peft in fp32."""
 
 import functools
+import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,7 +13,7 @@ from lorakit.model.patches import make_patches, patch_names
 from lorakit.model.patches.check import sample_rows
 from lorakit.model.patches.gate import Gate
 from lorakit.system.hardware import Hardware
-from tests.families import BOTH, FAMILIES
+from tests.families import BOTH, FAMILIES, FUSES, PACKS
 from tests.models import (
     EXACT,
     gradients,
@@ -70,3 +72,10 @@ def test_loss_and_gradients_equal_stock_pefts(reference, family, hardware, quant
             torch.cat([each[name].flatten() for name in expected if kind in name]) for each in (got, expected)
         )
         assert (ours - theirs).norm() / theirs.norm() < tolerance, kind
+
+
+def test_the_documented_table_is_the_tested_one():
+    page = (Path(__file__).parents[2] / "docs/models.md").read_text("utf-8")
+    rows = re.findall(r"\| `(\w+)` \| (yes|no) \| (yes|no) \|", page)
+    documented = {family: (packs == "yes", fuses == "yes") for family, packs, fuses in rows}
+    assert documented == {family: (PACKS in paths, FUSES in paths) for family, (_, paths) in FAMILIES.items()}

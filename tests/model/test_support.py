@@ -1,6 +1,7 @@
 """Bases out of the ordinary: each works from end to end, or gets one line before its weights load."""
 
 import json
+import re
 import shutil
 
 import pytest
@@ -54,7 +55,7 @@ def test_an_unsupported_model_is_refused_from_its_config(tiny, work, config, mes
 
 @pytest.mark.parametrize(("form", "other"), [("load_in_4bit", "int8"), ("load_in_8bit", "nf4")])
 def test_a_base_in_bitsandbytes_form_trains_and_is_named_where_floats_are_needed(
-    tiny_llama, work, capsys, form, other
+    tiny_llama, work, form, other
 ):
     base = shutil.copytree(tiny_llama, work.folder / "base")
     config = BitsAndBytesConfig(**{form: True}, bnb_4bit_quant_type="nf4")
@@ -70,6 +71,10 @@ def test_a_base_in_bitsandbytes_form_trains_and_is_named_where_floats_are_needed
     ):
         with pytest.raises(UserError, match=r"saved in bitsandbytes form.*Name the float model"):
             command()
+    config, manifest = work.output / "adapter_config.json", work.output / "lorakit.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"base_model_name_or_path": tiny_llama}))
+    manifest.write_text(re.sub(r'"fingerprint": "\w+"', '"fingerprint": null', manifest.read_text()))
+    assert lorakit.merge(work.output).max_logit_difference < 1e-4
 
 
 def test_dora_trains_on_the_int8_of_bitsandbytes(tiny, monkeypatch):
