@@ -63,9 +63,10 @@ class Footprint:
         if FUSED_HEAD in self.patches:
             head = min(tokens, CHUNK) * vocabulary * 4
         else:
-            # All logits, their softmax and the gradient of each. For added tokens, peft copies the head too.
+            # All logits, their softmax and the gradient of each; and two more, as such large blocks leave
+            # large gaps. For added tokens, peft copies the head too.
             has_rows = bool(self.lora and self.lora.trainable_token_indices)
-            head = (4 * tokens + 2 * width * has_rows) * vocabulary * 4
+            head = (6 * tokens + 2 * width * has_rows) * vocabulary * 4
 
         # DoRA and bitsandbytes make float copies of one layer's weight at a time.
         copies = (

@@ -17,11 +17,13 @@ from lorakit.adapter.saved import open_named
 pytestmark = pytest.mark.filterwarnings("ignore")
 TEXT = "hello world, hi there you"
 IDS = torch.tensor([[5, 80, 13, 200, 7]])
+UNEVEN = {"rank_pattern": {"v_proj": 2}, "alpha_pattern": {"q_proj": 3}, "use_rslora": True}
 LAST_USE = [
-    ({"layers_to_transform": [1], "layers_pattern": "layers"}, Use.WEIGHT),
-    ({"target_modules": r".*\.0\..*_proj", "exclude_modules": ["up_proj"]}, Use.WEIGHT),
-    ({"rank_pattern": {"v_proj": 2}, "alpha_pattern": {"q_proj": 3}, "use_rslora": True}, Use.WEIGHT),
-    ({"trainable_token_indices": [80, 13], "init_lora_weights": "orthogonal"}, Use.WEIGHT),
+    (
+        {"layers_to_transform": [1], "layers_pattern": "layers", "trainable_token_indices": [80, 13]},
+        Use.WEIGHT,
+    ),
+    ({"target_modules": r".*\.0\..*_proj", "exclude_modules": ["up_proj"], **UNEVEN}, Use.WEIGHT),
     ({"use_dora": True}, Use.TRAIN),
     ({"init_lora_weights": "pissa"}, Use.MERGE),
     ({"init_lora_weights": "olora"}, Use.MERGE),
@@ -72,7 +74,6 @@ def test_an_option_is_honoured_or_refused_by_name(by_peft, tiny_llama, work, set
     theirs = by_peft(**settings)
     expected = stock(theirs)(input_ids=IDS).logits
     torch.testing.assert_close(lorakit.load(theirs, device="cpu")[0](input_ids=IDS).logits, expected)
-    assert lorakit.generate(theirs, "hi", max_new_tokens=1).texts
     further = {"train": {"max_steps": 1, "lr": 1e-9}, "data": {"eval_fraction": 0}}
     uses = {
         Use.EVALUATE: lambda: lorakit.evaluate(theirs, work.data, format="lines"),

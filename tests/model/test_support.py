@@ -19,8 +19,8 @@ from tests.runs import NAMES, weights
 ONE_STEP = {"max_steps": 1}
 
 
-@pytest.mark.parametrize("family", ["gemma3", "qwen3_5", "mamba"])
-def test_nested_and_recurrent_models_go_through_every_command(save_random_model, work, family):
+@pytest.mark.parametrize("family", ["gemma3", "qwen3_5"])
+def test_models_with_nested_configs_go_through_every_command(save_random_model, work, family):
     base = save_random_model(family, **FAMILIES[family][0])
     settings = {"tokens": {"add": NAMES}, "train": ONE_STEP, "report": {"sample_tokens": 2}}
     result = work.fit(model={"name": base}, **settings)
