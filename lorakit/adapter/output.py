@@ -6,7 +6,6 @@ A file is removed only if lorakit wrote it and nobody has changed it since.
 import json
 import re
 import shutil
-import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -42,9 +41,9 @@ def check_writable(folder: Path) -> None:
     try:
         existing = next(path for path in (folder, *folder.parents) if path.exists())
         # Not tempfile, which on Windows tries name after name for hours when permission is denied.
-        probe = existing / f".lorakit-{uuid.uuid4().hex}"
+        probe = existing / ".lorakit-probe"
         probe.touch()
-        probe.unlink()
+        probe.unlink(missing_ok=True)
     except OSError as error:
         raise UserError(f"Cannot write to {folder} ({error.strerror}). Choose another output.") from error
     if theirs := sorted({*matching(folder, RESERVED)} - {*Ledger.of(folder).files}):

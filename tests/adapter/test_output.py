@@ -241,3 +241,13 @@ def test_a_tokenizer_with_several_chat_templates_goes_through_every_command(work
         assert Path(folder, "additional_chat_templates/tool_use.jinja").read_text() == "{{ tools }}"
     work.fit(**OTHER)
     assert not list(work.output.rglob("additional_chat_templates")) and not list(work.output.rglob("*.bak"))
+
+
+def test_macos_is_asked_to_empty_the_drives_cache(tmp_path, monkeypatch):
+    fcntl, asked = pytest.importorskip("fcntl"), []
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "platform", "darwin")
+        patch.setattr(fcntl, "F_FULLFSYNC", 51, raising=False)
+        patch.setattr(fcntl, "fcntl", lambda _, request: asked.append(request))
+        disk.write_whole(tmp_path / "a", "text")
+    assert asked == [51, 51]  # The file, and its folder.

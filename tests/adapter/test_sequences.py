@@ -68,18 +68,18 @@ def run(work, command, source, output, variant, overwrite):
 
 def is_named(path, maker, command, output):
     """Whether the command, with --overwrite, is the user's word that this file may go."""
-    if re.fullmatch(r"checkpoint-\d+", path.parent.name) and maker == "fit":
+    if path.suffix not in (".safetensors", ".gguf"):
+        return False
+    if path.with_name("run_state.json").exists():
         return command == "fit" and path.parents[2] == output
-    return (
-        path.parent == output and path.suffix in (".safetensors", ".gguf") and maker in MAY_REPLACE[command]
-    )
+    return path.parent == output and maker in MAY_REPLACE[command]
 
 
 @pytest.mark.parametrize("seed", range(SEEDS))
 def test_no_weights_are_lost_that_were_not_named(work, trained, seed):
     rng, root, outcomes = random.Random(seed), work.folder / "outputs", Counter()
     shutil.copytree(trained.output, root / "a")
-    makers, again = dict.fromkeys(stored(root), "fit"), None
+    makers, named, again = dict.fromkeys(stored(root), "fit"), set(), None
     for number in range(COMMANDS):
         folder = rng.choice(
             sorted(path for path in root.rglob("*") if path.is_dir() and "staging" not in str(path))
@@ -100,6 +100,7 @@ def test_no_weights_are_lost_that_were_not_named(work, trained, seed):
         )
         command, _, output, _, overwrite = call
         before, was_cut_off = stored(root), (output / ".lorakit-incomplete").exists()
+        may_go = {each for each in before.items() if is_named(each[0], makers.get(each[0]), command, output)}
         try:
             with killed_after(rng.randrange(25) if not again and rng.random() < 0.5 else 10**6, root):
                 run(work, *call)
@@ -112,13 +113,15 @@ def test_no_weights_are_lost_that_were_not_named(work, trained, seed):
             outcome = "killed"
         outcomes[outcome] += 1
 
+        # The word holds after a kill, when another command may finish the replacement.
+        if outcome != "refused" and (overwrite or was_cut_off):
+            named |= may_go
         after = stored(root)
         for path, content in before.items():
             # A copy in another output does not count, but a file may move within its own.
             top = root / path.relative_to(root).parts[0]
-            if not any(each == content for place, each in after.items() if top in place.parents):
-                assert outcome != "refused" and (overwrite or was_cut_off), (path, call)
-                assert is_named(path, makers.get(path), command, output), (path, call)
+            is_there = any(each == content for place, each in after.items() if top in place.parents)
+            assert is_there or (path, content) in named, (path, call)
         earlier = {content: makers.get(path) for path, content in before.items() if path not in after}
         makers |= {
             path: earlier.get(each, command) for path, each in after.items() if before.get(path) != each
