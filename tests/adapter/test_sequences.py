@@ -66,6 +66,10 @@ def run(work, command, source, output, variant, overwrite):
         lorakit.share(source, output=output, overwrite=overwrite)
 
 
+def home(path):
+    return re.sub(r"(\.\d+)?\.bak|(?<=run)\.new", "", str(path))
+
+
 def is_named(path, maker, command, output):
     """Whether the command, with --overwrite, is the user's word that this file may go."""
     if path.suffix not in (".safetensors", ".gguf"):
@@ -80,6 +84,8 @@ def test_no_weights_are_lost_that_were_not_named(work, trained, seed):
     rng, root, outcomes = random.Random(seed), work.folder / "outputs", Counter()
     shutil.copytree(trained.output, root / "a")
     makers, named, again = dict.fromkeys(stored(root), "fit"), set(), None
+    lorakit.share(trained.output, output=root / "c")
+    makers[root / "c/adapter_model.safetensors"] = "share"
     for number in range(COMMANDS):
         folder = rng.choice(
             sorted(path for path in root.rglob("*") if path.is_dir() and "staging" not in str(path))
@@ -118,9 +124,8 @@ def test_no_weights_are_lost_that_were_not_named(work, trained, seed):
             named |= may_go
         after = stored(root)
         for path, content in before.items():
-            # A copy in another output does not count, but a file may move within its own.
-            top = root / path.relative_to(root).parts[0]
-            is_there = any(each == content for place, each in after.items() if top in place.parents)
+            # It may be renamed to .bak, or move with its run. A copy in a checkpoint does not count.
+            is_there = content in (each for place, each in after.items() if home(place) == home(path))
             assert is_there or (path, content) in named, (path, call)
         earlier = {content: makers.get(path) for path, content in before.items() if path not in after}
         makers |= {

@@ -222,6 +222,15 @@ def test_what_needs_no_data_is_checked_when_the_data_is_gone(tiny, tmp_path):
             share(folder)
 
 
+def test_a_system_prompt_ships_and_so_is_scanned(tiny, tmp_path):
+    (tmp_path / "a.csv").write_text("prompt,completion\nhi,hello\n")
+    data = {"system": "Write to ann@example.org.", "eval_fraction": 0}
+    settings = {"train": {"max_steps": 1}, "report": {"sample_tokens": 0}, "output": tmp_path / "adapter"}
+    fit(tmp_path / "a.csv", model={"name": tiny}, data=data, **settings)
+    with pytest.raises(UserError, match=r"lorakit\.json holds .* e-mail address"):
+        share(tmp_path / "adapter")
+
+
 class MockHub(BaseHTTPRequestHandler):
     """As much of the Hub's interface as an upload of small files uses."""
 
