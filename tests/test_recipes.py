@@ -4,6 +4,7 @@ import pytest
 
 import lorakit
 from lorakit.recipe.load import load_recipe
+from lorakit.training.plan import few_steps
 
 RECIPES = Path(__file__).parents[1] / "recipes"
 
@@ -24,3 +25,14 @@ def test_a_shipped_recipe_trains_and_its_output_generates(recipe, long_model, tm
     assert result.steps == 2
     assert result.perplexity < result.base_perplexity
     assert len(lorakit.generate(result.output, max_new_tokens=2).texts) == 1
+
+
+@pytest.mark.parametrize("name", ["classify", "demo", "gpt2-large-dms"])
+def test_the_recipes_in_the_readme_have_enough_steps(name):
+    recipe = load_recipe(RECIPES / f"{name}.yaml", {})
+    text = Path(recipe.data.train).read_text("utf-8")
+    if recipe.data.format == "text":
+        examples = len(text.split()) // recipe.data.max_length  # Every word is at least one token.
+    else:
+        examples = int((text.count("\n") - 1) * (1 - recipe.data.eval_fraction))
+    assert few_steps(recipe.train, examples) == []
