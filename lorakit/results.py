@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
+from typing import Any
 
 
 class Result:
@@ -160,3 +161,9 @@ class MixResult(Result):
 
 def perplexity(loss: float) -> float:
     return math.exp(min(loss, 700))  # Any higher would overflow.
+
+
+def measures_in(event: dict[str, Any]) -> dict[str, float]:
+    """Those of an evaluation in metrics.jsonl that only some objectives have."""
+    own = (key for key in event if key.startswith("eval_") and key not in ("eval_loss", "eval_perplexity"))
+    return {key.removeprefix("eval_"): event[key] for key in own}

@@ -70,8 +70,9 @@ def training_recipe(manifest: Manifest, train: Data | None = None) -> Recipe:
     data["version"] = manifest.data_version
     if train is not None:
         data["train"] = train
-    seed = manifest.section("train").get("seed", 0)
-    return load_recipe(None, {"data": data, "chat": manifest.section("chat"), "train.seed": seed})
+    trained = manifest.section("train")
+    keys = {"train.seed": trained.get("seed", 0), "train.objective": trained.get("objective", "sft")}
+    return load_recipe(None, {"data": data, "chat": manifest.section("chat"), **keys})
 
 
 def data_has_changed(saved: SavedModel, train: Data | None = None) -> bool:

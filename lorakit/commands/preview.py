@@ -74,11 +74,19 @@ def print_examples(source: str | os.PathLike[str] | None = None, **settings: Any
 
     data = _prepare(load_recipe(source, settings))
     notice(*data.notices, *Tally(dropped=Counter(data.dropped)).drops())
-    for example in data.train.dataset:
+
+    def fields(example: Any) -> dict[str, Any]:
         shown = [
             {"text": text, "learned": learned} for text, learned in spans(example, data.template.tokenizer)
         ]
-        print(_json_line({name: values.tolist() for name, values in example.items()} | {"spans": shown}))
+        return {
+            "input_ids": example["input_ids"].tolist(),
+            "loss_mask": example["loss_mask"].tolist(),
+            "spans": shown,
+        } | ({"rejected": fields(example["rejected"])} if "rejected" in example else {})
+
+    for example in data.train.dataset:
+        print(_json_line(fields(example)))
 
 
 def _prepare(recipe: Recipe) -> "TokenizedData":

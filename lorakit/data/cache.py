@@ -25,6 +25,7 @@ class Summary:
 
     train_count: int
     """The examples after these are held out."""
+    objective: str
     config: dict[str, Any]
     dropped: dict[str, int]
     notices: list[str]

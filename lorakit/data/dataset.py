@@ -1,7 +1,7 @@
 """The tokenized data set: an Arrow file that `datasets` maps into memory."""
 
 import hashlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -10,14 +10,18 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from lorakit.data.records import Example, sides
 from lorakit.data.split import Grouped, digest
 
 BATCH_TOKENS = 2**20
+_TOKENS = {"input_ids": pa.list_(pa.int32()), "loss_mask": pa.list_(pa.bool_())}
 SCHEMA = pa.schema(
     {
-        "input_ids": pa.list_(pa.int32()),
-        "loss_mask": pa.list_(pa.bool_()),
+        **_TOKENS,
+        "rejected": pa.struct(_TOKENS),
+        # These count a rejected side too.
         "length": pa.int32(),
+        "padded_length": pa.int32(),
         "targets": pa.int32(),
         "digest": pa.uint64(),
         "group": pa.uint64(),
@@ -32,11 +36,11 @@ class Split:
         from datasets import Dataset
 
         whole = Dataset.from_file(str(path))
-        self.dataset = whole.select(rows, keep_in_memory=True).with_format(
-            "numpy", ["input_ids", "loss_mask"]
-        )
-        self.lengths, self.digests, self.groups, targets = (
-            column(path, name)[rows] for name in ("length", "digest", "group", "targets")
+        self.has_rejected = not whole.data["rejected"].null_count
+        columns = [*_TOKENS, "rejected"] if self.has_rejected else [*_TOKENS]
+        self.dataset = whole.select(rows, keep_in_memory=True).with_format("numpy", columns)
+        self.lengths, self.padded_lengths, self.digests, self.groups, targets = (
+            column(path, name)[rows] for name in ("length", "padded_length", "digest", "group", "targets")
         )
         self.token_count = int(self.lengths.sum(dtype=np.int64))
         self.target_count = int(targets.sum(dtype=np.int64))
@@ -48,6 +52,10 @@ class Split:
 def column(path: Path, name: str) -> NDArray[Any]:
     with pa.memory_map(str(path)) as file:
         return pa.ipc.open_stream(file).read_all()[name].to_numpy().copy()
+
+
+def content_digest(*examples: Example) -> int:
+    return digest(b"".join(each["input_ids"].tobytes() + each["loss_mask"].tobytes() for each in examples))
 
 
 def fingerprint(splits: Iterable[Split]) -> str:
@@ -68,7 +76,8 @@ def write_examples(writer: pa.RecordBatchStreamWriter, examples: Iterable[Groupe
     for batch in map(_record_batch, _batches(examples)):
         writer.write_batch(batch)
         count += len(batch)
-        seen.update(np.flatnonzero(np.bincount(batch["input_ids"].values.to_numpy())).tolist())
+        for ids in (batch["input_ids"], batch["rejected"].field("input_ids")):
+            seen.update(np.flatnonzero(np.bincount(ids.values.to_numpy())).tolist())
     return count, seen
 
 
@@ -85,14 +94,28 @@ def _batches(examples: Iterable[Grouped]) -> Iterator[list[Grouped]]:
 
 
 def _record_batch(batch: list[Grouped]) -> pa.RecordBatch:
-    ids, masks = [each["input_ids"] for each, _ in batch], [each["loss_mask"] for each, _ in batch]
-    offsets, joined_masks = np.cumsum([0, *map(len, ids)], dtype=np.int32), np.concatenate(masks)
+    examples = [sides(example) for example, _ in batch]
+    lists, lengths, targets = zip(*map(_lists, zip(*examples, strict=True)), strict=True)
     columns = [
-        pa.ListArray.from_arrays(offsets, np.concatenate(ids)),
-        pa.ListArray.from_arrays(offsets, joined_masks),
-        np.diff(offsets),
-        np.add.reduceat(joined_masks, offsets[:-1], dtype=np.int32) - joined_masks[offsets[:-1]],
-        np.array([digest(a.tobytes() + b.tobytes()) for a, b in zip(ids, masks, strict=True)], np.uint64),
+        *lists[0],
+        pa.StructArray.from_arrays(lists[1], [*_TOKENS])
+        if lists[1:]
+        else pa.nulls(len(batch), pa.struct(_TOKENS)),
+        sum(lengths),
+        np.max(lengths, axis=0) * len(lengths),
+        sum(targets),
+        np.array([content_digest(*each) for each in examples], np.uint64),
         np.array([group for _, group in batch], np.uint64),
     ]
     return pa.record_batch(columns, schema=SCHEMA)
+
+
+def _lists(examples: Sequence[Example]) -> tuple[list[pa.ListArray], NDArray[np.int32], NDArray[np.int32]]:
+    """The ids and masks as Arrow lists, and how many tokens and targets each example has."""
+    ids, masks = [each["input_ids"] for each in examples], [each["loss_mask"] for each in examples]
+    offsets, joined_masks = np.cumsum([0, *map(len, ids)], dtype=np.int32), np.concatenate(masks)
+    return (
+        [pa.ListArray.from_arrays(offsets, values) for values in (np.concatenate(ids), joined_masks)],
+        np.diff(offsets),
+        np.add.reduceat(joined_masks, offsets[:-1], dtype=np.int32) - joined_masks[offsets[:-1]],
+    )

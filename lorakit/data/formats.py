@@ -194,6 +194,10 @@ class Pairs(Format):
         return Records(itertools.chain(first, train), validation, config, completed=completed)
 
     def as_json(self, record: Record) -> list[dict[str, Any]]:
+        if isinstance(record, Conversation) and record.rejected:
+            *earlier, last = self.as_json(replace(record, rejected=None))
+            rejected = [each.text for each in record.rejected.messages if each.learned]
+            return [*earlier, last | {"rejected": "\n\n".join(rejected)}]
         if self.name == "chat" or not (isinstance(record, Conversation) and record.is_pair):
             return super().as_json(record)
         return [

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from lorakit.data import dataset
+from lorakit.data import dataset, preferences
 from lorakit.data.cache import Summary, cached
 from lorakit.data.dataset import Split
 from lorakit.data.formats import Format, Records, open_data
-from lorakit.data.records import Prompt, Record
+from lorakit.data.records import Prompt, Record, sides
 from lorakit.data.sample_prompts import choose_prompts
 from lorakit.data.sources.opening import held_out_sources
 from lorakit.data.split import Grouped
@@ -20,6 +20,7 @@ from lorakit.data.tally import Tally
 from lorakit.data.template import Template, TemplateConfig
 from lorakit.data.tokens import add_tokens, count_unused, wanted_tokens
 from lorakit.errors import UserError
+from lorakit.recipe.choices import PREFERENCE_OBJECTIVES
 from lorakit.recipe.keys import Recipe
 from lorakit.results import ChatFacts
 
@@ -32,6 +33,8 @@ class TokenizedData:
     train: Split
     validation: Split | None
     template: Template
+    objective: str
+    """train.objective, or what `auto` makes of this data."""
     max_length: int
     fingerprint: str
     """A run resumes only on data with the same one."""
@@ -78,13 +81,19 @@ def prepare(
     tokens = tuple(dict.fromkeys([*inherited.tokens, *added]))
     template = template_with(inherited.for_data(data, format_.name, tokens))
 
-    def read_and_tokenize(path: Path) -> Summary:
+    def read_and_tokenize(path: Path, objective: str = recipe.train.objective) -> Summary:
         found = Tally()
         records = format_.read(sources, eval_sources, recipe, template, found, trained=trained)
-        return _tokenize(records, format_, template_with(records.config), max_length, path, found)
+        try:
+            return _tokenize(
+                records, format_, template_with(records.config), objective, max_length, path, found
+            )
+        except preferences.Found:
+            return read_and_tokenize(path, PREFERENCE_OBJECTIVES[0])
 
     reading = replace(data, train=None, eval=None, max_length=max_length)
     settings = [reading, recipe.chat, len(sources), template.config, template.tokenizer.identity, trained]
+    settings.append(recipe.train.objective)
     path, summary = cached([*sources, *eval_sources], settings, read_and_tokenize, cache_key)
     template = template_with(TemplateConfig.from_json(summary.config))
 
@@ -106,6 +115,7 @@ def prepare(
         train=train,
         validation=validation,
         template=template,
+        objective=summary.objective,
         max_length=max_length,
         fingerprint=dataset.fingerprint(splits),
         dropped=dict(tally.dropped),
@@ -122,23 +132,31 @@ def prepare(
 
 
 def _tokenize(
-    records: Records, format_: Format, template: Template, max_length: int, path: Path, tally: Tally
+    records: Records,
+    format_: Format,
+    template: Template,
+    objective: str,
+    max_length: int,
+    path: Path,
+    tally: Tally,
 ) -> Summary:
     """Streams records through the template into the file, so memory stays flat however large the data is."""
     longest = 0
 
-    def examples(part: Iterable[Record]) -> Iterator[Grouped]:
+    def examples(part: Iterable[Record], objective: str) -> Iterator[Grouped]:
         nonlocal longest
-        for example, group in template.examples(part, max_length, tally):
-            longest = max(longest, len(example["input_ids"]))
+        for example, group in preferences.examples(part, objective, template, max_length, tally):
+            longest = max(longest, *(len(side["input_ids"]) for side in sides(example)))
             yield from ((piece, group) for piece in format_.cut(example, max_length, tally))
 
     with dataset.new_file(path) as file:
-        train_count, seen = dataset.write_examples(file, examples(records.train))
-        dataset.write_examples(file, examples(records.validation))
+        train_count, seen = dataset.write_examples(file, examples(records.train, objective))
+        objective = "sft" if objective == "auto" else objective
+        dataset.write_examples(file, examples(records.validation, objective))
     records = records.completed(records)
     return Summary(
         train_count=train_count,
+        objective=objective,
         config=asdict(records.config),
         dropped=dict(+tally.dropped),
         notices=tally.notices(),

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import lru_cache
-from typing import Any, NamedTuple, TypedDict
+from typing import Any, NamedTuple, NotRequired, TypedDict
 
 import numpy as np
 from numpy.typing import NDArray
@@ -120,6 +120,13 @@ class Example(TypedDict):
     input_ids: NDArray[np.integer]
     loss_mask: NDArray[np.bool_]
     """Which tokens the model learns to predict. Nothing predicts the first."""
+    rejected: NotRequired["Example"]
+    """Of a preference row: the same prompt with the worse answer."""
+
+
+def sides(example: Example) -> list[Example]:
+    """The sequences that go through the model for an example."""
+    return [example, example["rejected"]] if "rejected" in example else [example]
 
 
 class Prompt(NamedTuple):

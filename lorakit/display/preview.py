@@ -30,7 +30,7 @@ def data_facts(data: "TokenizedData") -> list[tuple[str, str]]:
     return [
         ("format", data.template.config.format),
         *(_chat_facts(data.chat) if data.chat else []),
-        ("examples", f"{len(train):,}"),
+        ("examples", f"{len(train):,}" + ", each with a chosen and a rejected answer" * train.has_rejected),
         ("tokens", f"{train.token_count:,}"),
         ("learned tokens", f"{train.target_count:,} ({train.target_count / train.token_count:.0%})"),
         ("longest", f"{data.longest:,} tokens (max_length is {data.max_length:,})"),
@@ -56,7 +56,11 @@ def show_data(data: "TokenizedData") -> None:
     count = len(data.train)
     for index in sorted({count * step // SHOWN_EXAMPLES for step in range(SHOWN_EXAMPLES)}):
         _heading(screen, f"Example {index + 1:,} (what is learned is {legend})")
-        screen.print(_marked(data.train.dataset[index], data.template.tokenizer, coloured, screen.encoding))
+        example = data.train.dataset[index]
+        screen.print(_marked(example, data.template.tokenizer, coloured, screen.encoding))
+        if rejected := example.get("rejected"):
+            screen.print("With the rejected answer", style="bold")
+            screen.print(_marked(rejected, data.template.tokenizer, coloured, screen.encoding))
 
 
 def show_replaced(replaced: Counter[tuple["Kind", str]]) -> None:

@@ -11,6 +11,7 @@ import rich.progress
 from lorakit.display.console import console, duration, in_notebook, notice
 from lorakit.display.notebook import NotebookBar
 from lorakit.display.samples import show_samples
+from lorakit.results import measures_in
 
 _SECONDS_BETWEEN_LINES = 15
 
@@ -54,9 +55,9 @@ class Progress:
             notice(f"Mean training loss in epoch {event['epoch']}: {event['epoch_loss']:.4f}")
         if "eval_loss" in event:
             when = f"after step {event['step']}" if event["step"] else "before training"
-            notice(
-                f"Held-out loss {when}: {event['eval_loss']:.4f} (perplexity {event['eval_perplexity']:,.2f})"
-            )
+            figures = [f"perplexity {event['eval_perplexity']:,.2f}"]
+            figures += [f"{name.replace('_', ' ')} {each:.3f}" for name, each in measures_in(event).items()]
+            notice(f"Held-out loss {when}: {event['eval_loss']:.4f} ({', '.join(figures)})")
         # The first and the last samples are shown side by side at the end.
         if 0 < event["step"] < self._total:
             show_samples(event.get("samples", {}))

@@ -1,8 +1,9 @@
 """A model's loss on held-out examples, by the objective that trains it."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -11,28 +12,10 @@ from lorakit.data.tokenizer import SafeTokenizer
 from lorakit.model.logprobs import Batch, token_logprobs
 from lorakit.model.patches import Patches
 from lorakit.results import perplexity
+from lorakit.system import processes
 
 if TYPE_CHECKING:
     from lorakit.training.objectives import Objective
-
-
-class LossSums(NamedTuple):
-    """Sums, so that those of several processes add up."""
-
-    loss: float = 0
-    units: float = 0
-    """What the objective counts."""
-    cross_entropy: float = 0
-    tokens: float = 0
-
-    @property
-    def mean_loss(self) -> float:
-        return self.loss / self.units
-
-    @property
-    def perplexity(self) -> float:
-        """Of the learned tokens, whatever the objective is."""
-        return perplexity(self.cross_entropy / self.tokens)
 
 
 def scored(
@@ -46,20 +29,19 @@ def scored(
         yield batch, logprobs
 
 
-def sum_losses(
+def held_out_means(
     model: nn.Module, patches: Patches, objective: "Objective", batches: Iterable[Batch]
-) -> LossSums:
-    totals = torch.zeros(len(LossSums()), dtype=torch.float64)
+) -> dict[str, float]:
+    """Over all processes' batches: the loss, the perplexity, and whatever else the objective measures."""
+    own = []
     for batch, logprobs in scored(model, patches, batches):
-        tokens = torch.cat(list(logprobs))
-        sums = (
-            objective.loss(logprobs, batch).item(),
-            objective.count(batch),
-            -tokens.sum().item(),
-            len(tokens),
-        )
-        totals += totals.new_tensor(sums)
-    return LossSums(*totals.tolist())
+        measures = objective.measures(logprobs, batch)
+        sums = {name: (values.sum().item(), len(values)) for name, values in measures.items()}
+        own.append({"loss": (objective.loss(logprobs, batch).tolist(), objective.count(batch)), **sums})
+    every = [sums for part in processes.gather(own) for sums in part]
+    totals = {name: np.sum([sums[name] for sums in every], axis=0) for name in every[0]}
+    means = {name: float(np.sum(total / count)) for name, (total, count) in totals.items()}
+    return {"loss": means.pop("loss"), "perplexity": perplexity(means.pop("cross_entropy")), **means}
 
 
 def byte_count(example: Example, tokenizer: SafeTokenizer) -> int:

@@ -6,6 +6,8 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from lorakit.model.prefixes import outputs_with_shared_prefixes
+
 IGNORED = -100
 """The label of a token that is not learned."""
 
@@ -27,7 +29,10 @@ def token_logprobs(model: nn.Module, batch: Batch, head: Head = softmax_head) ->
     inputs, targets, counts = _shift_packed(batch) if "position_ids" in batch else _shift_padded(batch)
     device = next(model.parameters()).device
     inputs = {name: each.to(device) if isinstance(each, Tensor) else each for name, each in inputs.items()}
-    outputs = model(**inputs, use_cache=False).logits  # (rows, positions, vocabulary or width)
+    if batch.get("share_prefixes"):
+        outputs = outputs_with_shared_prefixes(model, **inputs, use_cache=False)
+    else:
+        outputs = model(**inputs, use_cache=False).logits  # (rows, positions, vocabulary or width)
     learned = targets != IGNORED
     return head(outputs[learned], targets[learned].to(device)).split(counts)
 

@@ -122,6 +122,9 @@ def _passages(recipe: Recipe) -> Iterator[tuple[Text, Context | None]]:
                         Text(message.text, message.origin),
                         Context("", prompt=asked) if message.learned else None,
                     )
+                for message in record.rejected.messages if record.rejected else ():
+                    if message.learned:
+                        yield Text(message.text, message.origin), Context("", prompt=record.rejected.prompt)
         return
     written = chosen_messages(sources, [], recipe, tally, check_names=False)[0].messages
     [seen], _ = scrubbed([written], recipe, tally)

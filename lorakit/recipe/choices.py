@@ -13,4 +13,7 @@ FORMATS = {
 
 OBJECTIVES = {
     "sft": "lorakit.training.objectives:NextToken",
+    "dpo": "lorakit.training.dpo:DirectPreference",
 }
+PREFERENCE_OBJECTIVES = ("dpo",)
+"""Their examples have a rejected answer too. `auto` takes the first for data that has such answers."""

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
-from lorakit.recipe.choices import FORMATS, OBJECTIVES
+from lorakit.recipe.choices import FORMATS, OBJECTIVES, PREFERENCE_OBJECTIVES
 
 Quantize = Literal["none", "int8", "nf4"]
 Device = Literal["auto", "cpu", "cuda", "mps"]
@@ -183,7 +183,8 @@ class TrainSection:
     method: Literal["lora", "full", "scratch"] = "lora"
     """lora trains an adapter, full every weight, and scratch a new GPT-2. The last two save a full model."""
     objective: ObjectiveName = "auto"
-    """The loss function. sft, supervised fine-tuning, is cross-entropy on the tokens in the loss mask."""
+    """The loss function. sft, supervised fine-tuning, is cross-entropy on the tokens in the loss mask. dpo
+    learns to prefer chosen answers to rejected ones. auto is dpo for rows with a rejected answer."""
     epochs: int = _number(3, COUNT)
     """Passes over the data."""
     max_steps: int | None = _number(None, COUNT)
@@ -198,7 +199,8 @@ class TrainSection:
     gradient_checkpointing: bool | None = None
     """Recompute activations to save memory. Default: only when nothing else fits."""
     lr: float | None = _number(None, POSITIVE)
-    """The peak learning rate. Default: 2e-3 for lora, 1e-4 for full, 1e-3 for scratch."""
+    """The peak learning rate. Default: 2e-3 for lora, 1e-4 for full, 1e-3 for scratch. Under dpo, a
+    quarter of that."""
     schedule: Literal["linear", "cosine", "constant"] = "linear"
     """The learning rate schedule after the warm-up."""
     warmup: float = _number(0.05, FRACTION)
@@ -228,7 +230,18 @@ class TrainSection:
 
     @property
     def peak_lr(self) -> float:
-        return self.lr or {"lora": 2e-3, "full": 1e-4, "scratch": 1e-3}[self.method]
+        usual = {"lora": 2e-3, "full": 1e-4, "scratch": 1e-3}[self.method]
+        return self.lr or (usual / 4 if self.objective in PREFERENCE_OBJECTIVES else usual)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DpoSection:
+    """Direct preference optimization, under train.objective: dpo."""
+
+    beta: float = _number(0.1, POSITIVE)
+    """How closely the model is held to the one that it starts from. Lower lets it move further."""
+    sft_weight: float = _number(0.0, Range(0))
+    """Adds this much of the chosen answers' cross-entropy to the loss, which keeps them likely."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -257,6 +270,7 @@ class Recipe:
     lora: LoraSection = field(default_factory=LoraSection)
     scratch: ScratchSection = field(default_factory=ScratchSection)
     train: TrainSection = field(default_factory=TrainSection)
+    dpo: DpoSection = field(default_factory=DpoSection)
     report: ReportSection = field(default_factory=ReportSection)
     output: str = _path("")
     """The folder to write. Default: adapters/<recipe name> under the working directory."""

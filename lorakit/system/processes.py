@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from accelerate import PartialState
-from accelerate.utils import broadcast_object_list, reduce
+from accelerate.utils import broadcast_object_list, gather_object, reduce
 
 from lorakit.errors import RunError, UserError
 
@@ -39,6 +39,11 @@ def total(*values: float) -> list[float]:
     if count() == 1:
         return list(values)
     return reduce(torch.tensor(values, dtype=torch.float64, device=PartialState().device), "sum").tolist()
+
+
+def gather(value: T) -> list[T]:
+    """Every process's value, in the order of their ranks."""
+    return gather_object([value]) if count() > 1 else [value]
 
 
 def on_first(work: Callable[[], T]) -> T:

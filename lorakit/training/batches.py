@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from transformers import PreTrainedTokenizerBase
 
 from lorakit.data.dataset import Split
-from lorakit.data.records import Example
+from lorakit.data.records import Example, sides
 from lorakit.model.logprobs import Batch
 from lorakit.system import processes
 from lorakit.training.collator import PackingCollator, PaddingCollator
@@ -25,7 +25,7 @@ def collator_for(tokenizer: PreTrainedTokenizerBase, *, packs: bool) -> Collator
 
 @dataclass(frozen=True)
 class MicroBatchSize:
-    """How much goes through the model at once. A single example always does."""
+    """How much goes through the model at once. A single example always does, both sides of a pair too."""
 
     tokens: int = 1024
     examples: int | None = None
@@ -34,11 +34,12 @@ class MicroBatchSize:
         group: list[Example] = []
         lengths: list[int] = []
         for example in examples:
-            lengths.append(len(example["input_ids"]))
-            tokens = sum(lengths) if isinstance(collator, PackingCollator) else max(lengths) * len(lengths)
+            own = [len(side["input_ids"]) for side in sides(example)]
+            lengths += own
+            tokens = sum(lengths) if getattr(collator, "packs", False) else max(lengths) * len(lengths)
             if group and (tokens > self.tokens or len(group) == self.examples):
                 yield collator(group)
-                group, lengths = [], lengths[-1:]
+                group, lengths = [], own
             group.append(example)
         if group:
             yield collator(group)
@@ -91,6 +92,10 @@ class StepLoader:
         # Dealt out like cards from a sorted pack, so every process gets about as many tokens.
         share = longest_first[processes.rank() :: processes.count()]
         return list(self.micro_batch_size.collate((self.split.dataset[int(i)] for i in share), self.collator))
+
+    def spare(self) -> list[Batch]:
+        """For a process that has no micro-batch, and needs one."""
+        return [self.collator([self.split.dataset[int(self.sampler.indices(0)[0])]])]
 
     def token_count(self, step: int) -> int:
         return int(self.split.lengths[self.sampler.indices(step)].sum())

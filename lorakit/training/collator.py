@@ -50,6 +50,7 @@ class PackingCollator:
     """
 
     tokenizer: PreTrainedTokenizerBase
+    packs = True
 
     def __call__(self, examples: Sequence[Mapping[str, Any]]) -> Batch:
         ids, labels = _ids_and_labels(examples)

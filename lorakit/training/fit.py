@@ -56,9 +56,10 @@ def fit(recipe: Recipe, *, overwrite: bool, dry_run: bool, began: float) -> FitR
     # 3. What is trained, on which examples in each step, and by which loss.
     recipe, layers, lora = choose_adapter(recipe, start, new_ids)
     sampler = BatchSampler(len(data.train), recipe.train.batch_size, recipe.train.seed)
+    recipe = replace(recipe, train=replace(recipe.train, objective=data.objective))
     objective = objective_for(recipe)
     manifest = new_manifest(recipe, start.source, data)
-    wanted = new_state(recipe, start.source, data, objective.name, steps_per_epoch=len(sampler))
+    wanted = new_state(recipe, start.source, data, objective, steps_per_epoch=len(sampler))
 
     # 4. The output folder may hold this very run already: stopped, or finished.
     processes.join(hardware.device)
@@ -70,7 +71,9 @@ def fit(recipe: Recipe, *, overwrite: bool, dry_run: bool, began: float) -> FitR
             load = partial(load_model, recipe, start, lora, data.template, new_ids)
             if lora and start.lora:
                 continuing.check_start(start, known_tokens, load)
-            size = partial(choose_sizing, recipe, skeleton=layers, lora=lora, lengths=data.train.lengths)
+            size = partial(
+                choose_sizing, recipe, skeleton=layers, lora=lora, lengths=data.train.padded_lengths
+            )
             patches, sizing = load_checked(recipe, hardware, start.source, data, run.state, load, size)
             model, hardware = patches.model, patches.hardware
             if sizing.gradient_checkpointing:
@@ -81,7 +84,12 @@ def fit(recipe: Recipe, *, overwrite: bool, dry_run: bool, began: float) -> FitR
             trainer = LoraTrainer(
                 model,
                 training_arguments(recipe, hardware, run.folder, run.state.total_steps),
-                loader=StepLoader(data.train, sampler, sizing.micro_batch_size, collator),
+                loader=StepLoader(
+                    data.train,
+                    sampler,
+                    sizing.micro_batch_size,
+                    objective.collator(collator, packs=patches.packs),
+                ),
                 eval_dataset=data.validation.dataset if data.validation else None,
                 objective=objective,
                 patches=patches,
@@ -168,9 +176,11 @@ def train(
             callbacks.BestCheckpoint(state, recipe.train.patience),
         ):
             trainer.add_callback(callback)
-        if state.step == 0:
+        resumed = checkpoints.path(state.step) if state.step else None
+        trainer.objective.begin(trainer, resumed)
+        if not resumed:
             trainer.evaluate()
         with stop.deferring_signals(announce=processes.rank() == 0):
-            trainer.train(resume_from_checkpoint=str(checkpoints.path(state.step)) if state.step else None)
+            trainer.train(resume_from_checkpoint=resumed and str(resumed))
     if not state.is_complete:
         raise run.interrupted(stop.signal_number)

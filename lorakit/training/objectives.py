@@ -6,31 +6,58 @@ To add one, subclass Objective and name it in recipe/choices.py.
 import pkgutil
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
+from lorakit.display.console import notice
 from lorakit.model.logprobs import IGNORED, Batch
 from lorakit.recipe.choices import OBJECTIVES
 from lorakit.recipe.keys import Recipe
+from lorakit.training.batches import Collator
+
+if TYPE_CHECKING:
+    from lorakit.training.trainer import LoraTrainer
 
 
 class Objective(ABC):
     """A step's loss is the sum of `loss` over its micro-batches, divided by the sum of `count`.
 
-    The mean of each micro-batch's mean would make the result depend on how the step was cut.
+    The mean of each micro-batch's mean would make the result depend on how the step was cut. A loss
+    with several terms gives a sum and a count for each, and their means are added.
     """
+
+    scores_data_first = False
+    """Whether `begin` takes a forward pass over the data, which a forecast has to allow for."""
 
     def __init__(self, name: str, recipe: Recipe) -> None:
         self.name = name
+        self.settings = vars(getattr(recipe, name)) if hasattr(recipe, name) else {}
+        """The recipe's section of the same name. A run resumes only under the same."""
 
     @abstractmethod
     def loss(self, logprobs: Sequence[Tensor], batch: Batch) -> Tensor:
         """Summed over the batch. `logprobs` has a tensor for each example, of its learned tokens."""
 
     @abstractmethod
-    def count(self, batch: Batch) -> int:
+    def count(self, batch: Batch) -> int | Sequence[int]:
         """How many things that sum is over: tokens, or examples."""
+
+    def measures(self, logprobs: Sequence[Tensor], batch: Batch) -> dict[str, Tensor]:
+        """Values whose means an evaluation reports beside the loss."""
+        return {"cross_entropy": -torch.cat(list(logprobs))}
+
+    def collator(self, collator: Collator, *, packs: bool) -> Collator:
+        """What makes its batches. `packs` says that the model's attention is patched for packed rows."""
+        return collator
+
+    def begin(self, trainer: "LoraTrainer", checkpoint: Path | None) -> None:  # noqa: B027
+        """Before training. The model is as it was before the first step, even in a run that resumes."""
+
+    def save(self, checkpoint: Path) -> None:  # noqa: B027
+        """Whatever `begin` needs to resume."""
 
 
 class NextToken(Objective):
@@ -44,5 +71,9 @@ class NextToken(Objective):
 
 
 def objective_for(recipe: Recipe) -> Objective:
-    name = "sft" if recipe.train.objective == "auto" else recipe.train.objective
+    """`auto` is settled by then: the data decides it."""
+    name = recipe.train.objective
+    for unused in OBJECTIVES.keys() - {name}:
+        if getattr(recipe, unused, None) != getattr(Recipe(), unused, None):
+            notice(f"The {unused} section is not used, as the objective is {name}.")
     return pkgutil.resolve_name(OBJECTIVES[name])(name, recipe)

@@ -32,7 +32,7 @@ def show_plan(
     train, quantize, count = recipe.train, recipe.model.quantize, processes.count()
     new_model = "a new GPT-2, with the tokenizer of " if train.method == "scratch" else ""
     base = "" if quantize == "none" else f"; base in {describe_quantization(quantize, hardware)}"
-    steps = trainer.args.max_steps
+    steps, objective = trainer.args.max_steps, trainer.objective
     epochs = "1 epoch" if steps == len(trainer.loader) else f"{steps / len(trainer.loader):.3g} epochs"
     facts(
         [
@@ -45,7 +45,10 @@ def show_plan(
                 "method",
                 _method(trainer.model, recipe.lora) + (f"; added tokens: {new_tokens:,}" * bool(new_tokens)),
             ),
-            ("objective", trainer.objective.name),
+            (
+                "objective",
+                ", ".join([objective.name, *(f"{key} {each:g}" for key, each in objective.settings.items())]),
+            ),
             ("parameters", _parameters(trainer.model, skeleton)),
             *data_facts(data),
             ("steps", f"{steps:,}, of up to {counted(train.batch_size, 'example')} ({epochs})"),

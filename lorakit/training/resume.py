@@ -20,6 +20,7 @@ from lorakit.results import FitResult
 from lorakit.system import processes
 from lorakit.system.disk import explaining_full_disk
 from lorakit.system.ledger import NEW_RUN, RUN
+from lorakit.training.objectives import Objective
 from lorakit.training.run_folder import RunFolder
 from lorakit.training.schedule import lr_factor
 from lorakit.training.state import Event, RunState
@@ -91,13 +92,14 @@ def check_output(output: str, source: ModelSource, *, writing: bool) -> None:
 
 
 def new_state(
-    recipe: Recipe, source: ModelSource, data: TokenizedData, objective: str, *, steps_per_epoch: int
+    recipe: Recipe, source: ModelSource, data: TokenizedData, objective: Objective, *, steps_per_epoch: int
 ) -> RunState:
     train = recipe.train
     identity = {
         "data": f"{data.fingerprint}-{_digest(repr(data.template.config.tokens).encode())}",
         "model.quantize": recipe.model.quantize,
-        "train.objective": objective,
+        "train.objective": objective.name,
+        **{f"{objective.name}.{key}": each for key, each in objective.settings.items()},
         "train.lr": train.peak_lr,
         **{f"train.{key}": getattr(train, key) for key in _DECISIVE},
     }

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any
 
-from lorakit.results import perplexity
+from lorakit.results import measures_in, perplexity
 
 Event = dict[str, Any]
 """A line of metrics.jsonl: a step's loss, or an evaluation's held-out loss and samples."""
@@ -50,6 +50,10 @@ class RunState:
         event = next((row for row in self.history if row["step"] == step and "eval_loss" in row), None)
         # In format version 1 the loss was always the cross-entropy, and stood alone.
         return event.get("eval_perplexity", perplexity(event["eval_loss"])) if event else None
+
+    def measures(self, step: int) -> dict[str, float]:
+        """What the objective measured at that step, beside the loss and the perplexity."""
+        return next((measures_in(row) for row in self.history if row["step"] == step and "eval_loss" in row), {})
 
     def samples(self, step: int) -> dict[str, str]:
         return next((row["samples"] for row in self.history if row["step"] == step and "samples" in row), {})

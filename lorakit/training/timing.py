@@ -30,27 +30,34 @@ class Forecast:
     step_seconds: float
     eval_seconds: float
     steps_per_eval: float
+    steps_per_epoch: int
+    scoring_seconds: float
+    """What each step of the first epoch costs on top, if the objective scores its data beforehand."""
 
     def seconds(self, steps: int) -> float:
         """Evaluations included: one before the first step, and one after the last."""
-        return steps * self.step_seconds + (2 + (steps - 1) // self.steps_per_eval) * self.eval_seconds
+        evaluating = (2 + (steps - 1) // self.steps_per_eval) * self.eval_seconds
+        return (
+            steps * self.step_seconds + evaluating + min(steps, self.steps_per_epoch) * self.scoring_seconds
+        )
 
     def steps_within(self, seconds: float) -> int:
         # A tenth is kept back for saving, and for a machine that slows as it warms.
         per_step = self.step_seconds + self.eval_seconds / self.steps_per_eval
-        return max(1, int((0.9 * seconds - 2 * self.eval_seconds) / per_step))
+        room, scoring = 0.9 * seconds - 2 * self.eval_seconds, self.scoring_seconds
+        return int(max(1, room / (per_step + scoring), (room - self.steps_per_epoch * scoring) / per_step))
 
 
 def forecast(trainer: LoraTrainer, data: TokenizedData, write_samples: Callable[[], object]) -> Forecast:
     """Runs a few micro-batches forward and backward. No weight changes."""
     loader, model, train = trainer.loader, trainer.model.train(), trainer.schedule
-    spare = [loader.collator([data.train.dataset[0]])]
+    spare = loader.spare()
     batches = itertools.chain.from_iterable(loader.micro_batches(step) or spare for step in itertools.count())
     trials: list[tuple[int, float]] = []
     while len(trials) < 2 or (len(trials) < _TRIALS and sum(s for _, s in trials) < _ENOUGH_SECONDS):
         batch, started = next(batches), time.perf_counter()
         with trainer.patches.applied():
-            trainer.compute_loss(model, batch).backward()
+            trainer.compute_loss(model, batch).sum().backward()
         next(
             each.grad for each in model.parameters() if each.grad is not None
         ).sum().item()  # Waits for a GPU.
@@ -63,12 +70,15 @@ def forecast(trainer: LoraTrainer, data: TokenizedData, write_samples: Callable[
     write_samples()
     rate, sampling_seconds = processes.total(tokens / seconds, time.perf_counter() - started)
     held_out_tokens = data.validation.token_count if data.validation else 0
+    scored_tokens = (data.train.token_count + held_out_tokens) * trainer.objective.scores_data_first
     due = [every for every in (train.save_steps, (train.save_epochs or 0) * len(loader)) if every]
     return Forecast(
         tokens_per_second=rate,
         step_seconds=data.train.token_count / len(loader) / rate,
         eval_seconds=held_out_tokens * _FORWARD_SHARE / rate + sampling_seconds,
         steps_per_eval=train.eval_steps or min(due, default=math.inf),
+        steps_per_epoch=len(loader),
+        scoring_seconds=scored_tokens / len(loader) * _FORWARD_SHARE / rate,
     )
 
 

@@ -4,6 +4,7 @@ The Trainer keeps the loop. For each step it calls `training_step`, clips the gr
 AdamW and the learning rate's schedule, and asks the callbacks whether to evaluate, save or stop.
 """
 
+from collections.abc import Iterator
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from torch import Tensor, nn
 from transformers import Trainer, TrainingArguments
 
 from lorakit.adapter.save import save_weights
-from lorakit.evaluation.loss import LossSums, sum_losses
+from lorakit.evaluation.loss import held_out_means
 from lorakit.model.logprobs import Batch, token_logprobs
 from lorakit.model.patches import Patches
 from lorakit.recipe.keys import TrainSection
@@ -43,13 +44,12 @@ class LoraTrainer(Trainer):
     def training_step(self, model: nn.Module, inputs: list[Batch], num_items_in_batch: Any = None) -> Tensor:
         """Accumulates the gradient of a step's mean loss over its micro-batches. Returns that loss."""
         self._seed_dropout()
-        micro_batches = inputs
-        [count] = processes.total(sum(map(self.objective.count, micro_batches)))
+        # A process with no example must still join the exchange of gradients, with a share of zero.
+        micro_batches, share = inputs or self.loader.spare(), bool(inputs)
+        own = share * np.sum([self.objective.count(batch) for batch in micro_batches], axis=0)
+        counts = processes.total(*np.ravel(own).tolist())
         # Gradients are averaged over the processes, and what we need is their sum.
-        weight = processes.count() / count
-        if not micro_batches:
-            # A process with no example must still join the exchange of gradients.
-            micro_batches, weight = [self.data_collator([self.train_dataset[0]])], 0.0
+        weights = torch.tensor([share * processes.count() / n for n in counts], device=self.args.device)
 
         model.train()
         step_loss = torch.zeros((), device=self.args.device)
@@ -57,7 +57,7 @@ class LoraTrainer(Trainer):
             for batch in micro_batches:
                 # The processes exchange gradients once, in the last backward pass.
                 with nullcontext() if batch is micro_batches[-1] else self.accelerator.no_sync(model):
-                    loss = self.compute_loss(model, batch) * weight
+                    loss = (self.compute_loss(model, batch) * weights).sum()
                     self.accelerator.backward(loss)
                 step_loss += loss.detach()
         return step_loss.nan_to_num(0, 0, 0)  # The Trainer's running total would stay NaN for good.
@@ -71,15 +71,17 @@ class LoraTrainer(Trainer):
         """The objective's mean over the validation split. Callbacks may add to these metrics."""
         metrics: dict[str, Any] = {}
         if self.eval_dataset is not None:
-            rows = range(processes.rank(), len(self.eval_dataset), processes.count())
-            batches = self.loader.micro_batch_size.collate(
-                map(self.eval_dataset.__getitem__, rows), self.data_collator
-            )
-            sums = LossSums(*processes.total(*sum_losses(self.model, self.patches, self.objective, batches)))
-            metrics = {"eval_loss": sums.mean_loss, "eval_perplexity": sums.perplexity}
+            means = held_out_means(self.model, self.patches, self.objective, self.eval_batches())
+            metrics = {f"eval_{name}": mean for name, mean in means.items()}
             self.log(dict(metrics))
         self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
         return metrics
+
+    def eval_batches(self) -> Iterator[Batch]:
+        """This process's share of the validation split."""
+        held_out = self.eval_dataset or []
+        rows = range(processes.rank(), len(held_out), processes.count())
+        return self.loader.micro_batch_size.collate((held_out[row] for row in rows), self.data_collator)
 
     def get_train_dataloader(self) -> StepLoader:
         return self.loader
@@ -96,6 +98,7 @@ class LoraTrainer(Trainer):
         Path(output_dir).mkdir(parents=True, exist_ok=True)
         if self.args.should_save:
             save_weights(self.model, Path(output_dir))
+            self.objective.save(Path(output_dir))
 
     def _seed_dropout(self) -> None:
         """Seeded by its number, a step draws the same dropout whatever ran before it."""

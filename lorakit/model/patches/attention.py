@@ -37,5 +37,7 @@ def _attend(
     if "sequence_lengths" not in options or any(extra is not None for extra in extras):
         raise Unsupported
     query, key, value = (each.squeeze(0).transpose(0, 1) for each in (query, key, value))
+    if sharing := options.get("sharing"):  # See prefixes.py.
+        query, key, value = (each.index_select(0, sharing.sources) for each in (query, key, value))
     attended = packed_attention(query, key, value, options["sequence_lengths"], options.get("scaling"))
-    return attended[None], None
+    return (attended.index_select(0, sharing.kept) if sharing else attended)[None], None
