@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NotRequired, TypedDict
 
 
 class Result:
@@ -13,7 +13,35 @@ class Result:
 
 
 @dataclass(frozen=True, kw_only=True)
-class FitResult(Result):
+class Scores(Result):
+    """How good the answers to held-out prompts are. Empty if nothing was scored."""
+
+    scores: dict[str, float] = field(default_factory=dict)
+    """By metric. BLEU and chrF run from 0 to 100, the others from 0 to 1."""
+    base_scores: dict[str, float] = field(default_factory=dict)
+    """Of the base model, or in `fit` of the model before the first step."""
+    score_intervals: dict[str, list[float]] = field(default_factory=dict)
+    """The two ends of each score's 95% interval."""
+    base_score_intervals: dict[str, list[float]] = field(default_factory=dict)
+    score_settings: dict[str, str] = field(default_factory=dict)
+    scored_prompts: int = 0
+    majority_share: float | None = None
+    """If the answers are a few labels: the accuracy of always giving the commonest."""
+
+
+class Answer(TypedDict):
+    """A line of a predictions file."""
+
+    prompt: str
+    prediction: str
+    references: list[str]
+    base_prediction: NotRequired[str]
+    score: NotRequired[float]
+    """Of this prediction alone, by the first metric."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class FitResult(Scores):
     output: str
     steps: int
     kept_step: int
@@ -30,10 +58,6 @@ class FitResult(Result):
     tokens_per_second: float
     peak_memory_mb: int
     """In MiB: the process's resident memory, or what it allocated on a CUDA device."""
-    scores: dict[str, float] = field(default_factory=dict)
-    """On held-out prompts, by metric. BLEU and chrF run from 0 to 100, the others from 0 to 1."""
-    base_scores: dict[str, float] = field(default_factory=dict)
-    """Before the first step."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,7 +116,7 @@ class InitResult(Result):
 
 
 @dataclass(frozen=True, kw_only=True)
-class EvalResult(Result):
+class EvalResult(Scores):
     loss: float
     perplexity: float
     bits_per_byte: float
@@ -105,9 +129,6 @@ class EvalResult(Result):
     base_memorization: float | None = None
     speaker_loss: dict[str, float] | None = None
     """Of a chat: the loss on each speaker's turns."""
-    scores: dict[str, float] = field(default_factory=dict)
-    """On held-out prompts, by metric. BLEU and chrF run from 0 to 100, the others from 0 to 1."""
-    base_scores: dict[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from lorakit.adapter.manifest import Manifest
@@ -9,7 +10,6 @@ from lorakit.adapter.saved import SavedModel
 from lorakit.data.dataset import Split
 from lorakit.data.prepare import TokenizedData, prepare
 from lorakit.data.sources.splits import held_out_files
-from lorakit.data.template import Template
 from lorakit.errors import UserError
 from lorakit.recipe.keys import COLUMN_KEYS, Recipe
 from lorakit.recipe.load import load_recipe
@@ -17,10 +17,10 @@ from lorakit.recipe.rows import IN_MEMORY, Data
 from lorakit.system.text_file import Notify
 
 
-def held_out_examples(
+def held_out_data(
     saved: SavedModel, data: Data | None, reading: Mapping[str, Any], notify: Notify
-) -> tuple[Split, Template]:
-    """All of `data`, or else what training held out. `reading` has data keys that win over training's."""
+) -> TokenizedData:
+    """Its validation split is all of `data`, or else training's. `reading` has keys that win over training's."""
     if data is None:
         if reading:
             raise UserError(
@@ -29,7 +29,7 @@ def held_out_examples(
         advice = "Name the text to measure on with --data FILE, or in Python as data=rows."
         prepared = _training_data(saved, notify, advice)
         if prepared.validation:
-            return prepared.validation, prepared.template
+            return prepared
         raise UserError("Nothing was held out in training. Name the text to measure on with --data FILE.")
     as_trained: dict[str, Any] = {}
     if saved.manifest:
@@ -57,7 +57,7 @@ def held_out_examples(
         *(f"Dropped: {why}: {count:,}" for why, count in prepared.dropped.items()),
     ]:
         notify(message)
-    return prepared.train, prepared.template
+    return replace(prepared, validation=prepared.train)
 
 
 def training_examples(saved: SavedModel, notify: Notify) -> Split:

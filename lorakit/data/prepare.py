@@ -1,8 +1,8 @@
 """From a recipe to a tokenized data set: open the sources, read records, tokenize them, and hold some out."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, dataclass, replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -52,6 +52,8 @@ class TokenizedData:
     overlap: int
     """Held-out examples that share a prompt, a line or a passage with the training data."""
     chat: ChatFacts | None
+    read_records: Callable[[], Records]
+    """From the sources again, for whoever needs the text itself."""
 
 
 def prepare(
@@ -80,10 +82,11 @@ def prepare(
     added = wanted_tokens(recipe.tokens, data.encoding, tally)
     tokens = tuple(dict.fromkeys([*inherited.tokens, *added]))
     template = template_with(inherited.for_data(data, format_.name, tokens))
+    read = partial(format_.read, sources, eval_sources, recipe, template, trained=trained)
 
     def read_and_tokenize(path: Path, objective: str = recipe.train.objective) -> Summary:
         found = Tally()
-        records = format_.read(sources, eval_sources, recipe, template, found, trained=trained)
+        records = read(found)
         try:
             return _tokenize(
                 records, format_, template_with(records.config), objective, max_length, path, found
@@ -128,6 +131,7 @@ def prepare(
         duplicates=duplicates,
         overlap=overlap,
         chat=ChatFacts(**summary.chat) if summary.chat else None,
+        read_records=lambda: read(Tally()),
     )
 
 

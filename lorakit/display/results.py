@@ -6,6 +6,8 @@ import math
 from typing import Any
 
 from lorakit.display.console import console, duration, facts, size
+from lorakit.display.scores import score_facts
+from lorakit.results import Scores
 
 
 def show_json(result: Any) -> None:
@@ -16,17 +18,21 @@ def show_json(result: Any) -> None:
 def show_result(result: Any) -> None:
     rows = []
     for name, value in dataclasses.asdict(result).items():
+        if hasattr(Scores(), name):
+            continue
         if isinstance(value, dict):
             rows += [(f"{name.replace('_', ' ')}: {key}", f"{each:.4g}") for key, each in value.items()]
         elif value is not None:
             rows.append(labelled(name, value))
-    facts(rows, stderr=False)
+    facts(rows + (score_facts(result) if isinstance(result, Scores) else []), stderr=False)
 
 
 def _finite(value: Any) -> Any:
     """JSON has no NaN, and strict parsers refuse the word."""
     if isinstance(value, dict):
         return {key: _finite(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return list(map(_finite, value))
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 

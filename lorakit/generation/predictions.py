@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,7 @@ def check_output(path: Path) -> None:
         raise UserError(f"{path} exists already, and holds no predictions. Choose another file.")
 
 
-def write_predictions(path: Path, lines: Iterable[dict[str, Any]]) -> None:
+def write_predictions(path: Path, lines: Iterable[Mapping[str, Any]]) -> None:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("w", encoding="utf-8", newline="\n") as file:

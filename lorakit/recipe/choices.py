@@ -1,6 +1,6 @@
-"""The formats and objectives that a recipe can name. A new one is a class, and a line here.
+"""The formats, objectives and metrics that a recipe can name. A new one is a class or function, and a line.
 
-The classes are named, not imported, so that `--help` and a mistake in a recipe need no torch.
+They are named, not imported, so that `--help` and a mistake in a recipe need no torch.
 """
 
 FORMATS = {
@@ -17,3 +17,13 @@ OBJECTIVES = {
 }
 PREFERENCE_OBJECTIVES = ("dpo",)
 """Their examples have a rejected answer too. `auto` takes the first for data that has such answers."""
+
+METRICS = {
+    "exact_match": "lorakit.evaluation.metrics:exact_match",
+    "f1_macro": "lorakit.evaluation.metrics:f1_macro",
+    "bleu": "lorakit.evaluation.metrics:bleu",
+    "bleu_uncased": "lorakit.evaluation.metrics:bleu_uncased",
+    "chrf": "lorakit.evaluation.metrics:chrf",
+    "rouge_l": "lorakit.evaluation.metrics:rouge_l",
+    "valid_json": "lorakit.evaluation.metrics:valid_json",
+}

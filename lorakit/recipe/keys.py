@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
-from lorakit.recipe.choices import FORMATS, OBJECTIVES, PREFERENCE_OBJECTIVES
+from lorakit.recipe.choices import FORMATS, METRICS, OBJECTIVES, PREFERENCE_OBJECTIVES
 
 Quantize = Literal["none", "int8", "nf4"]
 Device = Literal["auto", "cpu", "cuda", "mps"]
@@ -12,8 +12,10 @@ Precision = Literal["auto", "fp32", "bf16", "fp16"]
 if TYPE_CHECKING:
     FormatName = str
     ObjectiveName = str
+    MetricName = str
 else:
     FormatName, ObjectiveName = Literal["auto", *FORMATS], Literal["auto", *OBJECTIVES]
+    MetricName = Literal[*METRICS]
 
 DATA_VERSION = 2
 COLUMN_KEYS = ("text_column", "prompt_column", "completion_column", "speaker_column")
@@ -248,6 +250,9 @@ class DpoSection:
 class ReportSection:
     """What a run shows. None of it changes the result."""
 
+    metrics: list[MetricName] | None = None
+    """Scores for the answers to held-out prompts, before and after training. Default: exact_match if the
+    completions are a few labels. [] turns that off."""
     prompts: list[str] = field(default_factory=list)
     """Prompts to generate samples from: before training, at each evaluation and at the end. Default: two
     from the data."""

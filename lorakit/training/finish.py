@@ -24,7 +24,8 @@ from lorakit.system.hardware import Hardware
 from lorakit.system.ledger import Ledger
 from lorakit.system.memory import peak_memory
 from lorakit.training.resume import Run
-from lorakit.training.run_folder import REPORT, RESULTS
+from lorakit.training.run_folder import ANSWERS, REPORT, RESULTS
+from lorakit.training.scoring import Scoring
 
 
 def new_manifest(recipe: Recipe, source: ModelSource, data: TokenizedData) -> Manifest:
@@ -44,6 +45,7 @@ def finish(
     hardware: Hardware,
     data: TokenizedData,
     manifest: Manifest,
+    scoring: Scoring,
     has_new_tokens: bool,
 ) -> FitResult:
     state, checkpoints, output = run.state, run.folder.checkpoints, Path(recipe.output)
@@ -51,7 +53,10 @@ def finish(
     step = next(checkpoints.whole([*preferred, state.step], notice), None)
     if step is None:
         raise RunError(f"{checkpoints.path(state.step)} changed under the run. Run the same command again.")
+    peak_bytes = peak_memory(hardware)
+    scores, answers = scoring.of(checkpoints.path(step), hardware)
     result = FitResult(
+        **vars(scores),
         output=recipe.output,
         steps=state.step,
         kept_step=step,
@@ -61,7 +66,7 @@ def finish(
         perplexity=state.perplexity(step),
         base_perplexity=state.perplexity(0),
         tokens_per_second=state.tokens_per_second(),
-        peak_memory_mb=round(peak_memory(hardware) / 2**20),
+        peak_memory_mb=round(peak_bytes / 2**20),
     )
     sentences = verdict(state.eval_losses, result, has_new_tokens=has_new_tokens)
     report = render_report(
@@ -76,6 +81,9 @@ def finish(
     summary = {"identity": state.identity, "length": state.length, "result": dataclasses.asdict(result)}
     with explaining_full_disk(output):
         (run.folder.path / REPORT).write_text(report, encoding="utf-8")
+        (run.folder.path / ANSWERS).unlink(missing_ok=True)
+        if answers:
+            write_whole(run.folder.path / ANSWERS, "".join(json.dumps(each) + "\n" for each in answers))
         write_whole(run.folder.path / RESULTS, json.dumps(summary["result"], indent=2))
     with publishing(output) as staging:
         copy_files(checkpoints.path(step), Ledger.of(checkpoints.path(step)).files, staging)

@@ -15,6 +15,7 @@ from lorakit.data.prepare import prepare
 from lorakit.data.template import Template
 from lorakit.display.console import notice
 from lorakit.display.progress import Progress
+from lorakit.evaluation.task import task_for
 from lorakit.model.load import Storage, load_base, new_gpt2, skeleton, turn_off_dropout
 from lorakit.model.lora import add_lora, lora_config
 from lorakit.model.support import check_float
@@ -34,6 +35,7 @@ from lorakit.training.plan import show_plan
 from lorakit.training.resume import Run, check_output, new_state, open_run
 from lorakit.training.samples import Samples, write_samples
 from lorakit.training.schedule import ResumeSchedule
+from lorakit.training.scoring import Scoring
 from lorakit.training.sizing import choose_sizing
 from lorakit.training.trainer import LoraTrainer
 
@@ -55,9 +57,11 @@ def fit(recipe: Recipe, *, overwrite: bool, dry_run: bool, began: float) -> FitR
 
     # 3. What is trained, on which examples in each step, and by which loss.
     recipe, layers, lora = choose_adapter(recipe, start, new_ids)
+    load = partial(load_model, recipe, start, lora, data.template, new_ids)
     sampler = BatchSampler(len(data.train), recipe.train.batch_size, recipe.train.seed)
     recipe = replace(recipe, train=replace(recipe.train, objective=data.objective))
     objective = objective_for(recipe)
+    scoring = Scoring(task_for(data, recipe.report.metrics), recipe.model, load)
     manifest = new_manifest(recipe, start.source, data)
     wanted = new_state(recipe, start.source, data, objective, steps_per_epoch=len(sampler))
 
@@ -68,7 +72,6 @@ def fit(recipe: Recipe, *, overwrite: bool, dry_run: bool, began: float) -> FitR
             return run.result
         if not run.state.is_complete:
             # 5. The model, with every speed-up that trains as fp32 does, and a micro-batch that fits.
-            load = partial(load_model, recipe, start, lora, data.template, new_ids)
             if lora and start.lora:
                 continuing.check_start(start, known_tokens, load)
             size = partial(
@@ -103,9 +106,10 @@ def fit(recipe: Recipe, *, overwrite: bool, dry_run: bool, began: float) -> FitR
                 return timing.dry_run_result(forecast(), recipe.train, run.state, sizing, hardware)
             describe = partial(describe_checkpoint, manifest, data.template)
             train(trainer, run, recipe, Samples(samples), describe, deadline)
+            del model, patches, trainer, samples, forecast  # Scoring needs their memory.
 
-        # 7. The best checkpoint becomes the adapter.
-        return processes.on_first(lambda: finish(run, recipe, hardware, data, manifest, bool(new_ids)))
+        # 7. The best checkpoint is scored, and becomes the adapter.
+        return processes.on_first(lambda: finish(run, recipe, hardware, data, manifest, scoring, bool(new_ids)))
 
 
 def choose_adapter(

@@ -120,10 +120,11 @@ def open_run(recipe: Recipe, wanted: RunState, *, overwrite: bool, dry_run: bool
     with ExitStack() as held:
         output = Path(held.enter_context(TemporaryDirectory()) if dry_run else recipe.output)
         processes.on_first(lambda: held.enter_context(only_writer(output)))
-        yield processes.on_first(lambda: _find_run(output, wanted, recipe.train, overwrite))
+        yield processes.on_first(lambda: _find_run(output, wanted, recipe, overwrite))
 
 
-def _find_run(output: Path, wanted: RunState, train: TrainSection, overwrite: bool) -> Run:
+def _find_run(output: Path, wanted: RunState, recipe: Recipe, overwrite: bool) -> Run:
+    train = recipe.train
     folder, replacement = RunFolder(output / RUN), RunFolder(output / NEW_RUN)
     folder.check_ours()
     is_taken, published = holds_model(output), published_manifest(output)
@@ -135,6 +136,7 @@ def _find_run(output: Path, wanted: RunState, train: TrainSection, overwrite: bo
     if published and not overwrite:
         _refuse_other_run(output, published.run.get("identity"), wanted)
         same_choice = published.section("train").get("keep_best") == train.keep_best
+        same_choice &= published.section("report").get("metrics") == recipe.report.metrics
         if published.run.get("length") == wanted.length and same_choice and not damage:
             length = "max_steps" if train.max_steps else "epochs"
             notice(f"{output} is finished already. Raise train.{length} to train on, or pass --overwrite.")

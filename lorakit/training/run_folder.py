@@ -12,6 +12,7 @@ from lorakit.training.checkpoints import Checkpoints
 from lorakit.training.state import Event
 
 METRICS, RESULTS, REPORT, TENSORBOARD = "metrics.jsonl", "results.json", "report.html", "tensorboard"
+ANSWERS = "answers.jsonl"
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ class RunFolder:
         for step in self.checkpoints.steps():
             self.checkpoints.remove(step)
         self.checkpoints.clear_staging()
-        written = (RESULTS, REPORT, METRICS, f"{TENSORBOARD}/events.out.tfevents.*")
+        written = (RESULTS, REPORT, METRICS, ANSWERS, f"{TENSORBOARD}/events.out.tfevents.*")
         disk.remove(self.path, matching(self.path, written))
 
     def gave(self, result: object) -> bool:
