@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from lorakit.commands.chat import chat
+from lorakit.commands.compare import compare
 from lorakit.commands.evaluate import evaluate
 from lorakit.commands.fit import fit
 from lorakit.commands.generate import generate
@@ -23,6 +24,7 @@ __all__ = [
     "RunError",
     "UserError",
     "chat",
+    "compare",
     "evaluate",
     "fit",
     "generate",

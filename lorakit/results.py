@@ -132,6 +132,32 @@ class EvalResult(Scores):
 
 
 @dataclass(frozen=True, kw_only=True)
+class ComparedRun:
+    output: str
+    settings: dict[str, Any]
+    """Those that differ between the runs, by recipe key."""
+    eval_loss: float | None
+    scores: dict[str, float]
+    score_intervals: dict[str, list[float]]
+    steps: int
+    train_seconds: float
+    """In steps, without loading and evaluating."""
+    size_bytes: int
+    """Of the weights."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class CompareResult(Result):
+    runs: list[ComparedRun]
+    best: str | None
+    """The `output` of the best run. None if they cannot be ranked."""
+    ranked_by: str | None
+    """eval_loss, or the name of a score."""
+    verdict: str
+    """Why that one is best, or why none is."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class GenerateResult(Result):
     texts: list[str]
     """The continuations, without their prompts."""

@@ -20,7 +20,7 @@ from lorakit.system.text_file import Notify
 def held_out_data(
     saved: SavedModel, data: Data | None, reading: Mapping[str, Any], notify: Notify
 ) -> TokenizedData:
-    """Its validation split is all of `data`, or else training's. `reading` has keys that win over training's."""
+    """Its validation split is all of `data`, or else training's. Keys in `reading` win over training's."""
     if data is None:
         if reading:
             raise UserError(

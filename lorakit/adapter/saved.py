@@ -50,6 +50,10 @@ class SavedModel:
     def folder(self) -> Path:
         return self.source.named_folder
 
+    @property
+    def name(self) -> str:
+        return str(self.source.adapter or self.source.name)
+
     @cached_property
     def template_config(self) -> TemplateConfig:
         if self.manifest:
@@ -97,7 +101,7 @@ class SavedModel:
         make_rows(base, range(self.source.vocab_size, len(self.tokenizer)))
         return self._attach(base) if self.lora else base
 
-    def load_original(self, hardware: Hardware) -> PreTrainedModel | None:
+    def load_original(self, hardware: Hardware, storage: Storage = "none") -> PreTrainedModel | None:
         """The base as it was before the first step, added tokens included, if there is one."""
         if self.lora:
             source = replace(self.source, adapter=None)
@@ -108,7 +112,7 @@ class SavedModel:
             )
         else:
             return None
-        model = load_base(source, hardware)
+        model = load_base(source, hardware, storage)
         add_token_rows(model, self.template, range(len(source.load_tokenizer()), len(self.tokenizer)))
         return model
 

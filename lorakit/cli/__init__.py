@@ -14,6 +14,7 @@ from typing import TextIO
 from lorakit.cli.completion import completion_script
 from lorakit.cli.flags import LISTINGS, Command, parse_flags, summary
 from lorakit.commands.chat import chat
+from lorakit.commands.compare import compare
 from lorakit.commands.evaluate import evaluate
 from lorakit.commands.fit import fit
 from lorakit.commands.generate import generate
@@ -34,6 +35,7 @@ VERBS: dict[str, Command] = {
     "preview": preview,
     "init": init,
     "eval": evaluate,
+    "compare": compare,
     "generate": generate,
     "chat": chat,
     "merge": merge,

@@ -1,9 +1,11 @@
 """A verb's flags and help, from its function's signature and docstring."""
 
 import inspect
+import json
 import re
 from argparse import SUPPRESS, ArgumentError
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, get_origin
 
 import docstring_parser
@@ -11,7 +13,7 @@ from jsonargparse import ArgumentParser
 
 from lorakit.commands.preview import print_examples, print_records
 from lorakit.errors import UserError, did_you_mean
-from lorakit.recipe.keys import Recipe
+from lorakit.recipe.keys import TEMPLATE_KEYS, Recipe
 from lorakit.recipe.load import KEYS, expected, kinds_of, new_parser, suggest_key
 
 Command = Callable[..., Any]
@@ -43,9 +45,19 @@ def parse_flags(verb: str, command: Command, arguments: list[str]) -> dict[str, 
             near = near.replace("mean ", "mean --").replace(" or ", " or --") or did_you_mean(name, flags)
             raise UserError(f"{name} is not a flag of {verb}.{near} See `lorakit {verb} --help`.")
     try:
-        return dict(parser.parse_args(arguments, defaults=False).items())
+        given = dict(parser.parse_args(arguments, defaults=False).items())
     except ArgumentError as error:
         raise UserError(f"{_shortened(str(error), command)} See `lorakit {verb} --help`.") from error
+    templates = [key for key in (f"data.{name}" for name in TEMPLATE_KEYS) if isinstance(given.get(key), str)]
+    return given | {key: _as_in_a_recipe(given[key]) for key in templates}
+
+
+def _as_in_a_recipe(template: str) -> str:
+    """A template is copied from a recipe, perhaps with its quotes, and no shell makes a line break of \\n."""
+    if template.startswith('"'):
+        with suppress(ValueError):
+            return json.loads(template, strict=False)
+    return template.replace("\\n", "\n")
 
 
 def flag_types(command: Command) -> dict[str, Any]:

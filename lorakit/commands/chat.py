@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from lorakit.commands.entry import command
+from lorakit.commands.load import Model, opened, weights
 from lorakit.display.chat import ChatScreen, typed_lines
 from lorakit.display.console import notice
 from lorakit.errors import UserError
@@ -22,7 +23,7 @@ _MAX_LINES_FILE_BYTES = 2**24
 
 @command
 def chat(
-    model: str | os.PathLike[str],
+    model: Model,
     *,
     user: str | None = None,
     assistant: str | None = None,
@@ -40,7 +41,7 @@ def chat(
     """Talk to a model, in the template that it was trained on.
 
     Args:
-        model: An adapter's folder, a model's folder or a Hub id.
+        model: An adapter's folder, a model's folder or a Hub id. In Python, also what `load` returns.
         user: The person whom you write as. Default: the second most talkative.
         assistant: The person who answers. Default: the most talkative.
         watch: Let the group write this many messages, and stop.
@@ -58,26 +59,24 @@ def chat(
         text = read_text(Path(lines), max_bytes=_MAX_LINES_FILE_BYTES, notify=notice)
         lines = text.removesuffix("\n").split("\n") if text else []
 
-    from lorakit.adapter.saved import open_named
     from lorakit.generation.dialogue import Dialogue, template_for_talking, with_system
     from lorakit.generation.sampling import Sampling
     from lorakit.generation.session import Cast, Session
-    from lorakit.system.hardware import choose_hardware
 
-    sampling, hardware = Sampling(max_new_tokens, temperature, top_p, seed), choose_hardware(device, "fp32")
-    saved = open_named(model, trust_remote_code)
+    sampling = Sampling(max_new_tokens, temperature, top_p, seed)
+    saved = opened(model, trust_remote_code)
     if not (template := template_for_talking(saved.template, saved.tokenizer)):
         raise UserError(
-            f"{saved.source.adapter or saved.source.name} was not trained on chats or pairs, and has no chat "
+            f"{saved.name} was not trained on chats or pairs, and has no chat "
             "template. Use `lorakit generate`, or train it with `lorakit fit` on a chat export."
         )
     cast, screen = Cast(template, notice), ChatScreen(show=show)
     cast.choose(user=user, assistant=assistant)
     if watch is not None:
         lines = [*(lines or ()), f"/watch {cast.check_watchable(str(watch))}"]
-    template = with_system(template, system, os.fspath(model))
+    template = with_system(template, system, saved.name)
 
-    dialogue = Dialogue(saved.load(hardware), template, sampling, screen.notify)
+    dialogue = Dialogue(weights(model, saved, device), template, sampling, screen.notify)
     if system:
         dialogue.say("system", system)
     interactive = lines is None and sys.stdin.isatty()

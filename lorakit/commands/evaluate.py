@@ -3,17 +3,26 @@
 import math
 import os
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from lorakit.commands.entry import command
 from lorakit.display.console import counted, notice
 from lorakit.errors import UserError
 from lorakit.generation.predictions import check_output, write_predictions
-from lorakit.recipe.keys import Device, FormatName
+from lorakit.recipe.keys import Device, DpoSection, FormatName
 from lorakit.recipe.rows import Data
 from lorakit.results import EvalResult, Scores, perplexity
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from lorakit.data.dataset import Split
+    from lorakit.data.prepare import TokenizedData
+    from lorakit.evaluation.task import Task
+    from lorakit.system.hardware import Hardware
 
 
 @command
@@ -69,15 +78,11 @@ def evaluate(
     from lorakit.adapter.held_out import held_out_data, training_examples
     from lorakit.adapter.options import Use
     from lorakit.adapter.saved import open_named
-    from lorakit.data.chat_template import SpeakerTemplate
-    from lorakit.evaluation.loss import byte_count, scored
-    from lorakit.evaluation.memorization import copied_share
+    from lorakit.evaluation.loss import byte_count
+    from lorakit.evaluation.preferences import dpo_reference, preference_scores
     from lorakit.evaluation.speakers import loss_by_speaker
     from lorakit.evaluation.task import task_for
-    from lorakit.model.patches.gate import choose_patches
     from lorakit.system.hardware import choose_hardware
-    from lorakit.training.arithmetic import rows_from
-    from lorakit.training.batches import MicroBatchSize, collator_for
 
     hardware = choose_hardware(device, "fp32")
     saved = open_named(model, trust_remote_code)
@@ -101,40 +106,74 @@ def evaluate(
     )
     train = training_examples(saved, notice) if memorization else None
 
-    def measure(loaded: Any, who: str) -> tuple[list[float], float | None, list[str]]:
-        """Each learned token's loss, the share of generated text that is copied, and the answers."""
-        texts = task.answer(loaded, who) if task else []
-        copied = copied_share(loaded, train.dataset, template.end_id) if train else None
-        patches = choose_patches(loaded, hardware, rows_from(held_out))
-        batches = MicroBatchSize().collate(
-            held_out.dataset, collator_for(saved.tokenizer, packs=patches.packs)
-        )
-        examples = (each for _, logprobs in scored(loaded, patches, batches) for each in logprobs)
-        return [-logprob for each in examples for logprob in each.tolist()], copied, texts
+    measure = partial(_measure, prepared, hardware, task, train)
 
-    losses, copied, texts = measure(saved.load(hardware), os.fspath(model))
-    # A model that lorakit knows nothing about is its own base.
-    base_losses, base_copied, base_texts = (None, None, None) if saved.manifest else (losses, copied, texts)
+    own = measure(saved.load(hardware), os.fspath(model))
+    base = None if saved.manifest else own  # A model that lorakit knows nothing about is its own base.
     try:
-        if base := saved.load_original(hardware):
-            base_losses, base_copied, base_texts = measure(base, "the base model")
+        if original := saved.load_original(hardware):
+            base = measure(original, "the base model")
+        del original
     except UserError as error:
         notice(f"The base model was not measured. {error}")
-    scores, answers = task.score(texts, base_texts) if task else (Scores(), [])
+    scores, answers = task.score(own.texts, base and base.texts) if task else (Scores(), [])
+    if held_out.has_rejected:
+        start = dpo_reference(saved, notice)
+        reference = _measure(prepared, hardware, None, None, start.load(hardware), "") if start else base
+        beta = (saved.manifest.section("dpo") if saved.manifest else {}).get("beta", DpoSection.beta)
+        scores = preference_scores(
+            scores, own.logprobs, base and base.logprobs, (reference or own).logprobs, beta
+        )
     if predictions:
         write_predictions(Path(predictions), answers)
         notice(f"Wrote {counted(len(answers), 'answer')} to {predictions}.")
-    loss, total_bytes = fmean(losses), sum(byte_count(each, template.tokenizer) for each in held_out.dataset)
+    loss = fmean(own.losses)
+    total_bytes = sum(byte_count(each, template.tokenizer) for each in held_out.dataset)
     return EvalResult(
         **vars(scores),
         loss=loss,
         perplexity=perplexity(loss),
         bits_per_byte=loss * held_out.target_count / math.log(2) / max(1, total_bytes),
-        base_perplexity=perplexity(fmean(base_losses)) if base_losses else None,
+        base_perplexity=base and perplexity(fmean(base.losses)),
         tokens=held_out.target_count,
-        memorization=copied,
-        base_memorization=base_copied,
-        speaker_loss=loss_by_speaker(losses, held_out.dataset, template)
-        if isinstance(template, SpeakerTemplate)
-        else None,
+        memorization=own.copied,
+        base_memorization=base and base.copied,
+        speaker_loss=loss_by_speaker(own.losses, held_out.dataset, template),
     )
+
+
+class _Measured(NamedTuple):
+    logprobs: list["Tensor"]
+    """Of each example's learned tokens, and after it those of its rejected answer."""
+    losses: list[float]
+    """Of each learned token, without the rejected answers."""
+    texts: list[str]
+    copied: float | None
+
+
+def _measure(
+    data: "TokenizedData",
+    hardware: "Hardware",
+    task: "Task | None",
+    train: "Split | None",
+    model: Any,
+    who: str,
+) -> _Measured:
+    from lorakit.evaluation.loss import scored
+    from lorakit.evaluation.memorization import copied_share
+    from lorakit.model.patches.gate import choose_patches
+    from lorakit.training.arithmetic import rows_from
+    from lorakit.training.batches import MicroBatchSize, collator_for
+    from lorakit.training.dpo import PairCollator
+
+    held_out, template = data.validation or data.train, data.template
+    texts = task.answer(model, who) if task else []
+    copied = copied_share(model, train.dataset, template.end_id) if train else None
+    patches = choose_patches(model, hardware, rows_from(held_out))
+    collator = collator_for(template.tokenizer.pretrained, packs=patches.packs)
+    batches = MicroBatchSize().collate(
+        held_out.dataset, PairCollator(collator) if held_out.has_rejected else collator
+    )
+    logprobs = [each.cpu() for _, batch in scored(model, patches, batches) for each in batch]
+    losses = [-logprob for each in logprobs[:: 1 + held_out.has_rejected] for logprob in each.tolist()]
+    return _Measured(logprobs, losses, texts, copied)

@@ -1,6 +1,7 @@
 """lorakit fit: from a recipe to an adapter."""
 
 import time
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, overload
 
 from lorakit.commands.entry import command
@@ -9,19 +10,39 @@ from lorakit.recipe.rows import Data
 from lorakit.results import DryRunResult, FitResult
 
 Source = Data | None
+Callbacks = Sequence[Any] | None
+Collator = Callable[..., Any] | None
 
 
 @overload
 def fit(
-    source: Source = None, *, overwrite: bool = False, dry_run: Literal[False] = False, **settings: Any
+    source: Source = None,
+    *,
+    overwrite: bool = False,
+    dry_run: Literal[False] = False,
+    callbacks: Callbacks = None,
+    data_collator: Collator = None,
+    **settings: Any,
 ) -> FitResult: ...
 @overload
 def fit(
-    source: Source = None, *, overwrite: bool = False, dry_run: Literal[True], **settings: Any
+    source: Source = None,
+    *,
+    overwrite: bool = False,
+    dry_run: Literal[True],
+    callbacks: Callbacks = None,
+    data_collator: Collator = None,
+    **settings: Any,
 ) -> DryRunResult: ...
 @command
 def fit(
-    source: Source = None, *, overwrite: bool = False, dry_run: bool = False, **settings: Any
+    source: Source = None,
+    *,
+    overwrite: bool = False,
+    dry_run: bool = False,
+    callbacks: Callbacks = None,
+    data_collator: Collator = None,
+    **settings: Any,
 ) -> FitResult | DryRunResult:
     """Train an adapter. Run again, it resumes where it stopped.
 
@@ -29,6 +50,8 @@ def fit(
         source: A recipe, or a data file to train on with the defaults. In Python, also rows in memory.
         overwrite: Replace a different run in the output folder, once the new one is whole.
         dry_run: Time a few steps, and report the expected time and memory. Writes no adapter.
+        callbacks: transformers' TrainerCallback objects or classes.
+        data_collator: Makes a batch's ids and labels from a list of examples.
         **settings: Recipe keys, which win over the recipe's, such as train={"epochs": 1}.
     """
     began = time.perf_counter()
@@ -36,7 +59,13 @@ def fit(
 
     from lorakit.adapter.versions import with_data_version
     from lorakit.training.fit import fit
+    from lorakit.training.user_callbacks import instances
 
     return fit(
-        with_data_version(recipe, overwrite=overwrite), overwrite=overwrite, dry_run=dry_run, began=began
+        with_data_version(recipe, overwrite=overwrite),
+        overwrite=overwrite,
+        dry_run=dry_run,
+        began=began,
+        user_callbacks=instances(callbacks or ()),
+        data_collator=data_collator,
     )

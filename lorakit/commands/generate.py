@@ -1,23 +1,26 @@
 """lorakit generate: continuing prompts."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 from lorakit.commands.entry import command
+from lorakit.commands.load import Model, opened, weights
 from lorakit.display.console import counted, notice, write
 from lorakit.errors import UserError
 from lorakit.generation import predictions
-from lorakit.recipe.keys import Device
+from lorakit.recipe.keys import Device, Quantize
+from lorakit.recipe.rows import Data
 from lorakit.results import GenerateResult
 
 
 @command
 def generate(
-    model: str | os.PathLike[str],
-    prompt: str = "",
+    model: Model,
+    prompt: str | None = "",
     *,
-    prompts: str | os.PathLike[str] | Sequence[str] | None = None,
+    prompts: Data | Iterable[Any] | None = None,
     output: str | os.PathLike[str] | None = None,
     system: str | None = None,
     max_new_tokens: int = 100,
@@ -27,6 +30,7 @@ def generate(
     num_beams: int = 1,
     repetition_penalty: float = 1.0,
     scale: float = 1.0,
+    quantize: Quantize = "none",
     device: Device = "auto",
     trust_remote_code: bool = False,
     show: bool = False,
@@ -34,10 +38,10 @@ def generate(
     """Continue a prompt, encoded as it was in training.
 
     Args:
-        model: An adapter's folder, a model's folder or a Hub id.
+        model: An adapter's folder, a model's folder or a Hub id. In Python, also what `load` returns.
         prompt: The text to continue. Without one, the model starts by itself.
         prompts: Many prompts: a text file with one on each line, or a table or JSON file, which is read as in
-            training but without its answers. In Python, also a list.
+            training but without its answers. In Python, also a list of strings, or rows in memory.
         output: Write each prompt and its prediction to this file, as JSON Lines.
         system: The system prompt. Default: the one it was trained with. "" gives none.
         max_new_tokens: The most tokens to write. The model may stop sooner.
@@ -47,13 +51,14 @@ def generate(
         num_beams: Above 1, search for the likeliest text with so many beams, and draw nothing at random.
         repetition_penalty: Above 1, tokens that are in the prompt or were written already become less likely.
         scale: Turns an adapter down or up: 0 is the base model, and 1 the adapter as it was trained.
+        quantize: Keep the base's layers in 8 or 4 bits, to save memory.
         device: auto takes cuda, then mps, then cpu.
         trust_remote_code: Let the model run its own code, or load from a pickle.
         show: Write the text to stdout as it comes.
     """
     if prompt and prompts is not None:
         raise UserError("Both prompt and prompts are given. Keep one.")
-    for text in (prompt, system or ""):
+    for text in (prompt or "", system or ""):
         try:
             text.encode()
         except UnicodeEncodeError:
@@ -63,32 +68,28 @@ def generate(
     if output:
         predictions.check_output(Path(output))
 
-    from lorakit.adapter.saved import open_named
-    from lorakit.export.update import check_weight, load_scaled
+    from lorakit.export.update import check_weight
     from lorakit.generation import questions
     from lorakit.generation.dialogue import template_for_talking, with_system
     from lorakit.generation.sampling import Sampling, continue_texts
-    from lorakit.system.hardware import choose_hardware
 
     check_weight(scale, "scale")
     sampling = Sampling(
         max_new_tokens, temperature, top_p, seed, num_beams=num_beams, repetition_penalty=repetition_penalty
     )
-    hardware = choose_hardware(device, "fp32")
-    saved = open_named(model, trust_remote_code)
-    template, file = saved.template, Path(prompts) if isinstance(prompts, str | os.PathLike) else None
+    saved = opened(model, trust_remote_code)
+    template, given = saved.template, questions.gather([prompt or ""] if prompts is None else prompts, notice)
     if system is not None:
-        template = with_system(template_for_talking(template, saved.tokenizer), system, os.fspath(model))
-    if file and questions.is_table(file):
+        template = with_system(template_for_talking(template, saved.tokenizer), system, saved.name)
+    if isinstance(given, list):
+        asked = template.prompts(given)
+    else:
         # A model that lorakit did not train is asked in its own chat template, if it has one.
         own = None if saved.manifest else template_for_talking(template, saved.tokenizer)
         template = own or template
-        asked = questions.read_table(file, template, notice)
-    else:
-        texts = questions.read_lines(file, notice) if file else [prompt] if prompts is None else list(prompts)  # type: ignore[arg-type]
-        asked = template.prompts(texts)
+        asked = questions.read_table(given, template, notice)
 
-    loaded = load_scaled(saved, hardware, scale)
+    loaded = weights(model, saved, device, quantize, scale)
     streaming = show and len(asked) == 1
     texts = continue_texts(loaded, template, asked, sampling, notice, write if streaming else None)
     answered = [{"prompt": each.text, "prediction": text} for each, text in zip(asked, texts, strict=True)]

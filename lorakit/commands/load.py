@@ -4,32 +4,80 @@ import os
 from typing import TYPE_CHECKING
 
 from lorakit.commands.entry import command
-from lorakit.recipe.keys import Device
+from lorakit.errors import UserError
+from lorakit.recipe.keys import Device, Quantize
 
 if TYPE_CHECKING:
     from peft import PeftModel
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+    from lorakit.adapter.saved import SavedModel
+
+
+class LoadedModel(tuple["PeftModel | PreTrainedModel", "PreTrainedTokenizerBase"]):
+    """(model, tokenizer), which also remembers how the model is prompted."""
+
+    IN_WORDS = "what lorakit.load returns, not unpacked"
+    saved: "SavedModel"
+    quantize: Quantize
+
+
+Model = str | os.PathLike[str] | LoadedModel
+
 
 @command
 def load(
-    model: str | os.PathLike[str], *, device: Device = "auto", trust_remote_code: bool = False
-) -> tuple["PeftModel | PreTrainedModel", "PreTrainedTokenizerBase"]:
-    """The model in fp32, ready to generate, and its tokenizer.
+    model: str | os.PathLike[str],
+    *,
+    quantize: Quantize = "none",
+    device: Device = "auto",
+    trust_remote_code: bool = False,
+) -> LoadedModel:
+    """The model in fp32, ready to generate, and its tokenizer. `generate` and `chat` take the pair.
 
     Args:
         model: An adapter's folder, a model's folder or a Hub id.
+        quantize: Keep the base's layers in 8 or 4 bits, to save memory.
         device: auto takes cuda, then mps, then cpu.
         trust_remote_code: Let the model run its own code, or load from a pickle.
     """
     from lorakit.adapter.save import with_stops
+
+    saved = opened(model, trust_remote_code)
+    loaded = LoadedModel((weights(model, saved, device, quantize), saved.tokenizer))
+    loaded.saved, loaded.quantize = saved, quantize
+    if saved.manifest:
+        settings = loaded[0].generation_config
+        settings.eos_token_id = with_stops(settings.eos_token_id, saved.template)
+    return loaded
+
+
+def opened(model: Model, trust_remote_code: bool) -> "SavedModel":
     from lorakit.adapter.saved import open_named
+
+    return model.saved if isinstance(model, LoadedModel) else open_named(model, trust_remote_code)
+
+
+def weights(
+    model: Model, saved: "SavedModel", device: Device, quantize: Quantize = "none", scale: float = 1
+) -> "PeftModel | PreTrainedModel":
+    """Those in memory, or else those of `saved`."""
+    from lorakit.export.update import load_scaled
+    from lorakit.generation.quantized import load_quantized
     from lorakit.system.hardware import choose_hardware
 
-    hardware = choose_hardware(device, "fp32")
-    saved = open_named(model, trust_remote_code)
-    loaded = saved.load(hardware)
-    if saved.manifest:
-        settings = loaded.generation_config
-        settings.eos_token_id = with_stops(settings.eos_token_id, saved.template)
-    return loaded, saved.tokenizer
+    if not isinstance(model, LoadedModel):
+        hardware = choose_hardware(device, "fp32")
+        if quantize == "none":
+            return load_scaled(saved, hardware, scale)
+        return load_quantized(
+            lambda where, kept: load_scaled(saved, where, scale, kept), saved.template, hardware, quantize
+        )
+    changes = {
+        "device": device not in ("auto", model[0].device.type),
+        "quantize": quantize not in ("none", model.quantize),
+        "scale": scale != 1,
+    }
+    for name in filter(changes.get, changes):
+        raise UserError(f"{name} cannot change a model that is loaded already. Name its folder instead.")
+    return model[0]

@@ -27,7 +27,7 @@ def merge(
     Args:
         adapter: An adapter's folder or Hub id.
         output: The folder to write. Default: the adapter's, with -merged or -gguf at the end.
-        format: hf is for transformers. gguf is for llama.cpp and Ollama, and also takes a whole GPT-2 model.
+        format: hf is for transformers. gguf is for llama.cpp and Ollama, and also takes a whole model.
         dtype: The type of the weights: fp32, fp16, bf16 or, in GGUF, q8_0.
         overwrite: Replace an earlier merge in that folder, once the new one is whole.
         trust_remote_code: Let the base model run its own code, or load from a pickle.

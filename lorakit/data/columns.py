@@ -82,7 +82,7 @@ def holds_messages(row: Row, data: DataSection) -> bool:
     if data.version == 1:
         return isinstance(row.cells.get(known_column(row, CHAT_NAMES) or ""), list)
     found = find(row, data)
-    return bool(found.history or turns_in(row.cells.get(found.prompt or "")) or _dialogue(row, found))
+    return bool(found.history or _holds_turns(row, found.prompt) or _dialogue(row, found))
 
 
 def find(row: Row, data: DataSection) -> Columns:
@@ -107,11 +107,11 @@ def find(row: Row, data: DataSection) -> Columns:
         not (answer or data.completion_template),
     )
     found.answer = take(*_CHOSEN) if wants_answer else answer
-    lists = [plain(name) for name, cell in free.items() if turns_in(cell) and plain(name) not in _ANSWERS]
+    lists = [plain(name) for name in free if _holds_turns(row, name) and plain(name) not in _ANSWERS]
     is_pair = known_column(row, ["prompt"]) and (found.answer or known_column(row, ["completion"]))
     if wants_prompt and lists and not is_pair:
         found.prompt = take(*(name for name in CHAT_NAMES if name in lists), *lists)
-        last = (turns_in(row.cells[found.prompt or ""]) or [])[-1]
+        last = (turns_in(row.cells[found.prompt or ""]) or [None])[-1]
         speaker = isinstance(last, dict) and ROLES.get(str(last.get("role") or last.get("from")).lower())
         wants_answer = wants_answer and speaker in ("user", "system")
     elif wants_prompt:
@@ -174,7 +174,8 @@ def texts(rows: Iterator[Row], data: DataSection, tally: Tally) -> Iterator[Text
     for row in itertools.chain([first], rows):
         in_use = [_existing(row, column)]
         for name in _unused(row, in_use, data) if is_guess and len(row.cells) > 1 else ():
-            if plain(name) in LIKE_AN_ANSWER:
+            is_answer = plain(column) == "prompt" and any(word in plain(name) for word in COMPLETION_NAMES)
+            if is_answer or plain(name) in LIKE_AN_ANSWER:
                 raise overlooked(row, name)
         count_unused(row, in_use, tally)
         if (text := cell_text(row, column, tally)).strip():
@@ -213,6 +214,12 @@ def _unused(row: Row, in_use: Collection[str], data: DataSection) -> list[str]:
     unwanted = set(map(plain, data.unused_columns))
     filled = (name for name, cell in row.cells.items() if cell not in (None, "", [], {}))
     return [name for name in filled if name not in in_use and plain(name) not in unwanted]
+
+
+def _holds_turns(row: Row, column: str | None) -> bool:
+    """The first row of a chat set may be an empty conversation."""
+    cell = row.cells.get(column or "")
+    return bool(turns_in(cell)) or (cell in ([], "[]") and plain(column or "") in CHAT_NAMES)
 
 
 def _dialogue(row: Row, found: Columns) -> bool:

@@ -126,7 +126,7 @@ def _conversation(row: Row, found: Columns, data: DataSection, tally: Tally) -> 
     if found.context and (context := cell_text(row, found.context, tally)).strip():
         is_material = plain(found.prompt or "") != "instruction" and plain(found.context) != "input"
         parts = (context, prompt[-1].text) if is_material else (prompt[-1].text, context)
-        prompt[-1] = replace(prompt[-1], text="\n\n".join(parts))
+        prompt[-1] = replace(prompt[-1], text="\n\n".join(filter(str.strip, parts)))
     answer, rejected = (
         said("assistant", found.answer, "completion_template"),
         said("assistant", found.rejected),

@@ -64,6 +64,13 @@ def fingerprint(splits: Iterable[Split]) -> str:
     return hashlib.sha256(b"".join(digests)).hexdigest()[:32]
 
 
+def held_out_digests(split: Split) -> dict[str, str]:
+    """Runs with equal `examples` were asked the same, and with equal `targets` scored on the same ids."""
+    targets = sorted(digest(each["input_ids"][each["loss_mask"]].tobytes()) for each in split.dataset)
+    contents = {"examples": np.sort(split.groups), "targets": np.array(targets, np.uint64)}
+    return {name: f"{digest(each.tobytes()):016x}" for name, each in contents.items()}
+
+
 @contextmanager
 def new_file(path: Path) -> Iterator[pa.RecordBatchStreamWriter]:
     with path.open("wb") as file, pa.ipc.new_stream(file, SCHEMA) as writer:

@@ -69,5 +69,7 @@ def _pairs(
             if template.config.version == 1
             else "A row needs two different answers, chosen and rejected, that fit data.max_length."
         )
-        raise UserError(f"{source}: no row is left for {objective}. {' '.join(Tally(dropped).drops())} {advice}")
+        raise UserError(
+            f"{source}: no row is left for {objective}. {' '.join(Tally(dropped).drops())} {advice}"
+        )
     tally.dropped.update(dropped)

@@ -1,6 +1,6 @@
 """Prompts from the data, with which to compare the model before and after training."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -26,15 +26,22 @@ class Exchange(NamedTuple):
 
 
 def choose_prompts(splits: Sequence["Split"], prompt_of: Callable[[Example], Prompt | None]) -> list[Prompt]:
-    """Two different prompts from across the first split that has any, and short ones if there are such."""
+    """Four different prompts from across the first split that has any, and short ones if there are such."""
     for split in splits:
-        spread = range(0, len(split), max(1, len(split) // CANDIDATES))
-        prompts = {each.text: each for each in (prompt_of(split.dataset[index]) for index in spread) if each}
+        prompts = {each.text: each for each in map(prompt_of, _spread(split)) if each}
         if usable := [text for text in prompts if text.strip() and "\ufffd" not in text]:
             short = [text for text in usable if len(text) <= SHORT_CHARACTERS]
-            chosen = [short[0], short[len(short) // 2]] if len(short) > 1 else sorted(usable, key=len)[:2]
+            if len(short) < 2:
+                return [prompts[text] for text in sorted(usable, key=len)[:2]]
+            chosen = dict.fromkeys(short[len(short) * quarter // 4] for quarter in (0, 2, 1, 3))
             return [prompts[text] for text in chosen]
     return []
+
+
+def expected_answers(split: "Split", template: "AnswerTemplate") -> dict[str, str]:
+    """By prompt, for all that `choose_prompts` chooses among."""
+    exchanges = (last_exchange(example, template) for example in _spread(split))
+    return {each.prompt.text: each.answer + " …" * (not each.is_whole) for each in exchanges if each.prompt}
 
 
 def last_exchange(example: Example, template: "AnswerTemplate") -> Exchange:
@@ -57,6 +64,10 @@ def opening_words(ids: NDArray[np.integer], tokenizer: SafeTokenizer, tokens: Se
     while count < len(words) and _ends_inside(" ".join(words[:count]), tokens):
         count += 1
     return " ".join(words[:count]) if len(words) > 1 else words[0][:20]
+
+
+def _spread(split: "Split") -> Iterator[Example]:
+    return (split.dataset[index] for index in range(0, len(split), max(1, len(split) // CANDIDATES)))
 
 
 def _text(ids: NDArray[np.integer], tokenizer: SafeTokenizer) -> str:

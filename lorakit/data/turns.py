@@ -1,6 +1,8 @@
 """A list of turns, as training sets write it: OpenAI's and TRL's messages, ShareGPT, Gemini and Anthropic."""
 
+import ast
 import json
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
@@ -27,13 +29,18 @@ _WEIGHT_KEYS = ("weight", "loss_weight", "loss", "train", "training")
 _CALL_KEYS = ("tool_calls", "function_call")
 _KNOWN_KEYS = {*_ROLE_KEYS, *_CONTENT_KEYS, *_REASONING_KEYS, *_WEIGHT_KEYS, *_CALL_KEYS, "masked"}
 _OFF = ("0", "0.0", "false")
+_PYTHON_LITERAL = re.compile(r"""\s*(\[?\{'|\[[\[(]['"])""")
 
 
 def decoded(cell: object) -> Any:
-    """A table keeps a list or an object as a string of JSON."""
+    """A table keeps a list or an object as a string: of JSON, or as pandas prints it."""
     if isinstance(cell, str) and cell.lstrip().startswith(("[", "{")):
         with suppress(ValueError, RecursionError):
             return json.loads(cell, strict=False)
+        with suppress(ValueError, RecursionError, SyntaxError, TypeError, MemoryError):
+            if _PYTHON_LITERAL.match(cell):
+                # An array has a line break between its items, and no comma.
+                return json.loads(json.dumps(ast.literal_eval(cell.strip().replace("}\n {", "}, {"))))
     return with_numbers(cell)
 
 

@@ -1,81 +1,131 @@
-"""run/report.html: one page that needs no other file, no network and no script."""
+"""run/report.html: whether the run worked, and then the evidence."""
 
-import math
+import itertools
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from importlib.resources import files
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
-import jinja2
+from lorakit.data.prepare import TokenizedData
+from lorakit.data.sample_prompts import expected_answers
+from lorakit.data.template import AnswerTemplate
+from lorakit.display.console import counted, duration
+from lorakit.display.page import Curves, History, chart, render
+from lorakit.display.preview import data_facts
+from lorakit.display.scores import interval_text, score_label, score_text
+from lorakit.display.verdict import Verdict
+from lorakit.recipe.keys import Recipe
+from lorakit.recipe.load import dump_recipe
+from lorakit.results import Answer, FitResult
 
-from lorakit.display.console import harmless
-from lorakit.results import FitResult
-
-_WIDTH, _HEIGHT = 680, 240
-_MAX_POINTS = 300
-
-Point = tuple[float, float]
+SHOWN_ANSWERS = 6
+OTHER = "(no label)"
 
 
 def render_report(
-    *,
+    recipe: Recipe,
+    data: TokenizedData,
     result: FitResult,
-    verdict: Sequence[str],
-    history: Sequence[Mapping[str, Any]],
+    verdict: Verdict,
+    history: History,
     samples: tuple[Mapping[str, str], Mapping[str, str]],
-    data: Sequence[tuple[str, str]],
-    notices: Sequence[str],
-    recipe: str,
+    answers: Sequence[Answer],
 ) -> str:
-    """Every value is escaped, and its control characters are spelled out."""
-    environment = jinja2.Environment(
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        finalize=lambda value: harmless(value) if isinstance(value, str) else value,
-    )
-    page = environment.from_string(files(__package__).joinpath("report.html.jinja").read_text("utf-8"))
-    return page.render(
+    scored = [each for each in answers if "score" in each]
+    wrong = [each for each in scored if each["prediction"] not in each["references"]]
+    # Prompts that the user chose are worth seeing beside the scored ones.
+    own = _sampled(data, *samples) if recipe.report.prompts or not answers else []
+    return render(
+        "report",
         name=Path(result.output).name,
         result=result,
         verdict=verdict,
-        chart=_chart(history, result.steps),
-        before=samples[0],
-        after=samples[1],
-        data=data,
-        notices=notices,
-        recipe=recipe,
+        figures=_figures(result),
+        summary=_summary(recipe, data, result),
+        chart=chart([Curves(history, result.kept_step)]),
+        samples=[*own, *varied(answers)],
+        mistakes=varied(sorted(wrong, key=lambda each: each["score"])[: max(SHOWN_ANSWERS, len(wrong) // 4)]),
+        wrong=len(wrong),
+        confusion=confusion_matrix(answers) if result.majority_share is not None else None,
+        data=data_facts(data),
+        notices=data.notices,
+        recipe=dump_recipe(recipe),
     )
 
 
-def _chart(history: Sequence[Mapping[str, Any]], steps: int) -> dict[str, Any]:
-    train = _thinned([(row["step"], row["loss"]) for row in history if row.get("loss") is not None])
-    held_out = [(row["step"], row["eval_loss"]) for row in history if "eval_loss" in row]
-    losses = [loss for _, loss in (*train, *held_out)] or [0]
-    stride = _round_stride(max(max(losses) - min(losses), 0.01))
-    low, high = math.floor(min(losses) / stride), math.floor(max(losses) / stride) + 1
+def varied(answers: Sequence[Answer]) -> list[Answer]:
+    """A few, with as many different expected answers as there are, from across the list."""
+    alike = defaultdict(list)
+    for answer in answers:
+        alike["".join(answer["references"][:1])].append(answer)
+    groups = list(alike.values())[:: max(1, len(alike) // SHOWN_ANSWERS)]
+    in_turn = itertools.chain.from_iterable(itertools.zip_longest(*groups))
+    return list(itertools.islice(filter(None, in_turn), SHOWN_ANSWERS))
 
-    def place(step: float, loss: float) -> Point:
-        return round(step / steps * _WIDTH, 1), round((high - loss / stride) / (high - low) * _HEIGHT, 1)
 
+def confusion_matrix(answers: Sequence[Answer]) -> dict[str, Any]:
+    """For each expected label, how often each was given."""
+    labels = sorted({label for each in answers for label in each["references"]})
+    counts = Counter[tuple[str, str | None]]()
+    for each in answers:
+        said, right = each["prediction"], each["references"]
+        counts[said if said in right else right[0], said if said in labels else None] += 1
+    given = [*labels, *[None] * any(said is None for _, said in counts)]
     return {
-        "width": _WIDTH,
-        "height": _HEIGHT,
-        "train": [place(*point) for point in train],
-        "held_out": [(*place(step, loss), step) for step, loss in held_out],
-        "loss_ticks": [(place(0, n * stride)[1], f"{n * stride:g}") for n in range(low, high + 1)],
-        "step_ticks": [(place(n, 0)[0], n) for n in range(0, steps + 1, math.ceil(_round_stride(steps)))],
+        "given": [label or OTHER for label in given],
+        "rows": [(label, [counts[label, said] for said in given]) for label in labels],
     }
 
 
-def _thinned(points: Sequence[Point]) -> list[Point]:
-    """Neighbours are averaged, so a long run gives a readable line and a small page."""
-    size = math.ceil(len(points) / _MAX_POINTS) or 1
-    groups = (points[start : start + size] for start in range(0, len(points), size))
-    return [(fmean(x for x, _ in group), fmean(y for _, y in group)) for group in groups]
+def _sampled(data: TokenizedData, before: Mapping[str, str], after: Mapping[str, str]) -> list[Answer]:
+    template = data.template
+    is_asked = after and isinstance(template, AnswerTemplate)
+    expected = expected_answers(data.validation or data.train, template) if is_asked else {}  # type: ignore[arg-type]
+    return [
+        Answer(
+            prompt=prompt,
+            prediction=text,
+            references=[expected[prompt]] if prompt in expected else [],
+            base_prediction=before.get(prompt, ""),
+        )
+        for prompt, text in after.items()
+    ]
 
 
-def _round_stride(span: float) -> float:
-    """1, 2 or 5 times a power of ten, such that `span` takes at most six."""
-    power = 10 ** math.floor(math.log10(span / 6))
-    return next(factor * power for factor in (1, 2, 5, 10) if span / (factor * power) <= 6)
+def _figures(result: FitResult) -> list[tuple[str, str, str, str]]:
+    """A label, the figure before and after, and the latter's interval."""
+    figures = [
+        (
+            score_label(name, result),
+            score_text(name, result.base_scores[name]) if name in result.base_scores else "",
+            score_text(name, score),
+            interval_text(name, result.score_intervals.get(name)),
+        )
+        for name, score in result.scores.items()
+    ]
+    if result.perplexity is not None:
+        figures.append(("perplexity", f"{result.base_perplexity:,.2f}", f"{result.perplexity:,.2f}", ""))
+    return figures
+
+
+def _summary(recipe: Recipe, data: TokenizedData, result: FitResult) -> list[tuple[str, str]]:
+    train, lora, files = recipe.train, recipe.lora, recipe.data.train or []
+    names = [Path(name).name for name in ([files] if isinstance(files, str) else files)]
+    held_out = f"{len(data.validation):,}" if data.validation else "none"
+    method = f"{lora.variant} of rank {lora.rank}" if train.method == "lora" else train.method
+    more = f" and {len(names) - 3:,} more" * (len(names) > 3)
+    return [
+        ("Model", recipe.model.name + f", in {recipe.model.quantize}" * (recipe.model.quantize != "none")),
+        (
+            "Data",
+            f"{', '.join(names[:3])}{more}: {counted(len(data.train), 'example')}, and {held_out} held out",
+        ),
+        (
+            "Settings",
+            f"{train.objective}, {method}, learning rate {train.peak_lr:g}, batches of {train.batch_size}",
+        ),
+        (
+            "Training",
+            f"{counted(result.steps, 'step')} in {duration(result.tokens / result.tokens_per_second)}",
+        ),
+    ]

@@ -4,16 +4,20 @@ from collections.abc import Sequence
 
 from lorakit.results import Scores
 
-_SHARES = ("exact_match", "valid_json", "preference_accuracy")
+_SHARES = ("exact_match", "valid_json", "preference_accuracy", "chosen_likelier")
 """These count prompts, so they read best as percentages."""
 
 
 def score_label(name: str, result: Scores) -> str:
-    return "accuracy" if name == "exact_match" and result.majority_share is not None else name.replace("_", " ")
+    return (
+        "accuracy" if name == "exact_match" and result.majority_share is not None else name.replace("_", " ")
+    )
 
 
 def score_text(name: str, value: float) -> str:
-    return f"{value:.1%}".replace(".0%", "%") if name in _SHARES else f"{value:.{1 if value > 1 else 3}f}"
+    if name in _SHARES:
+        return f"{value:.1%}".replace(".0%", "%")
+    return f"{value:.{1 if abs(value) > 1 else 3}f}"
 
 
 def interval_text(name: str, interval: Sequence[float] | None) -> str:
@@ -29,7 +33,9 @@ def score_facts(result: Scores) -> list[tuple[str, str]]:
             (f"base {label}", result.base_scores, result.base_score_intervals),
         ):
             if name in scores:
-                doubt = f" (95% interval: {interval_text(name, intervals[name])})" if name in intervals else ""
+                doubt = (
+                    f" (95% interval: {interval_text(name, intervals[name])})" if name in intervals else ""
+                )
                 rows.append((whose, score_text(name, scores[name]) + doubt))
         if name in result.score_settings:
             rows.append((f"{label} settings", result.score_settings[name]))

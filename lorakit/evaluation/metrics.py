@@ -32,11 +32,13 @@ class Scorer(NamedTuple):
 
 def exact_match(predictions: Predictions, references: References) -> Scorer:
     hits = [prediction in right for prediction, right in zip(predictions, references, strict=True)]
-    return _mean(hits, "equal to a reference, in case and punctuation too")
+    return mean_of(hits, "equal to a reference, in case and punctuation too")
 
 
 def f1_macro(predictions: Predictions, references: References) -> Scorer:
-    truths = [said if said in right else right[0] for said, right in zip(predictions, references, strict=True)]
+    truths = [
+        said if said in right else right[0] for said, right in zip(predictions, references, strict=True)
+    ]
     _, classes = np.unique(np.array([*truths, *predictions], object), return_inverse=True)
     true, predicted = classes.reshape(2, -1)
 
@@ -68,14 +70,14 @@ def rouge_l(predictions: Predictions, references: References) -> Scorer:
     words = SimpleNamespace(tokenize=lambda text: re.findall(r"[^\W_]+", text.lower()))
     rouge = _extra("rouge_score.rouge_scorer").RougeScorer(["rougeL"], tokenizer=words)
     best = [each["rougeL"].fmeasure for each in map(rouge.score_multi, references, predictions)]
-    return _mean(best, f"rouge-score {version('rouge-score')}: F1, best reference, lower case, no stemming")
+    return mean_of(best, f"rouge-score {version('rouge-score')}: F1, best reference, lower case, no stemming")
 
 
 def valid_json(predictions: Predictions, references: References) -> Scorer:
-    return _mean(list(map(_is_json, predictions)), "the whole answer is one JSON value")
+    return mean_of(list(map(_is_json, predictions)), "the whole answer is one JSON value")
 
 
-def _mean(values: Sequence[float], settings: str) -> Scorer:
+def mean_of(values: Sequence[float], settings: str) -> Scorer:
     array = np.array(values, float)
     return Scorer(lambda indices: float(array[indices].mean()), settings)
 

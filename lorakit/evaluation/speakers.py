@@ -1,18 +1,26 @@
 """A chat's loss, taken apart by who wrote each token."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from statistics import fmean
 
 from lorakit.data.chat_template import SpeakerTemplate
 from lorakit.data.records import Example
+from lorakit.data.template import Template
 
 OTHERS = "(others)"
 
 
 def loss_by_speaker(
-    losses: Iterable[float], examples: Iterable[Example], template: SpeakerTemplate
-) -> dict[str, float]:
+    losses: Sequence[float], examples: Iterable[Example], template: Template
+) -> dict[str, float] | None:
     """From each learned token's loss to each speaker's mean. Those without a token count as one."""
+    if not isinstance(template, SpeakerTemplate):
+        return (
+            {"assistant": fmean(losses)}
+            if template.config.turns == "rendered" and template.config.format == "chat"
+            else None
+        )
     totals, counts = defaultdict[str, float](float), Counter[str]()
     for loss, speaker in zip(losses, _speakers(examples, template), strict=True):
         totals[speaker] += loss

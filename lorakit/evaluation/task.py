@@ -41,7 +41,9 @@ class Task:
     def answer(self, model: Any, who: str) -> list[str]:
         limit, prompts = self.sampling.max_new_tokens, [question.prompt for question in self.questions]
         notice(f"Answering {counted(len(prompts), 'held-out prompt')} with {who}.")
-        new = continue_ids(model, [each.ids for each in prompts], self.sampling, self.template.stop_ids, notice)
+        new = continue_ids(
+            model, [each.ids for each in prompts], self.sampling, self.template.stop_ids, notice
+        )
         if cut := sum(len(ids) == limit for ids in new):
             notice(f"Answers that had not ended after {counted(limit, 'token')}, and were cut: {cut:,}")
         texts = map(self.template.decode_continuation, (each.text for each in prompts), new)
@@ -119,7 +121,7 @@ def has_labels(split: Split, template: AnswerTemplate) -> bool:
 
 
 def without_reasoning(text: str) -> str:
-    """What follows a <think> block. Its opening may be in the prompt. If it never ends, there is no answer."""
+    """What follows a <think> block. Its opening may be in the prompt. If it never ends, nothing does."""
     answer = text.rpartition("</think>")[2].strip()
     return "" if answer.startswith("<think>") else answer
 
@@ -127,7 +129,9 @@ def without_reasoning(text: str) -> str:
 def _held_out_records(data: TokenizedData, held_out: Split) -> list[Conversation]:
     """Read again, since tokens need not decode to the text that they came from."""
     records, groups = data.read_records(), set(held_out.groups.tolist())
-    found: list[Any] = list(records.validation) or [each for each in records.train if text_group(each) in groups]
+    found: list[Any] = list(records.validation) or [
+        each for each in records.train if text_group(each) in groups
+    ]
     return found
 
 
@@ -150,11 +154,15 @@ def _questions(
     return list(questions.values()), longest
 
 
-def _encoded(records: list[Conversation], template: AnswerTemplate) -> Iterator[tuple[Conversation, list[int], int]]:
+def _encoded(
+    records: list[Conversation], template: AnswerTemplate
+) -> Iterator[tuple[Conversation, list[int], int]]:
     """Each with its prompt's ids and its whole length."""
     for batch in batched(records, texts_of):
         lengths = (len(example["input_ids"]) for example in template.encode(batch))
-        yield from zip(batch, template.encode_questions([each.question for each in batch]), lengths, strict=True)
+        yield from zip(
+            batch, template.encode_questions([each.question for each in batch]), lengths, strict=True
+        )
 
 
 def _ends_in_text(record: Conversation) -> bool:

@@ -11,7 +11,7 @@ from lorakit.adapter.saved import SavedModel
 from lorakit.errors import UserError
 from lorakit.export import gguf_architecture as architecture
 from lorakit.export.gguf_prompt import Prompting
-from lorakit.export.gguf_vocabulary import SENTENCEPIECE, add_vocabulary, splitter_of
+from lorakit.export.gguf_vocabulary import add_vocabulary, splitter_of
 
 try:
     import gguf
@@ -26,8 +26,9 @@ def check_exportable(saved: SavedModel, dtype: str) -> None:
     config, name = saved.source.config, saved.source.name
     if config.model_type not in architecture.ARCHITECTURES:
         raise UserError(
-            f"lorakit writes GGUF for GPT-2, Llama, Qwen2 and Qwen3 models, and {name} is a {config.model_type} "
-            "model. Merge without --format, then run llama.cpp's convert_hf_to_gguf.py on the merged folder."
+            f"lorakit writes GGUF for GPT-2, Llama, Qwen2 and Qwen3 models, and {name} is a "
+            f"{config.model_type} model. Merge without --format, then run llama.cpp's convert_hf_to_gguf.py "
+            "on the merged folder."
         )
     if unlike := architecture.unlike_llama_cpp(config) + ["tokenizer"] * (not splitter_of(saved.tokenizer)):
         raise UserError(
@@ -42,8 +43,13 @@ def check_exportable(saved: SavedModel, dtype: str) -> None:
 
 
 def write_gguf(
-    model: PreTrainedModel, saved: SavedModel, dtype: str, file: Path, notify: Callable[[str], None]
-) -> Prompting:
+    model: PreTrainedModel,
+    saved: SavedModel,
+    prompting: Prompting,
+    dtype: str,
+    file: Path,
+    notify: Callable[[str], None],
+) -> None:
     config, kind = model.config, _TYPES[dtype]
     writer = gguf.GGUFWriter(file, config.model_type)
     adders: dict[type, Callable] = {int: writer.add_uint32, float: writer.add_float32, str: writer.add_string}
@@ -51,7 +57,6 @@ def write_gguf(
         adders[type(value)](f"{config.model_type}.{key}", value)
     writer.add_file_type(gguf.LlamaFileType["ALL_F32" if kind == "F32" else f"MOSTLY_{kind}"])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-    prompting = Prompting(saved.template, is_sentencepiece=splitter_of(saved.tokenizer) == SENTENCEPIECE)
     add_vocabulary(writer, saved.template, prompting, config.vocab_size)
     if chat_template := prompting.chat_template(notify):
         writer.add_chat_template(chat_template)
@@ -65,7 +70,6 @@ def write_gguf(
         writer.write_tensors_to_file()
     finally:
         writer.close()
-    return prompting
 
 
 class GGUFFile:

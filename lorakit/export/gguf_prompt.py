@@ -18,7 +18,8 @@ _FILLING = """\
 {%- for m in messages -%}
   {%- if m['role'] == 'user' and not (is_marked and m['content'].startswith(before) \
 and m['content'].endswith(after)) -%}
-    {%- set filled.messages = filled.messages + [{'role': 'user', 'content': before + m['content'] + after}] -%}
+    {%- set content = before + m['content'] + after -%}
+    {%- set filled.messages = filled.messages + [{'role': 'user', 'content': content}] -%}
   {%- else -%}
     {%- set filled.messages = filled.messages + [m] -%}
   {%- endif -%}

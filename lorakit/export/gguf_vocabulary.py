@@ -69,7 +69,12 @@ def add_vocabulary(writer: "GGUFWriter", template: Template, prompting: Promptin
     model, splitter = _definition(tokenizer.pretrained)["model"], splitter_of(tokenizer.pretrained)
     stops = [id_ for id_ in dict.fromkeys(template.stop_ids) if id_ != template.end_id]
     # llama.cpp does not print control tokens, so ours are not such.
-    controls = {template.start_id, template.end_id, *stops, *map(tokenizer.added_ids.get, tokenizer.unmatched)}
+    controls = {
+        template.start_id,
+        template.end_id,
+        *stops,
+        *map(tokenizer.added_ids.get, tokenizer.unmatched),
+    }
     tokens = {id_: (f"[unused {id_}]", UNUSED) for id_ in range(rows)}
     tokens |= {id_: (text, NORMAL) for text, id_ in model["vocab"].items()}
     tokens |= {
@@ -130,7 +135,9 @@ def added_tokens(fields: dict[str, Any]) -> list[str]:
 def _steps(stage: dict[str, Any] | None) -> list[dict[str, Any]]:
     """A normalizer or pre-tokenizer as a flat list, without what only affects offsets."""
     if stage and stage["type"] == "Sequence":
-        return [step for each in stage.get("normalizers", stage.get("pretokenizers")) for step in _steps(each)]
+        return [
+            step for each in stage.get("normalizers", stage.get("pretokenizers", ())) for step in _steps(each)
+        ]
     return [{key: value for key, value in stage.items() if key != "trim_offsets"}] if stage else []
 
 

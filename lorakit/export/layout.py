@@ -1,6 +1,6 @@
 """What a template writes around the messages, found by prompting it with placeholders.
 
-Other programs tokenize a prompt's text, so the text here is decoded from the ids that lorakit itself would use.
+Other programs tokenize a prompt's text, so the text here is decoded from the ids that lorakit would use.
 """
 
 import re
@@ -55,7 +55,7 @@ def prompt_text(template: Template, said: Said) -> str:
     if isinstance(template, ChatTemplate):
         cast = template.cast if isinstance(template, SpeakerTemplate) else {}
         said = [*(each for each in said if template.has_roles or each[0] != "system"), ("assistant", "")]
-        ids = template.prompt([Turn(cast.get(r, r), *template.encode_messages([text])) for r, text in said])
+        ids = template.prompt([Turn(cast.get(r, r), template.encode_messages([text])[0]) for r, text in said])
     elif isinstance(template, AnswerTemplate):
         if isinstance(template, PairTemplate):  # It was trained on one prompt at a time.
             said = [*(each for each in said if each[0] == "system"), said[-1]]

@@ -11,13 +11,18 @@ from lorakit.adapter.manifest import Base, Manifest
 from lorakit.adapter.options import Use
 from lorakit.adapter.save import save_weights
 from lorakit.adapter.saved import SavedModel, open_named
+from lorakit.display.console import notice
 from lorakit.errors import RunError, UserError
+from lorakit.export.gguf_prompt import Prompting
+from lorakit.export.gguf_vocabulary import SENTENCEPIECE, splitter_of
 from lorakit.export.modelfile import MODELFILE, modelfile
 from lorakit.export.public import finish_export
 from lorakit.model.support import check_float
 from lorakit.system.hardware import DTYPES, choose_hardware
+from lorakit.system.ledger import GGUF
 
-_GGUF = "model.gguf"
+_OLLAMA_CONTEXT = 8192
+"""At most. Ollama sets aside memory for all of it."""
 _PROBE = "It was late, and the train had not come. She wrote: see you at 9, don't wait up!"
 _RELATIVE_TOLERANCE = 1e-4
 _MAX_ROUNDING_DIVERGENCE = 0.25
@@ -49,17 +54,20 @@ def write_merged(saved: SavedModel, format: str, dtype: str, folder: Path) -> Co
     expected = _logits(model, ids)
     model = model.merge_and_unload() if saved.lora else model
     _check_exact(_logits(model, ids), expected)  # Before rounding, which would hide a wrong merge.
-    config, source = model.config, saved.source
+    source = saved.source
     manifest = saved.manifest or Manifest(Base(source.name, source.revision, None), saved.template_config)
     manifest = dataclasses.replace(manifest, run={}, made_by="merge")
+    prompting = Prompting(saved.template, is_sentencepiece=splitter_of(saved.tokenizer) == SENTENCEPIECE)
+    context = min(source.position_limit or _OLLAMA_CONTEXT, _OLLAMA_CONTEXT)
+    if text := modelfile(GGUF if format == "gguf" else ".", saved.template, context, notice, prompting.spell):
+        (folder / MODELFILE).write_bytes(text.encode())
     if format == "gguf":
-        from lorakit.export.gguf_file import read_gguf, write_gguf
+        from lorakit.export.gguf_file import GGUFFile, write_gguf
 
-        write_gguf(model, saved, dtype, folder / _GGUF)
+        write_gguf(model, saved, prompting, dtype, folder / GGUF, notice)
         del model
-        (folder / MODELFILE).write_bytes(modelfile(_GGUF, saved.template, config.n_positions).encode())
         finish_export(folder, manifest, saved.template)
-        merged = _logits(read_gguf(folder / _GGUF, config), ids)
+        merged = _logits(GGUFFile(folder / GGUF).model(), ids)
     else:
         save_weights(model.to(DTYPES[dtype]), folder)
         saved.tokenizer.save_pretrained(folder)

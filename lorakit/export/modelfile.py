@@ -19,9 +19,13 @@ from lorakit.export.layout import (
 )
 
 MODELFILE = "Modelfile"
-_LAST = '{{ $last := 0 }}{{ range $i, $_ := .Messages }}{{ if ne .Role "system" }}{{ $last = $i }}{{ end }}{{ end }}'
+_LAST = (
+    "{{ $last := 0 }}{{ range $i, $_ := .Messages }}"
+    '{{ if ne .Role "system" }}{{ $last = $i }}{{ end }}{{ end }}'
+)
 _UNSPACED = (
-    '{{ if and .Content (eq (slice .Content 0 1) " ") }}{{ slice .Content 1 }}{{ else }}{{ .Content }}{{ end }}'
+    '{{ if and .Content (eq (slice .Content 0 1) " ") }}'
+    "{{ slice .Content 1 }}{{ else }}{{ .Content }}{{ end }}"
 )
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from lorakit.adapter.options import Use
 from lorakit.adapter.saved import SavedModel
 from lorakit.errors import UserError
+from lorakit.model.load import Storage
 from lorakit.model.tokens import rows_in_place, split_rows
 from lorakit.system.hardware import Hardware, choose_hardware
 
@@ -43,14 +44,14 @@ def check_additive(saved: SavedModel) -> None:
     saved.check_use(Use.WEIGHT)
 
 
-def load_scaled(saved: SavedModel, hardware: Hardware, scale: float) -> PeftModel:
+def load_scaled(saved: SavedModel, hardware: Hardware, scale: float, storage: Storage = "none") -> PeftModel:
     """Added tokens keep their rows, or the model would no longer know them. At 0, nothing trained is left."""
     if scale == 1:
-        return saved.load(hardware)
+        return saved.load(hardware, storage)
     check_additive(saved)
     if scale == 0:
-        return saved.load_original(hardware)
-    model = saved.load(hardware)
+        return saved.load_original(hardware, storage)
+    model = saved.load(hardware, storage)
     for layer in _lora_layers(model).values():
         layer.scale_layer(scale)
     return model

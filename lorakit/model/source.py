@@ -118,6 +118,14 @@ class ModelSource:
                 samples.update(s[0].float().numpy().tobytes() for s in slices if len(s.get_shape()) == 2)
         return hashlib.sha256(b"".join(sorted(samples))).hexdigest()[:16]
 
+    @property
+    def identity(self) -> str:
+        """Tells apart the adapters of one base too."""
+        if not self.adapter:
+            return self.fingerprint
+        weights = (self.adapter / ADAPTER_WEIGHTS).read_bytes()
+        return f"{self.fingerprint}-{hashlib.sha256(weights).hexdigest()[:16]}"
+
 
 def resolve_source(section: ModelSection, *, allow_pickle: bool = False) -> ModelSource:
     """Find what `section` names. `allow_pickle` holds for that model only, never for an adapter's base."""

@@ -254,7 +254,7 @@ class ReportSection:
     """Scores for the answers to held-out prompts, before and after training. Default: exact_match if the
     completions are a few labels. [] turns that off."""
     prompts: list[str] = field(default_factory=list)
-    """Prompts to generate samples from: before training, at each evaluation and at the end. Default: two
+    """Prompts to generate samples from: before training, at each evaluation and at the end. Default: four
     from the data."""
     sample_tokens: int = _number(40, Range(0))
     """The most tokens in a sample. 0 turns samples off."""

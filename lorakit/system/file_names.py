@@ -9,6 +9,8 @@ import platformdirs
 MANIFEST, LOCK, RUN_MARKER = "lorakit.json", ".lorakit-lock", ".lorakit-run"
 OUTPUT_MARKS = (MANIFEST, LOCK, RUN_MARKER)
 """A folder with any of these is lorakit's. The lock alone will not do, as Windows deletes it on release."""
+METRICS, RESULTS, REPORT, ANSWERS = "metrics.jsonl", "results.json", "report.html", "answers.jsonl"
+"""In a run's folder."""
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _DATA_FILE = re.compile(

@@ -41,7 +41,10 @@ class PairCollator:
     """Puts each chosen answer and its rejected one next to each other, as two examples."""
 
     collator: Collator
-    packs: bool
+
+    @property
+    def packs(self) -> bool:
+        return getattr(self.collator, "packs", False)
 
     def __call__(self, pairs: list[Example]) -> Batch:
         examples = [side for pair in pairs for side in sides(pair)]
@@ -76,8 +79,8 @@ class DirectPreference(Objective):
         answers, chosen = answer_logprobs(logprobs).cpu(), super().measures(logprobs[::2], batch)
         return chosen | preference_measures(answers, self._reference(batch), self.beta)
 
-    def collator(self, collator: Collator, *, packs: bool) -> Collator:
-        return PairCollator(collator, packs and getattr(collator, "packs", False))
+    def collator(self, collator: Collator) -> Collator:
+        return PairCollator(collator)
 
     def begin(self, trainer: "LoraTrainer", checkpoint: Path | None) -> None:
         """Scores what the run will see and the checkpoint lacks, in the very batches that it will come in."""

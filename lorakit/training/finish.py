@@ -8,23 +8,23 @@ from pathlib import Path
 from lorakit.adapter.manifest import Base, Manifest
 from lorakit.adapter.output import publishing
 from lorakit.adapter.save import copy_files, describe
+from lorakit.data.dataset import held_out_digests
 from lorakit.data.prepare import TokenizedData
 from lorakit.display.console import notice
-from lorakit.display.preview import data_facts
 from lorakit.display.report import render_report
 from lorakit.display.samples import show_before_and_after
 from lorakit.display.verdict import verdict
 from lorakit.errors import RunError
+from lorakit.evaluation.preferences import with_preferences
 from lorakit.model.source import ModelSource
 from lorakit.recipe.keys import Recipe
-from lorakit.recipe.load import dump_recipe
 from lorakit.results import FitResult
 from lorakit.system.disk import explaining_full_disk, write_whole
+from lorakit.system.file_names import ANSWERS, REPORT, RESULTS
 from lorakit.system.hardware import Hardware
 from lorakit.system.ledger import Ledger
 from lorakit.system.memory import peak_memory
 from lorakit.training.resume import Run
-from lorakit.training.run_folder import ANSWERS, REPORT, RESULTS
 from lorakit.training.scoring import Scoring
 
 
@@ -55,6 +55,8 @@ def finish(
         raise RunError(f"{checkpoints.path(state.step)} changed under the run. Run the same command again.")
     peak_bytes = peak_memory(hardware)
     scores, answers = scoring.of(checkpoints.path(step), hardware)
+    if data.validation and data.validation.has_rejected:
+        scores = with_preferences(scores, state.measures(step), state.measures(0), len(data.validation))
     result = FitResult(
         **vars(scores),
         output=recipe.output,
@@ -69,16 +71,10 @@ def finish(
         peak_memory_mb=round(peak_bytes / 2**20),
     )
     sentences = verdict(state.eval_losses, result, has_new_tokens=has_new_tokens)
-    report = render_report(
-        result=result,
-        verdict=sentences,
-        history=state.history,
-        samples=(state.samples(0), state.samples(step)),
-        data=data_facts(data),
-        notices=data.notices,
-        recipe=dump_recipe(recipe),
-    )
+    samples = state.samples(0), state.samples(step)
+    report = render_report(recipe, data, result, sentences, state.history, samples, answers)
     summary = {"identity": state.identity, "length": state.length, "result": dataclasses.asdict(result)}
+    summary["held_out"] = held_out_digests(data.validation) if data.validation else {}
     with explaining_full_disk(output):
         (run.folder.path / REPORT).write_text(report, encoding="utf-8")
         (run.folder.path / ANSWERS).unlink(missing_ok=True)
@@ -90,6 +86,6 @@ def finish(
         describe(staging, dataclasses.replace(manifest, run=summary), data.template)
     folder = run.folder.take_over()
 
-    show_before_and_after(state.samples(0), state.samples(step))
-    notice(f"\n{' '.join(sentences)}\nThe report is {folder / REPORT}\n")
+    show_before_and_after(*samples)
+    notice(f"\n{' '.join([*sentences.findings, *sentences.advice])}\nThe report is {folder / REPORT}\n")
     return result

@@ -1,12 +1,13 @@
 """A run from start to end: data, model, trainer, adapter. Whatever can be refused is, before weights load."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import torch
 from peft import LoraConfig, PeftModel
-from transformers import PreTrainedModel
+from transformers import PreTrainedModel, TrainerCallback
 
 from lorakit.adapter import continuing
 from lorakit.adapter.save import describe_checkpoint
@@ -28,7 +29,7 @@ from lorakit.system.signals import StopRequest
 from lorakit.training import callbacks, timing
 from lorakit.training.arguments import check_environment, redirect_logs, training_arguments
 from lorakit.training.arithmetic import load_checked
-from lorakit.training.batches import BatchSampler, StepLoader, collator_for
+from lorakit.training.batches import BatchSampler, Collator, StepLoader, collator_for
 from lorakit.training.finish import finish, new_manifest
 from lorakit.training.objectives import objective_for
 from lorakit.training.plan import show_plan
@@ -38,9 +39,19 @@ from lorakit.training.schedule import ResumeSchedule
 from lorakit.training.scoring import Scoring
 from lorakit.training.sizing import choose_sizing
 from lorakit.training.trainer import LoraTrainer
+from lorakit.training.user_callbacks import UserCallbacks
+from lorakit.training.user_collator import UserCollator
 
 
-def fit(recipe: Recipe, *, overwrite: bool, dry_run: bool, began: float) -> FitResult | DryRunResult:
+def fit(
+    recipe: Recipe,
+    *,
+    overwrite: bool,
+    dry_run: bool,
+    began: float,
+    user_callbacks: Sequence[TrainerCallback] = (),
+    data_collator: Collator | None = None,
+) -> FitResult | DryRunResult:
     hardware = choose_hardware(recipe.train.device, recipe.train.precision)
     check_environment(recipe.report.to)
     limit_threads()
@@ -63,7 +74,8 @@ def fit(recipe: Recipe, *, overwrite: bool, dry_run: bool, began: float) -> FitR
     objective = objective_for(recipe)
     scoring = Scoring(task_for(data, recipe.report.metrics), recipe.model, load)
     manifest = new_manifest(recipe, start.source, data)
-    wanted = new_state(recipe, start.source, data, objective, steps_per_epoch=len(sampler))
+    user_collator = UserCollator(data_collator, data, start)
+    wanted = new_state(recipe, start.source, data, objective, user_collator.identity, len(sampler))
 
     # 4. The output folder may hold this very run already: stopped, or finished.
     processes.join(hardware.device)
@@ -81,18 +93,14 @@ def fit(recipe: Recipe, *, overwrite: bool, dry_run: bool, began: float) -> FitR
             model, hardware = patches.model, patches.hardware
             if sizing.gradient_checkpointing:
                 model.activation_checkpointing_enable()
-            collator = collator_for(start.tokenizer, packs=patches.packs)
+            collator = user_collator.before(collator_for(start.tokenizer, packs=patches.packs))
+            collator = objective.collator(collator)
 
             # 6. The training loop.
             trainer = LoraTrainer(
                 model,
                 training_arguments(recipe, hardware, run.folder, run.state.total_steps),
-                loader=StepLoader(
-                    data.train,
-                    sampler,
-                    sizing.micro_batch_size,
-                    objective.collator(collator, packs=patches.packs),
-                ),
+                loader=StepLoader(data.train, sampler, sizing.micro_batch_size, collator),
                 eval_dataset=data.validation.dataset if data.validation else None,
                 objective=objective,
                 patches=patches,
@@ -105,11 +113,14 @@ def fit(recipe: Recipe, *, overwrite: bool, dry_run: bool, began: float) -> FitR
             if dry_run:
                 return timing.dry_run_result(forecast(), recipe.train, run.state, sizing, hardware)
             describe = partial(describe_checkpoint, manifest, data.template)
-            train(trainer, run, recipe, Samples(samples), describe, deadline)
+            theirs = UserCallbacks(user_callbacks, trainer, run, start.tokenizer)
+            train(trainer, run, recipe, Samples(samples), theirs, describe, deadline)
             del model, patches, trainer, samples, forecast  # Scoring needs their memory.
 
         # 7. The best checkpoint is scored, and becomes the adapter.
-        return processes.on_first(lambda: finish(run, recipe, hardware, data, manifest, scoring, bool(new_ids)))
+        return processes.on_first(
+            lambda: finish(run, recipe, hardware, data, manifest, scoring, bool(new_ids))
+        )
 
 
 def choose_adapter(
@@ -161,6 +172,7 @@ def train(
     run: Run,
     recipe: Recipe,
     samples: Samples,
+    user_callbacks: UserCallbacks,
     describe: Callable[[Path], None],
     deadline: float,
 ) -> None:
@@ -178,6 +190,7 @@ def train(
             callbacks.SealCheckpoint(state, checkpoints, describe, recipe.train.keep_checkpoints),
             callbacks.History(state, trainer.loader, listeners=[run.log, progress.show]),
             callbacks.BestCheckpoint(state, recipe.train.patience),
+            user_callbacks,
         ):
             trainer.add_callback(callback)
         resumed = checkpoints.path(state.step) if state.step else None

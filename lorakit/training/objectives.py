@@ -49,8 +49,8 @@ class Objective(ABC):
         """Values whose means an evaluation reports beside the loss."""
         return {"cross_entropy": -torch.cat(list(logprobs))}
 
-    def collator(self, collator: Collator, *, packs: bool) -> Collator:
-        """What makes its batches. `packs` says that the model's attention is patched for packed rows."""
+    def collator(self, collator: Collator) -> Collator:
+        """What makes its batches."""
         return collator
 
     def begin(self, trainer: "LoraTrainer", checkpoint: Path | None) -> None:  # noqa: B027

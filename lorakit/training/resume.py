@@ -14,7 +14,7 @@ from lorakit.adapter.output import check_writable, damaged_file, holds_model, on
 from lorakit.data.prepare import TokenizedData
 from lorakit.display.console import notice
 from lorakit.errors import Interrupted, UserError
-from lorakit.model.source import ADAPTER_WEIGHTS, ModelSource
+from lorakit.model.source import ModelSource
 from lorakit.recipe.keys import Recipe, TrainSection
 from lorakit.results import FitResult
 from lorakit.system import processes
@@ -26,12 +26,13 @@ from lorakit.training.schedule import lr_factor
 from lorakit.training.state import Event, RunState
 
 _DECISIVE = ("method", "batch_size", "schedule", "warmup", "weight_decay", "seed", "precision")
-_BEFORE_THE_KEY = {"train.objective": "sft"}
+_BEFORE_THE_KEY = {"train.objective": "sft", "data_collator": None}
 """What a run did that is older than these keys."""
 _CHOICES = "Choose another --output, or pass --overwrite to replace it."
 _FINGERPRINTS = {
     "data": "the data (its text, format, max_length, added tokens or held-out part) has changed",
     "model.name": "the model that it starts from has changed",
+    "data_collator": "data_collator gives other ids or labels",
 }
 
 
@@ -92,11 +93,17 @@ def check_output(output: str, source: ModelSource, *, writing: bool) -> None:
 
 
 def new_state(
-    recipe: Recipe, source: ModelSource, data: TokenizedData, objective: Objective, *, steps_per_epoch: int
+    recipe: Recipe,
+    source: ModelSource,
+    data: TokenizedData,
+    objective: Objective,
+    collator: str | None,
+    steps_per_epoch: int,
 ) -> RunState:
     train = recipe.train
     identity = {
         "data": f"{data.fingerprint}-{_digest(repr(data.template.config.tokens).encode())}",
+        "data_collator": collator,
         "model.quantize": recipe.model.quantize,
         "train.objective": objective.name,
         **{f"{objective.name}.{key}": each for key, each in objective.settings.items()},
@@ -104,8 +111,7 @@ def new_state(
         **{f"train.{key}": getattr(train, key) for key in _DECISIVE},
     }
     if train.method != "scratch":
-        adapter = f"-{_digest((source.adapter / ADAPTER_WEIGHTS).read_bytes())}" if source.adapter else ""
-        identity["model.name"] = source.fingerprint + adapter
+        identity["model.name"] = source.identity
     if train.method != "full":
         identity |= {
             f"{train.method}.{key}": each for key, each in vars(getattr(recipe, train.method)).items()

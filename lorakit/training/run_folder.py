@@ -6,13 +6,12 @@ from pathlib import Path
 
 from lorakit.errors import UserError
 from lorakit.system import disk
-from lorakit.system.file_names import MANIFEST, RUN_MARKER
+from lorakit.system.file_names import ANSWERS, MANIFEST, METRICS, REPORT, RESULTS, RUN_MARKER
 from lorakit.system.ledger import RUN, matching
 from lorakit.training.checkpoints import Checkpoints
 from lorakit.training.state import Event
 
-METRICS, RESULTS, REPORT, TENSORBOARD = "metrics.jsonl", "results.json", "report.html", "tensorboard"
-ANSWERS = "answers.jsonl"
+TENSORBOARD = "tensorboard"
 
 
 @dataclass(frozen=True)

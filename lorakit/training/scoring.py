@@ -36,7 +36,9 @@ class Scoring:
                 gc.collect()  # One model in memory at a time.
                 before = self.task.answer(self.load_untrained(exact, quantize), "the model before training")
                 gc.collect()
-                saved = open_saved(replace(self.model, name=str(checkpoint), revision=None), allow_pickle=True)
+                saved = open_saved(
+                    replace(self.model, name=str(checkpoint), revision=None), allow_pickle=True
+                )
                 after = self.task.answer(saved.load(exact, quantize), "the trained model")
         except (RunError, UserError) as error:
             cause = str(error).partition(". ")[0].rstrip(".")

@@ -53,7 +53,9 @@ class RunState:
 
     def measures(self, step: int) -> dict[str, float]:
         """What the objective measured at that step, beside the loss and the perplexity."""
-        return next((measures_in(row) for row in self.history if row["step"] == step and "eval_loss" in row), {})
+        return next(
+            (measures_in(row) for row in self.history if row["step"] == step and "eval_loss" in row), {}
+        )
 
     def samples(self, step: int) -> dict[str, str]:
         return next((row["samples"] for row in self.history if row["step"] == step and "samples" in row), {})

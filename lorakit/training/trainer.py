@@ -49,7 +49,9 @@ class LoraTrainer(Trainer):
         own = share * np.sum([self.objective.count(batch) for batch in micro_batches], axis=0)
         counts = processes.total(*np.ravel(own).tolist())
         # Gradients are averaged over the processes, and what we need is their sum.
-        weights = torch.tensor([share * processes.count() / n for n in counts], device=self.args.device)
+        weights = torch.tensor(
+            [share * processes.count() / max(n, 1) for n in counts], device=self.args.device
+        )
 
         model.train()
         step_loss = torch.zeros((), device=self.args.device)

@@ -116,12 +116,16 @@ def _all(kind: type, values: Iterable[object]) -> bool:
 
 
 def _wrapped_list(cells: dict[str, object], wanted: frozenset[str]) -> str | None:
-    if any(plain(key) in wanted for key in cells):
+    lists = {
+        key: each[0]
+        for key, each in cells.items()
+        if isinstance(each, list) and each and isinstance(each[0], dict)
+    }
+    # A list named like a column is that column, unless it holds whole conversations.
+    whole = [key for key, first in lists.items() if isinstance(first.get("messages"), list)]
+    if any(plain(key) in wanted for key in cells.keys() - whole):
         return None
-    lists = [
-        key for key, each in cells.items() if isinstance(each, list) and each and isinstance(each[0], dict)
-    ]
-    return lists[0] if len(lists) == 1 else None
+    return next(iter(lists)) if len(lists) == 1 else None
 
 
 def _values(file: TextFile, lists_are_records: bool) -> Iterator[tuple[Any, Origin]]:

@@ -37,7 +37,8 @@ class Difference(NamedTuple):
         return all(error <= limit for error, limit in zip(self, limits, strict=True))
 
     def __str__(self) -> str:
-        return f"a token's loss by {self.loss:.1%} and the gradient by {self.gradient:.0%}"
+        gradient = f" and the gradient by {self.gradient:.0%}" if self.gradient else ""
+        return f"a token's loss by {self.loss:.1%}{gradient}"
 
 
 def sample_rows(examples: Iterable[Sequence[int]]) -> list[Tensor]:

@@ -1,0 +1,59 @@
+"""lorakit compare: finished runs side by side."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from lorakit.commands.entry import command
+from lorakit.display.console import notice
+from lorakit.errors import UserError
+from lorakit.results import CompareResult
+
+
+@command
+def compare(
+    runs: Sequence[str | os.PathLike[str]],
+    *,
+    output: str | os.PathLike[str] | None = None,
+    show: bool = False,
+) -> CompareResult:
+    """Set finished runs side by side: the settings that differ, loss, scores, time and size.
+
+    Args:
+        runs: The output folders of two or more runs.
+        output: Also write an HTML page to this file, with the curves overlaid and the samples side by side.
+        show: Write the table to stdout.
+    """
+    from lorakit.display.comparison import render_comparison, show_comparison
+    from lorakit.display.page import Curves
+    from lorakit.evaluation.comparison import FinishedRun, compared
+
+    names = [runs] if isinstance(runs, str) else [os.fspath(Path(run).expanduser()) for run in runs]
+    finished = [FinishedRun.open(name) for name in {Path(name).resolve(): name for name in names}.values()]
+    if len(finished) < 2:
+        raise UserError("Name at least two different runs, as in `lorakit compare adapters/a adapters/b`.")
+    result = compared(finished)
+    if output:
+        curves = [Curves(run.history(), run.result.kept_step) for run in finished]
+        _write_page(
+            Path(output).expanduser(), render_comparison(result, curves, [run.answers() for run in finished])
+        )
+        notice(f"Wrote {output}.")
+    if show:
+        show_comparison(result)
+    return result
+
+
+def _write_page(file: Path, page: str) -> None:
+    """An earlier comparison is replaced, and nothing else is."""
+    from lorakit.system.disk import write_whole
+
+    try:
+        if file.is_file() and file.stat().st_size:
+            with file.open("rb") as earlier:
+                if b": lorakit comparison</title>" not in earlier.read(2**16):
+                    raise UserError(f"{file} exists already, and is no comparison. Choose another --output.")
+        file.parent.mkdir(parents=True, exist_ok=True)
+        write_whole(file, page)
+    except OSError as error:
+        raise UserError(f"{file}: cannot be written ({error.strerror}). Choose another --output.") from None

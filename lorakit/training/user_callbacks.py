@@ -1,0 +1,110 @@
+"""A user's callbacks. They see a run as a stock Trainer shows it, and cannot leave it half saved."""
+
+import copy
+import math
+from collections.abc import Iterable, Sequence
+from functools import partial
+from typing import Any
+
+from transformers import (
+    EarlyStoppingCallback,
+    IntervalStrategy,
+    PreTrainedTokenizerBase,
+    TrainerCallback,
+    TrainerControl,
+    TrainerState,
+    TrainingArguments,
+)
+
+from lorakit.display.console import notice
+from lorakit.errors import UserError
+from lorakit.recipe.keys import TrainSection
+from lorakit.system import processes
+from lorakit.training.resume import Run
+from lorakit.training.trainer import LoraTrainer
+
+_REQUESTS = ("should_training_stop", "should_evaluate", "should_save", "should_epoch_stop")
+_BETWEEN_STEPS = ("on_step_end", "on_log", "on_evaluate", "on_save", "on_epoch_end")
+
+
+def instances(callbacks: Iterable[object]) -> list[TrainerCallback]:
+    made = []
+    for index, callback in enumerate(callbacks):
+        kind = callback if isinstance(callback, type) else type(callback)
+        where = f"callbacks[{index}], of the type {kind.__name__},"
+        if not issubclass(kind, TrainerCallback):
+            raise UserError(f"{where} is no callback. Subclass transformers.TrainerCallback.")
+        try:
+            made.append(kind() if callback is kind else callback)
+        except TypeError as error:
+            raise UserError(f"{where} cannot be made without arguments. Give an instance.") from error
+    return made
+
+
+class UserCallbacks(TrainerCallback):
+    """Comes after ours. Theirs may ask for an evaluation, a checkpoint or the end, but call none off."""
+
+    def __init__(
+        self,
+        callbacks: Sequence[TrainerCallback],
+        trainer: LoraTrainer,
+        run: Run,
+        tokenizer: PreTrainedTokenizerBase,
+    ) -> None:
+        evaluates = trainer.eval_dataset is not None
+        if not evaluates and any(isinstance(each, EarlyStoppingCallback) for each in callbacks):
+            raise UserError("EarlyStoppingCallback needs held-out data. Set data.eval or data.eval_fraction.")
+        self._callbacks, self._run, self._tokenizer = callbacks, run.state, tokenizer
+        self._args = _as_stock(trainer.args, trainer.schedule, run, evaluates)
+        self._asked: set[str] = set()
+        self._has_begun = False
+        for event in (name for name in vars(TrainerCallback) if name.startswith("on_") and callbacks):
+            setattr(self, event, partial(self._relay, event))
+
+    def _relay(
+        self, event: str, args: TrainingArguments, state: TrainerState, control: TrainerControl, **parts: Any
+    ) -> None:
+        parts["processing_class"] = self._tokenizer
+        if event == "on_train_begin":
+            self._has_begun = True
+            self._call("on_init_end", state, control, parts)
+        if not self._has_begun:
+            return  # The evaluation of the untrained model. Callbacks set themselves up in on_train_begin.
+        if event != "on_evaluate":
+            self._call(event, state, control, parts)
+        elif metrics := {name: each for name, each in parts["metrics"].items() if name != "samples"}:
+            self._call(event, state, control, parts | {"metrics": metrics})
+            state.best_metric = min(metrics["eval_loss"], state.best_metric or math.inf)
+        if event in _BETWEEN_STEPS:
+            self._obey(state.global_step, control)
+
+    def _call(self, event: str, state: TrainerState, control: TrainerControl, parts: dict[str, Any]) -> None:
+        theirs = copy.copy(control)
+        for callback in self._callbacks:
+            returned = getattr(callback, event)(self._args, state, theirs, **parts)
+            theirs = returned if isinstance(returned, TrainerControl) else theirs
+        self._asked |= {name for name in _REQUESTS if getattr(theirs, name) and not getattr(control, name)}
+
+    def _obey(self, step: int, control: TrainerControl) -> None:
+        # One process may ask alone, and all must act alike.
+        stop, evaluate, save, end_epoch = processes.total(*(name in self._asked for name in _REQUESTS))
+        self._asked.clear()
+        if end_epoch:
+            notice("A callback's should_epoch_stop is ignored: a step's number decides its examples.")
+        if stop and not self._run.is_complete:
+            notice(f"A callback ended the run after step {step:,} of {self._run.total_steps:,}.")
+            self._run.stopped_early = control.should_training_stop = True
+        is_evaluated = self._run.step == step and "samples" in self._run.history[-1]
+        control.should_evaluate |= bool(stop or evaluate) and not is_evaluated
+        control.should_save |= bool(stop or save)
+
+
+def _as_stock(args: TrainingArguments, train: TrainSection, run: Run, evaluates: bool) -> TrainingArguments:
+    """A copy that tells what our callbacks do in the Trainer's place, and where checkpoints end up."""
+    args = copy.copy(args)
+    args.output_dir = str(run.folder.path)
+    if evaluates:
+        args.eval_strategy = IntervalStrategy.STEPS if train.eval_steps else IntervalStrategy.EPOCH
+        args.eval_steps, args.load_best_model_at_end = train.eval_steps, train.keep_best
+        args.metric_for_best_model, args.greater_is_better = "eval_loss", False
+    return args
