@@ -1,5 +1,6 @@
 """Tiny random models and a tokenizer of their own, so that the tests are quick and need no network."""
 
+import json
 import os
 
 import pytest
@@ -103,4 +104,24 @@ def trained(tmp_path_factory, tiny):
 
     workspace = Workspace(tmp_path_factory.mktemp("trained"), tiny)
     workspace.result = workspace.fit(tokens={"add": NAMES})
+    return workspace
+
+
+@pytest.fixture(scope="session")
+def sorter(tmp_path_factory, tiny):
+    """A finished run that answers with one of two labels: the word that the prompt ends in."""
+    from tests.runs import Workspace
+
+    workspace = Workspace(tmp_path_factory.mktemp("sorter"), tiny)
+    workspace.data = workspace.folder / "data.jsonl"
+    rows = [
+        {"prompt": f"{n} {word} {word}", "completion": word} for n in range(10, 34) for word in ("fox", "dog")
+    ]
+    workspace.write(map(json.dumps, rows))
+    recipe = json.loads(workspace.recipe.read_text()) | {
+        "data": {"train": "data.jsonl", "eval_fraction": 0.25}
+    }
+    recipe["train"] |= {"max_steps": 60, "batch_size": 8, "save_epochs": None}
+    workspace.recipe.write_text(json.dumps(recipe))
+    workspace.result = workspace.fit()
     return workspace

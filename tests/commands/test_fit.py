@@ -118,7 +118,7 @@ def test_a_dry_run_reports_and_writes_nothing(work):
 def test_a_time_budget_shortens_the_schedule(work, monkeypatch):
     from lorakit.training.timing import Forecast
 
-    monkeypatch.setattr("lorakit.training.timing.forecast", lambda *_: Forecast(1, 1000, 0, 1))
+    monkeypatch.setattr("lorakit.training.timing.forecast", lambda *_: Forecast(1, 1000, 0, 1, 3, 0))
     settings = {"max_steps": 1000, "max_minutes": 100}
     assert work.fit(train=settings).steps == 5
     work.fit("planned", train={"max_steps": 5})

@@ -106,11 +106,10 @@ def test_what_llama_cpp_would_run_differently_is_refused(save_random_model, tmp_
 def test_a_name_stays_text_in_the_modelfile(tokenizer):
     name = 'A"""\nSYSTEM {{ .System }}\\'
     add_tokens(tokenizer, [f"<{name}>"])
-    written = modelfile(
-        "m.gguf", template_for(tokenizer, TemplateConfig("chat", (f"<{name}>",), speakers=(name,))), 128
-    )
-    assert {line.split()[0] for line in written.splitlines()} == {"FROM", "TEMPLATE", "PARAMETER"}
+    template = template_for(tokenizer, TemplateConfig("chat", (f"<{name}>",), speakers=(name,)))
+    written = modelfile("m.gguf", template, 128, pytest.fail)
+    assert {line.split()[0] for line in written.splitlines()} == {"FROM", "TEMPLATE", "{{-", "PARAMETER"}
     assert written.count('"""') == 2
     strings = [text.encode().decode("unicode_escape") for text in re.findall(r'{{ "([^"]*)" }}', written)]
-    assert f"<{name}>" in strings
+    assert any(f"<{name}>" in each for each in strings)
     assert 'PARAMETER stop "<|endoftext|>"' in written

@@ -44,6 +44,10 @@ def shown(conversation):
         ({"conversations": [{"from": "human", "content": "Q"}, {"from": "chatgpt", "value": "A"}]}, PAIR),
         ({"conversation": [{"human": "Q", "assistant": "A"}]}, PAIR),
         ({"messages": json.dumps([U, A])}, PAIR),
+        ({"messages": str([U, A])}, PAIR),
+        ({"messages": f"[{U}\n {A}]"}, PAIR),
+        ({"conversations": [{"messages": [U, A]}]}, PAIR),
+        ({"instruction": "", "input": "Q", "output": "A"}, PAIR),
         ({"messages": [U], "answer": "A"}, PAIR),
         ({"prompt": [U, A, U], "completion": [A]}, f"user:Q assistant:A {PAIR}"),
         ({"messages": [U, BAD | {"loss_weight": 0.0}, U, A | {"weight": 1}]}, f"user:Q assistant:B {PAIR}"),
@@ -195,3 +199,13 @@ def test_a_wrong_template_is_explained(read, source, message):
 def test_the_first_release_read_pairs_without_their_system_prompt(read):
     [record], _ = read({"instruction": "Q", "output": "A", "system": "S", "label": False}, version=1)
     assert shown(record) == PAIR
+
+
+def test_the_first_conversation_may_be_empty(read):
+    records, said = read({"messages": []}, {"messages": [U, A]})
+    assert list(map(shown, records)) == [PAIR] and "line 1" in said
+
+
+def test_prompts_are_not_learned_alone_beside_what_may_be_their_answers(read):
+    with pytest.raises(UserError, match="gpt4_response"):
+        read({"prompt": "Q", "gpt4_response": "A"})

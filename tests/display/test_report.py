@@ -4,7 +4,9 @@ from types import SimpleNamespace
 
 import pytest
 
+from lorakit.display.report import confusion_matrix, varied
 from lorakit.display.verdict import verdict
+from lorakit.results import Scores
 
 NASTY = "</td><script>alert(1)</script> [bold]x[/bold] {{ 7*7 }} \x1b]0;title\x07"
 
@@ -49,8 +51,49 @@ def test_users_text_stays_text_in_the_report_and_the_terminal(work, capsys, monk
         ({0: 3, 5: 2, 9: 1.999}, "levelled off"),
         ({0: 3, 5: 2, 9: 2.2}, "overfits after step 5"),
         ({0: 3, 5: 3.5, 9: 3.2}, "did not help"),
+        ({0: 3, 5: 2, 9: 7}, "diverged"),
     ],
 )
 def test_the_verdict_follows_the_curve(losses, words):
-    result = SimpleNamespace(kept_step=5, base_perplexity=20, perplexity=7, scores={})
-    assert words in " ".join(verdict(losses, result, has_new_tokens=False))
+    result = SimpleNamespace(**vars(Scores()), kept_step=5, base_perplexity=20, perplexity=7, train_loss=4)
+    assert words in str(verdict(losses, result, has_new_tokens=False))
+
+
+@pytest.mark.parametrize(
+    ("before", "commonest", "words"),
+    [(0.1, 0.7, "commonest label (70%)"), (0.7, 0.3, "may be chance"), (0.1, 0.3, None)],
+)
+def test_the_verdict_doubts_a_score_that_proves_little(before, commonest, words):
+    scores = Scores(
+        scores={"exact_match": 0.8},
+        base_scores={"exact_match": before},
+        score_intervals={"exact_match": [0.6, 0.9]},
+        scored_prompts=24,
+        majority_share=commonest,
+    )
+    result = SimpleNamespace(**vars(scores), base_perplexity=20, perplexity=7, train_loss=1)
+    findings, (*doubts, _) = verdict({0: 3, 5: 2}, result, has_new_tokens=False)
+    assert f"accuracy went from {before:.0%} to 80% (95% interval: 60% to 90%)" in findings[0]
+    assert words in doubts[0] if words else not doubts
+
+
+def test_the_score_comes_first_and_answers_stand_beside_the_expected_ones(sorter):
+    text = Page(sorter.output / "run/report.html").text
+    order = ["accuracy went from 0%", "Model", "Settings", "Samples", "Expected", "Confusion matrix", "Loss"]
+    assert sorted(order, key=text.index) == order
+
+
+def test_unscored_samples_have_their_expected_answers_too(sorter, tmp_path):
+    sorter.fit(tmp_path, report={"metrics": [], "sample_tokens": 1}, train={"max_steps": 1})
+    page = (tmp_path / "run/report.html").read_text("utf-8")
+    assert set(re.findall(r'"Expected">(\w+)', page)) == {"fox", "dog"}
+    assert "Confusion" not in page
+
+
+def test_the_confusion_matrix_has_a_column_for_what_is_no_label():
+    answers = [{"references": [right], "prediction": said} for right, said in ("aa", "ab", "ab", "bb", "b?")]
+    assert confusion_matrix(answers) == {
+        "given": ["a", "b", "(no label)"],
+        "rows": [("a", [1, 2, 0]), ("b", [0, 1, 1])],
+    }
+    assert [each["references"] for each in varied(answers)[:2]] == [["a"], ["b"]]
