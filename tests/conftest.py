@@ -1,5 +1,6 @@
 """Tiny random models and a tokenizer of their own, so that the tests are quick and need no network."""
 
+import gc
 import json
 import os
 
@@ -24,6 +25,12 @@ SENTENCES = [
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     os.environ["LORAKIT_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def quick_collections():
+    """Every run collects garbage, and would spend half its time on the libraries' own objects."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

@@ -10,8 +10,9 @@ import jsonschema
 import pytest
 from ruamel.yaml import YAML
 
-from lorakit import UserError
+from lorakit import UserError, fit
 from lorakit.cli import VERBS, main
+from lorakit.cli.flags import parse_flags
 from tests.runs import python
 
 

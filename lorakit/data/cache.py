@@ -1,10 +1,11 @@
 """Tokenized data on disk, found again by its content, tokenizer and settings."""
 
+import gc
 import hashlib
 import json
 import os
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -59,7 +60,8 @@ def cached(
                 return path, summary
             partial = path.with_suffix(".partial")
             try:
-                summary = replace(write(partial), key=key)
+                with _rare_collections():
+                    summary = replace(write(partial), key=key)
                 if _stamps(sources) != stamps:
                     raise UserError(f"{sources[0].name}: the data changed while it was read. Run again.")
                 partial.replace(path)
@@ -132,3 +134,14 @@ def _digest(path: Path) -> str:
 def _stamps(sources: Sequence[Source]) -> list[tuple[int, int]]:
     stats = [path.stat() for source in sources for path in source.files]
     return [(stat.st_size, stat.st_mtime_ns) for stat in stats]
+
+
+@contextmanager
+def _rare_collections() -> Iterator[None]:
+    """A batch of records looks to the garbage collector like a reason to walk through all of torch."""
+    usual = gc.get_threshold()
+    gc.set_threshold(100_000)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*usual)

@@ -4,6 +4,7 @@ import itertools
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from functools import partial
 
 from lorakit.data import columns
 from lorakit.data.columns import Columns, cell_text
@@ -116,7 +117,11 @@ def _conversation(row: Row, found: Columns, data: DataSection, tally: Tally) -> 
             return []
         elif turns := _turns(row, column, role, found):
             messages = read_turns(turns, row.origin, tally)
-            return [map_texts(message, lambda text: whole_characters(text, tally)) for message in messages]
+            mend = partial(whole_characters, tally=tally)
+            return [
+                each if each.text.isascii() and not each.extras else map_texts(each, mend)
+                for each in messages
+            ]
         else:
             text = cell_text(row, column, tally)
         return [Message(role, text, row.origin, learned=role == "assistant")]
@@ -138,12 +143,12 @@ def _conversation(row: Row, found: Columns, data: DataSection, tally: Tally) -> 
 
     def completed(ending: list[Message]) -> list[Message]:
         is_whole = bool(ending) and ending[0].speaker != "assistant"
-        context = [replace(each, learned=False) for each in prompt] if ending else prompt
+        context = [replace(each, learned=False) if each.learned and ending else each for each in prompt]
         return [*history, *([] if is_whole else context), *ending]
 
-    history = _history(row, found, tally)
+    history = _history(row, found, tally) if found.history else []
     messages = _with_system(completed(answer), _system(row, found, data, tally), data, tally)
-    tools = read_tools(row.cells.get(found.tools or ""))
+    tools = read_tools(row.cells.get(found.tools)) if found.tools else []
     if not any(message.text.strip() or message.extras for message in rejected):
         return Conversation(messages, tools)
     if not answer:  # The dialogue ends with the chosen answer.

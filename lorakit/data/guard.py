@@ -44,18 +44,17 @@ class GuardedTokenizer:
 
     @cached_property
     def _plain(self) -> Tokenizer:
-        return Tokenizer.from_str(json.dumps(self._definition()))
+        plain = Tokenizer.from_str(self._tokenizer.backend_tokenizer.to_str())
+        plain.no_truncation()
+        plain.no_padding()
+        plain.post_processor = None  # It would trim the spaces from the tokens' offsets.
+        return plain
 
     @cached_property
     def _unguarding(self) -> Tokenizer:
-        definition = self._definition()
+        definition = json.loads(self._plain.to_str())
         for token in definition["added_tokens"]:
             token["normalized"] = token["normalized"] and token["content"] not in self._guarded
         steps = [{"type": "Replace", "pattern": {"String": GUARD}, "content": ""}, definition["normalizer"]]
         definition["normalizer"] = {"type": "Sequence", "normalizers": list(filter(None, steps))}
         return Tokenizer.from_str(json.dumps(definition))
-
-    def _definition(self) -> dict:
-        """The post-processor would trim the spaces from the tokens' offsets."""
-        unset = dict.fromkeys(["truncation", "padding", "post_processor"])
-        return json.loads(self._tokenizer.backend_tokenizer.to_str()) | unset

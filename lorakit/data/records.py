@@ -158,11 +158,13 @@ def whole_characters(text: str, tally: Tally) -> str:
 
 def map_strings(value: Any, change: Callable[[str], Any]) -> Any:
     """At any depth, keys included."""
+    if isinstance(value, str):
+        return change(value)
     if isinstance(value, dict):
         return {map_strings(key, change): map_strings(each, change) for key, each in value.items()}
     if isinstance(value, list | tuple):
         return type(value)(map_strings(each, change) for each in value)
-    return change(value) if isinstance(value, str) else value
+    return value
 
 
 def map_texts(message: Message, change: Callable[[str], str]) -> Message:

@@ -170,7 +170,7 @@ class PairTemplate(AnswerTemplate):
                 "Set data.format to chat."
             )
         # The halves are encoded apart, so that no token spans the place where generation starts.
-        prompts = self.encode_questions([record.question for record in records])
+        prompts = self._encode_prompts(texts_of(record)[:-1] for record in records)
         completions = self.tokenizer.encode([record.messages[-1].text for record in records])
         return [
             example(context=prompt, target=[*completion, self.end_id])
@@ -178,7 +178,10 @@ class PairTemplate(AnswerTemplate):
         ]
 
     def encode_questions(self, questions: Sequence[Conversation]) -> list[list[int]]:
-        texts = ["\n\n".join(texts_of(question)) + self.config.separator for question in questions]
+        return self._encode_prompts(map(texts_of, questions))
+
+    def _encode_prompts(self, prompts: Iterable[list[str]]) -> list[list[int]]:
+        texts = ["\n\n".join(parts) + self.config.separator for parts in prompts]
         return self._started(self.tokenizer.encode(texts))
 
     def decode_continuation(self, prompt: str, ids: Sequence[int]) -> str:

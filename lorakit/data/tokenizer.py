@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 # The tokenizer needs about 150 bytes for each character that it is working on, so long texts go in pieces.
 PIECE_CHARACTERS = 50_000
-BATCH_CHARACTERS = 2_000_000
+BATCH_CHARACTERS = 1_000_000
 _LOOKAROUND = 1000
 _LIKELY_CUTS = re.compile(r"\S(?=\s)"), re.compile(r"\w(?=\W)|\d(?=\D)")
 
@@ -60,6 +60,8 @@ class SafeTokenizer:
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         """The ids of each text, with nothing put before or after. Runs on all cores."""
+        if max(map(len, texts), default=0) <= PIECE_CHARACTERS:
+            return self.encode_pieces(list(texts))
         ignored = Tally()
         pieces = [list(self.pieces([text], ignored)) for text in texts]
         encoded = iter(self.encode_pieces([piece for each in pieces for piece in each]))

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from functools import cache
 from statistics import fmean
 from typing import Any, NamedTuple
 
@@ -23,6 +24,11 @@ class Curves(NamedTuple):
 
 
 def render(page: str, **values: Any) -> str:
+    return _environment().get_template(f"{page}.html.jinja").render(**values)
+
+
+@cache
+def _environment() -> jinja2.Environment:
     """Every value is escaped, and its control characters are spelled out."""
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "pages"),
@@ -31,7 +37,7 @@ def render(page: str, **values: Any) -> str:
         finalize=lambda value: harmless(value) if type(value) is str else value,
     )
     environment.filters["short"] = _shortened
-    return environment.get_template(f"{page}.html.jinja").render(**values)
+    return environment
 
 
 def chart(runs: Sequence[Curves]) -> dict[str, Any]:

@@ -139,7 +139,7 @@ def test_rows_that_share_a_prompt_stay_on_one_side(prepare_text):
     )
     assert (len(prepared.validation), len(held), train & held) == (8, 2, set())
     assert (
-        len(prepared.sample_prompts) == 2
+        len(prepared.sample_prompts) == 4
         and {prompt.text.lower() for prompt in prepared.sample_prompts} <= held
     )
 
