@@ -15,9 +15,9 @@ from typing import Any, Literal
 @dataclass(frozen=True)
 class Side:
     label: str
-    library: Literal["lorakit", "peft", "trl"]
+    library: Literal["lorakit", "peft", "trl", "trl-dpo"]
     settings: dict[str, Any] = field(default_factory=dict)
-    """lorakit's keys. A peer also reads them, and the key `dropout`."""
+    """lorakit's keys. A peer also reads them, and the keys `dropout` and `precompute`."""
 
 
 @dataclass(frozen=True)
@@ -110,6 +110,15 @@ def _run_peer(library: str, settings: dict[str, Any], rows: list[Any], folder: P
         from trl import SFTConfig, SFTTrainer
 
         trainer = SFTTrainer(args=SFTConfig(**arguments), processing_class=tokenizer, **parts)
+    elif library == "trl-dpo":
+        from trl import DPOConfig, DPOTrainer
+
+        class OnIds(DPOTrainer):
+            def _prepare_dataset(self, dataset: Dataset, *_: Any) -> Dataset:
+                return dataset
+
+        config = DPOConfig(**arguments, precompute_ref_log_probs=settings.get("precompute", False))
+        trainer = OnIds(args=config, processing_class=tokenizer, **parts)
     else:
         collator = transformers.DataCollatorForSeq2Seq(tokenizer)
         trainer = transformers.Trainer(
