@@ -1,6 +1,7 @@
 """Folding an adapter into float weights, and proving that the saved model is the same model."""
 
 import dataclasses
+import json
 from pathlib import Path
 from typing import NamedTuple
 
@@ -70,6 +71,7 @@ def write_merged(saved: SavedModel, format: str, dtype: str, folder: Path) -> Co
         merged = _logits(GGUFFile(folder / GGUF).model(), ids)
     else:
         save_weights(model.to(DTYPES[dtype]), folder)
+        _repeat_rope_settings(folder / "config.json")
         saved.tokenizer.save_pretrained(folder)
         del model
         finish_export(folder, manifest, saved.template)
@@ -84,6 +86,15 @@ def write_merged(saved: SavedModel, format: str, dtype: str, folder: Path) -> Co
     if not saved.lora or quantize not in ("int8", "nf4"):
         return Comparison(difference, None, rounding)
     return Comparison(difference, _divergence(_logits(saved.load(exact, quantize), ids), merged), rounding)
+
+
+def _repeat_rope_settings(file: Path) -> None:
+    """Under their names before transformers 5. Ollama knows no others, and would use its defaults."""
+    config = json.loads(file.read_bytes())
+    if "rope_theta" in (rope := config.get("rope_parameters") or {}):
+        scaling = {} if rope["rope_type"] == "default" else {"rope_scaling": rope}
+        config |= {"rope_theta": rope["rope_theta"], **scaling}
+        file.write_text(json.dumps(config), encoding="utf-8")
 
 
 def _check_exact(merged: Tensor, expected: Tensor) -> None:

@@ -16,7 +16,9 @@ from lorakit import UserError
 from lorakit.data.formats import template_for
 from lorakit.data.template import TemplateConfig
 from lorakit.data.tokens import add_tokens
+from lorakit.export.gguf_model import open_gguf
 from lorakit.export.modelfile import modelfile
+from tests.models import EXACT
 from tests.runs import NAMES, Workspace, weights
 
 needs_llama = pytest.mark.skipif(not shutil.which("llama-completion"), reason="llama.cpp is not installed")
@@ -37,7 +39,7 @@ def export(model, folder, dtype="fp32"):
 def llama(program, file, *arguments):
     command = [program, "-m", file, *arguments]
     return subprocess.run(
-        command, capture_output=True, check=True, encoding="utf-8", input="", timeout=120
+        command, capture_output=True, check=True, encoding="utf-8", errors="replace", input="", timeout=120
     ).stdout
 
 
@@ -113,3 +115,93 @@ def test_a_name_stays_text_in_the_modelfile(tokenizer):
     strings = [text.encode().decode("unicode_escape") for text in re.findall(r'{{ "([^"]*)" }}', written)]
     assert any(f"<{name}>" in each for each in strings)
     assert 'PARAMETER stop "<|endoftext|>"' in written
+
+
+LLAMA3 = {
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 16,
+}
+SHAPE = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4, "num_key_value_heads": 2}
+FAMILIES = {
+    "llama": ("llama", {"rope_parameters": {"rope_type": "default", "rope_theta": 50.0}}),
+    "llama3": ("llama", {"rope_parameters": {"rope_type": "llama3", "rope_theta": 50.0, **LLAMA3}}),
+    "qwen2": ("qwen2", {"tie_word_embeddings": True}),
+    "qwen3": ("qwen3", {"head_dim": 32}),
+}
+
+
+@pytest.fixture(scope="module", params=[*FAMILIES, "sentencepiece"])
+def family(request, save_random_model, tiny_llama):
+    if request.param not in FAMILIES:
+        return tiny_llama
+    kind, settings = FAMILIES[request.param]
+    return save_random_model(kind, num_hidden_layers=2, initializer_range=0.2, **SHAPE, **settings)
+
+
+def test_other_families_are_read_back_as_they_were(family, tmp_path):
+    file, (model, tokenizer) = export(family, tmp_path), lorakit.load(family, device="cpu")
+    read, text = open_gguf(file.parent, False), "hello wörld, it's 1234\n\n  the end"
+    assert read.tokenizer(text).input_ids == tokenizer(text).input_ids
+    ids = tokenizer(text, return_tensors="pt").input_ids
+    torch.testing.assert_close(read.load(EXACT)(ids).logits, model(ids).logits, rtol=0, atol=1e-4)
+
+
+@needs_llama
+def test_llama_cpp_runs_other_families_as_transformers_does(family, tmp_path):
+    file, (model, tokenizer) = export(family, tmp_path), lorakit.load(family, device="cpu")
+    text = "hello world, the quick brown fox is 1234"
+    ids = tokenizer(text, return_tensors="pt").input_ids
+    assert json.loads(llama("llama-tokenize", file, "-p", text, "--ids")) == ids[0].tolist()
+    greedy = [
+        "-p",
+        text,
+        "-n",
+        "6",
+        "--temp",
+        "0",
+        "-no-cnv",
+        "--no-display-prompt",
+        "-t",
+        "1",
+        "-ctk",
+        "f32",
+    ]
+    new = model.generate(ids, do_sample=False, max_new_tokens=6)[0, ids.shape[1] :]
+    ours, theirs = "".join(map(tokenizer.decode, new)), llama("llama-completion", file, *greedy)
+    assert re.sub(r"[^!-~]", "", theirs) == re.sub(r"[^!-~]", "", ours) != ""
+
+
+@pytest.mark.parametrize("format", ["gguf", "hf"])
+def test_every_export_has_the_trained_template_and_system_prompt(work, save_random_model, format):
+    rope = FAMILIES["llama3"][1]
+    base = save_random_model("llama", num_hidden_layers=1, **SHAPE, **rope)
+    turns = "{% for m in messages %}[{{ m.role }}] {{ m.content + eos_token }}{% endfor %}"
+    Path(base, "chat_template.jinja").write_text(turns + "{{ '[assistant]' if add_generation_prompt }}")
+    data = {"train": [{"q": "hi", "a": "fox"}], "format": "pairs", "system": "Be brief."}
+    data |= {"prompt_template": "Q: {{ q }}", "completion_template": "{{ a }}"}
+    work.fit(model={"name": base}, data=data, train={"max_steps": 1})
+    folder = Path(lorakit.merge(work.output, format=format).output)
+    written = (folder / "Modelfile").read_text()
+    for part in (
+        'SYSTEM """Be brief."""',
+        'stop "<|endoftext|>"',
+        '"Q: "',
+        "[system] ",
+        "<|endoftext|>[assistant]",
+    ):
+        assert part in written
+    assert "<user>" not in written
+    if format == "hf":
+        config = json.loads((folder / "config.json").read_bytes())
+        assert (config["rope_theta"], config["rope_scaling"]["factor"]) == (50, 8)
+    else:
+        source = gguf.GGUFReader(folder / "model.gguf").fields["tokenizer.chat_template"].contents()
+        served = lorakit.load(work.output)[1].apply_chat_template(
+            [{"role": "user", "content": "hi"}],
+            chat_template=source,
+            add_generation_prompt=True,
+            tokenize=False,
+        )
+        assert served == "[system] Be brief.<|endoftext|>[user] Q: hi<|endoftext|>[assistant]"
