@@ -1,4 +1,5 @@
 import ast
+import json
 import re
 import shlex
 import shutil
@@ -33,14 +34,22 @@ def test_the_commands_and_the_python_examples_run(save_random_model, tmp_path, m
     Path("my-text.txt").write_text("\n".join(lines(30)))
     lorakit.fit(ROOT / "recipes/chat.yaml", model={"name": str(tiny)}, train={"max_steps": 1})
 
+    short = {"model": {"name": str(tiny)}, "train": {"max_steps": 1}, "report": {"sample_tokens": 0}}
+    Path("recipes").mkdir()
+    Path("recipes/classify.yaml").write_text(
+        json.dumps({"extends": str(ROOT / "recipes/classify.yaml"), **short})
+    )
+
     guides = [ROOT / name for name in ("README.md", "docs/install.md", "docs/using.md", "docs/export.md")]
     commands = [line for page in guides for block in blocks(page, "sh") for line in block.splitlines()]
     ours = [shlex.split(line, comments=True)[1:] for line in commands if line.startswith("lorakit ")]
     for arguments in ours:
         assert main(arguments) == 0, arguments
     examples = [example for page in PAGES for example in blocks(page, "python")]
-    for example in examples:
-        exec(example, {"lorakit": lorakit})
+    for page in PAGES:
+        names = {"lorakit": lorakit}
+        for example in blocks(page, "python"):
+            exec(example, names)
     assert len(ours) > 10
     assert len(examples) > 5
     assert "'role': 'assistant'" in capsys.readouterr().out
