@@ -124,6 +124,10 @@ def read_manifest(folder: Path) -> Manifest | None:
                 f"{file} has format version {version}, and this lorakit reads up to {FORMAT_VERSION}. "
                 "Upgrade lorakit."
             )
+        if (name := _of_type(content, "template", dict).get("format", "text")) not in FORMATS:
+            raise NewerFormat(
+                f"{file} names the data format {name!r}, which this lorakit lacks. Use the one that trained it."
+            )
         return Manifest.from_json(content)
 
 

@@ -10,6 +10,7 @@ from lorakit.data.records import Conversation, Message, map_texts
 from lorakit.data.tally import Tally
 from lorakit.data.template import Template, TemplateConfig
 from lorakit.data.tokens import speaker_token
+from lorakit.data.turns import ROLES
 from lorakit.errors import UserError
 from lorakit.privacy.scrub import Scrubber
 from lorakit.recipe.keys import ChatSection
@@ -62,6 +63,11 @@ class Dialogues:
                 self._tally.dropped["rows without an answer to learn"] += 1
                 continue
             self._count += 1
+            if not any(
+                each.speaker not in ("system", "assistant") and (each.text.strip() or each.extras)
+                for each in messages
+            ):
+                self._tally.counted["Rows with an empty prompt, which were kept"] += 1
             self._speakers.update(message.speaker for message in messages)
             if len(self._systems) < 2:
                 self._systems.add(messages[0].text if messages[0].speaker == "system" else None)
@@ -81,6 +87,11 @@ class Dialogues:
             )
         if self.scrubber:
             self._tally.counted["Private values that were scrubbed"] = self.scrubber.counts.total()
+        if unknown := sorted(self._speakers.keys() - ROLES.values())[:10]:
+            self._tally.remark(
+                "These roles are not known, and reach the template as they are: "
+                f"{', '.join(map(repr, unknown))}. chat.rename makes them the user or the assistant."
+            )
         if self._checks:
             count_idle_words(self._chat, self.scrubber, self._tally)
         if len(self._systems) > 1:

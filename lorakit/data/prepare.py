@@ -91,7 +91,7 @@ def prepare(
             return _tokenize(
                 records, format_, template_with(records.config), objective, max_length, path, found
             )
-        except preferences.Found:
+        except preferences.Found:  # A row has a rejected answer, so `auto` does not mean sft after all.
             return read_and_tokenize(path, PREFERENCE_OBJECTIVES[0])
 
     reading = replace(data, train=None, eval=None, max_length=max_length)
@@ -149,6 +149,7 @@ def _tokenize(
 
     def examples(part: Iterable[Record], objective: str) -> Iterator[Grouped]:
         nonlocal longest
+        # Unless the objective compares answers, this is `template.examples`.
         for example, group in preferences.examples(part, objective, template, max_length, tally):
             longest = max(longest, *(len(side["input_ids"]) for side in sides(example)))
             yield from ((piece, group) for piece in format_.cut(example, max_length, tally))

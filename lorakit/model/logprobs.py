@@ -52,4 +52,5 @@ def _shift_packed(batch: Batch) -> tuple[Batch, Tensor, list[int]]:
     inputs: Batch = {name: batch[name][~is_last][None] for name in ("input_ids", "position_ids")}
     targets = batch["labels"].roll(-1)[~is_last]
     counts = [int(each.sum()) for each in (targets != IGNORED).split(lengths)]
+    # transformers hands unknown arguments on to attention, where the packing patch reads this one.
     return inputs | {"sequence_lengths": lengths}, targets[None], counts

@@ -96,6 +96,7 @@ def _remembered(key: str, judge: Callable[[], Verdict]) -> Verdict:
     file = cache_folder() / "verdicts" / f"{key}.json"
     with suppress(OSError, TypeError, ValueError):
         return Verdict(**json.loads(file.read_bytes()))
+    notice("Checking the fast paths against fp32. This is done once for each model and machine.")
     verdict = judge()
     with suppress(OSError):
         file.parent.mkdir(parents=True, exist_ok=True)

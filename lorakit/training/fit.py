@@ -84,6 +84,7 @@ def fit(
             return run.result
         if not run.state.is_complete:
             # 5. The model, with every speed-up that trains as fp32 does, and a micro-batch that fits.
+            #    `load_checked` calls `load_model` below. `patches` holds that model and its speed-ups.
             if lora and start.lora:
                 continuing.check_start(start, known_tokens, load)
             size = partial(

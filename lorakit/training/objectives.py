@@ -1,4 +1,4 @@
-"""An objective turns token log-probabilities into a loss. Training and evaluation share it.
+"""An objective turns token log-probabilities into a loss. Training and validation share it.
 
 To add one, subclass Objective and name it in recipe/choices.py.
 """

@@ -48,7 +48,7 @@ class LoraTrainer(Trainer):
         micro_batches, share = inputs or self.loader.spare(), bool(inputs)
         own = share * np.sum([self.objective.count(batch) for batch in micro_batches], axis=0)
         counts = processes.total(*np.ravel(own).tolist())
-        # Gradients are averaged over the processes, and what we need is their sum.
+        # In one process this is 1 / count. Several average their gradients, and we need the sum.
         weights = torch.tensor(
             [share * processes.count() / max(n, 1) for n in counts], device=self.args.device
         )

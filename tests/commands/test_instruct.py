@@ -133,3 +133,12 @@ def test_data_with_roles_is_scrubbed_only_when_asked(tiny, tmp_path):
         for each in settings
     ]
     assert replaced == [None, {"email": 1}, {"email": 1, "word": 1}]
+
+
+def test_empty_prompts_and_unknown_roles_are_named(tiny):
+    answer = {"role": "assistant", "content": "hi"}
+    rows = [
+        {"messages": [{"role": role, "content": text}, answer]} for role, text in [("user", ""), ("usr", "a")]
+    ]
+    said = " ".join(preview(rows, model={"name": tiny}).notices)
+    assert "an empty prompt, which were kept: 1" in said and "as they are: 'usr'" in said
