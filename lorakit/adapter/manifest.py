@@ -126,7 +126,7 @@ def read_manifest(folder: Path) -> Manifest | None:
             )
         if (name := _of_type(content, "template", dict).get("format", "text")) not in FORMATS:
             raise NewerFormat(
-                f"{file} names the data format {name!r}, which this lorakit lacks. Use the one that trained it."
+                f"{file} names the data format {name!r}, which this lorakit lacks. Use one that has it."
             )
         return Manifest.from_json(content)
 
