@@ -9,7 +9,7 @@ from statistics import fmean
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from lorakit.commands.entry import command
-from lorakit.display.console import counted, notice
+from lorakit.display.console import Countdown, counted, notice
 from lorakit.errors import UserError
 from lorakit.generation.predictions import check_output, write_predictions
 from lorakit.recipe.keys import Device, DpoSection, FormatName
@@ -119,7 +119,9 @@ def evaluate(
     scores, answers = task.score(own.texts, base and base.texts) if task else (Scores(), [])
     if held_out.has_rejected:
         start = dpo_reference(saved, notice)
-        reference = _measure(prepared, hardware, None, None, start.load(hardware), "") if start else base
+        reference = (
+            _measure(prepared, hardware, None, None, start.load(hardware), "the reference") if start else base
+        )
         beta = (saved.manifest.section("dpo") if saved.manifest else {}).get("beta", DpoSection.beta)
         scores = preference_scores(
             scores, own.logprobs, base and base.logprobs, (reference or own).logprobs, beta
@@ -162,18 +164,22 @@ def _measure(
     from lorakit.evaluation.loss import scored
     from lorakit.evaluation.memorization import copied_share
     from lorakit.model.patches.gate import choose_patches
-    from lorakit.training.arithmetic import rows_from
+    from lorakit.training.arithmetic import samples_from
     from lorakit.training.batches import MicroBatchSize, collator_for
     from lorakit.training.dpo import PairCollator
 
     held_out, template = data.validation or data.train, data.template
     texts = task.answer(model, who) if task else []
     copied = copied_share(model, train.dataset, template.end_id) if train else None
-    patches = choose_patches(model, hardware, rows_from(held_out))
+    patches = choose_patches(model, hardware, samples_from(held_out)[0])
     collator = collator_for(template.tokenizer.pretrained, packs=patches.packs)
     batches = MicroBatchSize().collate(
         held_out.dataset, PairCollator(collator) if held_out.has_rejected else collator
     )
-    logprobs = [each.cpu() for _, batch in scored(model, patches, batches) for each in batch]
+    logprobs: list[Tensor] = []
+    progress = Countdown(f"Measuring the loss of {who}", len(held_out), "examples")
+    for _, batch in scored(model, patches, batches):
+        logprobs += (each.cpu() for each in batch)
+        progress.update(len(logprobs) // (1 + held_out.has_rejected))
     losses = [-logprob for each in logprobs[:: 1 + held_out.has_rejected] for logprob in each.tolist()]
     return _Measured(logprobs, losses, texts, copied)

@@ -110,7 +110,8 @@ def prepare(
     count_unused([token for token in summary.unused_tokens if token in added], tally)
     duplicates = len(train) - len(np.unique(train.digests))
     overlap = int(np.isin(groups[held], groups[~held]).sum())
-    tally.counted["Training examples that repeat an earlier one, and were kept"] = duplicates
+    whose = "Examples" if trained else "Training examples"
+    tally.counted[f"{whose} that repeat an earlier one, and were kept"] = duplicates
     tally.counted[f"{format_.overlap}, which flatters the held-out loss"] = overlap
     tally.dropped.update(summary.dropped)
     splits = [train, validation] if validation else [train]

@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+import time
 from collections.abc import Iterable
 from typing import Any
 
@@ -38,6 +39,19 @@ def notice(*messages: str) -> None:
     if messages and not console().quiet:
         # Looked up on each call: a live progress bar replaces sys.stderr to keep such lines above itself.
         print(harmless("\n".join(messages)), file=sys.stdout if in_notebook() else sys.stderr, flush=True)
+
+
+class Countdown:
+    """A line now and then, for work that may or may not take long."""
+
+    def __init__(self, doing: str, total: int, unit: str) -> None:
+        self._doing, self._total, self._unit = doing, total, unit
+        self._shown_at = time.monotonic()
+
+    def update(self, done: int) -> None:
+        if time.monotonic() - self._shown_at > 15 and done < self._total:
+            notice(f"{self._doing}: {done:,} of {self._total:,} {self._unit}")
+            self._shown_at = time.monotonic()
 
 
 def write(text: str) -> None:

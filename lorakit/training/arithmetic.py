@@ -45,7 +45,7 @@ def load_checked(
     size: Callable[..., Sizing],
 ) -> tuple[Patches, Sizing]:
     """The patched model, and how it fits into memory. `state` records both, for resuming."""
-    quantize, rows = recipe.model.quantize, rows_from(data.train)
+    quantize, samples = recipe.model.quantize, samples_from(data.train)
     sized = cache(lambda where: size(where, earlier_tokens=state.micro_batch_tokens))
     available = sized(hardware).available  # Refuses before any weights load.
 
@@ -54,9 +54,9 @@ def load_checked(
             sized(where)
         return load(where, storage)
 
-    gate, names = Gate(load_if_it_fits, rows), patch_names()
+    gate, names = Gate(load_if_it_fits, *samples), patch_names()
     settings = {key: each for key, each in state.identity.items() if key.startswith(_SETTINGS)}
-    facts = [settings, source.config.to_dict(), bool(data.template.config.tokens), sum(map(len, rows))]
+    facts = [settings, source.config.to_dict(), bool(data.template.config.tokens), sum(map(len, samples[0]))]
     earlier = state.arithmetic
     key = _key(hardware, facts)
     if earlier:
@@ -86,9 +86,13 @@ def load_checked(
     return patches, sizing
 
 
-def rows_from(split: Split) -> list[Tensor]:
+def samples_from(split: Split) -> list[list[Tensor]]:
+    """Up to five. Each takes three examples, unless they are very short."""
     longest_first = np.argsort(-split.lengths, kind="stable")
-    return sample_rows(split.dataset[int(index)]["input_ids"] for index in longest_first)
+    return [
+        sample_rows(split.dataset[int(index)]["input_ids"] for index in longest_first[first:])
+        for first in range(0, min(15, len(split)), 3)
+    ]
 
 
 def _remembered(key: str, judge: Callable[[], Verdict]) -> Verdict:

@@ -7,7 +7,6 @@ step. So it scores every answer once before training, and no second model is nee
 
 import itertools
 import json
-import time
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -20,7 +19,7 @@ from torch import Tensor
 
 from lorakit.data.dataset import content_digest
 from lorakit.data.records import Example, sides
-from lorakit.display.console import notice
+from lorakit.display.console import Countdown
 from lorakit.evaluation.loss import scored
 from lorakit.evaluation.preferences import answer_logprobs, margins, preference_measures
 from lorakit.model.logprobs import Batch
@@ -33,7 +32,6 @@ if TYPE_CHECKING:
     from lorakit.training.trainer import LoraTrainer
 
 REFERENCE = "reference_logprobs.json"
-_SECONDS_BETWEEN_LINES = 15
 
 
 @dataclass(frozen=True)
@@ -93,13 +91,11 @@ class DirectPreference(Objective):
         total = min(len(trainer.train_dataset), len(steps) * trainer.loader.sampler.batch_size)
         total += len(trainer.eval_dataset or ())
         found: dict[str, float] = {}
-        done, shown_at = len(known) // 2, -float("inf")
+        done, progress = len(known) // 2, Countdown("Scoring with the reference model", total, "pairs")
         for batch, logprobs in scored(trainer.model, trainer.patches, new):
             found.update(zip(batch["digests"], answer_logprobs(logprobs).flatten().tolist(), strict=True))
             done += len(logprobs) // 2 * processes.count()
-            if time.monotonic() - shown_at > _SECONDS_BETWEEN_LINES:
-                notice(f"Scoring with the reference model: {min(done, total):,} of {total:,} pairs")
-                shown_at = time.monotonic()
+            progress.update(done)
         self.reference = {
             key: each for part in (*processes.gather(found), known) for key, each in part.items()
         }

@@ -172,3 +172,22 @@ def test_a_run_resumes_with_the_arithmetic_that_it_began_with(work, monkeypatch)
     [ended] = (json.loads(each.read_bytes()) for each in work.output.glob("run/*-2/run_state.json"))
     assert "fused LoRA" not in ended["arithmetic"]["patches"]
     assert ended["arithmetic"]["precision"] == "fp32"
+
+
+@pytest.mark.parametrize(
+    ("harmed", "precision", "judged"),
+    [([], "bf16", 1), ([0, 2], "bf16", 5), ([0, 1, 2], "fp32", 3), ([0, 2, 4], "fp32", 5)],
+)
+def test_if_the_first_sample_fails_the_majority_decides(tiny, monkeypatch, harmed, precision, judged):
+    samples = [sample_rows(each["input_ids"] for each in random_examples(300, seed=n)) for n in range(5)]
+    seen, right = set(), gates.measure
+
+    def measure(patches, rows):
+        number = [id(each) for each in samples].index(id(rows))
+        seen.add(number)
+        found, is_off = right(patches, rows), number in harmed and patches.hardware.precision == "bf16"
+        return found._replace(gradients={name: each * (1 + is_off) for name, each in found.gradients.items()})
+
+    monkeypatch.setattr(gates, "measure", measure)
+    gate = Gate(lambda hardware, storage: lora_model(tiny, quantize=storage, hardware=hardware), *samples)
+    assert (gate.judge(AUTO_BF16, "none", []).precision, len(seen)) == (precision, judged)

@@ -47,14 +47,29 @@ class Verdict:
 class Gate:
     """It holds one model at a time, and the last that it judged is the one that runs."""
 
-    def __init__(self, load: Load, rows: list[Tensor]) -> None:
-        self._load, self._rows = load, rows
+    def __init__(self, load: Load, *samples: list[Tensor]) -> None:
+        self._load, self._samples, self._rows = load, samples, samples[0]
         self._held: tuple[Storage, Sequence[str], Patches] | None = None
         self._plain = Measurement(torch.empty(0), {})
         self._measured: dict[tuple[object, ...], Difference] = {}
 
     def judge(self, hardware: Hardware, quantize: Quantize, names: list[str]) -> Verdict:
-        """The fastest arithmetic that passes, from `hardware` and the patches in `names` down."""
+        """The fastest arithmetic that passes, from `hardware` and the patches in `names` down.
+
+        Rounding can upset a rare token's gradient in a model that trains well, whereas a fault shows in any
+        sample. So if the first sample speaks against the rounding, the majority decides.
+        """
+        votes: dict[bool, list[Verdict]] = {True: [], False: []}
+        for rows in self._samples:
+            self._rows = rows
+            verdict, is_unharmed = self._judge_sample(hardware, quantize, names)
+            votes[is_unharmed].append(verdict)
+            if not votes[False] or len(votes[is_unharmed]) > len(self._samples) / 2:
+                return votes[is_unharmed][0]
+        return votes[False][0]
+
+    def _judge_sample(self, hardware: Hardware, quantize: Quantize, names: list[str]) -> tuple[Verdict, bool]:
+        """With whether all that passed in fp32 also passes rounded."""
         in_floats = hardware.precision == "fp32" and quantize == "none"
         plain: tuple[Hardware, Storage] = (
             (hardware, "none") if in_floats else (Hardware(torch.device("cpu"), "fp32"), "streamed")
@@ -78,7 +93,7 @@ class Gate:
             else:
                 named, works = hardware.precision, f"train.precision: {each.precision}"
             refusal = f"{named} does not suit this model: against fp32, it moves {found}. Use {works}."
-            return Verdict(hardware.precision, sound, str(found), refusal=refusal)
+            return Verdict(hardware.precision, sound, str(found), refusal=refusal), False
 
         notices = [
             f"Using {each.precision}, as {precision} does not suit this model: it moves {found}."
@@ -86,7 +101,8 @@ class Gate:
         ]
         if dropped := [name for name in names if name not in kept]:
             notices.append(f"Not using {', '.join(dropped)}: this model's loss or gradient would change.")
-        return Verdict(each.precision, kept, str(self._difference(each, quantize, kept)), notices)
+        deviation = str(self._difference(each, quantize, kept))
+        return Verdict(each.precision, kept, deviation, notices), not failed and kept == sound
 
     def build(self, hardware: Hardware, storage: Storage, names: Sequence[str]) -> Patches:
         """The model with those patches. It is loaded anew only if the one at hand is rounded otherwise."""
