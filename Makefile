@@ -10,7 +10,7 @@ demo: .venv/.core
 	$(BIN)/lorakit fit recipes/demo.yaml --overwrite
 
 test: .venv/.dev
-	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4
+	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
 test-real: .venv/.dev
 	$(BIN)/python -m pytest -m real

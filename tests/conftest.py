@@ -11,6 +11,8 @@ os.environ["HF_HUB_OFFLINE"] = "1"
 # Tiny models are faster on one thread, and subprocesses inherit this.
 os.environ["OMP_NUM_THREADS"] = "1"
 
+gc.set_threshold(20_000)  # The libraries make many objects, and few cycles.
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
 

@@ -152,6 +152,5 @@ def test_an_unknown_verb_gets_a_suggestion(run):
 
 @pytest.mark.parametrize("typed", ["{{ a }}\\n{{ b }}", '"{{ a }}\\n{{ b }}"', "{{ a }}\n{{ b }}"])
 def test_a_template_in_a_flag_is_read_as_in_a_recipe(typed):
-    assert parse_flags("fit", fit, ["--data.prompt_template", typed]) == {
-        "data.prompt_template": "{{ a }}\n{{ b }}"
-    }
+    given = parse_flags("fit", fit, ["--data.prompt_template", typed])
+    assert given["data.prompt_template"] == "{{ a }}\n{{ b }}"

@@ -43,12 +43,12 @@ def test_ctrl_c_under_torchrun_saves_the_step(work):
     assert checkpoints(work.output) == [len(metrics(work.output, "loss"))]
 
 
-@pytest.mark.parametrize("launcher", LAUNCHERS)
-def test_two_processes_train_what_one_trains(work, launcher):
+def test_two_processes_train_what_one_trains(work):
+    """test_dpo.py does the same under torchrun."""
     # Ten examples in steps of three: an epoch's last step leaves one process without any.
     settings = {"tokens.add": NAMES, "train.batch_size": 3, "train.max_steps": 6, "train.micro_batch_size": 1}
     alone = work.fit("alone", **settings)
-    command = [sys.executable, *launched_fit(launcher, work, settings)]
+    command = [sys.executable, *launched_fit("accelerate", work, settings)]
     done = subprocess.run(command, capture_output=True, encoding="utf-8", timeout=300)
     assert done.returncode == 0, done.stderr
     together = json.loads(done.stdout)
