@@ -7,11 +7,11 @@ from statistics import median
 from typing import Any
 
 from benchmarks.sides import Side, measure
+from benchmarks.speed import OURS
 from benchmarks.studies import arguments, print_table, train
-from benchmarks.workloads import tokenized
+from benchmarks.workloads import first_examples, tokenized
 from lorakit.recipe.load import load_recipe
 from lorakit.system.hardware import choose_hardware
-from lorakit.training.batches import BatchSampler
 
 REPLIES = {
     "model.name": "HuggingFaceTB/SmolLM2-135M-Instruct",
@@ -44,8 +44,7 @@ def speed(rounds: int, steps: int) -> None:
     sides = [
         Side("TRL", "trl-dpo", precision),
         Side("TRL, reference computed beforehand", "trl-dpo", precision | {"precompute": True}),
-        Side("lorakit", "lorakit"),
-        Side("lorakit, int8", "lorakit", {"model.quantize": "int8"}),
+        *OURS,
     ]
     seconds, peaks = defaultdict(list), defaultdict(list)
     for side in sides * rounds:
@@ -70,9 +69,7 @@ def speed(rounds: int, steps: int) -> None:
 def pairs_for_trl(settings: dict[str, Any]) -> list[dict[str, list[int]]]:
     """The ids that lorakit trains on, in its order."""
     recipe = load_recipe(None, settings)
-    split = tokenized(recipe).train
-    sampler = BatchSampler(len(split), recipe.train.batch_size, recipe.train.seed)
-    pairs = (split.dataset[int(n)] for step in range(recipe.train.max_steps) for n in sampler.indices(step))
+    pairs = first_examples(recipe, tokenized(recipe), recipe.train.max_steps)
     return [
         {
             "prompt_ids": pair["input_ids"][: pair["loss_mask"].argmax()].tolist(),

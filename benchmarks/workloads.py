@@ -42,9 +42,13 @@ def examples_for_peers(settings: dict[str, Any], steps: int) -> tuple[list[Row],
     """What lorakit trains on in its first steps, in order, and what it holds out."""
     recipe = load_recipe(None, settings)
     data = tokenized(recipe)
-    sampler = BatchSampler(len(data.train), recipe.train.batch_size, recipe.train.seed)
-    examples = [data.train.dataset[int(index)] for step in range(steps) for index in sampler.indices(step)]
+    examples = first_examples(recipe, data, steps)
     return list(map(_row, examples)), list(map(_row, data.validation.dataset if data.validation else ()))
+
+
+def first_examples(recipe: Recipe, data: TokenizedData, steps: int) -> list[Example]:
+    sampler = BatchSampler(len(data.train), recipe.train.batch_size, recipe.train.seed)
+    return [data.train.dataset[int(index)] for step in range(steps) for index in sampler.indices(step)]
 
 
 def tokenized(recipe: Recipe) -> TokenizedData:

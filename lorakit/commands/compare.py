@@ -34,7 +34,7 @@ def compare(
         raise UserError("Name at least two different runs, as in `lorakit compare adapters/a adapters/b`.")
     result = compared(finished)
     if output:
-        curves = [Curves(run.history(), run.result.kept_step) for run in finished]
+        curves = [Curves(run.history, run.result.kept_step) for run in finished]
         _write_page(
             Path(output).expanduser(), render_comparison(result, curves, [run.answers() for run in finished])
         )

@@ -146,7 +146,7 @@ def _conversation(row: Row, found: Columns, data: DataSection, tally: Tally) -> 
         context = [replace(each, learned=False) if each.learned and ending else each for each in prompt]
         return [*history, *([] if is_whole else context), *ending]
 
-    history = _history(row, found, tally) if found.history else []
+    history = _history(row, found.history, tally) if found.history else []
     messages = _with_system(completed(answer), _system(row, found, data, tally), data, tally)
     tools = read_tools(row.cells.get(found.tools)) if found.tools else []
     if not any(message.text.strip() or message.extras for message in rejected):
@@ -171,9 +171,9 @@ def _turns(row: Row, column: str, role: str, found: Columns) -> list[object] | N
     return turns
 
 
-def _history(row: Row, found: Columns, tally: Tally) -> list[Message]:
+def _history(row: Row, column: str, tally: Tally) -> list[Message]:
     """Alpaca's earlier turns: a list of [question, answer]."""
-    earlier = decoded(row.cells.get(found.history or "")) or []
+    earlier = decoded(row.cells.get(column)) or []
     if not (turns := turns_in(earlier)):
         if not all(isinstance(each, list) and len(each) == 2 for each in earlier):
             raise ValueError("the history is not a list of questions with their answers")

@@ -10,7 +10,7 @@ from rich.table import Table
 from lorakit.display.console import console, duration, harmless, size, write
 from lorakit.display.page import Curves, chart, render
 from lorakit.display.report import varied
-from lorakit.display.scores import interval_text, score_text
+from lorakit.display.scores import with_interval
 from lorakit.results import Answer, ComparedRun, CompareResult
 
 
@@ -71,8 +71,7 @@ def _table(runs: Sequence[ComparedRun]) -> list[tuple[str, list[str]]]:
 
 
 def _score(name: str, run: ComparedRun) -> str:
-    doubt = f" ({interval_text(name, run.score_intervals[name])})" if name in run.score_intervals else ""
-    return score_text(name, run.scores[name]) + doubt if name in run.scores else ""
+    return with_interval(name, run.scores, run.score_intervals, label="") if name in run.scores else ""
 
 
 def _setting(value: Any) -> str:

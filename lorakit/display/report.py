@@ -78,9 +78,9 @@ def confusion_matrix(answers: Sequence[Answer]) -> dict[str, Any]:
 
 
 def _sampled(data: TokenizedData, before: Mapping[str, str], after: Mapping[str, str]) -> list[Answer]:
-    template = data.template
-    is_asked = after and isinstance(template, AnswerTemplate)
-    expected = expected_answers(data.validation or data.train, template) if is_asked else {}  # type: ignore[arg-type]
+    expected = {}
+    if after and isinstance(data.template, AnswerTemplate):
+        expected = expected_answers(data.validation or data.train, data.template)
     return [
         Answer(
             prompt=prompt,

@@ -1,6 +1,6 @@
 """Task scores in words."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from lorakit.results import Scores
 
@@ -24,6 +24,16 @@ def interval_text(name: str, interval: Sequence[float] | None) -> str:
     return " to ".join(score_text(name, end) for end in interval or ())
 
 
+def with_interval(
+    name: str,
+    scores: Mapping[str, float],
+    intervals: Mapping[str, list[float]],
+    label: str = "95% interval: ",
+) -> str:
+    doubt = f" ({label}{interval_text(name, intervals[name])})" if name in intervals else ""
+    return score_text(name, scores[name]) + doubt
+
+
 def score_facts(result: Scores) -> list[tuple[str, str]]:
     rows = [("scored prompts", f"{result.scored_prompts:,}")] if result.scored_prompts else []
     for name in result.scores:
@@ -33,10 +43,7 @@ def score_facts(result: Scores) -> list[tuple[str, str]]:
             (f"base {label}", result.base_scores, result.base_score_intervals),
         ):
             if name in scores:
-                doubt = (
-                    f" (95% interval: {interval_text(name, intervals[name])})" if name in intervals else ""
-                )
-                rows.append((whose, score_text(name, scores[name]) + doubt))
+                rows.append((whose, with_interval(name, scores, intervals)))
         if name in result.score_settings:
             rows.append((f"{label} settings", result.score_settings[name]))
     if result.majority_share is not None:

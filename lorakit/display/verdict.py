@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from lorakit.display.scores import interval_text, score_label, score_text
+from lorakit.display.scores import score_label, score_text, with_interval
 from lorakit.results import FitResult
 
 _NOTICEABLE = 0.01
@@ -34,10 +34,9 @@ def verdict(eval_losses: Mapping[int, float], result: FitResult, *, has_new_toke
 
 
 def _change(name: str, result: FitResult) -> str:
-    before, ends = result.base_scores.get(name), result.score_intervals.get(name)
+    before = result.base_scores.get(name)
     went = "is" if before is None else f"went from {score_text(name, before)} to"
-    doubt = f" (95% interval: {interval_text(name, ends)})" if ends else ""
-    score = f"{score_label(name, result)} {went} {score_text(name, result.scores[name])}{doubt}"
+    score = f"{score_label(name, result)} {went} {with_interval(name, result.scores, result.score_intervals)}"
     return f"On {result.scored_prompts:,} held-out prompts, {score}."
 
 

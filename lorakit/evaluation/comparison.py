@@ -4,6 +4,7 @@ import dataclasses
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -36,7 +37,7 @@ class FinishedRun:
         with reading(folder / MANIFEST, "result"):
             return cls(output, manifest, FitResult(**manifest.run["result"]))
 
-    @property
+    @cached_property
     def settings(self) -> dict[str, Any]:
         """By recipe key. One that is newer than the run has its default."""
         sections = dataclasses.asdict(Recipe()).items()
@@ -60,12 +61,13 @@ class FinishedRun:
         own = {key: each for key, each in identity.items() if key.startswith(f"{objective}.")}
         return objective, own, own and identity.get("model.name")
 
+    @cached_property
     def history(self) -> list[dict[str, Any]]:
         return self._lines(METRICS)
 
     def answers(self) -> list[Answer]:
         """The scored ones, or else the samples of the step that was kept."""
-        kept = (row for row in self.history() if row["step"] == self.result.kept_step)
+        kept = (row for row in self.history if row["step"] == self.result.kept_step)
         samples = [each for row in kept for each in row.get("samples", {}).items()]
         return self._lines(ANSWERS) or [
             Answer(prompt=p, prediction=text, references=[]) for p, text in samples

@@ -47,15 +47,13 @@ class RunState:
         return sorted(filter(None, losses), key=losses.__getitem__)
 
     def perplexity(self, step: int) -> float | None:
-        event = next((row for row in self.history if row["step"] == step and "eval_loss" in row), None)
+        event = self._evaluation(step)
         # In format version 1 the loss was always the cross-entropy, and stood alone.
         return event.get("eval_perplexity", perplexity(event["eval_loss"])) if event else None
 
     def measures(self, step: int) -> dict[str, float]:
         """What the objective measured at that step, beside the loss and the perplexity."""
-        return next(
-            (measures_in(row) for row in self.history if row["step"] == step and "eval_loss" in row), {}
-        )
+        return measures_in(self._evaluation(step))
 
     def samples(self, step: int) -> dict[str, str]:
         return next((row["samples"] for row in self.history if row["step"] == step and "samples" in row), {})
@@ -68,3 +66,6 @@ class RunState:
         """The first step also pays for warming up, so it is left out if there are others."""
         updates = self.updates[1:] or self.updates
         return sum(row["tokens"] for row in updates) / sum(row["seconds"] for row in updates)
+
+    def _evaluation(self, step: int) -> Event:
+        return next((row for row in self.history if row["step"] == step and "eval_loss" in row), {})
