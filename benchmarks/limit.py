@@ -1,14 +1,16 @@
 """The rate at which training would run if it were nothing but its dense matrix products."""
 
 import time
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from benchmarks.workloads import Row
-from lorakit.kernels.int8 import Int8Matrix, to_bytes
-from lorakit.kernels.int8_check import int8_obstacle
+from lorakit.kernels.self_check import int8_obstacle
+from lorakit.model.layers import block_layers, linear_weight
+from lorakit.model.load import skeleton
 from lorakit.model.source import resolve_source
 from lorakit.recipe.keys import ModelSection
 from lorakit.system.hardware import Hardware
@@ -16,22 +18,23 @@ from lorakit.system.hardware import Hardware
 
 def product_limit(settings: dict[str, Any], rows: list[Row], hardware: Hardware) -> dict[str, float]:
     """Tokens a second, by model.quantize: each frozen layer forward and back, the head on learned tokens."""
-    config = resolve_source(ModelSection(name=settings["model.name"])).config
+    model = skeleton(resolve_source(ModelSection(name=settings["model.name"])))
     steps = len(rows) / settings["train.batch_size"]
     tokens = round(sum(len(row["labels"]) for row in rows) / steps)
     learned = round(sum(label != -100 for row in rows for label in row["labels"][1:]) / steps)
-    width = config.hidden_size
-    block = [(width, 3 * width), (width, width), (width, 4 * width), (4 * width, width)]
-    products = [(config.num_hidden_layers, tokens, shape) for shape in block]
-    products.append((1, learned, (width, config.vocab_size)))
+    shapes = Counter(linear_weight(layer).shape for layer in block_layers(model).values())
+    products = [(times, tokens, shape) for shape, times in shapes.items()]
+    products.append((1, learned, model.get_output_embeddings().weight.shape))
 
     def as_floats(x: torch.Tensor, weight: torch.Tensor) -> Callable[[], object]:
         x, weight = (each.to(hardware.device, hardware.dtype) for each in (x, weight))
         return lambda: (x @ weight.T)[0, 0].item()
 
     def as_integers(x: torch.Tensor, weight: torch.Tensor) -> Callable[[], object]:
-        rounded, matrix = to_bytes(x), Int8Matrix(weight)
-        return lambda: matrix(rounded)
+        from lorakit.kernels.compiled.int8 import Int8Matrix
+
+        matrix = Int8Matrix(weight)
+        return lambda: matrix(x)
 
     kinds = {"none": as_floats}
     if hardware.device.type == "cpu" and not int8_obstacle():
@@ -41,7 +44,7 @@ def product_limit(settings: dict[str, Any], rows: list[Row], hardware: Hardware)
         / sum(
             times * _seconds(prepare(torch.randn(count, inputs), torch.randn(outputs, inputs)))
             for times, count, shape in products
-            for inputs, outputs in (shape, shape[::-1])
+            for outputs, inputs in (shape, shape[::-1])
         )
         for kind, prepare in kinds.items()
     }

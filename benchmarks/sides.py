@@ -1,6 +1,7 @@
 """One side of a comparison, in a process of its own, which imports only what that side needs."""
 
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -11,13 +12,25 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, Literal
 
+HERE = Path(__file__).parents[1]
+ONLY_AVX2 = {
+    "ATEN_CPU_CAPABILITY": "avx2",
+    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+    "ONEDNN_MAX_CPU_ISA": "AVX2",
+    "NUMBA_CPU_NAME": "haswell",
+    "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c",
+}
+"""The environment that holds torch and lorakit's kernels to the instructions of most laptops."""
+
 
 @dataclass(frozen=True)
 class Side:
     label: str
     library: Literal["lorakit", "peft", "trl", "trl-dpo"]
     settings: dict[str, Any] = field(default_factory=dict)
-    """lorakit's keys. A peer also reads them, and the keys `dropout` and `precompute`."""
+    """lorakit's keys. A peer also reads them, and the keys `dropout`, `compile` and `precompute`."""
+    checkout: Path = HERE
+    """Where lorakit is imported from."""
 
 
 @dataclass(frozen=True)
@@ -35,7 +48,10 @@ def measure(side: Side, settings: dict[str, Any], train: list[Any], held_out: li
         content = {"library": side.library, "settings": settings | side.settings, "rows": [train, held_out]}
         task.write_text(json.dumps(content, default=str))
         began = time.time()
-        done = subprocess.run([sys.executable, "-m", __name__, task], capture_output=True, text=True)
+        environment = os.environ | {"PYTHONPATH": str(side.checkout)}
+        done = subprocess.run(
+            [sys.executable, "-P", __file__, task], capture_output=True, text=True, env=environment
+        )
         if done.returncode:
             sys.exit(f"{side.label} failed:\n{done.stderr}")
         result = json.loads(task.read_text())
@@ -98,6 +114,7 @@ def _run_peer(library: str, settings: dict[str, Any], rows: list[Any], folder: P
         "bf16": precision == "bf16",
         "fp16": precision == "fp16",
         "activation_checkpointing": False,
+        "torch_compile": settings.get("compile", False),
         "save_strategy": "no",
         "report_to": [],
     }
@@ -150,6 +167,10 @@ def _main(file: Path) -> None:
     else:
         result = _run_peer(task["library"], settings, task["rows"], file.parent)
 
+    # From this checkout, whichever has trained.
+    sys.path.insert(0, str(HERE))
+    for name in [name for name in sys.modules if name.partition(".")[0] == "lorakit"]:
+        del sys.modules[name]
     from lorakit.system.hardware import choose_hardware
     from lorakit.system.memory import peak_memory
 

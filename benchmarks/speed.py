@@ -1,14 +1,18 @@
 """lorakit beside its peers, as a table for docs/performance.md: python -m benchmarks.speed DATA"""
 
 import argparse
+import os
+import re
+import subprocess
 import sys
 from collections import defaultdict
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 from statistics import median
 
 from benchmarks.limit import product_limit
-from benchmarks.sides import Measurement, Side, measure
+from benchmarks.sides import ONLY_AVX2, Measurement, Side, measure
 from benchmarks.studies import print_table
 from benchmarks.workloads import NAMES, examples_for_peers, tokenized, workload
 from lorakit.model.load import skeleton
@@ -19,6 +23,8 @@ from lorakit.system.hardware import Hardware, choose_hardware
 from lorakit.training.sizing import choose_sizing
 
 OURS = [Side("lorakit", "lorakit"), Side("lorakit, int8", "lorakit", {"model.quantize": "int8"})]
+WARM_UP = 2
+"""Steps. torch.compile compiles again when it first meets another shape."""
 HEADER = ["Side", "Tokens/s (range)", "Ratio", "Of the limit", "Peak GiB", "Estimated", "Start-up s"]
 
 
@@ -27,40 +33,59 @@ def main() -> None:
     parser.add_argument("data", type=Path, help="the folder with e2e/ and shakespeare/")
     parser.add_argument("--workloads", nargs="+", choices=NAMES, default=NAMES)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--steps", type=int, default=3, help="timed, after one that is not")
+    parser.add_argument("--steps", type=int, default=3, help="timed, after two that are not")
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--avx2", action="store_true", help="hold every side to AVX2")
+    parser.add_argument("--released", type=Path, help="a checkout of an earlier lorakit, as a further side")
+    parser.add_argument("--sides", default="", help="only those whose label has this regular expression")
     options = parser.parse_args()
+    if options.avx2 and not ONLY_AVX2.items() <= os.environ.items():
+        sys.exit(subprocess.call([sys.executable, *sys.orig_argv[1:]], env=os.environ | ONLY_AVX2))
 
-    hardware = choose_hardware(options.device)
+    hardware = choose_hardware(options.device, "fp32" if options.avx2 else "auto")
+    sides = peers(hardware) + OURS
+    if options.released:
+        sides += [
+            replace(side, label=f"released {side.label}", checkout=options.released.absolute())
+            for side in OURS
+        ]
+    sides = [side for side in sides if re.search(options.sides, side.label)]
     libraries = ", ".join(f"{name} {version(name)}" for name in ("torch", "transformers", "peft", "trl"))
     print(f"{hardware.describe()}; {libraries}. {options.rounds} rounds of {options.steps} timed steps.")
     for name in options.workloads:
         settings = workload(name, options.data.absolute())
-        settings |= {"train.device": options.device, "train.max_steps": options.steps + 1}
-        compare(name, settings, hardware, options.rounds)
+        settings |= {"train.device": options.device, "train.max_steps": WARM_UP + options.steps}
+        compare(name, settings, sides, hardware, options.rounds)
 
 
-def compare(name: str, settings: dict, hardware: Hardware, rounds: int) -> None:
-    rows, _ = examples_for_peers(settings, settings["train.max_steps"])
-    timed_rows = rows[settings["train.batch_size"] :]
-    tokens = sum(len(row["input_ids"]) for row in timed_rows)
-    peers = [
-        Side(f"{label}, {precision}", library, {"train.precision": precision})
-        for label, library in (("peft + Trainer", "peft"), ("TRL", "trl"))
+def peers(hardware: Hardware) -> list[Side]:
+    kinds = [
+        ("peft + Trainer", "peft", {}),
+        ("peft + Trainer + torch.compile", "peft", {"compile": True}),
+        ("TRL", "trl", {}),
+    ]
+    return [
+        Side(f"{label}, {precision}", library, {"train.precision": precision, **settings})
+        for label, library, settings in kinds
         for precision in dict.fromkeys(["fp32", hardware.precision])
     ]
-    dropout_off = Side(
-        "peft + Trainer, dropout off", "peft", {"train.precision": hardware.precision, "dropout": False}
-    )
-    sides = [*peers, dropout_off, *OURS]
+
+
+def compare(name: str, settings: dict, sides: list[Side], hardware: Hardware, rounds: int) -> None:
+    rows, _ = examples_for_peers(settings, settings["train.max_steps"])
+    timed_rows = rows[WARM_UP * settings["train.batch_size"] :]
+    tokens = sum(len(row["input_ids"]) for row in timed_rows)
 
     runs: dict[str, list[Measurement]] = defaultdict(list)
     for _ in range(rounds):
         for side in sides:
             runs[side.label].append(measure(side, settings, rows, []))
             print(name, side.label, runs[side.label][-1], file=sys.stderr)
-    rates = {label: [tokens / sum(run.step_seconds[1:]) for run in each] for label, each in runs.items()}
-    baseline = max((side.label for side in peers), key=lambda label: median(rates[label]))
+    rates = {
+        label: [tokens / sum(run.step_seconds[WARM_UP:]) for run in each] for label, each in runs.items()
+    }
+    others = [side for side in sides if side.library != "lorakit"] or sides[-1:]
+    baseline = max((side.label for side in others), key=lambda label: median(rates[label]))
     limits = product_limit(settings, timed_rows, hardware)
 
     def cells(side: Side) -> list[str]:

@@ -1,4 +1,4 @@
-"""The three workloads, as lorakit settings, and as the very same examples for the peers."""
+"""The workloads, as lorakit settings, and as the very same examples for the peers."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -18,16 +18,24 @@ from lorakit.recipe.load import load_recipe
 from lorakit.training.batches import BatchSampler
 
 GPT2, GPT2_LARGE = "openai-community/gpt2", "openai-community/gpt2-large"
-NAMES = ("pairs", "blocks", "large")
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+NAMES = ("pairs", "blocks", "large", "instruct")
 
 Row = dict[str, list[int]]
 
 
 def workload(name: str, data: Path) -> dict[str, Any]:
     common = {"model.name": GPT2, "lora.rank": 8, "lora.alpha": 16, "data.eval_fraction": 0}
+    pairs = {
+        "data.train": str(data / "e2e/devset.csv"),
+        "data.prompt_column": "mr",
+        "data.completion_column": "ref",
+    }
     if name == "pairs":
-        columns = {"data.prompt_column": "mr", "data.completion_column": "ref"}
-        return {**common, **columns, "data.train": str(data / "e2e/devset.csv"), "train.batch_size": 16}
+        return {**common, **pairs, "train.batch_size": 16}
+    if name == "instruct":
+        system = (data / "e2e/system.txt").read_text(encoding="utf-8").strip()
+        return {**common, **pairs, "model.name": SMOLLM2, "data.system": system, "train.batch_size": 8}
     blocks = {
         "data.train": str(data / "shakespeare/input.txt"),
         "data.format": "text",

@@ -20,6 +20,7 @@ from transformers import (
 from lorakit.data.records import Prompt
 from lorakit.data.template import Template
 from lorakit.errors import UserError
+from lorakit.model.layers import replaced
 from lorakit.model.tokens import rows_in_place
 
 _BATCH_BYTES = 2**30
@@ -200,7 +201,7 @@ def _generate(
     penalties = [_Penalty(sampling.repetition_penalty, mask, sampling.num_beams)] * (
         sampling.repetition_penalty != 1
     )
-    with rows_in_place(model):
+    with rows_in_place(model), replaced(getattr(model, "generation_patches", ())):
         output = model.eval().generate(
             input_ids=torch.tensor(ids, device=model.device),
             attention_mask=torch.tensor(mask, device=model.device),

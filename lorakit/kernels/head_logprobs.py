@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from lorakit.kernels.heads import Head
+from lorakit.kernels.self_check import is_compiled_for
 
 CHUNK = 256
 """Positions at a time. Their logits take 51 MB with GPT-2's vocabulary."""
@@ -89,6 +90,10 @@ def _sweep(
 
 def _to_probabilities(logits: Tensor, target: Tensor) -> Tensor:
     """Takes the softmax in place, and returns the losses. Only the likeliest token's can never underflow."""
+    if is_compiled_for(logits):
+        from lorakit.kernels.compiled.softmax import to_probabilities
+
+        return to_probabilities(logits, target[:, 0])
     behind = logits.amax(dim=1) - logits.gather(1, target)[:, 0]
     return behind - torch.softmax(logits, dim=1, out=logits).amax(dim=1).log()
 

@@ -1,11 +1,8 @@
 """The two products of a language model's head: in fp32, 16 bits or 8, and with a sparse gradient."""
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-
-from lorakit.kernels.int8 import Int8Matrix, to_bytes
 
 CERTAIN = 2**-10
 """A sparse gradient keeps every probability above this: with its sample of the rest, some 230 a position."""
@@ -52,20 +49,17 @@ class Int8Head(Head):
     """
 
     def __init__(self, weight: Tensor) -> None:
+        from lorakit.kernels.compiled.int8 import Int8Matrix
+
         self.weight, self.centre = weight, weight.mean(dim=0)
         self._spread = weight.std(dim=0).clamp_(min=1e-12)
-        self._matrix = Int8Matrix(weight, self._evened)
-        self._transposed: Int8Matrix | None = None
+        self._matrix = Int8Matrix(weight, prepare=self._evened)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self._matrix(to_bytes(hidden * self._spread))
+        return self._matrix(hidden * self._spread)
 
     def mix(self, probs: Tensor, targets: Tensor) -> Tensor:
-        # Made on first use, as evaluation and the sparse gradient do without it.
-        self._transposed = self._transposed or Int8Matrix(
-            self.weight.T, lambda x: x - x.mean(1, keepdim=True)
-        )
-        return self._transposed(to_bytes(probs)).addr_(probs.sum(dim=1), self.centre)
+        return (self._matrix(probs, backward=True) * self._spread).addr_(probs.sum(dim=1), self.centre)
 
     def _evened(self, rows: Tensor) -> Tensor:
         return (rows - self.centre).div_(self._spread)
@@ -84,17 +78,16 @@ class SparseHead(Head):
         vocabulary = len(self.weight)
         draws = torch.rand(2 * vocabulary, generator=torch.Generator().manual_seed(0)) * CERTAIN
         # A window of draws for each target: they vary by position, but not with what else is in the batch.
-        self._thresholds = draws.unfold(0, vocabulary, 1)
+        self._thresholds = draws
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self._dense.logits(hidden)
 
     def mix(self, probs: Tensor, targets: Tensor) -> Tensor:
-        # numpy compares and finds in a quarter of torch's time.
-        rows, thresholds = probs.numpy(), self._thresholds.numpy()
-        kept = [np.flatnonzero(row > thresholds[t]) for row, t in zip(rows, targets.tolist(), strict=True)]
-        counts = torch.tensor([len(each) for each in kept])
-        columns, positions = torch.from_numpy(np.concatenate(kept)), torch.repeat_interleave(counts)
+        from lorakit.kernels.compiled.softmax import sample
+
+        columns, counts = sample(probs, self._thresholds, targets, most=round(2 / CERTAIN))
+        positions = torch.repeat_interleave(counts)
         shares = probs[positions, columns].clamp_(min=CERTAIN)
         starts = counts.cumsum(0) - counts
         weights = shares.to(self.weight.dtype)

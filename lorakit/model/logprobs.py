@@ -1,12 +1,14 @@
 """The forward pass: the log-probability that a model gives each learned token of a batch."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+import torch
 import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import Tensor, nn
-
-from lorakit.model.prefixes import outputs_with_shared_prefixes
 
 IGNORED = -100
 """The label of a token that is not learned."""
@@ -15,6 +17,18 @@ Batch = dict[str, Any]
 """What a collator makes: `input_ids` and `labels`, with `position_ids` if packed or else `attention_mask`."""
 Head = Callable[[Tensor, Tensor], Tensor]
 """From the model's outputs at some positions, and the tokens that follow, to their log-probabilities."""
+
+
+@dataclass(frozen=True)
+class PackedRow:
+    """What the patches need to know of a packed batch. It stays on the host, so they wait for no GPU."""
+
+    ids: NDArray[np.int64]
+    lengths: list[int]
+    shared: list[int]
+    """How many tokens each example takes over from the one before it: see patches/prefixes.py."""
+    learned: NDArray[np.int64]
+    """The places whose next token is learned."""
 
 
 def softmax_head(logits: Tensor, targets: Tensor) -> Tensor:
@@ -26,31 +40,40 @@ def token_logprobs(model: nn.Module, batch: Batch, head: Head = softmax_head) ->
 
     A stock model gives logits. A patched one may give its last hidden states, for a faster head to finish.
     """
-    inputs, targets, counts = _shift_packed(batch) if "position_ids" in batch else _shift_padded(batch)
-    device = next(model.parameters()).device
-    inputs = {name: each.to(device) if isinstance(each, Tensor) else each for name, each in inputs.items()}
-    if batch.get("share_prefixes"):
-        outputs = outputs_with_shared_prefixes(model, **inputs, use_cache=False)
-    else:
-        outputs = model(**inputs, use_cache=False).logits  # (rows, positions, vocabulary or width)
-    learned = targets != IGNORED
-    return head(outputs[learned], targets[learned].to(device)).split(counts)
+    outputs, targets, counts = (_forward_packed if "position_ids" in batch else _forward_padded)(model, batch)
+    return head(outputs, to_device(targets[targets != IGNORED], model)).split(counts)
 
 
-def _shift_padded(batch: Batch) -> tuple[Batch, Tensor, list[int]]:
+def to_device(values: Tensor | NDArray[Any], like: nn.Module | Tensor) -> Tensor:
+    device = (like if isinstance(like, Tensor) else next(like.parameters())).device
+    return torch.as_tensor(values).to(device, non_blocking=device.type == "cuda")
+
+
+def _forward_padded(model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor, list[int]]:
     """Position i predicts token i + 1. The last token predicts nothing, so it need not enter the model."""
-    inputs: Batch = {name: batch[name][:, :-1] for name in ("input_ids", "attention_mask") if name in batch}
+    inputs = {
+        name: to_device(batch[name][:, :-1], model)
+        for name in ("input_ids", "attention_mask")
+        if name in batch
+    }
     targets = batch["labels"][:, 1:]
-    return inputs, targets, (targets != IGNORED).sum(dim=1).tolist()
+    learned = targets != IGNORED
+    outputs = model(**inputs, use_cache=False).logits  # (rows, positions, vocabulary or width)
+    places = to_device(np.flatnonzero(learned), model)
+    return outputs.flatten(0, 1).index_select(0, places), targets, learned.sum(dim=1).tolist()
 
 
-def _shift_packed(batch: Batch) -> tuple[Batch, Tensor, list[int]]:
+def _forward_packed(model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor, list[int]]:
     """The same for each example in the one row. An example ends where the next position is 0."""
-    positions = batch["position_ids"]
-    is_last = positions.roll(-1) == 0
-    lengths = positions[is_last].tolist()
-    inputs: Batch = {name: batch[name][~is_last][None] for name in ("input_ids", "position_ids")}
-    targets = batch["labels"].roll(-1)[~is_last]
-    counts = [int(each.sum()) for each in (targets != IGNORED).split(lengths)]
-    # transformers hands unknown arguments on to attention, where the packing patch reads this one.
-    return inputs | {"sequence_lengths": lengths}, targets[None], counts
+    is_last = batch["position_ids"].roll(-1) == 0
+    ids, positions, targets = (
+        each[~is_last] for each in (batch["input_ids"], batch["position_ids"], batch["labels"].roll(-1))
+    )
+    lengths, learned = batch["position_ids"][is_last].tolist(), targets != IGNORED
+    row = PackedRow(ids.numpy(), lengths, [0] * len(lengths), np.flatnonzero(learned))
+    inputs = {"input_ids": ids[None], "position_ids": positions[None], "logits_to_keep": row.learned}
+    # transformers hands unknown arguments on to the blocks and to attention, where the patches read `packed`.
+    outputs = model(
+        **{name: to_device(each, model) for name, each in inputs.items()}, packed=row, use_cache=False
+    )
+    return outputs.logits[0], targets, [int(each.sum()) for each in learned.split(lengths)]

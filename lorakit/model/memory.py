@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 from lorakit.kernels.head_logprobs import CHUNK
 from lorakit.model.layers import block_layers, linear_weight
 from lorakit.model.patches import FUSED_GELU, FUSED_HEAD, FUSED_LORA, PACKING
-from lorakit.model.quantize import IntegerKernel, backend_for
+from lorakit.model.quantize import uses_int8_kernel
 from lorakit.recipe.keys import Quantize
 from lorakit.system.hardware import Hardware
 
@@ -104,7 +104,7 @@ class Footprint:
 
     def _weights(self) -> float:
         size = self.hardware.dtype.itemsize
-        quantized = {"int8": 2 if self._integer_kernel else 1, "nf4": 0.57}
+        quantized = {"int8": 1, "nf4": 0.57}
         per_weight = quantized.get(self.quantize, size if self.lora else 4)
         # The int8 head adds a byte for each weight, and takes two off the embedding.
         is_int8 = self._integer_kernel and FUSED_HEAD in self.patches
@@ -145,5 +145,4 @@ class Footprint:
 
     @property
     def _integer_kernel(self) -> bool:
-        backend = self.quantize != "none" and backend_for(self.quantize, self.hardware, self.skeleton.config)
-        return isinstance(backend, IntegerKernel)
+        return uses_int8_kernel(self.quantize, self.hardware, self.skeleton.config)

@@ -8,8 +8,7 @@ from safetensors import safe_open
 from torch import nn
 from transformers import BitsAndBytesConfig, PreTrainedConfig, PreTrainedModel
 
-from lorakit.kernels.int8_check import int8_obstacle
-from lorakit.kernels.int8_linear import Int8Linear
+from lorakit.kernels.self_check import int8_obstacle
 from lorakit.model.layers import convertible_layers, linear_weight
 from lorakit.model.source import ModelSource, reading
 from lorakit.model.support import check_float, saved_quantization
@@ -44,6 +43,8 @@ class IntegerKernel:
     def load(
         self, load: Load, source: ModelSource, quantize: Quantize, hardware: Hardware
     ) -> PreTrainedModel:
+        from lorakit.kernels.compiled.int8_linear import Int8Linear
+
         # In the type it was saved in, a weight is only mapped, and takes no memory until it is read.
         model = load(dtype=saved_dtype(source))
         for name, layer in convertible_layers(model).items():
@@ -108,8 +109,17 @@ def describe_quantization(quantize: Quantize, hardware: Hardware) -> str:
     return f"{quantize}, {backend_for(quantize, hardware).name}" + (f" ({obstacle})" if obstacle else "")
 
 
+def uses_int8_kernel(quantize: Quantize, hardware: Hardware, config: PreTrainedConfig) -> bool:
+    return quantize != "none" and isinstance(backend_for(quantize, hardware, config), IntegerKernel)
+
+
 def has_int8_kernel(model: nn.Module) -> bool:
-    return any(isinstance(layer, Int8Linear) for layer in model.modules())
+    return any(map(is_int8, model.modules()))
+
+
+def is_int8(layer: nn.Module) -> bool:
+    """Without importing the class, and with it the compiler."""
+    return type(layer).__name__ == "Int8Linear"
 
 
 def saved_dtype(source: ModelSource) -> torch.dtype:

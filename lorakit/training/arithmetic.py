@@ -5,7 +5,7 @@ import json
 import platform
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
@@ -22,6 +22,7 @@ from lorakit.model.load import Storage
 from lorakit.model.patches import Patches, patch_names
 from lorakit.model.patches.check import sample_rows
 from lorakit.model.patches.gate import Gate, Load, Verdict, admit
+from lorakit.model.quantize import uses_int8_kernel
 from lorakit.model.source import ModelSource
 from lorakit.recipe.keys import Recipe
 from lorakit.system import processes
@@ -46,6 +47,10 @@ def load_checked(
 ) -> tuple[Patches, Sizing]:
     """The patched model, and how it fits into memory. `state` records both, for resuming."""
     quantize, samples = recipe.model.quantize, samples_from(data.train)
+    if hardware.approximate and uses_int8_kernel(quantize, hardware, source.config):
+        hardware = replace(
+            hardware, precision="fp32"
+        )  # What lies between its products gains nothing from bf16.
     sized = cache(lambda where: size(where, earlier_tokens=state.micro_batch_tokens))
     available = sized(hardware).available  # Refuses before any weights load.
 

@@ -13,6 +13,7 @@ from transformers import PreTrainedTokenizerBase
 from lorakit.data.dataset import Split
 from lorakit.data.records import Example, sides
 from lorakit.model.logprobs import Batch
+from lorakit.model.patches.prefixes import common_length
 from lorakit.system import processes
 from lorakit.training.collator import PackingCollator, PaddingCollator
 
@@ -29,13 +30,15 @@ class MicroBatchSize:
 
     tokens: int = 1024
     examples: int | None = None
+    shares_prompts: bool = False
+    """Whether tokens count once that neighbours both begin with, and do not learn."""
 
     def collate(self, examples: Iterable[Example], collator: Collator) -> Iterator[Batch]:
         group: list[Example] = []
         lengths: list[int] = []
         for example in examples:
             own = [len(side["input_ids"]) for side in sides(example)]
-            lengths += own
+            lengths += [own[0] - self._repeated(example, group), *own[1:]]
             tokens = sum(lengths) if getattr(collator, "packs", False) else max(lengths) * len(lengths)
             if group and (tokens > self.tokens or len(group) == self.examples):
                 yield collator(group)
@@ -43,6 +46,12 @@ class MicroBatchSize:
             group.append(example)
         if group:
             yield collator(group)
+
+    def _repeated(self, example: Example, group: list[Example]) -> int:
+        if not (self.shares_prompts and group):
+            return 0
+        prompt = example["input_ids"][: np.argmax(example["loss_mask"])]
+        return common_length(prompt[:-1], group[-1]["input_ids"][:-1])
 
 
 @dataclass(frozen=True)

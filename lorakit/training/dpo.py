@@ -48,7 +48,6 @@ class PairCollator:
         examples = [side for pair in pairs for side in sides(pair)]
         return {
             **self.collator(examples),
-            "share_prefixes": self.packs,
             "digests": [str(content_digest(example)) for example in examples],
             "chosen_tokens": sum(int(pair["loss_mask"][1:].sum()) for pair in pairs),
         }

@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 from lorakit.display.console import size
 from lorakit.errors import UserError
 from lorakit.model.memory import Footprint
-from lorakit.model.patches import FUSED_GELU, FUSED_HEAD, FUSED_LORA, PACKING
+from lorakit.model.patches import SHARED_PREFIXES, patch_names
 from lorakit.recipe.keys import Quantize, Recipe
 from lorakit.system.hardware import Hardware
 from lorakit.system.memory import available_memory
@@ -54,11 +54,19 @@ def choose_sizing(
         step_tokens = int(longest_first[: train.batch_size].sum())
         fastest = min(earlier_tokens or _FASTEST_TOKENS[hardware.device.type], step_tokens)
         halves = (fastest >> shift for shift in range(fastest.bit_length()))
-        limits = [MicroBatchSize(tokens) for tokens in [*(n for n in halves if n > longest), longest]]
+        # On a GPU, attention spreads the row out again, and takes as much memory as ever.
+        shares = SHARED_PREFIXES in (patches or ()) and hardware.device.type == "cpu"
+        limits = [
+            MicroBatchSize(tokens, None, shares) for tokens in [*(n for n in halves if n > longest), longest]
+        ]
 
-    assumed = [PACKING, FUSED_HEAD, FUSED_GELU, FUSED_LORA]
     footprint = Footprint(
-        skeleton, hardware, recipe.model.quantize, lora, assumed if patches is None else patches, longest
+        skeleton,
+        hardware,
+        recipe.model.quantize,
+        lora,
+        patch_names() if patches is None else patches,
+        longest,
     )
     modes = [False, True] if train.gradient_checkpointing is None else [train.gradient_checkpointing]
     options = [

@@ -1,4 +1,4 @@
-"""Speed-ups for training. Each stands in for a part of one model, and only while a loss is being computed.
+"""Speed-ups for training. Each stands in for a part of one model, and only while lorakit runs it.
 
 A patch is a function from a model to its replacements: none, if the model has no such part. To add one, write
 that function and name it in one of the two tables. It is used wherever gate.py finds that it does no harm.
@@ -13,26 +13,38 @@ from transformers import PreTrainedModel
 
 from lorakit.model.layers import Replacement, replaced
 from lorakit.model.logprobs import Head, softmax_head
-from lorakit.model.patches import attention, head, layers, precision
+from lorakit.model.patches import attention, feed_forward, head, layers, precision, prefixes
 from lorakit.model.quantize import has_int8_kernel
 from lorakit.system.hardware import Hardware
 
 Patch = Callable[[PreTrainedModel], list[Replacement]]
 
 PACKING = "packing"
+SHARED_PREFIXES = "shared prefixes"
 FUSED_HEAD = "fused head and loss"
 FUSED_GELU = "fused GELU"
+FUSED_SWIGLU = "fused SwiGLU"
+FUSED_NORMS = "fused norms"
 FUSED_LORA = "fused LoRA"
+FUSED_INT8 = "fused int8 feed-forward"
+NARROW_ATTENTION = "attention kept in fp16"
 EXACT_PATCHES: dict[str, Patch] = {
     PACKING: attention.pack_attention,
+    SHARED_PREFIXES: prefixes.share_prefixes,
+    "last block on learned tokens": prefixes.skip_unlearned,
     FUSED_HEAD: head.skip_head,
-    FUSED_GELU: layers.fuse_gelu,
+    FUSED_GELU: feed_forward.fuse_gelu,
+    FUSED_SWIGLU: feed_forward.fuse_swiglu,
+    FUSED_NORMS: layers.fuse_norms,
     FUSED_LORA: layers.fuse_lora,
     "direct token rows": layers.look_up_rows,
 }
 APPROXIMATE_PATCHES: dict[str, Patch] = {
-    "attention kept in fp16": precision.narrow_attention,
+    NARROW_ATTENTION: attention.narrow_attention,
+    FUSED_INT8: feed_forward.fuse_int8,
 }
+LAYER_PATCHES = (FUSED_GELU, FUSED_SWIGLU, FUSED_NORMS, FUSED_LORA, FUSED_INT8)
+"""These need no packed row and no labels, so lorakit also generates with them."""
 
 
 def patch_names() -> list[str]:
@@ -90,6 +102,7 @@ def make_patches(model: PeftModel | PreTrainedModel, hardware: Hardware, allowed
     table = EXACT_PATCHES | (APPROXIMATE_PATCHES if may_round else {})
     chosen = {name: found for name, patch in table.items() if name in allowed and (found := patch(base))}
     fused_head = head.FusedHead(base, hardware, allowed) if FUSED_HEAD in chosen else None
+    base.generation_patches = [each for name in LAYER_PATCHES for each in chosen.get(name, ())]
     return Patches(model, hardware, chosen, fused_head)
 
 

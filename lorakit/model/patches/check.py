@@ -51,11 +51,12 @@ def sample_rows(examples: Iterable[Sequence[int]]) -> list[Tensor]:
         if (room := room - len(rows[-1])) <= 0:
             break
     # A leak between examples takes two to show.
-    return rows if len(rows) > 1 else [*rows, rows[0].flip(0)]
+    rows = rows if len(rows) > 1 else [*rows, rows[0].flip(0)]
+    return [torch.cat([rows[0][:4], rows[1][-2:]]), *rows]  # With a prefix to share.
 
 
 def measure(patches: Patches, rows: list[Tensor]) -> Measurement:
-    """Every token's loss and, if anything is trained, the gradient. The model is left as it was."""
+    """The tokens' losses and, if anything is trained, the gradient. The model is left as it was."""
     model = patches.model
     trained = {name: each for name, each in model.named_parameters() if each.requires_grad}
     if added := split_rows(model.get_input_embeddings())[1]:
@@ -93,8 +94,10 @@ def _as_if_trained(model: nn.Module) -> Iterator[Replacement]:
 
 
 def _batch(rows: list[Tensor], packed: bool) -> Batch:
+    """The first row starts with a prompt, for the patches that skip those."""
+    learned = [rows[0].index_fill(0, torch.tensor(1), IGNORED), *rows[1:]]
     if packed:
         ids, positions = torch.cat(rows)[None], torch.cat([torch.arange(len(row)) for row in rows])[None]
-        return {"input_ids": ids, "labels": ids, "position_ids": positions}
-    labels = pad_sequence(rows, batch_first=True, padding_value=IGNORED)
-    return {"input_ids": labels.clamp(min=0), "labels": labels, "attention_mask": (labels >= 0).long()}
+        return {"input_ids": ids, "labels": torch.cat(learned)[None], "position_ids": positions}
+    ids, labels = (pad_sequence(each, batch_first=True, padding_value=IGNORED) for each in (rows, learned))
+    return {"input_ids": ids.clamp(min=0), "labels": labels, "attention_mask": (ids >= 0).long()}

@@ -9,6 +9,7 @@ from transformers import PreTrainedModel
 
 from lorakit.kernels.head_logprobs import head_logprobs
 from lorakit.kernels.heads import HalfHead, Head, Int8Head, SparseHead
+from lorakit.kernels.self_check import is_compiled_for
 from lorakit.model.layers import Replacement, replaced
 from lorakit.model.quantize import has_int8_kernel
 from lorakit.model.tokens import split_rows
@@ -31,17 +32,30 @@ class FusedHead:
         suits = {
             INT8_HEAD: has_int8_kernel(model),
             # A GPU would wait for the CPU to learn how many rows are kept.
-            SPARSE_HEAD: hardware.approximate and weight.is_cpu and not weight.requires_grad,
+            SPARSE_HEAD: hardware.approximate and not weight.requires_grad and is_compiled_for(weight),
         }
         self.approximations = [name for name in suits if suits[name] and name in allowed]
         if INT8_HEAD in self.approximations:
             self._frozen_products  # noqa: B018 (made now, while the weight is still in fp32)
             _halve_embeddings(model)
+            self._layer.forward = model.get_output_embeddings().forward = self._logits
 
     def __call__(self, hidden: Tensor, targets: Tensor) -> Tensor:
         # A frozen head is prepared once; a trained one changes with every step.
         products = self._products() if self._layer.weight.requires_grad else self._frozen_products
         return head_logprobs(hidden, products, targets, self._rows)
+
+    def _logits(self, hidden: Tensor) -> Tensor:
+        """The model's own head, for generating."""
+        head, rows = self._frozen_products, hidden.flatten(0, -2).float()
+        if rows.requires_grad:
+            logits = rows @ head.weight.float().T
+        else:
+            with torch.autocast("cpu", enabled=False):
+                logits = head.logits(rows).add_(rows @ head.centre[:, None])
+        if self._rows:
+            logits[:, self._rows.ids] = (rows @ self._rows.values.T).to(logits)
+        return logits.unflatten(0, hidden.shape[:-1])
 
     @cached_property
     def _frozen_products(self) -> Head:
@@ -56,13 +70,10 @@ class FusedHead:
 
 def _halve_embeddings(model: PreTrainedModel) -> None:
     """Once the head is in int8, rows are only looked up. fp16 takes 123 MiB less in gpt2-large."""
-    head = model.get_output_embeddings()
-    for layer in (model.get_input_embeddings(), head):
+    for layer in (model.get_input_embeddings(), model.get_output_embeddings()):
         weight = split_rows(layer)[0].weight
         weight.data = weight.data.half()
-        layer.register_forward_hook(lambda _, inputs, output: output.float())
-    # Generating goes through the model's own head, which needs its input in the same type.
-    head.register_forward_pre_hook(lambda _, inputs: None if head.forward is _unchanged else inputs[0].half())
+    model.get_input_embeddings().register_forward_hook(lambda _, inputs, output: output.float())
 
 
 def _unchanged(hidden: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """Faster forward passes for the layers of a block, and for the embedding."""
 
+from collections.abc import Sequence
 from functools import partial
 
 import torch
@@ -7,34 +8,60 @@ import torch.nn.functional as F
 from peft.tuners import lora
 from torch import Tensor, nn
 from transformers import PreTrainedModel
-from transformers.activations import FastGELUActivation, NewGELUActivation
 
-from lorakit.kernels.gelu import gelu
-from lorakit.kernels.int8_linear import Int8Linear
 from lorakit.kernels.lora_linear import lora_linear
+from lorakit.kernels.self_check import is_compiled_for
 from lorakit.model.layers import Replacement, is_plain_linear, linear_weight
-from lorakit.model.quantize import has_int8_kernel
+from lorakit.model.quantize import has_int8_kernel, is_int8
 from lorakit.model.tokens import split_rows
 
-
-def fuse_gelu(model: PreTrainedModel) -> list[Replacement]:
-    """GPT-2 spells its GELU as eight operations, most of which keep their input for the backward pass."""
-    chains = [each for each in model.modules() if isinstance(each, NewGELUActivation | FastGELUActivation)]
-    # Beside products in 8 bits, a slope in 16 loses nothing.
-    fused = partial(gelu, slope_dtype=torch.float16 if has_int8_kernel(model) else torch.float32)
-    return [(chain, "forward", fused) for chain in chains]
+_RMS_NORMS = (
+    "LlamaRMSNorm",
+    "MistralRMSNorm",
+    "Qwen2RMSNorm",
+    "Qwen3RMSNorm",
+    "Phi3RMSNorm",
+    "SmolLM3RMSNorm",
+)
 
 
 def fuse_lora(model: PreTrainedModel) -> list[Replacement]:
     return [
-        (layer, "forward", partial(_lora_forward, layer))
+        (
+            layer,
+            "forward",
+            partial(int8_forward, [layer]) if is_int8(layer.base_layer) else partial(_lora_forward, layer),
+        )
         for layer in model.modules()
-        if type(layer) is lora.Linear
-        and (is_plain_linear(layer.base_layer) or isinstance(layer.base_layer, Int8Linear))
-        and not layer.lora_variant
-        and isinstance(layer.lora_dropout["default"], nn.Identity)
-        and layer.lora_B["default"].bias is None
+        if _is_plain_lora(layer) and (is_plain_linear(layer.base_layer) or is_int8(layer.base_layer))
     ]
+
+
+def fuse_norms(model: PreTrainedModel) -> list[Replacement]:
+    """RMSNorm is six operations. LayerNorm is one already, but beside int8 layers it can keep half as much."""
+    if not is_compiled_for(model.get_input_embeddings().weight):
+        return []
+    from lorakit.kernels.compiled.norm import STEP, norm
+
+    kept = torch.float16 if has_int8_kernel(model) else torch.float32
+    found: list[Replacement] = []
+    for layer in model.modules():
+        if type(layer).__name__ in _RMS_NORMS:
+            shift, epsilon = None, layer.variance_epsilon
+        elif (
+            kept == torch.float16
+            and type(layer) is nn.LayerNorm
+            and layer.bias is not None
+            and layer.bias.dim() == 1
+        ):
+            shift, epsilon = layer.bias, layer.eps
+        else:
+            continue
+        if len(layer.weight) % STEP == 0 and not any(each.requires_grad for each in layer.parameters()):
+            found.append(
+                (layer, "forward", partial(norm, gain=layer.weight, shift=shift, epsilon=epsilon, kept=kept))
+            )
+    return found
 
 
 def look_up_rows(model: PreTrainedModel) -> list[Replacement]:
@@ -55,9 +82,30 @@ def look_up_rows(model: PreTrainedModel) -> list[Replacement]:
     return [(embedding, "forward", forward)]
 
 
+def is_fusable_int8(layer: nn.Module) -> bool:
+    return is_int8(layer.base_layer if _is_plain_lora(layer) else layer)
+
+
+def int8_forward(layers: Sequence[nn.Module], x: Tensor) -> Tensor:
+    from lorakit.kernels.compiled.int8_linear import Lora, int8_layers
+
+    return int8_layers(
+        x, *(each.bare if is_int8(each) else Lora(each.base_layer.matrix, *_update(each)) for each in layers)
+    )
+
+
+def _is_plain_lora(layer: nn.Module) -> bool:
+    return (
+        type(layer) is lora.Linear
+        and not layer.lora_variant
+        and isinstance(layer.lora_dropout["default"], nn.Identity)
+        and layer.lora_B["default"].bias is None
+    )
+
+
+def _update(layer: lora.Linear) -> tuple[Tensor, Tensor, float]:
+    return layer.lora_A["default"].weight, layer.lora_B["default"].weight, layer.scaling["default"]
+
+
 def _lora_forward(layer: lora.Linear, x: Tensor) -> Tensor:
-    base = layer.base_layer
-    a, b = layer.lora_A["default"].weight, layer.lora_B["default"].weight
-    if isinstance(base, Int8Linear):
-        return base.with_lora(x, a, b, layer.scaling["default"])
-    return lora_linear(x, linear_weight(base), base.bias, a, b, layer.scaling["default"])
+    return lora_linear(x, linear_weight(layer.base_layer), layer.base_layer.bias, *_update(layer))

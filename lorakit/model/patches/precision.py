@@ -1,4 +1,4 @@
-"""Mixed precision: products in 16 bits, and what the backward pass keeps in fewer."""
+"""Mixed precision: products in 16 bits."""
 
 from typing import Any
 
@@ -7,13 +7,8 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from lorakit.model.layers import Replacement, convertible_layers
-from lorakit.model.quantize import has_int8_kernel
 from lorakit.system.allocator import discard
 from lorakit.system.hardware import Hardware
-
-_LARGEST_NARROWED = 32
-"""Rounding a query or key moves its scores in proportion, and the backward pass takes their exponential.
-GPT-2's stay below this. Pythia's give scores of 163,000, which fp16 would move by dozens."""
 
 
 def autocast(model: PreTrainedModel, hardware: Hardware) -> Replacement:
@@ -45,20 +40,3 @@ def store_frozen_as(model: PreTrainedModel, dtype: torch.dtype) -> None:
 
 def _widen_outside_autocast(layer: nn.Module, inputs: object, output: Tensor) -> Tensor:
     return output if torch.is_autocast_enabled(output.device.type) else output.float()
-
-
-def narrow_attention(model: PreTrainedModel) -> list[Replacement]:
-    """Beside int8 layers, queries, keys and values are the largest part of what the backward pass keeps."""
-    plain = model.forward
-
-    def narrow(kept: Tensor) -> tuple[Tensor, torch.dtype]:
-        has_heads = kept.dim() == 4 and kept.dtype == torch.float32 and kept.requires_grad
-        kept = kept.detach()
-        is_small = has_heads and max(kept.amax(), -kept.amin()) < _LARGEST_NARROWED
-        return kept.half() if is_small else kept, kept.dtype
-
-    def forward(**inputs: Any) -> Any:
-        with torch.autograd.graph.saved_tensors_hooks(narrow, lambda kept: kept[0].to(kept[1])):
-            return plain(**inputs)
-
-    return [(model, "forward", forward)] if has_int8_kernel(model) else []

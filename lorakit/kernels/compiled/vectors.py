@@ -1,0 +1,254 @@
+"""Vectors of floats for numba, in portable LLVM. One may be wider than a register: LLVM splits it."""
+
+import operator
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, models, overload, register_model
+
+I8, I16, I32, F32 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.FloatType()
+_STORED = {types.float32: F32, types.uint16: ir.HalfType(), types.int8: I8, types.int32: I32}
+_WHOLE = 1.5 * 2**23
+"""Floats of this size are whole. So adding it rounds, and leaves the integer in the lowest bits."""
+
+
+class Vector(types.Type):
+    def __init__(self, lanes: int) -> None:
+        self.lanes = lanes
+        super().__init__(f"Vector({lanes})")
+
+
+@register_model(Vector)
+class _Model(models.PrimitiveModel):
+    def __init__(self, manager: Any, vector: Vector) -> None:
+        super().__init__(manager, vector, ir.VectorType(F32, vector.lanes))
+
+
+class Emitter:
+    """LLVM's builder, with shorthand for vectors and for numba's arrays."""
+
+    def __init__(self, context: Any, builder: Any) -> None:
+        self.context, self.builder = context, builder
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.builder, name)
+
+    def call(self, name: str, result: Any, *values: Any, **options: Any) -> Any:
+        kind = ir.FunctionType(result, [each.type for each in values])
+        function = cgutils.get_or_insert_function(self.builder.module, kind, f"llvm.{name}")
+        return self.builder.call(function, values, **options)
+
+    def math(self, name: str, *values: Any) -> Any:
+        return self.call(f"{name}.v{values[0].type.count}f32", values[0].type, *values)
+
+    def shuffle(self, vector: Any, order: Iterable[int], second: Any = None) -> Any:
+        lanes = list(order)
+        return self.shuffle_vector(
+            vector, second or vector, ir.Constant(ir.VectorType(I32, len(lanes)), lanes)
+        )
+
+    def splat(self, value: Any, lanes: int) -> Any:
+        first = self.insert_element(ir.Constant(ir.VectorType(value.type, 1), None), value, I32(0))
+        return self.shuffle(first, [0] * lanes)
+
+    def address(self, kind: Any, array: Any, *index: Any) -> Any:
+        """The last dimension is taken to be contiguous."""
+        parts = self.context.make_array(kind)(self.context, self.builder, array)
+        first = self.bitcast(parts.data, I8.as_pointer())
+        for each, stride in zip(index[:-1], cgutils.unpack_tuple(self.builder, parts.strides), strict=False):
+            first = self.gep(first, [self.mul(each, stride)])
+        return self.gep(self.bitcast(first, parts.data.type), [index[-1]])
+
+    def read(self, address: Any, element: Any, lanes: int) -> Any:
+        return self.load(self.bitcast(address, ir.VectorType(element, lanes).as_pointer()), align=1)
+
+    def write(self, address: Any, vector: Any) -> None:
+        self.store(vector, self.bitcast(address, vector.type.as_pointer()), align=1)
+
+    def read_floats(self, address: Any, dtype: Any, lanes: int) -> Any:
+        stored, floats = self.read(address, _STORED[dtype], lanes), ir.VectorType(F32, lanes)
+        if dtype == types.float32:
+            return stored
+        return self.fpext(stored, floats) if dtype == types.uint16 else self.sitofp(stored, floats)
+
+    def plus(self, index: Any, count: int) -> Any:
+        return self.add(index, index.type(count))
+
+    def indices(self, kind: Any, index: Any) -> list[Any]:
+        is_tuple = isinstance(kind, types.BaseTuple)
+        pairs = (
+            zip(kind, cgutils.unpack_tuple(self.builder, index), strict=True) if is_tuple else [(kind, index)]
+        )
+        return [self.context.cast(self.builder, value, each, types.intp) for each, value in pairs]
+
+
+def emitting(emit: Callable[..., Any]) -> Callable[..., Any]:
+    """A function of an Emitter and the arguments' values, as numba's code generator."""
+
+    def generate(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        result = emit(Emitter(context, builder), *values)
+        return context.get_dummy_value() if result is None else result
+
+    return generate
+
+
+def constant(like: Any, value: float) -> Any:
+    return ir.Constant(like.type, [value] * like.type.count)
+
+
+@intrinsic(prefer_literal=True)
+def load(_: Any, array: Any, index: Any, lanes: Any) -> Any:
+    """So many numbers from array[index] on, as floats."""
+
+    def emit(e: Emitter, values: Any, at: Any, _: Any) -> Any:
+        return e.read_floats(
+            e.address(array, values, *e.indices(index, at)), array.dtype, lanes.literal_value
+        )
+
+    return Vector(lanes.literal_value)(array, index, lanes), emitting(emit)
+
+
+@intrinsic
+def store(_: Any, array: Any, index: Any, vector: Any) -> Any:
+    """Rounds to the array's type."""
+
+    def emit(e: Emitter, values: Any, at: Any, v: Any) -> None:
+        stored = ir.VectorType(_STORED[array.dtype], vector.lanes)
+        if array.dtype == types.int8:
+            v = e.trunc(e.bitcast(e.fadd(v, constant(v, _WHOLE)), ir.VectorType(I32, vector.lanes)), stored)
+        elif array.dtype == types.uint16:
+            v = e.fptrunc(v, stored)
+        e.write(e.address(array, values, *e.indices(index, at)), v)
+
+    return types.none(array, index, vector), emitting(emit)
+
+
+@intrinsic(prefer_literal=True)
+def full(_: Any, value: Any, lanes: Any) -> Any:
+    count = lanes.literal_value
+    return Vector(count)(types.float32, lanes), emitting(lambda e, v, _: e.splat(v, count))
+
+
+def _elementwise(emit: Callable[..., Any]) -> Any:
+    """The second operand may be a scalar."""
+
+    @intrinsic
+    def apply(_: Any, x: Any, y: Any) -> Any:
+        if isinstance(y, Vector):
+            return x(x, y), emitting(emit)
+        return x(x, types.float32), emitting(lambda e, v, scalar: emit(e, v, e.splat(scalar, x.lanes)))
+
+    return apply
+
+
+def _define(symbol: Any, name: str) -> None:
+    apply = _elementwise(lambda e, x, y: getattr(e, name)(x, y, flags=["contract"]))
+    overload(symbol, inline="never")(
+        lambda x, y: (lambda x, y: apply(x, y)) if isinstance(x, Vector) else None
+    )
+
+
+_define(operator.add, "fadd")
+_define(operator.sub, "fsub")
+_define(operator.mul, "fmul")
+_define(operator.truediv, "fdiv")
+larger = _elementwise(lambda e, x, y: e.select(e.fcmp_ordered(">", x, y), x, y))
+smaller = _elementwise(lambda e, x, y: e.select(e.fcmp_ordered("<", x, y), x, y))
+
+
+@intrinsic
+def absolute(_: Any, vector: Any) -> Any:
+    return vector(vector), emitting(lambda e, v: e.math("fabs", v))
+
+
+@intrinsic
+def total(_: Any, vector: Any) -> Any:
+    name = f"vector.reduce.fadd.v{vector.lanes}f32"
+    return types.float32(vector), emitting(lambda e, v: e.call(name, F32, F32(0), v, fastmath=["reassoc"]))
+
+
+@intrinsic
+def largest(_: Any, vector: Any) -> Any:
+    name = f"vector.reduce.fmax.v{vector.lanes}f32"
+    return types.float32(vector), emitting(lambda e, v: e.call(name, F32, v, fastmath=["nnan"]))
+
+
+@intrinsic
+def pair_sums(_: Any, vector: Any) -> Any:
+    """Lanes 0 and 1 both get their sum, and so do 2 and 3, and so on."""
+    swapped = [lane ^ 1 for lane in range(vector.lanes)]
+    return vector(vector), emitting(lambda e, v: e.fadd(v, e.shuffle(v, swapped)))
+
+
+@intrinsic
+def exp(_: Any, vector: Any) -> Any:
+    """For arguments up to 80, within 3e-7. Below -40 it is zero, as denormal floats would be slow."""
+
+    def emit(e: Emitter, x: Any) -> Any:
+        # x = n * ln 2 + rest, with ln 2 in two parts so that nothing is lost.
+        shifted = e.math("fma", x, constant(x, 1.442695041), constant(x, _WHOLE + 127))
+        n = e.fsub(shifted, constant(x, _WHOLE + 127))
+        rest = e.math("fma", n, constant(x, 2.12194440e-4), e.math("fma", n, constant(x, -0.693359375), x))
+        series = constant(x, 1 / 720)
+        for coefficient in (1 / 120, 1 / 24, 1 / 6, 1 / 2, 1, 1):
+            series = e.math("fma", series, rest, constant(x, coefficient))
+        bits = e.bitcast(shifted, ir.VectorType(I32, vector.lanes))
+        result = e.fmul(series, e.bitcast(e.shl(bits, constant(bits, 23)), x.type))
+        return e.select(e.fcmp_ordered("<", x, constant(x, -40)), constant(x, 0), result)
+
+    return vector(vector), emitting(emit)
+
+
+@intrinsic
+def hadamard(_: Any, vector: Any) -> Any:
+    """Multiplies each 32 lanes by the Hadamard matrix of ones and minus ones."""
+
+    def emit(e: Emitter, x: Any) -> Any:
+        lanes = range(vector.lanes)
+        for bit in (1, 2, 4, 8, 16):
+            signs = ir.Constant(x.type, [-1.0 if lane & bit else 1.0 for lane in lanes])
+            x = e.math("fma", x, signs, e.shuffle(x, [lane ^ bit for lane in lanes]))
+        return x
+
+    return vector(vector), emitting(emit)
+
+
+@intrinsic
+def copy_transposed(_: Any, target: Any, to: Any, source: Any, at: Any) -> Any:
+    """Sixteen bytes, as a matrix of 4 by 4."""
+
+    def emit(e: Emitter, target_: Any, to_: Any, source_: Any, at_: Any) -> None:
+        block = e.read(e.address(source, source_, *e.indices(at, at_)), I8, 16)
+        turned = e.shuffle(block, [lane % 4 * 4 + lane // 4 for lane in range(16)])
+        e.write(e.address(target, target_, *e.indices(to, to_)), turned)
+
+    return types.none(target, to, source, at), emitting(emit)
+
+
+@intrinsic
+def copy_turned(_: Any, target: Any, to: Any, source: Any, at: Any) -> Any:
+    """Eight floats from each of eight places along the source's first dimension, as the target's columns."""
+
+    def emit(e: Emitter, target_: Any, to_: Any, source_: Any, at_: Any) -> None:
+        (first, *rest), (row, column) = e.indices(at, at_), e.indices(to, to_)
+        rows = [e.read(e.address(source, source_, e.plus(first, i), *rest), F32, 8) for i in range(8)]
+        for bit in (1, 2, 4):  # Swaps that bit between the row's number and the lane's.
+            low = [lane ^ bit | 8 if lane & bit else lane for lane in range(8)]
+            high = [lane | 8 if lane & bit else lane ^ bit for lane in range(8)]
+            rows = [e.shuffle(rows[i & ~bit], high if i & bit else low, rows[i | bit]) for i in range(8)]
+        for i, each in enumerate(rows):
+            e.write(e.address(target, target_, e.plus(row, i), column), each)
+
+    return types.none(target, to, source, at), emitting(emit)
+
+
+@intrinsic
+def any_above(_: Any, vector: Any, limits: Any) -> Any:
+    def emit(e: Emitter, x: Any, y: Any) -> Any:
+        mask = ir.IntType(vector.lanes)
+        return e.icmp_unsigned("!=", e.bitcast(e.fcmp_ordered(">", x, y), mask), mask(0))
+
+    return types.boolean(vector, limits), emitting(emit)
