@@ -44,7 +44,7 @@ def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _array(tensor: Tensor) -> Array:
-    array = tensor.detach().numpy()
+    array = tensor.numpy(force=True)
     return array.view(np.uint16) if tensor.dtype == torch.float16 else array
 
 

@@ -26,7 +26,7 @@ from lorakit.kernels.compiled.activations import PLAIN, activated
 from lorakit.kernels.compiled.compiler import Array, helper, kernel
 from lorakit.kernels.compiled.instructions import CPU
 from lorakit.kernels.compiled.tasks import claimed, new_tasks, scratch
-from lorakit.kernels.compiled.tiles import COLUMNS, LANES, ROWS, STRIDES, byte_tile, float_tile
+from lorakit.kernels.compiled.tiles import COLUMNS, LANES, ROWS, STRIDES, byte_tile, float_tile, set_starts
 from lorakit.kernels.compiled.vectors import (
     absolute,
     copy_transposed,
@@ -36,6 +36,7 @@ from lorakit.kernels.compiled.vectors import (
     largest,
     load,
     pair_sums,
+    prefetch,
     store,
     total,
 )
@@ -56,9 +57,9 @@ _NO_FLOATS, _NO_HALVES = np.empty((0, 0), np.float32), np.empty((0, 0), np.uint1
 class Rounded(NamedTuple):
     """A product's input as bytes, with LoRA's narrow product of it."""
 
-    values: Tensor
-    steps: Tensor
-    narrow: Tensor
+    values: Array
+    steps: Array
+    narrow: Array
 
 
 class Side(NamedTuple):
@@ -123,9 +124,9 @@ class Int8Matrix:
         """
         source, target = (self.outputs, self.inputs) if backward else (self.inputs, self.outputs)
         count, width = len(x), len(source.scales)
-        rows = count + -count % ROWS
+        rows = count + ROWS  # A tile may reach past the end.
         values, steps = np.empty((rows, width), np.int8), np.empty(rows, np.float32)
-        starts = np.empty((rows, width // 32 if _IN_16_BITS else 1), np.int32)
+        starts = np.empty((rows, width // 32 + 8 if _IN_16_BITS else 1), np.int32)
         narrow = np.empty((rows, len(thin)), np.float32)
         u, v = (gates[0], gates[-1]) if gates else (_NO_HALVES, _NO_HALVES)
         _round(values, steps, starts, narrow, count, mode, x, u, v, source.scales, source.longest, thin)
@@ -145,7 +146,7 @@ class Int8Matrix:
                 target.bias,
                 wide,
             )
-        return out, Rounded(*map(torch.from_numpy, (values, steps, narrow[:count])))
+        return out, Rounded(values[:count], steps, narrow)
 
     def __call__(self, x: Tensor, *, backward: bool = False) -> Tensor:
         """The bare product, at any width."""
@@ -162,12 +163,11 @@ class Int8Matrix:
         return (_SIGNS @ weight).flatten(0, 1)[: self.outputs.width, : self.inputs.width]
 
 
-def thin_gradient(narrow: Tensor, rounded: Rounded, side: Side) -> Tensor:
-    """narrow.T @ x, from the bytes of x."""
-    count, rank = narrow.shape
-    factors = F.pad(narrow * rounded.steps[:count, None], (0, -rank % 8))
-    out = torch.zeros((factors.shape[1], len(side.scales)))
-    _add_thin_product(out, factors.T, rounded.values, side.scales)
+def thin_gradient(narrow: Array, scale: float, rounded: Rounded, side: Side) -> Array:
+    """scale * narrow.T @ x, from the bytes of x."""
+    rank = narrow.shape[1]
+    out = np.zeros((rank + -rank % 8, len(side.scales)), np.float32)
+    _add_thin_product(out, narrow, float(scale), rounded.values, rounded.steps, side.scales)
     return out[:rank, : side.width]
 
 
@@ -186,23 +186,15 @@ def _floored(scales: Tensor) -> Tensor:
 
 
 @helper
-def _fold(out: Array, row: Array, squared: bool) -> None:
-    """The sums of those that are added in 16 bits: two neighbours in each part of the row."""
-    part = len(row) // STRIDES
+def _length(row: Array, width: int) -> float:
+    """Of the longest 16 that are added in 16 bits: two neighbours in each part of the row."""
+    top, part = full(0, 8), width // STRIDES
     for k in range(0, part, 8):
         sums = full(0, 8)
         for i in range(STRIDES):
             each = load(row, i * part + k, 8)
-            sums = sums + (each * each if squared else each)
-        store(out, k, pair_sums(sums))
-
-
-@helper
-def _largest_fold(folded: Array, row: Array) -> float:
-    _fold(folded, row, True)
-    top = full(0, 8)
-    for k in range(0, len(row) // STRIDES, 8):
-        top = larger(top, load(folded, k, 8))
+            sums = sums + each * each
+        top = larger(top, pair_sums(sums))
     return math.sqrt(largest(top))
 
 
@@ -211,12 +203,12 @@ def _longest(threads: int, whole: Array) -> tuple[float, float]:
     outputs, inputs = whole.shape
     tasks, tops = new_tasks(), np.zeros((threads, 2), np.float32)
     for thread in prange(threads):
-        folded, squares = np.empty(inputs, np.float32), np.empty(inputs, np.float32)
+        squares = np.empty(inputs, np.float32)
         for first in claimed(tasks, outputs // STRIDES, 2):
             squares[:] = 0
             for start in range(first, outputs, outputs // STRIDES):
                 for n in range(start, start + 2):
-                    tops[thread, 0] = max(tops[thread, 0], _largest_fold(folded, whole[n]))
+                    tops[thread, 0] = max(tops[thread, 0], _length(whole[n], inputs))
                     for k in range(0, inputs, 32):
                         each = load(whole, (n, k), 32)
                         store(squares, k, load(squares, k, 32) + each * each)
@@ -248,35 +240,39 @@ def _thin_products(narrow: Array, m: int, pair: Array, thin: Array) -> None:
 
 
 @helper
-def _round_row(
-    values: Array, starts: Array, row: Array, folded: Array, scales: Array, longest: float
+def _rotate_row(
+    plain: Array, rotated: Array, m: int, mode: int, x: Array, u: Array, v: Array, scales: Array, longest: float
 ) -> float:
-    """Returns the step. `starts` are what the sums begin with, to undo the weights' offset."""
-    top = top_pair = poison = full(0, 32)
-    for k in range(0, len(row), 32):
-        each = hadamard(load(row, k, 32)) * load(scales, k, 32)
-        store(row, k, each)
+    """Returns the step to round by."""
+    top = top_pair = poison = full(0, GROUP)
+    for k in range(0, len(scales), GROUP):
+        each = activated(mode, x, u, v, (m, k))
+        store(plain, k, each)
+        each = hadamard(each) * load(scales, k, GROUP)
+        store(rotated, k, each)
         top, poison = larger(top, absolute(each)), poison + each * 0
         if _IN_16_BITS:
             top_pair = larger(top_pair, absolute(pair_sums(each)))
-    step = max(largest(top) / 127, 1e-30)
+    step = max(largest(top) * (1 / 127), 1e-30)
     if _IN_16_BITS:
         # Rounding 16 numbers adds at most 2 to their length.
         room = (2**15 - 1) / max(longest, 1.0) - 2.01
-        step = max(step, largest(top_pair) / _LARGEST_PAIR, _largest_fold(folded, row) / room)
-    inverse, sums = np.float32(1 / step), full(0, 32)
-    for k in range(0, len(row), 32):
-        store(values, k, load(row, k, 32) * inverse)
+        step = max(step, largest(top_pair) * (1 / _LARGEST_PAIR), _length(rotated, len(scales)) / room)
+    return step + total(poison)  # Or an infinity or a NaN would vanish among the bytes.
+
+
+@helper
+def _round_row(values: Array, starts: Array, rotated: Array, step: float) -> None:
+    inverse, sums, part = np.float32(1) / step, full(0, PANEL), len(values) // STRIDES
+    for k in range(0, len(values), PANEL):
+        store(values, k, load(rotated, k, PANEL) * inverse)
         if not _IN_16_BITS:
-            sums = sums + load(values, k, 32)
+            sums = sums + load(values, k, PANEL)
     if _IN_16_BITS:
-        _fold(folded, values, False)
-        for turn in range(len(starts)):
-            low, high = -_ZERO * int(folded[4 * turn]), -_ZERO * int(folded[4 * turn + 2])
-            starts[turn] = (low & 0xFFFF) | (high << 16)
+        for k in range(0, part, 32):
+            set_starts(starts, values, k, part)
     else:
         starts[0] = -_ZERO * int(total(sums))
-    return step + total(poison)  # Or an infinity or a NaN would vanish among the bytes.
 
 
 @kernel
@@ -298,16 +294,13 @@ def _round(
     """One pass over each row: the activation, LoRA's narrow product, the rotation and the rounding."""
     tasks, width = new_tasks(), values.shape[1]
     for _ in prange(threads):
-        pair, folded = scratch(2, width, np.float32), np.empty(width, np.float32)
-        for first in claimed(tasks, count, ROWS):
-            for m in range(first, min(first + ROWS, count), 2):
-                rows = min(2, count - m)
-                for i in range(rows):
-                    for k in range(0, width, 32):
-                        store(pair, (i, k), activated(mode, x, u, v, (m + i, k)))
-                _thin_products(narrow, m, pair, thin)
-                for i in range(rows):
-                    steps[m + i] = _round_row(values[m + i], starts[m + i], pair[i], folded, scales, longest)
+        pair, rotated = scratch(2, width, np.float32), scratch(1, width, np.float32)[0]
+        for first in claimed(tasks, count, 2 * ROWS):
+            for m in range(first, min(first + 2 * ROWS, count)):
+                steps[m] = _rotate_row(pair[m % 2], rotated, m, mode, x, u, v, scales, longest)
+                _round_row(values[m], starts[m], rotated, steps[m])
+                if m % 2 or m == count - 1:
+                    _thin_products(narrow, m - m % 2, pair, thin)
 
 
 @helper
@@ -348,6 +341,12 @@ def _multiply(
             m = 0
             while m < count:
                 rows = min(ROWS, count - m) if count - m > 2 else 1
+                for i in range(m, m + rows):
+                    for k in range(n, n + PANEL, 16):
+                        if len(floats):
+                            prefetch(floats, (i, k))
+                        else:
+                            prefetch(halves, (i, k))
                 for strip in range(PANEL // COLUMNS):
                     if rows == 1:
                         byte_tile(sums, values, starts, panel, (m, strip), 1)
@@ -366,16 +365,24 @@ def _multiply(
 
 
 @kernel
-def _add_thin_product(threads: int, out: Array, factors: Array, values: Array, scales: Array) -> None:
+def _add_thin_product(
+    threads: int, out: Array, narrow: Array, scale: float, values: Array, steps: Array, scales: Array
+) -> None:
     """The rotation and the scales are undone on the result, which is small."""
-    tasks, (rank, count), width = new_tasks(), factors.shape, len(scales)
+    tasks, rank, (count, width) = new_tasks(), len(out), values.shape
+    factors = np.zeros((count, rank), np.float32)
+    for m in range(count):
+        for r in range(narrow.shape[1]):
+            factors[m, r] = narrow[m, r] * steps[m]
+    turned, share = factors.T, -(-width // (threads * PANEL)) * PANEL
     for _ in prange(threads):
-        for first in claimed(tasks, width, 2 * PANEL):
-            last = min(first + 2 * PANEL, width)
-            for m in range(0, count, 48):
+        for first in claimed(tasks, width, share):
+            last = min(first + share, width)
+            for m in range(0, count, 32):
                 for k in range(first, last, _HALF_TILE):
                     for r in range(0, rank, 8):
-                        float_tile(out, factors, values, (r, k), (m, min(m + 48, count)), 8, _HALF_TILE, True)
+                        float_tile(out, turned, values, (r, k), (m, min(m + 32, count)), 8, _HALF_TILE, True)
             for r in range(rank):
                 for k in range(first, last, GROUP):
-                    store(out, (r, k), hadamard(load(out, (r, k), GROUP) / (load(scales, k, GROUP) * GROUP)))
+                    rotated = load(out, (r, k), GROUP) / load(scales, k, GROUP)
+                    store(out, (r, k), hadamard(rotated) * (scale / GROUP))

@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from lorakit.kernels.compiled import activations
-from lorakit.kernels.compiled.int8 import Int8Matrix, Rounded, padded, thin_gradient
+from lorakit.kernels.compiled.compiler import Array
+from lorakit.kernels.compiled.int8 import PANEL, Int8Matrix, Rounded, padded, thin_gradient
 
 
 class Lora(NamedTuple):
@@ -41,7 +43,8 @@ def int8_layers(x: Tensor, *layers: Lora) -> Tensor:
     """One layer; or two, with GELU between; or the gate, the gated and the last layer of SwiGLU. In fp32."""
     factors = [factor for layer in layers for factor in (layer.a, layer.b)]
     rows = x.reshape(-1, x.shape[-1]).float()
-    return _Layers.apply(rows, layers, *factors).view(*x.shape[:-1], -1)
+    out = _Layers.apply(rows, layers, *factors) if torch.is_grad_enabled() else _forward_all(rows, layers)[0]
+    return out.view(*x.shape[:-1], -1)
 
 
 class _Layers(torch.autograd.Function):
@@ -49,21 +52,16 @@ class _Layers(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, layers: Sequence[Lora], *_: Tensor) -> Tensor:
-        *firsts, last = layers
-        x = padded(x)
-        passes = [_forward(layer, x, dtype=torch.float16) for layer in firsts]
-        gates = tuple(out for out, _ in passes)
-        mode = (activations.PLAIN, activations.GELU, activations.SILU_TIMES)[len(gates)]
-        passes.append(_forward(last, x, mode=mode, gates=gates))
-        ctx.save_for_backward(*(each for _, kept in passes for each in kept), *gates)
+        out, kept, gates = _forward_all(x, layers)
+        ctx.save_for_backward(*(torch.from_numpy(each) for rounded in kept for each in rounded), *gates)
         ctx.layers = layers
-        return _cut(passes[-1][0], last.matrix.outputs.width)
+        return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         *firsts, last = ctx.layers
-        saved, size = ctx.saved_tensors, len(_Kept._fields)
-        kept = [_Kept(*saved[n * size : (n + 1) * size]) for n in range(len(ctx.layers))]
+        saved, size = ctx.saved_tensors, len(Rounded._fields)
+        kept = [Rounded(*map(Tensor.numpy, saved[n * size : (n + 1) * size])) for n in range(len(ctx.layers))]
         gates, needed = saved[len(kept) * size :], ctx.needs_input_grad[0]
         grad, *of_last = _backward(last, kept[-1], padded(grad.float()), needed or bool(firsts))
         modes = (
@@ -79,30 +77,32 @@ class _Layers(torch.autograd.Function):
         return _cut(grad_x, ctx.layers[0].matrix.inputs.width) if needed else None, None, *of_firsts, *of_last
 
 
-class _Kept(NamedTuple):
-    values: Tensor
-    steps: Tensor
-    narrow: Tensor
-    a: Tensor
-    scaled_b: Tensor
+def _forward_all(x: Tensor, layers: Sequence[Lora]) -> tuple[Tensor, list[Rounded], tuple[Tensor, ...]]:
+    (*firsts, last), x = layers, padded(x)
+    passes = [layer.matrix.multiply(x, *_factors(layer), dtype=torch.float16) for layer in firsts]
+    gates = tuple(out for out, _ in passes)
+    mode = (activations.PLAIN, activations.GELU, activations.SILU_TIMES)[len(gates)]
+    out, rounded = last.matrix.multiply(x, *_factors(last), mode=mode, gates=gates)
+    return _cut(out, last.matrix.outputs.width), [*(each for _, each in passes), rounded], gates
 
 
-def _forward(layer: Lora, x: Tensor, **options: Any) -> tuple[Tensor, _Kept]:
-    a, scaled_b = padded(layer.a.detach().float()), padded(layer.b.T.float() * layer.scale)
-    out, rounded = layer.matrix.multiply(x, a, scaled_b, **options)
-    return out, _Kept(*rounded, a, scaled_b)
-
-
-def _backward(layer: Lora, kept: _Kept, grad: Tensor, needed: bool, **options: Any) -> tuple[Any, Any, Any]:
+def _backward(layer: Lora, kept: Rounded, grad: Tensor, needed: bool, **options: Any) -> tuple[Any, Any, Any]:
     """The gradients of the input if it is needed, of a, and of b."""
-    matrix = layer.matrix
-    grad_x, rounded = matrix.multiply(
-        grad, kept.scaled_b, kept.a, backward=True, only_rounds=not needed, **options
-    )
-    if not len(kept.a):
+    matrix, (a, scaled_b) = layer.matrix, _factors(layer)
+    grad_x, rounded = matrix.multiply(grad, scaled_b, a, backward=True, only_rounds=not needed, **options)
+    if not len(a):
         return grad_x, None, None
-    grad_a = thin_gradient(rounded.narrow, Rounded(*kept[:3]), matrix.inputs)
-    return grad_x, grad_a, thin_gradient(kept.narrow * layer.scale, rounded, matrix.outputs).T
+    grad_a = thin_gradient(rounded.narrow, 1, kept, matrix.inputs)
+    grad_b = thin_gradient(kept.narrow, layer.scale, rounded, matrix.outputs)
+    return grad_x, torch.from_numpy(grad_a), torch.from_numpy(grad_b.T)
+
+
+def _factors(layer: Lora) -> tuple[Array, Array]:
+    """a and scale * b.T. numpy takes a fraction of torch's time over such small arrays."""
+    a, b = (each.float().numpy(force=True) for each in (layer.a, layer.b))
+    pair = np.ascontiguousarray(a), np.multiply(b.T, layer.scale, order="C")
+    a, b = (np.pad(each, ((0, 0), (0, spare))) if (spare := -each.shape[1] % PANEL) else each for each in pair)
+    return a, b
 
 
 def _cut(rows: Any, width: int) -> Tensor:

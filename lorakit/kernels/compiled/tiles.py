@@ -1,5 +1,6 @@
 """The innermost loops of all products. Each works out one tile of the result, in registers."""
 
+import functools
 from typing import Any
 
 from llvmlite import ir
@@ -8,7 +9,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from lorakit.kernels.compiled.instructions import CPU, add_products, widen
-from lorakit.kernels.compiled.vectors import F32, I8, I16, I32, Emitter, emitting
+from lorakit.kernels.compiled.vectors import F32, I8, I16, I32, Emitter, constant, emitting
 
 ROWS, COLUMNS, LANES = 6, CPU.columns, CPU.lanes
 STRIDES = 8
@@ -104,9 +105,26 @@ def byte_tile(_: Any, out: Any, values: Any, starts: Any, panel: Any, corner: An
             e.write(target, ir.Constant(ir.VectorType(I32, LANES), None))
         with cgutils.for_range(e.builder, rounds) as turn:
             begin(turn.index)
+            # Read in eight parts each, the next tile's rows are more than the CPU would foresee.
+            ahead = e.mul(e.add(e.mul(depth, number(4)), e.mul(turn.index, number(32))), number(ROWS))
+            for line in range(0, 32 * ROWS, 64):
+                e.prefetch(e.gep(lines[0], [e.plus(ahead, line)]))
             with cgutils.for_range_slice(e.builder, turn.index, depth, rounds) as (k, _):
                 step(k)
             for place, target in targets.items():
                 e.write(target, e.add(e.read(target, I32, LANES), widen(e, e.load(sums[place]))))
 
     return types.none(out, values, starts, panel, corner, rows), emitting(emit)
+
+
+@intrinsic
+def set_starts(_: Any, starts: Any, row: Any, k: Any, part: Any) -> Any:
+    """What the 16-bit sums of eight rounds begin with, to undo the weights' offset. It reads past the row."""
+
+    def emit(e: Emitter, starts_: Any, row_: Any, k_: Any, part_: Any) -> None:
+        places = (e.address(row, row_, e.add(k_, e.mul(part_, k_.type(i)))) for i in range(STRIDES))
+        sums = functools.reduce(e.add, (e.sext(e.read(each, I8, 32), ir.VectorType(I16, 32)) for each in places))
+        pairs = e.add(e.shuffle(sums, range(0, 32, 2)), e.shuffle(sums, range(1, 32, 2)))
+        e.write(e.address(starts, starts_, e.udiv(k_, k_.type(4))), e.mul(pairs, constant(pairs, -CPU.zero)))
+
+    return types.none(starts, row, types.intp, types.intp), emitting(emit)

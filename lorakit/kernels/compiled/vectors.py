@@ -74,6 +74,10 @@ class Emitter:
             return stored
         return self.fpext(stored, floats) if dtype == types.uint16 else self.sitofp(stored, floats)
 
+    def prefetch(self, address: Any) -> None:
+        """It never faults, so it may look past an array's end."""
+        self.call("prefetch.p0", ir.VoidType(), self.bitcast(address, I8.as_pointer()), I32(0), I32(3), I32(1))
+
     def plus(self, index: Any, count: int) -> Any:
         return self.add(index, index.type(count))
 
@@ -124,6 +128,14 @@ def store(_: Any, array: Any, index: Any, vector: Any) -> Any:
         e.write(e.address(array, values, *e.indices(index, at)), v)
 
     return types.none(array, index, vector), emitting(emit)
+
+
+@intrinsic
+def prefetch(_: Any, array: Any, index: Any) -> Any:
+    def emit(e: Emitter, values: Any, at: Any) -> None:
+        e.prefetch(e.address(array, values, *e.indices(index, at)))
+
+    return types.none(array, index), emitting(emit)
 
 
 @intrinsic(prefer_literal=True)
