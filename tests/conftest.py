@@ -3,6 +3,7 @@
 import gc
 import json
 import os
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
@@ -10,6 +11,8 @@ from hypothesis import settings
 os.environ["HF_HUB_OFFLINE"] = "1"
 # Tiny models are faster on one thread, and subprocesses inherit this.
 os.environ["OMP_NUM_THREADS"] = "1"
+# The kernels are compiled once for all tests, and kept for the next time.
+os.environ.setdefault("NUMBA_CACHE_DIR", str(Path(__file__).parents[1] / ".pytest_cache/kernels"))
 
 gc.set_threshold(20_000)  # The libraries make many objects, and few cycles.
 

@@ -2,7 +2,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from lorakit.kernels.blocked_attention import BLOCK, blocked_attention
 from lorakit.kernels.head_logprobs import CHUNK, Rows, head_logprobs
 from lorakit.kernels.heads import Head
 from lorakit.kernels.lora_linear import lora_linear
@@ -53,14 +52,6 @@ def test_lora_linear():
     weight, bias = torch.randn(11, 13), torch.randn(11)
     plain = F.linear(x, weight + 0.7 * b @ a, bias)
     assert_twins(lora_linear(x, weight, bias, a, b, 0.7), plain, (x, a, b))
-
-
-@pytest.mark.parametrize("length", [1, BLOCK, 2 * BLOCK + 7])
-@pytest.mark.parametrize(("key_heads", "scale"), [(4, None), (2, 0.3)])
-def test_blocked_attention(length, key_heads, scale):
-    inputs = leaves((2, 4, length, 8), (2, key_heads, length, 8), (2, key_heads, length, 8))
-    plain = F.scaled_dot_product_attention(*inputs, is_causal=True, scale=scale, enable_gqa=True)
-    assert_twins(blocked_attention(*inputs, scale), plain, inputs)
 
 
 @pytest.mark.parametrize("lengths", [(5,), (4, 4, 4), (1, 6, 6, 2)])

@@ -6,7 +6,7 @@ import torch
 from numba import prange
 from torch import Tensor
 
-from lorakit.kernels.compiled.compiler import Array, helper, kernel
+from lorakit.kernels.compiled.compiler import Array, empty, helper, kernel
 from lorakit.kernels.compiled.tasks import claimed, new_tasks
 from lorakit.kernels.compiled.vectors import exp, full, load, smaller, store
 
@@ -65,7 +65,7 @@ def _apply(mode: int, *tensors: Tensor) -> Tensor:
     flat = [each.reshape(-1) for each in tensors]
     if spare := -count % 32:
         flat = [torch.nn.functional.pad(each, (0, spare)) for each in flat]
-    out = torch.empty(count + spare)
+    out = empty([count + spare], tensors[0].dtype)
     _activate(out, mode, *(each.contiguous() for each in flat))
     return out[:count].view(tensors[0].shape)
 

@@ -12,7 +12,7 @@ import torch
 from numba import prange
 from torch import Tensor
 
-from lorakit.kernels.compiled.compiler import Array, helper, kernel
+from lorakit.kernels.compiled.compiler import Array, empty, helper, kernel
 from lorakit.kernels.compiled.tasks import claimed, new_tasks, scratch
 from lorakit.kernels.compiled.tiles import COLUMNS, LANES, ROWS, float_tile
 from lorakit.kernels.compiled.vectors import copy_turned, exp, full, larger, largest, load, store, total
@@ -38,8 +38,8 @@ def attention(
 ) -> Tensor:
     """Takes (tokens, heads, head width) and returns the same.
 
-    The first `shared` tokens of a sequence are those of the one before it, and are not in the row again. If it
-    `narrows`, the backward pass gets small inputs in fp16.
+    The first `shared` tokens of a sequence are those of the one before it, and are not in the row again.
+    If it `narrows`, the backward pass gets small inputs in fp16.
     """
     own = np.subtract(lengths, shared)
     layout = np.stack([own.cumsum() - own, shared, lengths], axis=1).astype(np.int64)
@@ -59,18 +59,20 @@ class _Attention(torch.autograd.Function):
         scale: float,
         narrows: bool,
     ) -> Tensor:
-        inputs, out = (query, key, value), torch.empty(query.shape)
+        inputs, out = (query, key, value), empty(query.shape)
         ctx.plan = layout, runs, int(layout[:, 2].max()), scale
         tops = np.zeros((len(runs) - 1) * query.shape[1], np.float32)
         _forward(out, tops, *map(_floats, inputs), *ctx.plan)
         narrows = narrows and any(ctx.needs_input_grad) and tops.max() < _LARGEST_NARROWED
-        ctx.save_for_backward(*(each.half() if narrows else each for each in inputs))
+        ctx.save_for_backward(
+            *(empty(each.shape, torch.float16).copy_(each) if narrows else each for each in inputs)
+        )
         return out.to(value.dtype)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         # Each head has key and value gradients of its own, so that no two tasks write to one place.
-        query, key, value = torch.empty((3, *grad.shape))
+        query, key, value = (empty(grad.shape) for _ in range(3))
         _backward(query, key, value, _floats(grad), *map(_floats, ctx.saved_tensors), *ctx.plan)
         if (key_heads := ctx.saved_tensors[1].shape[1]) < grad.shape[1]:
             key, value = (each.unflatten(1, (key_heads, -1)).sum(dim=2) for each in (key, value))
@@ -78,7 +80,8 @@ class _Attention(torch.autograd.Function):
 
 
 def _floats(heads: Tensor) -> Tensor:
-    return heads.float() if heads.stride(-1) == 1 else heads.float().contiguous()
+    is_ready = heads.dtype == torch.float32 and heads.stride(-1) == 1
+    return heads if is_ready else empty(heads.shape).copy_(heads)
 
 
 @helper

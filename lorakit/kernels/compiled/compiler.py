@@ -1,8 +1,9 @@
-"""Turning a Python function into a kernel: compiled once, kept in the user's cache, run on torch's threads."""
+"""A Python function as a kernel: compiled once, kept in the user's cache, and run on torch's threads."""
 
 import functools
 import hashlib
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
@@ -16,10 +17,17 @@ from numba.core import event
 from torch import Tensor
 
 from lorakit.display.console import notice
+from lorakit.kernels.compiled.instructions import CPU
 from lorakit.system.file_names import cache_folder
 
 Array = Any
-"""A numpy array whose last dimension is contiguous. fp16 comes as uint16, as numba has no such float."""
+"""A numpy array whose last dimension is contiguous. numba has no floats of 16 bits: see _AS_NUMPY."""
+_AS_NUMPY = {
+    torch.float32: np.float32,
+    torch.int8: np.int8,
+    torch.float16: np.uint16,
+    torch.bfloat16: np.int16,
+}
 
 _OPTIONS = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 allocator: Any = numba.njit(**_OPTIONS)
@@ -44,8 +52,17 @@ def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _array(tensor: Tensor) -> Array:
+    if tensor.dtype == torch.bfloat16:
+        return tensor.detach().view(torch.int16).numpy()
     array = tensor.numpy(force=True)
     return array.view(np.uint16) if tensor.dtype == torch.float16 else array
+
+
+def empty(shape: Sequence[int], dtype: torch.dtype = torch.float32) -> Tensor:
+    """Starts on a cache line. So do torch's, but glibc cannot reuse those for a tensor of equal size."""
+    spare = np.empty(math.prod(shape) * dtype.itemsize + 64, np.uint8)
+    first = -spare.__array_interface__["data"][0] % 64
+    return torch.from_numpy(np.ndarray(shape, _AS_NUMPY[dtype], spare, first)).view(dtype).detach()
 
 
 @functools.lru_cache(maxsize=1)
@@ -81,7 +98,7 @@ def _folder() -> Path:
     """numba notices a change in a kernel's own file, but not in those of its helpers."""
     sources = b"".join(file.read_bytes() for file in sorted(Path(__file__).parent.glob("*.py")))
     root = Path(numba.config.CACHE_DIR) if numba.config.CACHE_DIR else cache_folder() / "kernels"
-    return root / hashlib.sha256(sources + numba.__version__.encode()).hexdigest()[:16]
+    return root / hashlib.sha256(sources + f"{numba.__version__} {CPU.name}".encode()).hexdigest()[:16]
 
 
 class _Announcer(event.Listener):

@@ -1,6 +1,8 @@
 """All that depends on the CPU: the size of a tile, and the instruction that multiplies bytes."""
 
+import ctypes
 import platform
+import sys
 from typing import Any, NamedTuple
 
 import torch
@@ -25,6 +27,8 @@ AVX2 = InstructionSet("AVX2", 8, 16, 90, sums_in_16_bits=True)
 AVX_VNNI = InstructionSet("AVX-VNNI", 8, 16)
 AVX512 = InstructionSet("AVX-512", 16, 64, 90, sums_in_16_bits=True)
 AVX512_VNNI = InstructionSet("AVX-512 VNNI", 16, 64)
+AMX = InstructionSet("AMX", 16, 64)
+"""AVX-512 VNNI, and for many rows at once a unit that multiplies whole matrices."""
 NEON = InstructionSet("NEON", 4, 16, 0)
 
 
@@ -39,6 +43,9 @@ def _choose() -> InstructionSet:
     features = {each[1:] for each in listed.split(",") if each.startswith("+")}
     if not features >= {"avx2", "fma", "f16c"}:
         raise NotImplementedError("this CPU lacks AVX2")
+    # Linux lends AMX's registers only to a process that asks: arch_prctl(ARCH_REQ_XCOMP_PERM, XTILEDATA).
+    if "amx-int8" in features and sys.platform == "linux" and not ctypes.CDLL(None).syscall(158, 0x1023, 18):
+        return AMX
     if "avx512bw" in features:
         return AVX512_VNNI if "avx512vnni" in features else AVX512
     return AVX_VNNI if "avxvnni" in features else AVX2

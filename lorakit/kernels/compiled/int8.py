@@ -22,9 +22,10 @@ import torch.nn.functional as F
 from numba import prange
 from torch import Tensor
 
+from lorakit.kernels.compiled import amx
 from lorakit.kernels.compiled.activations import PLAIN, activated
-from lorakit.kernels.compiled.compiler import Array, helper, kernel
-from lorakit.kernels.compiled.instructions import CPU
+from lorakit.kernels.compiled.compiler import Array, empty, helper, kernel
+from lorakit.kernels.compiled.instructions import AMX, CPU
 from lorakit.kernels.compiled.tasks import claimed, new_tasks, scratch
 from lorakit.kernels.compiled.tiles import COLUMNS, LANES, ROWS, STRIDES, byte_tile, float_tile, set_starts
 from lorakit.kernels.compiled.vectors import (
@@ -43,7 +44,8 @@ from lorakit.kernels.compiled.vectors import (
 
 GROUP, PANEL = 32, 64
 """Channels that are rotated together, and outputs in one task. Widths are padded to whole panels."""
-_ZERO, _IN_16_BITS = CPU.zero, CPU.sums_in_16_bits
+_ZERO, _IN_16_BITS, _HAS_AMX = CPU.zero, CPU.sums_in_16_bits, CPU == AMX
+_MOST_ROWS = amx.ROWS if _HAS_AMX else ROWS
 _LARGEST_WEIGHT = _ZERO if _IN_16_BITS else 127
 _LARGEST_PAIR = (2**15 - 1) // (2 * _LARGEST_WEIGHT) - 1
 """Of two neighbouring inputs, before rounding: the instruction would cut their products' sum off."""
@@ -69,7 +71,7 @@ class Side(NamedTuple):
     scales: Array
     bias: Array
     longest: float
-    """The greatest length of 16 weights whose products are added in 16 bits, when this side is summed over."""
+    """The greatest length of 16 weights whose products are added in 16 bits, in a sum over this side."""
 
 
 class Int8Matrix:
@@ -87,7 +89,7 @@ class Int8Matrix:
             return _rotate(padded(prepare(part.float()), -len(part) % PANEL))
 
         # A scale near zero would wipe that channel out of the bytes, which LoRA's gradient is taken from.
-        input_scales = _floored(sum(rotated(part).square_().sum(dim=0) for part in parts).sqrt())
+        input_scales = _floored(torch.stack([rotated(part).norm(dim=0) for part in parts]).norm(dim=0))
         whole = torch.empty((outputs + -outputs % PANEL, len(input_scales)), dtype=torch.int8)
         output_scales = torch.empty(len(whole))
         for part, rows, scales in zip(
@@ -102,7 +104,7 @@ class Int8Matrix:
         forward, backward = _longest(whole) if _IN_16_BITS else (0.0, 0.0)
         self.inputs = Side(inputs, input_scales.numpy(), np.zeros(len(input_scales), np.float32), forward)
         self.outputs = Side(outputs, output_scales.numpy(), biases.numpy(), backward)
-        # (strips of outputs, groups of four inputs, the strip's outputs * 4): the order in which they are read.
+        # (strips of outputs, groups of four inputs, the strip's outputs * 4): the order of reading.
         words = whole.view(torch.uint8).add_(_ZERO).view(torch.int32).unflatten(0, (-1, COLUMNS))
         self._strips = words.transpose(1, 2).contiguous().view(torch.uint8).numpy()
 
@@ -124,13 +126,13 @@ class Int8Matrix:
         """
         source, target = (self.outputs, self.inputs) if backward else (self.inputs, self.outputs)
         count, width = len(x), len(source.scales)
-        rows = count + ROWS  # A tile may reach past the end.
-        values, steps = np.empty((rows, width), np.int8), np.empty(rows, np.float32)
+        rows = count + _MOST_ROWS  # A tile may reach past the end.
+        values, steps = empty((rows, width), torch.int8).numpy(), np.empty(rows, np.float32)
         starts = np.empty((rows, width // 32 + 8 if _IN_16_BITS else 1), np.int32)
         narrow = np.empty((rows, len(thin)), np.float32)
         u, v = (gates[0], gates[-1]) if gates else (_NO_HALVES, _NO_HALVES)
         _round(values, steps, starts, narrow, count, mode, x, u, v, source.scales, source.longest, thin)
-        out = torch.empty((0 if only_rounds else count, len(target.scales)), dtype=dtype)
+        out = empty((0 if only_rounds else count, len(target.scales)), dtype)
         floats, halves = (out, _NO_HALVES) if dtype == torch.float32 else (_NO_FLOATS, out)
         if len(out):
             _multiply(
@@ -241,7 +243,15 @@ def _thin_products(narrow: Array, m: int, pair: Array, thin: Array) -> None:
 
 @helper
 def _rotate_row(
-    plain: Array, rotated: Array, m: int, mode: int, x: Array, u: Array, v: Array, scales: Array, longest: float
+    plain: Array,
+    rotated: Array,
+    m: int,
+    mode: int,
+    x: Array,
+    u: Array,
+    v: Array,
+    scales: Array,
+    longest: float,
 ) -> float:
     """Returns the step to round by."""
     top = top_pair = poison = full(0, GROUP)
@@ -328,19 +338,21 @@ def _multiply(
     bias: Array,
     wide: Array,
 ) -> None:
-    """Into `floats` or `halves`. The scales, the bias and LoRA's wide product follow while a tile is at hand."""
+    """Into `floats` or `halves`. The scales, the bias and LoRA follow while a tile is at hand."""
     tasks, count = new_tasks(), max(len(floats), len(halves))
     for _ in prange(threads):
         depth = values.shape[1] // 4 if backward else 0
         turned = scratch(depth, 4 * PANEL, np.uint8).reshape(PANEL // COLUMNS, depth, 4 * COLUMNS)
-        sums = scratch(ROWS, PANEL, np.int32)
+        sums = scratch(_MOST_ROWS, PANEL, np.int32)
+        if _HAS_AMX:
+            amx.take_registers()
         for n in claimed(tasks, len(scales), PANEL):
             if backward:
                 _transpose_panel(turned, strips, n)
             panel = turned if backward else strips[n // COLUMNS : (n + PANEL) // COLUMNS]
             m = 0
             while m < count:
-                rows = min(ROWS, count - m) if count - m > 2 else 1
+                rows = min(_MOST_ROWS, count - m) if count - m > 2 else 1
                 for i in range(m, m + rows):
                     for k in range(n, n + PANEL, 16):
                         if len(floats):
@@ -350,8 +362,10 @@ def _multiply(
                 for strip in range(PANEL // COLUMNS):
                     if rows == 1:
                         byte_tile(sums, values, starts, panel, (m, strip), 1)
-                    else:
+                    elif rows <= ROWS:
                         byte_tile(sums, values, starts, panel, (m, strip), ROWS)
+                    elif _HAS_AMX:
+                        amx.matrix_tile(sums, values, starts, panel, m)
                 for i in range(rows):
                     y = hadamard(load(sums, (i, 0), PANEL) * load(scales, n, PANEL))
                     y = y * steps[m + i] + load(bias, n, PANEL)
@@ -362,6 +376,8 @@ def _multiply(
                     else:
                         store(halves, (m + i, n), y)
                 m += rows
+        if _HAS_AMX:
+            amx.release_registers()
 
 
 @kernel

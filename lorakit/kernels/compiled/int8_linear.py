@@ -1,4 +1,4 @@
-"""Frozen linear layers that multiply in int8 both ways: alone, with LoRA, and as a whole feed-forward part."""
+"""Frozen linear layers that multiply in int8 both ways: alone, with LoRA, or as a feed-forward part."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -101,7 +101,9 @@ def _factors(layer: Lora) -> tuple[Array, Array]:
     """a and scale * b.T. numpy takes a fraction of torch's time over such small arrays."""
     a, b = (each.float().numpy(force=True) for each in (layer.a, layer.b))
     pair = np.ascontiguousarray(a), np.multiply(b.T, layer.scale, order="C")
-    a, b = (np.pad(each, ((0, 0), (0, spare))) if (spare := -each.shape[1] % PANEL) else each for each in pair)
+    a, b = (
+        np.pad(each, ((0, 0), (0, spare))) if (spare := -each.shape[1] % PANEL) else each for each in pair
+    )
     return a, b
 
 

@@ -8,7 +8,7 @@ import torch
 from numba import prange
 from torch import Tensor
 
-from lorakit.kernels.compiled.compiler import Array, helper, kernel
+from lorakit.kernels.compiled.compiler import Array, empty, helper, kernel
 from lorakit.kernels.compiled.tasks import claimed, new_tasks
 from lorakit.kernels.compiled.vectors import full, load, store, total
 
@@ -30,7 +30,7 @@ class _Norm(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, gain: Tensor, shift: Tensor | None, epsilon: float, kept: torch.dtype
     ) -> Tensor:
-        out, normed, factors = torch.empty_like(x), torch.empty_like(x, dtype=kept), torch.empty(len(x))
+        out, normed, factors = empty(x.shape), empty(x.shape, kept), torch.empty(len(x))
         ctx.is_centred = shift is not None
         _forward(
             out, normed, factors, x, gain, gain if shift is None else shift, ctx.is_centred, float(epsilon)
@@ -40,7 +40,7 @@ class _Norm(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        out = torch.empty(grad.shape)
+        out = empty(grad.shape)
         _backward(out, grad.contiguous(), *ctx.saved_tensors, ctx.is_centred)
         return out, None, None, None, None
 

@@ -123,7 +123,9 @@ def set_starts(_: Any, starts: Any, row: Any, k: Any, part: Any) -> Any:
 
     def emit(e: Emitter, starts_: Any, row_: Any, k_: Any, part_: Any) -> None:
         places = (e.address(row, row_, e.add(k_, e.mul(part_, k_.type(i)))) for i in range(STRIDES))
-        sums = functools.reduce(e.add, (e.sext(e.read(each, I8, 32), ir.VectorType(I16, 32)) for each in places))
+        sums = functools.reduce(
+            e.add, (e.sext(e.read(each, I8, 32), ir.VectorType(I16, 32)) for each in places)
+        )
         pairs = e.add(e.shuffle(sums, range(0, 32, 2)), e.shuffle(sums, range(1, 32, 2)))
         e.write(e.address(starts, starts_, e.udiv(k_, k_.type(4))), e.mul(pairs, constant(pairs, -CPU.zero)))
 

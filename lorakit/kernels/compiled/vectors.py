@@ -10,7 +10,13 @@ from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
 
 I8, I16, I32, F32 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.FloatType()
-_STORED = {types.float32: F32, types.uint16: ir.HalfType(), types.int8: I8, types.int32: I32}
+_STORED = {
+    types.float32: F32,
+    types.uint16: ir.HalfType(),
+    types.int16: I16,
+    types.int8: I8,
+    types.int32: I32,
+}
 _WHOLE = 1.5 * 2**23
 """Floats of this size are whole. So adding it rounds, and leaves the integer in the lowest bits."""
 
@@ -72,11 +78,16 @@ class Emitter:
         stored, floats = self.read(address, _STORED[dtype], lanes), ir.VectorType(F32, lanes)
         if dtype == types.float32:
             return stored
+        if dtype == types.int16:  # bf16 is the upper half of a float.
+            bits = self.zext(stored, ir.VectorType(I32, lanes))
+            return self.bitcast(self.shl(bits, constant(bits, 16)), floats)
         return self.fpext(stored, floats) if dtype == types.uint16 else self.sitofp(stored, floats)
 
     def prefetch(self, address: Any) -> None:
         """It never faults, so it may look past an array's end."""
-        self.call("prefetch.p0", ir.VoidType(), self.bitcast(address, I8.as_pointer()), I32(0), I32(3), I32(1))
+        self.call(
+            "prefetch.p0", ir.VoidType(), self.bitcast(address, I8.as_pointer()), I32(0), I32(3), I32(1)
+        )
 
     def plus(self, index: Any, count: int) -> Any:
         return self.add(index, index.type(count))
@@ -125,6 +136,10 @@ def store(_: Any, array: Any, index: Any, vector: Any) -> Any:
             v = e.trunc(e.bitcast(e.fadd(v, constant(v, _WHOLE)), ir.VectorType(I32, vector.lanes)), stored)
         elif array.dtype == types.uint16:
             v = e.fptrunc(v, stored)
+        elif array.dtype == types.int16:
+            bits = e.bitcast(v, ir.VectorType(I32, vector.lanes))
+            rounded = e.select(e.fcmp_ordered("ord", v, v), e.add(bits, constant(bits, 2**15)), bits)
+            v = e.trunc(e.lshr(rounded, constant(bits, 16)), stored)
         e.write(e.address(array, values, *e.indices(index, at)), v)
 
     return types.none(array, index, vector), emitting(emit)
