@@ -2,6 +2,7 @@
 
 import lorakit
 from benchmarks.studies import arguments, print_table, tasks, train
+from benchmarks.workloads import SMOLLM2
 
 STEPS = 200
 PATHS = {
@@ -14,11 +15,12 @@ PATHS = {
 def main() -> None:
     options = arguments(__doc__).parse_args()
     rows = []
-    for name in ("pairs", "dms"):
+    for name in ("pairs", "dms", "instruct"):
         losses = []
         for path, settings in PATHS.items():
             output = options.runs / f"quality-{name}-{path}"
-            train(output, {**tasks(options.data)[name], **settings, "train.max_steps": STEPS})
+            model = {"model.name": SMOLLM2} if name == "instruct" else {}
+            train(output, {**tasks(options.data)[name], **model, **settings, "train.max_steps": STEPS})
             # `evaluate` always takes the float base and exact arithmetic.
             losses.append(lorakit.evaluate(output).loss)
         rows.append([name, *(f"{loss:.4f} ({loss / losses[0] - 1:+.2%})" for loss in losses)])

@@ -1,4 +1,4 @@
-"""What the sweep and the quality study share: three small tasks, and a way to run and tabulate them."""
+"""What the studies share: four small tasks, and a way to run and tabulate them."""
 
 import argparse
 from collections.abc import Iterable, Sequence
@@ -23,14 +23,16 @@ def arguments(description: str | None) -> argparse.ArgumentParser:
 def tasks(data: Path) -> dict[str, dict[str, Any]]:
     """Each takes about 250 tokens a step, so that two cores get through many runs."""
     blocks = {"data.format": "text", "data.max_length": 128, "train.batch_size": 2}
+    pairs = {
+        "data.train": data / "e2e/devset.csv",
+        "data.prompt_column": "mr",
+        "data.completion_column": "ref",
+        "data.eval_fraction": 0.015,
+        "train.batch_size": 4,
+    }
     return {
-        "pairs": {
-            "data.train": data / "e2e/devset.csv",
-            "data.prompt_column": "mr",
-            "data.completion_column": "ref",
-            "data.eval_fraction": 0.015,
-            "train.batch_size": 4,
-        },
+        "pairs": pairs,
+        "instruct": {**pairs, "data.system": (data / "e2e/system.txt").read_text(encoding="utf-8").strip()},
         "blocks": {**blocks, "data.train": data / "shakespeare/input.txt", "data.eval_fraction": 0.008},
         "dms": {
             **blocks,

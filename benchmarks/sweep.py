@@ -16,7 +16,7 @@ def main() -> None:
     parser = arguments(__doc__)
     parser.add_argument("--quantize", default="none")
     options = parser.parse_args()
-    columns = [(name, task, steps) for name, task in tasks(options.data).items() for steps in LENGTHS]
+    columns = [(name, tasks(options.data)[name], n) for name in ("pairs", "blocks", "dms") for n in LENGTHS]
     rows = []
     for key, value in CHANGES:
         rows.append([f"`{key}: {value}`"])

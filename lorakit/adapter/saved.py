@@ -101,6 +101,10 @@ class SavedModel:
         make_rows(base, range(self.source.vocab_size, len(self.tokenizer)))
         return self._attach(base) if self.lora else base
 
+    @property
+    def has_original(self) -> bool:
+        return bool(self.lora or (self.manifest and self.manifest.base))
+
     def load_original(self, hardware: Hardware, storage: Storage = "none") -> PreTrainedModel | None:
         """The base as it was before the first step, added tokens included, if there is one."""
         if self.lora:

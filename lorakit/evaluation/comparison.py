@@ -50,6 +50,7 @@ class FinishedRun:
         identity = self.manifest.run["identity"]
         settled = {
             "train.lr": identity["train.lr"],
+            "train.optimizer": identity.get("train.optimizer", "adamw"),
             "train.objective": identity.get("train.objective", "sft"),
         }
         return settings | settled | {"data.version": self.manifest.data_version}

@@ -235,6 +235,10 @@ def _check_together(recipe: Recipe, given: Mapping[str, _Setting]) -> None:
             recipe.scratch.width % recipe.scratch.heads != 0,
             "does not fit: the width must be a multiple of the number of heads.",
         ),
+        "train.optimizer": (
+            train.method != "lora" and train.optimizer == "muon",
+            f"muon is for LoRA, not for train.method: {train.method}. Set it to auto.",
+        ),
         "train.patience": (
             train.patience is not None and not (data.eval or data.eval_split or data.eval_fraction),
             "needs held-out data. Set data.eval or data.eval_fraction.",

@@ -26,7 +26,7 @@ from lorakit.training.schedule import lr_factor
 from lorakit.training.state import Event, RunState
 
 _DECISIVE = ("method", "batch_size", "schedule", "warmup", "weight_decay", "seed", "precision")
-_BEFORE_THE_KEY = {"train.objective": "sft", "data_collator": None}
+_BEFORE_THE_KEY = {"train.objective": "sft", "train.optimizer": "adamw", "data_collator": None}
 """What a run did that is older than these keys."""
 _CHOICES = "Choose another --output, or pass --overwrite to replace it."
 _FINGERPRINTS = {
@@ -107,6 +107,7 @@ def new_state(
         "model.quantize": recipe.model.quantize,
         "train.objective": objective.name,
         **{f"{objective.name}.{key}": each for key, each in objective.settings.items()},
+        "train.optimizer": train.optimizer_name.lower(),
         "train.lr": train.peak_lr,
         **{f"train.{key}": getattr(train, key) for key in _DECISIVE},
     }

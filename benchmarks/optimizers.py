@@ -1,0 +1,173 @@
+"""Which optimizer needs the fewest steps: python -m benchmarks.optimizers DATA
+
+Every entry is a whole run with its own schedule. One model serves all the runs of a task, in int8.
+"""
+
+import argparse
+import json
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from benchmarks.studies import arguments, print_table, tasks
+from benchmarks.workloads import GPT2, SMOLLM2
+from lorakit.adapter.saved import open_saved
+from lorakit.data.prepare import prepare
+from lorakit.model.logprobs import token_logprobs
+from lorakit.model.patches import make_patches, patch_names
+from lorakit.recipe.load import load_recipe
+from lorakit.system.allocator import keep_freed_memory
+from lorakit.system.hardware import Hardware
+from lorakit.training.batches import BatchSampler, collator_for
+from lorakit.training.fit import choose_adapter, load_model
+from lorakit.training.optimizer import Muon
+from lorakit.training.schedule import lr_scheduler
+
+ADAMW_LR = 2e-3
+RUNS = [
+    "adamw:2e-3:56",
+    "muon:5e-3:40",
+    "adamw:5e-3:40",
+    "lora+:1e-3:40",
+    "lora-ga:2e-3:40",
+    "scaled:2e-3:40",
+]
+
+
+class Study:
+    def __init__(self, settings: dict[str, Any]) -> None:
+        recipe = load_recipe(None, settings)
+        start = open_saved(recipe.model, allow_pickle=False)
+        known = len(start.tokenizer)
+        self.data = prepare(recipe, start.tokenizer, start.source.position_limit, start.template_config)
+        new_ids = range(known, len(start.tokenizer))
+        self.recipe, _, lora = choose_adapter(recipe, start, new_ids)
+        hardware = Hardware(torch.device("cpu"), "fp32", approximate=True)
+        self.model = load_model(self.recipe, start, lora, self.data.template, new_ids, hardware, "int8")
+        self.patches = make_patches(self.model, hardware, patch_names())
+        self.collator = collator_for(start.tokenizer, packs=True)
+        self.trained = {name: each for name, each in self.model.named_parameters() if each.requires_grad}
+        self.first = {name: each.detach().clone() for name, each in self.trained.items()}
+        self.a, self.b = ([p for n, p in self.trained.items() if f"lora_{each}" in n] for each in "AB")
+        keep_freed_memory()
+
+    def run(self, kind: str, lr: float, steps: int, seed: int) -> float:
+        """The held-out loss at the end. The seed decides A's start and the examples' order."""
+        torch.manual_seed(seed)
+        for name, each in self.trained.items():
+            each.data.copy_(self.first[name])
+        for a in self.a:
+            a.data.uniform_(-1, 1).div_(a.shape[1] ** 0.5)
+        sampler = BatchSampler(len(self.data.train), self.recipe.train.batch_size, seed)
+        batches = [[self.data.train.dataset[int(i)] for i in sampler.indices(n)] for n in range(steps)]
+        optimizer = OPTIMIZERS[kind](self, lr, batches)
+        schedule = lr_scheduler(optimizer, self.recipe.train, steps)
+        for batch in batches:
+            self.backward(batch)
+            torch.nn.utils.clip_grad_norm_(self.trained.values(), 1.0)
+            optimizer.step()
+            schedule.step()
+        held_out = list(self.data.validation.dataset)[: 10 * self.recipe.train.batch_size]
+        with torch.no_grad(), self.patches.applied():
+            return float(self._loss(held_out))
+
+    def backward(self, examples: list[Any]) -> None:
+        self.model.zero_grad()
+        with self.patches.applied():
+            self._loss(examples).backward()
+
+    def _loss(self, examples: list[Any]) -> Tensor:
+        return -torch.cat(token_logprobs(self.model, self.collator(examples), self.patches.head)).mean()
+
+
+def adamw(study: Study, lr: float, _: object = None, b_times: float = 1) -> torch.optim.Optimizer:
+    others = [each for name, each in study.trained.items() if "lora_" not in name]
+    groups = [
+        {"params": study.a},
+        {"params": study.b, "lr": lr * b_times},
+        {"params": others, "lr": ADAMW_LR},
+    ]
+    return torch.optim.AdamW(groups, lr, weight_decay=0)
+
+
+def from_the_gradient(study: Study, lr: float, batches: list[Any]) -> torch.optim.Optimizer:
+    """A starts as the gradient's main directions, as in LoRA-GA. B stays zero, or the base would change."""
+    examples = [example for batch in batches[:2] for example in batch]
+    # Subspace iteration: while one factor is zero, its gradient is the layer's gradient times the other.
+    for zero, other in [(study.b, study.a), (study.a, study.b)]:
+        study.backward(examples)
+        for new, old in zip(zero, other, strict=True):
+            turned = new.shape[0] < new.shape[1]
+            basis = torch.linalg.qr(new.grad.T if turned else new.grad).Q
+            new.data.copy_(basis.T / 3**0.5 if turned else basis * 1e-2)
+            old.data.zero_()
+    return adamw(study, lr)
+
+
+def preconditioned(study: Study, lr: float, _: object) -> torch.optim.Optimizer:
+    """Scaled AdamW (Zhang and Pilanci 2024): each factor's gradient is divided by the other's Gram matrix."""
+
+    @torch.no_grad()
+    def scale(*_: object) -> None:
+        for a, b in zip(study.a, study.b, strict=True):
+            damping = 1e-2 * torch.eye(len(a))
+            a.grad = torch.linalg.solve(b.T @ b + damping, a.grad)
+            b.grad = torch.linalg.solve(a @ a.T + damping, b.grad, left=False)
+
+    optimizer = adamw(study, lr)
+    optimizer.register_step_pre_hook(scale)
+    return optimizer
+
+
+OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
+    "adamw": adamw,
+    "muon": lambda study, lr, _: Muon(study.model, lr, 0),
+    "lora+": partial(adamw, b_times=8),
+    "lora-ga": from_the_gradient,
+    "scaled": preconditioned,
+}
+
+
+def main() -> None:
+    parser = arguments(__doc__)
+    parser.add_argument("--models", nargs="+", default=[GPT2, SMOLLM2])
+    parser.add_argument("--tasks", nargs="+", default=["pairs", "blocks", "dms", "instruct"])
+    parser.add_argument("--optimizers", nargs="+", default=RUNS, help="each as KIND:RATE:STEPS")
+    parser.add_argument("--seeds", type=int, default=3)
+    options = parser.parse_args()
+    rows = [
+        [f"{task}, {Path(model).name}", *cells(options, model, task)]
+        for model in options.models
+        for task in options.tasks
+    ]
+    print_table(["Task", *options.optimizers], rows)
+
+
+def cells(options: argparse.Namespace, model: str, task: str) -> Iterator[str]:
+    """The mean loss, and in how many seeds it is at most that of the first column."""
+    file, known = options.runs / f"optimizers-{task}-{Path(model).name}.json", {}
+    with suppress(FileNotFoundError):
+        known = json.loads(file.read_text())
+    study, first = None, None
+    for run in options.optimizers:
+        kind, lr, steps = run.split(":")
+        losses = known.setdefault(run, [])
+        for seed in range(len(losses), options.seeds):
+            study = study or Study(tasks(options.data.absolute())[task] | {"model.name": model})
+            losses.append(study.run(kind, float(lr), int(steps), seed))
+            file.parent.mkdir(parents=True, exist_ok=True)
+            file.write_text(json.dumps(known))
+        losses = losses[: options.seeds]
+        wins = f" ({sum(map(float.__le__, losses, first))})" if first else ""
+        first = first or losses
+        yield f"{fmean(losses):.3f}{wins}"
+
+
+if __name__ == "__main__":
+    main()
