@@ -1,22 +1,26 @@
-# Every target sets up what it needs, in .venv.
+# Every target sets up what it needs, through run.py.
 PYTHON ?= python3
 BIN := .venv/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
-INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 DATA ?= data
 
-.PHONY: demo test test-real test-gpu lint reference soak benchmark benchmark-gpu
+.PHONY: demo test test-real test-gpu test-versions test-windows test-arm test-install lint reference soak \
+	benchmark benchmark-gpu
 
-demo: .venv/.core
-	$(BIN)/lorakit fit recipes/demo.yaml --overwrite
-
-test: .venv/.dev
-	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+demo test:
+	$(PYTHON) run.py $@
 
 test-real: .venv/.dev
 	$(BIN)/python -m pytest -m real
 
 test-gpu: .venv/.dev
 	$(BIN)/python -m pytest -m gpu -rs
+
+test-versions:
+	$(PYTHON) run.py test --versions oldest
+	$(PYTHON) run.py test --versions newest
+
+test-windows test-arm test-install: test-%: .venv/.core
+	scripts/test-$*.sh
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -33,14 +37,11 @@ soak: .venv/.core
 benchmark: .venv/.bench
 	$(BIN)/python -m benchmarks.speed $(DATA)
 
-benchmark-gpu: .venv/.bench
-	$(BIN)/python -m benchmarks.speed $(DATA) --device cuda --steps 30
+benchmark-gpu: .venv/.dev
+	$(BIN)/python -m benchmarks.gpu
 
 .venv/.core: pyproject.toml constraints.txt
-	$(PYTHON) -m venv .venv
-	$(INSTALL) --editable .
-	touch $@
+	$(PYTHON) run.py setup
 
-.venv/.dev .venv/.bench: .venv/.%: .venv/.core
-	$(INSTALL) --editable ".[$*]"
-	touch $@
+.venv/.dev .venv/.bench: .venv/.%: pyproject.toml constraints.txt
+	$(PYTHON) run.py setup --extra $*

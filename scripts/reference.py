@@ -61,7 +61,7 @@ def _command(verb: str, command: Command) -> str:
     return (
         f"\n## {verb}\n\n{summary(command)}\n\n`{usage}`, or `lorakit.{command.__name__}` in Python.\n"
         + ("Every [recipe key](recipe-keys.md) is a flag too.\n" if takes_recipe else "")
-        + _header("Argument")
+        + _header("Argument") * bool(own)
         + "".join(_argument(each, command) for each in own)
     )
 
