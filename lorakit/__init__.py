@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from lorakit.commands.chat import chat
 from lorakit.commands.compare import compare
+from lorakit.commands.doctor import doctor
 from lorakit.commands.evaluate import evaluate
 from lorakit.commands.fit import fit
 from lorakit.commands.generate import generate
@@ -25,6 +26,7 @@ __all__ = [
     "UserError",
     "chat",
     "compare",
+    "doctor",
     "evaluate",
     "fit",
     "generate",

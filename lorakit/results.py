@@ -206,6 +206,26 @@ class MixResult(Result):
     """What a chosen rank loses, as a share of the Frobenius norm of all the layers' updates. 0 is exact."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class DoctorResult(Result):
+    system: str
+    versions: list[str]
+    cpu: str
+    instructions: list[str]
+    gpus: list[str]
+    """All that are there, whether or not torch can use them."""
+    device: str
+    """What `auto` takes. The next four are of that device."""
+    precision: str
+    free_memory_mb: int
+    fast_paths: list[str]
+    """The main ones. A model gets those that suit it and pass the gate."""
+    int8: str
+    """What multiplies under model.quantize: int8."""
+    problems: list[str]
+    """Each with the command that mends it, if one does."""
+
+
 def perplexity(loss: float) -> float:
     return math.exp(min(loss, 700))  # Any higher would overflow.
 

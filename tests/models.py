@@ -1,6 +1,5 @@
 """What the tests of models and training share."""
 
-import platform
 from types import SimpleNamespace
 
 import numpy as np
@@ -21,8 +20,7 @@ from lorakit.training.batches import collator_for
 EXACT = choose_hardware("cpu", "fp32")
 # By what the machine has. To ask the kernel's self-check would let a wrong kernel skip its own tests.
 needs_int8 = pytest.mark.skipif(
-    platform.machine().lower() not in ("x86_64", "amd64") or not torch.backends.mkldnn.is_available(),
-    reason="the integer kernel needs oneDNN on x86",
+    not any(map(torch.cpu.get_capabilities().get, ("avx2", "dot"))), reason="the kernels need AVX2 or NEON"
 )
 
 

@@ -15,6 +15,7 @@ from lorakit.cli.completion import completion_script
 from lorakit.cli.flags import LISTINGS, Command, parse_flags, summary
 from lorakit.commands.chat import chat
 from lorakit.commands.compare import compare
+from lorakit.commands.doctor import doctor
 from lorakit.commands.evaluate import evaluate
 from lorakit.commands.fit import fit
 from lorakit.commands.generate import generate
@@ -41,6 +42,7 @@ VERBS: dict[str, Command] = {
     "merge": merge,
     "mix": mix,
     "share": share,
+    "doctor": doctor,
 }
 
 

@@ -76,17 +76,18 @@ def _shortened(message: str, command: Command) -> str:
 
 
 def verb_parser(verb: str, command: Command) -> ArgumentParser:
-    first, *others = inspect.signature(command).parameters.values()
+    parameters = list(inspect.signature(command).parameters.values())
     helps = {each.arg_name: each.description for each in docstring_parser.parse(command.__doc__ or "").params}
-    many = any(get_origin(kind) is Sequence for kind in kinds_of(first.annotation))
-    usage = f"%(prog)s {first.name.upper()}{'...' * many} [flags]"
-    parser = new_parser(prog=f"lorakit {verb}", usage=usage, description=summary(command))
-    count = "+" if many else None if first.default is first.empty else "?"
-    parser.add_argument(first.name, nargs=count, help=helps[first.name])
+    parser = new_parser(prog=f"lorakit {verb}", usage="%(prog)s [flags]", description=summary(command))
+    for first in parameters[:1]:
+        many = any(get_origin(kind) is Sequence for kind in kinds_of(first.annotation))
+        parser.usage = f"%(prog)s {first.name.upper()}{'...' * many} [flags]"
+        count = "+" if many else None if first.default is first.empty else "?"
+        parser.add_argument(first.name, nargs=count, help=helps[first.name])
     listings = {f"--{name}": summary(listing) for name, listing in LISTINGS.get(verb, {}).items()}
     for flag, help_ in (_SWITCHES | listings).items():
         parser.add_argument(flag, action="store_true", default=SUPPRESS, help=help_)
-    for parameter in (each for each in others if each.name not in _PYTHON_ONLY):
+    for parameter in (each for each in parameters[1:] if each.name not in _PYTHON_ONLY):
         flag = f"--{parameter.name}"
         if parameter.kind is parameter.VAR_KEYWORD:
             _add_recipe_keys(parser)

@@ -11,7 +11,7 @@ from lorakit.commands.load import Model, opened, weights
 from lorakit.display.chat import ChatScreen, typed_lines
 from lorakit.display.console import notice
 from lorakit.errors import UserError
-from lorakit.recipe.keys import Device
+from lorakit.recipe.keys import Device, Quantize
 from lorakit.results import ChatResult
 from lorakit.system.text_file import read_text
 
@@ -34,6 +34,7 @@ def chat(
     temperature: float = 0.8,
     top_p: float = 0.95,
     seed: int | None = None,
+    quantize: Quantize = "none",
     device: Device = "auto",
     trust_remote_code: bool = False,
     show: bool = False,
@@ -51,6 +52,7 @@ def chat(
         temperature: 0 always takes the likeliest token; higher is more varied.
         top_p: Draw only from the likeliest tokens that make up this much probability.
         seed: Makes the conversation repeatable.
+        quantize: Keep the base's layers in 8 or 4 bits, to save memory. On a CPU, int8 is faster too.
         device: auto takes cuda, then mps, then cpu.
         trust_remote_code: Let the model run its own code, or load from a pickle.
         show: Write the answers to stdout as they come.
@@ -76,7 +78,7 @@ def chat(
         lines = [*(lines or ()), f"/watch {cast.check_watchable(str(watch))}"]
     template = with_system(template, system, saved.name)
 
-    dialogue = Dialogue(weights(model, saved, device), template, sampling, screen.notify)
+    dialogue = Dialogue(weights(model, saved, device, quantize), template, sampling, screen.notify)
     if system:
         dialogue.say("system", system)
     interactive = lines is None and sys.stdin.isatty()

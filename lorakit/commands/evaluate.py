@@ -1,18 +1,19 @@
 """lorakit eval: held-out loss and task scores, beside the base model's."""
 
+import gc
 import math
 import os
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from statistics import fmean
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from lorakit.commands.entry import command
 from lorakit.display.console import Countdown, counted, notice
 from lorakit.errors import UserError
 from lorakit.generation.predictions import check_output, write_predictions
-from lorakit.recipe.keys import Device, DpoSection, FormatName
+from lorakit.recipe.keys import Device, DpoSection, FormatName, Quantize
 from lorakit.recipe.rows import Data
 from lorakit.results import EvalResult, Scores, perplexity
 
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     from lorakit.data.dataset import Split
     from lorakit.data.prepare import TokenizedData
     from lorakit.evaluation.task import Task
+    from lorakit.model.patches.gate import Load
     from lorakit.system.hardware import Hardware
 
 
@@ -43,6 +45,7 @@ def evaluate(
     max_new_tokens: int | None = None,
     num_beams: int = 1,
     memorization: bool = False,
+    quantize: Quantize = "none",
     device: Device = "auto",
     trust_remote_code: bool = False,
 ) -> EvalResult:
@@ -66,6 +69,7 @@ def evaluate(
         max_new_tokens: The most tokens in an answer. Default: a quarter more than the longest reference.
         num_beams: Above 1, search for each answer with so many beams. 1 is greedy decoding.
         memorization: Also measure how much generated text is copied from the training data.
+        quantize: Answer with the base in 8 or 4 bits. On a CPU, int8 is faster. The loss stays exact.
         device: auto takes cuda, then mps, then cpu.
         trust_remote_code: Let the model run its own code, or load from a pickle.
     """
@@ -106,21 +110,22 @@ def evaluate(
     )
     train = training_examples(saved, notice) if memorization else None
 
-    measure = partial(_measure, prepared, hardware, task, train)
+    if quantize != "none" and not task:
+        notice("No prompts are answered, so --quantize is not used. Name some --metrics.")
+    measure = partial(_measure, prepared, hardware, quantize, task, train)
 
-    own = measure(saved.load(hardware), os.fspath(model))
+    own = measure(saved.load, os.fspath(model))
     base = None if saved.manifest else own  # A model that lorakit knows nothing about is its own base.
     try:
-        if original := saved.load_original(hardware):
-            base = measure(original, "the base model")
-        del original
+        if saved.has_original:
+            base = measure(saved.load_original, "the base model")
     except UserError as error:
         notice(f"The base model was not measured. {error}")
     scores, answers = task.score(own.texts, base and base.texts) if task else (Scores(), [])
     if held_out.has_rejected:
         start = dpo_reference(saved, notice)
         reference = (
-            _measure(prepared, hardware, None, None, start.load(hardware), "the reference") if start else base
+            _measure(prepared, hardware, "none", None, None, start.load, "the reference") if start else base
         )
         beta = (saved.manifest.section("dpo") if saved.manifest else {}).get("beta", DpoSection.beta)
         scores = preference_scores(
@@ -156,20 +161,28 @@ class _Measured(NamedTuple):
 def _measure(
     data: "TokenizedData",
     hardware: "Hardware",
+    quantize: Quantize,
     task: "Task | None",
     train: "Split | None",
-    model: Any,
+    load: "Load",
     who: str,
 ) -> _Measured:
     from lorakit.evaluation.loss import scored
     from lorakit.evaluation.memorization import copied_share
+    from lorakit.generation.quantized import load_quantized
     from lorakit.model.patches.gate import choose_patches
     from lorakit.training.arithmetic import samples_from
     from lorakit.training.batches import MicroBatchSize, collator_for
     from lorakit.training.dpo import PairCollator
 
     held_out, template = data.validation or data.train, data.template
-    texts = task.answer(model, who) if task else []
+    texts = []
+    if task and quantize != "none":
+        texts = task.answer(load_quantized(load, template, hardware, quantize), who)
+        gc.collect()  # One model in memory at a time.
+    model = load(hardware, "none")
+    if task and quantize == "none":
+        texts = task.answer(model, who)
     copied = copied_share(model, train.dataset, template.end_id) if train else None
     patches = choose_patches(model, hardware, samples_from(held_out)[0])
     collator = collator_for(template.tokenizer.pretrained, packs=patches.packs)

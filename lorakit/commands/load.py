@@ -37,7 +37,7 @@ def load(
 
     Args:
         model: An adapter's folder, a model's folder or a Hub id.
-        quantize: Keep the base's layers in 8 or 4 bits, to save memory.
+        quantize: Keep the base's layers in 8 or 4 bits, to save memory. On a CPU, int8 is faster too.
         device: auto takes cuda, then mps, then cpu.
         trust_remote_code: Let the model run its own code, or load from a pickle.
     """
@@ -64,10 +64,10 @@ def weights(
     """Those in memory, or else those of `saved`."""
     from lorakit.export.update import load_scaled
     from lorakit.generation.quantized import load_quantized
-    from lorakit.system.hardware import choose_hardware
+    from lorakit.model.placement import place
 
     if not isinstance(model, LoadedModel):
-        hardware = choose_hardware(device, "fp32")
+        hardware = place(device, "fp32", quantize)
         if quantize == "none":
             return load_scaled(saved, hardware, scale)
         return load_quantized(

@@ -22,6 +22,8 @@ def show_result(result: Any) -> None:
             continue
         if isinstance(value, dict):
             rows += [(f"{name.replace('_', ' ')}: {key}", f"{each:.4g}") for key, each in value.items()]
+        elif name == "problems" and value:
+            rows += [("problem", each) for each in value]
         elif value is not None:
             rows.append(labelled(name, value))
     facts(rows + (score_facts(result) if isinstance(result, Scores) else []), stderr=False)

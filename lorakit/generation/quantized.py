@@ -6,8 +6,10 @@ from transformers import PreTrainedModel
 
 from lorakit.data.template import Template
 from lorakit.errors import UserError
+from lorakit.model.patches import GENERATION_PATCHES
 from lorakit.model.patches.check import sample_rows
 from lorakit.model.patches.gate import Gate, Load
+from lorakit.model.quantize import uses_int8_kernel
 from lorakit.recipe.keys import Quantize
 from lorakit.system.hardware import Hardware
 
@@ -24,10 +26,11 @@ def load_quantized(
     load: Load, template: Template, hardware: Hardware, quantize: Quantize
 ) -> PeftModel | PreTrainedModel:
     gate = Gate(load, sample_rows(template.tokenizer.encode(_PROBES)))
-    verdict = gate.judge(hardware, quantize, [])
+    names = list(GENERATION_PATCHES) if uses_int8_kernel(quantize, hardware) else []
+    verdict = gate.judge(hardware, quantize, names)
     if verdict.refusal:
         raise UserError(
             f"{quantize} does not suit this model: against fp32, it moves {verdict.deviation}. "
             "Leave --quantize out."
         )
-    return gate.build(hardware, quantize, []).model
+    return gate.build(hardware, quantize, verdict.patches).model

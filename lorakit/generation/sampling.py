@@ -5,12 +5,13 @@ import secrets
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, wraps
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import (
+    DynamicCache,
     GenerationConfig,
     LogitsProcessorList,
     RepetitionPenaltyLogitsProcessor,
@@ -20,7 +21,7 @@ from transformers import (
 from lorakit.data.records import Prompt
 from lorakit.data.template import Template
 from lorakit.errors import UserError
-from lorakit.model.layers import replaced
+from lorakit.model.layers import Replacement, replaced
 from lorakit.model.tokens import rows_in_place
 
 _BATCH_BYTES = 2**30
@@ -167,6 +168,28 @@ class _Penalty(RepetitionPenaltyLogitsProcessor):
         return super().__call__(input_ids.where(is_said.to(input_ids.device), input_ids[:, -1:]), scores)
 
 
+def _prompt_once(model: Any, beams: int) -> Replacement:
+    """transformers would put a copy of the prompt through the model for each beam."""
+    base = model.get_base_model() if hasattr(model, "get_base_model") else model
+    plain = base.forward
+
+    @wraps(plain)
+    def forward(**inputs: Any) -> Any:
+        cache, rows = inputs.get("past_key_values"), len(inputs["input_ids"])
+        if cache is None or type(cache) is not DynamicCache or cache.get_seq_length():
+            return plain(**inputs)
+        of_rows = inputs.keys() & {"input_ids", "attention_mask", "position_ids"}
+        outputs = plain(
+            **inputs | {name: inputs[name][::beams] for name in of_rows if inputs[name] is not None}
+        )
+        sources = torch.arange(rows, device=outputs.logits.device) // beams
+        cache.reorder_cache(sources)
+        outputs.logits = outputs.logits[sources]
+        return outputs
+
+    return base, "forward", forward
+
+
 def _generate(
     model: Any,
     prompts: Sequence[Sequence[int]],
@@ -201,7 +224,11 @@ def _generate(
     penalties = [_Penalty(sampling.repetition_penalty, mask, sampling.num_beams)] * (
         sampling.repetition_penalty != 1
     )
-    with rows_in_place(model), replaced(getattr(model, "generation_patches", ())):
+    patches = [
+        *getattr(model, "generation_patches", ()),
+        *[_prompt_once(model, sampling.num_beams)] * searching,
+    ]
+    with rows_in_place(model), replaced(patches):
         output = model.eval().generate(
             input_ids=torch.tensor(ids, device=model.device),
             attention_mask=torch.tensor(mask, device=model.device),

@@ -1,4 +1,4 @@
-"""Whether the compiled kernels can be used here: numba has to make code for this CPU, and that must be right."""
+"""Whether the compiled kernels can be used here: numba must make code for this CPU, and it must be right."""
 
 import functools
 from collections.abc import Callable
@@ -19,7 +19,8 @@ def _obstacle_of(is_right: Callable[[], bool]) -> Callable[[], str | None]:
         except NotImplementedError as error:
             return str(error)
         except Exception as error:  # A compiler can fail in any way, and there is always a plain path.
-            return f"the kernels cannot be compiled here: {type(error).__name__}: {str(error).partition(chr(10))[0]}"
+            cause = str(error).partition("\n")[0]
+            return f"the kernels cannot be compiled here: {type(error).__name__}: {cause}"
 
     return obstacle
 
@@ -28,9 +29,10 @@ def _obstacle_of(is_right: Callable[[], bool]) -> Callable[[], str | None]:
 def float_obstacle() -> bool:
     from lorakit.kernels.compiled.attention import attention
 
-    heads = torch.randn((3, 70, 1, 16))
-    plain = F.scaled_dot_product_attention(*heads.transpose(1, 2), is_causal=True, scale=0.3).transpose(0, 1)
-    return _error(attention(*heads, [70], [0], 0.3), plain) < 1e-4
+    q, k, v = torch.randn((3, 1, 70, 16))
+    plain = F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=0.3)
+    q, k, v, plain = (each.transpose(0, 1) for each in (q, k, v, plain))
+    return _error(attention(q, k, v, [70], [0], 0.3), plain) < 1e-4
 
 
 @_obstacle_of

@@ -1,5 +1,6 @@
 """Loading a base model's weights, or making new ones."""
 
+import itertools
 from functools import partial
 from typing import Any, Literal
 
@@ -14,6 +15,7 @@ from transformers import (
 )
 
 from lorakit.errors import UserError
+from lorakit.model.layers import convertible_layers, hold_in
 from lorakit.model.quantize import backend_for, effective_quantize, saved_dtype
 from lorakit.model.source import ModelSource
 from lorakit.model.streaming import streamed
@@ -26,11 +28,15 @@ Storage = Quantize | Literal["streamed"]
 """How the frozen layers are kept. Streamed, they stay in their file: exact and small, but slow."""
 
 
-def load_base(source: ModelSource, hardware: Hardware, storage: Storage = "none") -> PreTrainedModel:
-    """The base on its device. Whatever is not quantized is fp32, whatever type it was saved in."""
+def load_base(
+    source: ModelSource, hardware: Hardware, storage: Storage = "none", *, is_frozen: bool = False
+) -> PreTrainedModel:
+    """The base on its device. What is not quantized is fp32, but for a frozen base's blocks on a GPU."""
     check_supported(source)
     load = partial(_from_pretrained, source, hardware.device)
     quantize = effective_quantize(source, "none" if storage == "streamed" else storage)
+    if quantize == "none" and is_frozen and hardware.precision != "fp32" and hardware.device.type != "cpu":
+        return _sent_in_16_bits(source, hardware)
     if quantize == "none":
         return (
             streamed(load(dtype=saved_dtype(source))) if storage == "streamed" else load(dtype=torch.float32)
@@ -66,6 +72,20 @@ def turn_off_dropout(base: PreTrainedModel) -> None:
         for rate in ("dropout", "attention_dropout", "hidden_dropout"):
             if isinstance(vars(module).get(rate), float):
                 setattr(module, rate, 0.0)
+
+
+def _sent_in_16_bits(source: ModelSource, hardware: Hardware) -> PreTrainedModel:
+    """Layer by layer from the mapped file, or the GPU would need room for all of it in fp32."""
+    model = _from_pretrained(source, torch.device("cpu"), dtype=saved_dtype(source))
+    rounded = convertible_layers(model).values()
+    for layer in rounded:
+        hold_in(layer, hardware.dtype, hardware.device)
+    kept = {id(each) for layer in rounded for each in layer.parameters()}
+    for each in itertools.chain(model.parameters(), model.buffers()):
+        if id(each) not in kept and each.is_floating_point():
+            each.data = each.data.float()
+    model.config.dtype = torch.float32
+    return model.to(hardware.device)
 
 
 @no_bars()

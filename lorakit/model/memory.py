@@ -11,13 +11,13 @@ from transformers import PreTrainedModel
 
 from lorakit.kernels.head_logprobs import CHUNK
 from lorakit.model.layers import block_layers, linear_weight
-from lorakit.model.patches import FUSED_GELU, FUSED_HEAD, FUSED_LORA, PACKING
+from lorakit.model.patches import FUSED_HEAD, FUSED_INT8, FUSED_LORA, PACKING
 from lorakit.model.quantize import uses_int8_kernel
 from lorakit.recipe.keys import Quantize
 from lorakit.system.hardware import Hardware
 
-_LIBRARIES = 560 * 2**20
-"""Python with torch, transformers, peft and a tokenizer loaded."""
+_LIBRARIES = 660 * 2**20
+"""Python with torch, transformers, peft, numba and a tokenizer loaded."""
 _GAPS = 1.35
 """Freed blocks that the allocator cannot reuse, as micro-batches differ in size."""
 _HEADROOM = 1.08
@@ -40,12 +40,9 @@ class Footprint:
         """Bytes, with `tokens` in a micro-batch: the process's RSS, or what a GPU allocates."""
         on_cpu = self.hardware.device.type == "cpu"
         training = self._weights() + self._learning() + _GAPS * self.passing(tokens, checkpointing)
-        # bitsandbytes reads the whole mapped file before it lets go, and a GPU gets floats in fp32 first.
-        by_bitsandbytes = self.quantize != "none" and not self._integer_kernel
-        whole_at_first = by_bitsandbytes if on_cpu else self.quantize == "none"
-        loading = (
-            self._in_blocks * 4 + (self._weights() if on_cpu else self._others * 4) if whole_at_first else 0
-        )
+        # bitsandbytes reads the whole mapped file before it lets go.
+        by_bitsandbytes = on_cpu and self.quantize != "none" and not self._integer_kernel
+        loading = (self._in_blocks * 4 + self._weights()) * by_bitsandbytes
         return int(_HEADROOM * (_LIBRARIES * on_cpu + max(training, loading)))
 
     def passing(self, tokens: int, checkpointing: bool) -> float:
@@ -54,7 +51,7 @@ class Footprint:
         vocabulary, width = self.skeleton.get_output_embeddings().weight.shape
         depth = config.num_hidden_layers
         per_block = self._kept_per_token() / depth
-        if PACKING not in self.patches and config._attn_implementation == "eager":
+        if PACKING not in self.patches and getattr(config, "_attn_implementation", "eager") == "eager":
             # Every head keeps its scores, and their softmax.
             per_block += getattr(config, "num_attention_heads", 0) * min(self.longest, tokens) * 8
         # The block that the backward pass is in holds gradients as well.
@@ -92,7 +89,7 @@ class Footprint:
         is_fused = FUSED_LORA in self.patches and lora and not (lora.use_dora or lora.lora_dropout)
         size = 4.0 if self.hardware.precision == "fp32" else 2.9  # Norms stay in fp32.
         if self._integer_kernel and is_fused:
-            size = 2.2 if FUSED_GELU in self.patches else min(size, 3.4)
+            size = 1.6 if FUSED_INT8 in self.patches else 2.4
         kept = numbers * size
         if lora:
             # Dropout keeps its mask and a copy of the input; DoRA, the layer's output with and without LoRA.
@@ -112,7 +109,7 @@ class Footprint:
         return self._in_blocks * per_weight + self._others * 4 + head_copy
 
     def _learning(self) -> int:
-        """A gradient and Adam's two averages for each trained weight."""
+        """A gradient and up to two averages for each trained weight."""
         if not (lora := self.lora):
             # The head has its gradient made three times before the sum.
             return (

@@ -53,7 +53,12 @@ class IntegerKernel:
             close_gaps()
         # The file is unmapped once no parameter is a view of it.
         for parameter in model.parameters():
-            parameter.data = parameter.to(torch.float32, copy=True)
+            mapped, parameter.data = parameter.data, torch.empty_like(parameter, dtype=torch.float32)
+            for rows, part in zip(
+                *(torch.atleast_1d(each).split(4096) for each in (parameter, mapped)), strict=True
+            ):
+                rows.copy_(part)
+                discard(part)
         model.config.dtype = torch.float32
         return model.float()
 
@@ -109,7 +114,7 @@ def describe_quantization(quantize: Quantize, hardware: Hardware) -> str:
     return f"{quantize}, {backend_for(quantize, hardware).name}" + (f" ({obstacle})" if obstacle else "")
 
 
-def uses_int8_kernel(quantize: Quantize, hardware: Hardware, config: PreTrainedConfig) -> bool:
+def uses_int8_kernel(quantize: Quantize, hardware: Hardware, config: PreTrainedConfig | None = None) -> bool:
     return quantize != "none" and isinstance(backend_for(quantize, hardware, config), IntegerKernel)
 
 

@@ -1,10 +1,10 @@
 """A model in fp32 whose frozen matrices stay in their file. Each is read for one product at a time."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
 from transformers import PreTrainedModel
 
 from lorakit.system.allocator import discard, mapped_files
@@ -12,6 +12,8 @@ from lorakit.system.allocator import discard, mapped_files
 
 def streamed(model: PreTrainedModel) -> PreTrainedModel:
     """Takes a model on the CPU, loaded in the type it was saved in, so that its weights are only mapped."""
+    if not hasattr(Tensor, "_make_wrapper_subclass"):  # Without it, the reference only takes more memory.
+        return model.float()
     files, head = mapped_files(), model.get_output_embeddings()
     for module in model.modules():
         for name, weight in list(module.named_parameters(recurse=False)):
@@ -41,14 +43,12 @@ class Streamed(Tensor):
         kwargs = kwargs or {}
         if operator.is_view:
             views = operator(args[0].stored, *args[1:], **kwargs)
-            return tree_map_only(Tensor, lambda view: cls(view, args[0].pages), views)
-        if operator._schema.is_mutable and isinstance(args[0], cls):
+            return _mapped(lambda view: cls(view, args[0].pages), Tensor, views)
+        if operator.overloadpacket.__name__.endswith("_") and isinstance(args[0], cls):
             args[0].data = args[0].stored.to(torch.float32, copy=True)
-        widened, options = tree_map_only(cls, lambda each: each.stored.float(), (args, kwargs))
-        result = operator(*widened, **options)
-        for each in tree_leaves(args):
-            if isinstance(each, cls) and each.pages is not None:
-                discard(each.pages)
+        widened, options = _mapped(lambda each: each.stored.float(), cls, (args, list(kwargs.values())))
+        result = operator(*widened, **dict(zip(kwargs, options, strict=True)))
+        _mapped(lambda each: each.pages is None or discard(each.pages), cls, args)
         return result
 
     @property
@@ -59,3 +59,9 @@ class Streamed(Tensor):
     def data(self, values: Tensor) -> None:
         """Some ways to start an adapter, such as PiSSA, change the base. That matrix then stays in memory."""
         self.stored, self.pages = getattr(values, "stored", values), getattr(values, "pages", None)
+
+
+def _mapped(change: Callable[[Any], Any], kind: type, value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return type(value)(_mapped(change, kind, each) for each in value)
+    return change(value) if isinstance(value, kind) else value

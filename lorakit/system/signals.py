@@ -1,14 +1,18 @@
 """Turning Ctrl-C and SIGTERM into a request to stop after the step."""
 
+import ctypes
 import os
 import signal
 import sys
 import threading
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 _ANNOUNCEMENT = b"\nFinishing the step and saving. Press Ctrl-C again to leave at once.\n"
+_SIGNALS = ("SIGINT", "SIGTERM", "SIGBREAK")
+_CTRL_CLOSE_EVENT, _GRACE_SECONDS = 2, 5
 
 
 @dataclass
@@ -31,10 +35,32 @@ class StopRequest:
 
         # Python lets only the main thread handle signals.
         is_main = threading.current_thread() is threading.main_thread()
-        numbers = (signal.SIGINT, signal.SIGTERM) if is_main else ()
+        numbers = [getattr(signal, name) for name in _SIGNALS if is_main and hasattr(signal, name)]
         previous = {number: signal.signal(number, handle) for number in numbers}
         try:
-            yield
+            with _outlasting_the_window(handle):
+                yield
         finally:
             for number, handler in previous.items():
                 signal.signal(number, handler)
+
+
+@contextmanager
+def _outlasting_the_window(handle: Callable[[int, object], None]) -> Iterator[None]:
+    """When its window is closed, Windows ends a process as soon as the handler returns, or after 5 s."""
+    if sys.platform != "win32":
+        yield
+        return
+
+    @ctypes.WINFUNCTYPE(ctypes.c_int, ctypes.c_uint)
+    def on_event(event: int) -> bool:
+        if event == _CTRL_CLOSE_EVENT:
+            handle(signal.SIGBREAK, None)
+            time.sleep(_GRACE_SECONDS)
+        return False
+
+    ctypes.windll.kernel32.SetConsoleCtrlHandler(on_event, True)
+    try:
+        yield
+    finally:
+        ctypes.windll.kernel32.SetConsoleCtrlHandler(on_event, False)

@@ -1,7 +1,9 @@
 """The recipe as the Trainer's arguments, and the settings outside it that the Trainer would trip over."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -34,6 +36,7 @@ def training_arguments(
         seed=recipe.train.seed,
         use_cpu=hardware.device.type == "cpu",
         fp16=hardware.precision == "fp16",  # For its gradient scaler; the patches do the casting.
+        optim="adamw_torch_fused",  # It can skip a step without asking the host: see callbacks.Divergence.
         logging_steps=1,
         logging_nan_inf_filter=False,
         save_strategy="no",  # Our callbacks decide when.
@@ -47,12 +50,19 @@ def training_arguments(
     return arguments
 
 
-def redirect_logs(trainer: Trainer, folder: RunFolder) -> None:
+@contextmanager
+def trackers(trainer: Trainer, folder: RunFolder) -> Iterator[None]:
     trainer.remove_callback(PrinterCallback)
     for callback in trainer.callback_handler.callbacks:
         # It would write into output_dir, which is emptied when the run ends.
         if isinstance(callback, TensorBoardCallback) and callback.logging_dir is None:
             callback.logging_dir = str(folder.path / TENSORBOARD)
+    # The Trainer leaves its W&B run open, and a second fit would log into that. The user's own stays open.
+    wandb = import_module("wandb") if "wandb" in trainer.args.report_to else None
+    with ExitStack() as ending:
+        if wandb and wandb.run is None:
+            ending.callback(wandb.finish)
+        yield
 
 
 def check_environment(trackers: Sequence[str]) -> None:

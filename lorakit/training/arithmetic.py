@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import cache
-from importlib.metadata import version
+from importlib.metadata import distributions
 from pathlib import Path
 
 import numpy as np
@@ -31,7 +31,7 @@ from lorakit.system.hardware import Hardware
 from lorakit.training.sizing import Sizing
 from lorakit.training.state import RunState
 
-_LIBRARIES = ("torch", "transformers", "peft", "bitsandbytes")
+_LIBRARIES = ("torch", "transformers", "peft", "bitsandbytes", "numba")
 _SETTINGS = ("model.", "lora.", "scratch.", "train.method", "train.precision")
 """The part of a run's identity that its arithmetic depends on."""
 
@@ -48,9 +48,8 @@ def load_checked(
     """The patched model, and how it fits into memory. `state` records both, for resuming."""
     quantize, samples = recipe.model.quantize, samples_from(data.train)
     if hardware.approximate and uses_int8_kernel(quantize, hardware, source.config):
-        hardware = replace(
-            hardware, precision="fp32"
-        )  # What lies between its products gains nothing from bf16.
+        # What lies between its products gains nothing from bf16.
+        hardware = replace(hardware, precision="fp32")
     sized = cache(lambda where: size(where, earlier_tokens=state.micro_batch_tokens))
     available = sized(hardware).available  # Refuses before any weights load.
 
@@ -125,4 +124,5 @@ def _key(hardware: Hardware, facts: object) -> str:
 def _software() -> list[str]:
     package = Path(__file__).parents[1]
     files = sorted(file for folder in ("kernels", "model") for file in (package / folder).rglob("*.py"))
-    return [*map(version, _LIBRARIES), hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()]
+    versions = [each.version for name in _LIBRARIES for each in distributions(name=name)]
+    return [*versions, hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()]

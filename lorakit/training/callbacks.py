@@ -72,33 +72,35 @@ class Intervals(TrainerCallback):
 
 @dataclass
 class Divergence(TrainerCallback):
-    """Skips a step whose gradient is not finite, and stops the run if that goes on."""
+    """Skips a step whose gradient is not finite, and stops the run if that goes on.
+
+    The optimizer is told as fp16's scaler tells it, by a tensor. So the host waits only for the step's log.
+    """
 
     checkpoints: Checkpoints
     _bad_steps: int = 0
 
     def on_pre_optimizer_step(
-        self, args: TrainingArguments, state: TrainerState, *_: Any, model: Any, **parts: Any
+        self, args: TrainingArguments, *_: Any, model: Any, optimizer: Any, **parts: Any
     ) -> None:
-        gradients = [parameter.grad for parameter in model.parameters() if parameter.grad is not None]
-        self._bad_steps = 0 if torch.nn.utils.get_total_norm(gradients).isfinite() else self._bad_steps + 1
+        if not args.fp16:
+            gradients = [parameter.grad for parameter in model.parameters() if parameter.grad is not None]
+            optimizer.optimizer.found_inf = (~torch.nn.utils.get_total_norm(gradients).isfinite()).float()
+
+    def on_log(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, logs: Event, **_: Any
+    ) -> None:
+        if "grad_norm" not in logs:
+            return
+        self._bad_steps = 0 if math.isfinite(logs["grad_norm"]) else self._bad_steps + 1
         if not self._bad_steps:
             return
-        step = state.global_step + 1
+        step = state.global_step
         if self._bad_steps in (_MAX_BAD_STEPS_WITH_SCALER if args.fp16 else _MAX_BAD_STEPS, state.max_steps):
             raise self._error(f"The loss or its gradient was NaN or infinite up to step {step}", args)
-        if not args.fp16:  # Its scaler skips the step itself.
-            model.zero_grad()  # AdamW passes over weights that have no gradient.
         notice(f"Step {step} was skipped: its gradient is not finite.")
-
-    def on_step_end(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
-    ) -> None:
-        control.should_save &= control.should_training_stop or not self._bad_steps
-
-    def on_log(self, *_: Any, logs: Event, **parts: Any) -> None:
-        if self._bad_steps and "loss" in logs:
-            logs["loss"] = math.nan
+        logs["loss"] = math.nan
+        control.should_save &= control.should_training_stop
 
     def on_evaluate(
         self, args: TrainingArguments, state: TrainerState, *_: Any, metrics: Event, **parts: Any

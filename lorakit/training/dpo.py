@@ -22,7 +22,7 @@ from lorakit.data.records import Example, sides
 from lorakit.display.console import Countdown
 from lorakit.evaluation.loss import scored
 from lorakit.evaluation.preferences import answer_logprobs, margins, preference_measures
-from lorakit.model.logprobs import Batch
+from lorakit.model.logprobs import Batch, to_device
 from lorakit.recipe.keys import Recipe
 from lorakit.system import processes
 from lorakit.training.batches import Collator
@@ -66,7 +66,7 @@ class DirectPreference(Objective):
 
     def loss(self, logprobs: Sequence[Tensor], batch: Batch) -> Tensor:
         answers = answer_logprobs(logprobs)
-        preference = -F.logsigmoid(margins(answers, self._reference(batch).to(answers), self.beta))
+        preference = -F.logsigmoid(margins(answers, to_device(self._reference(batch), answers), self.beta))
         return torch.stack([preference.sum(), -self.sft_weight * answers[:, 0].sum()])
 
     def count(self, batch: Batch) -> tuple[int, int]:

@@ -54,7 +54,7 @@ def finish(
     if step is None:
         raise RunError(f"{checkpoints.path(state.step)} changed under the run. Run the same command again.")
     peak_bytes = peak_memory(hardware)
-    scores, answers = scoring.of(checkpoints.path(step), hardware)
+    scores, answers = scoring.of(checkpoints.path(step), hardware, state.arithmetic.get("patches", ()))
     if data.validation and data.validation.has_rejected:
         scores = with_preferences(scores, state.measures(step), state.measures(0), len(data.validation))
     result = FitResult(

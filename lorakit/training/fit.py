@@ -19,15 +19,16 @@ from lorakit.display.progress import Progress
 from lorakit.evaluation.task import task_for
 from lorakit.model.load import Storage, load_base, new_gpt2, skeleton, turn_off_dropout
 from lorakit.model.lora import add_lora, lora_config
+from lorakit.model.placement import place
 from lorakit.model.support import check_float
 from lorakit.recipe.keys import Recipe
 from lorakit.results import DryRunResult, FitResult
 from lorakit.system import processes
-from lorakit.system.hardware import Hardware, choose_hardware
+from lorakit.system.hardware import Hardware
 from lorakit.system.memory import explaining_exhausted_memory, limit_threads
 from lorakit.system.signals import StopRequest
 from lorakit.training import callbacks, timing
-from lorakit.training.arguments import check_environment, redirect_logs, training_arguments
+from lorakit.training.arguments import check_environment, trackers, training_arguments
 from lorakit.training.arithmetic import load_checked
 from lorakit.training.batches import BatchSampler, Collator, StepLoader, collator_for
 from lorakit.training.finish import finish, new_manifest
@@ -52,9 +53,9 @@ def fit(
     user_callbacks: Sequence[TrainerCallback] = (),
     data_collator: Collator | None = None,
 ) -> FitResult | DryRunResult:
-    hardware = choose_hardware(recipe.train.device, recipe.train.precision)
-    check_environment(recipe.report.to)
     limit_threads()
+    hardware = place(recipe.train.device, recipe.train.precision, recipe.model.quantize)
+    check_environment(recipe.report.to)
 
     # 1. What training starts from: its tokenizer and its shape, but no weights yet.
     start = open_saved(recipe.model, allow_pickle=True)
@@ -93,7 +94,7 @@ def fit(
             patches, sizing = load_checked(recipe, hardware, start.source, data, run.state, load, size)
             model, hardware = patches.model, patches.hardware
             if sizing.gradient_checkpointing:
-                model.activation_checkpointing_enable()
+                model.gradient_checkpointing_enable()
             collator = user_collator.before(collator_for(start.tokenizer, packs=patches.packs))
             collator = objective.collator(collator)
 
@@ -157,7 +158,7 @@ def load_model(
         torch.manual_seed(recipe.train.seed)
         model = new_gpt2(recipe.scratch, start.tokenizer).to(hardware.device)
     else:
-        model = load_base(start.source, hardware, storage if lora else "none")
+        model = load_base(start.source, hardware, storage if lora else "none", is_frozen=bool(lora))
         add_token_rows(model, template, new_ids)
     turn_off_dropout(model)
     if lora:
@@ -178,8 +179,11 @@ def train(
     deadline: float,
 ) -> None:
     state, checkpoints, stop = run.state, run.folder.checkpoints, StopRequest()
-    redirect_logs(trainer, run.folder)
-    with run.recording(recipe.train), Progress(state.step, state.total_steps) as progress:
+    with (
+        run.recording(recipe.train),
+        trackers(trainer, run.folder),
+        Progress(state.step, state.total_steps) as progress,
+    ):
         # At each event they are called in this order, so each sees what those above it decided.
         for callback in (
             ResumeSchedule(),

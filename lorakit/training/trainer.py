@@ -1,7 +1,7 @@
 """transformers' Trainer, given our batches, our loss and our files through its documented hooks.
 
 The Trainer keeps the loop. For each step it calls `training_step`, clips the gradient to a norm of 1, steps
-AdamW and the learning rate's schedule, and asks the callbacks whether to evaluate, save or stop.
+the optimizer and the learning rate's schedule, and asks the callbacks whether to evaluate, save or stop.
 """
 
 from collections.abc import Iterator
@@ -17,12 +17,13 @@ from transformers import Trainer, TrainingArguments
 
 from lorakit.adapter.save import save_weights
 from lorakit.evaluation.loss import held_out_means
-from lorakit.model.logprobs import Batch, token_logprobs
+from lorakit.model.logprobs import Batch, to_device, token_logprobs
 from lorakit.model.patches import Patches
 from lorakit.recipe.keys import TrainSection
 from lorakit.system import processes
 from lorakit.training.batches import StepLoader
 from lorakit.training.objectives import Objective
+from lorakit.training.optimizer import Muon
 from lorakit.training.schedule import lr_scheduler
 
 
@@ -49,9 +50,7 @@ class LoraTrainer(Trainer):
         own = share * np.sum([self.objective.count(batch) for batch in micro_batches], axis=0)
         counts = processes.total(*np.ravel(own).tolist())
         # In one process this is 1 / count. Several average their gradients, and we need the sum.
-        weights = torch.tensor(
-            [share * processes.count() / max(n, 1) for n in counts], device=self.args.device
-        )
+        weights = to_device(torch.tensor([share * processes.count() / max(n, 1) for n in counts]), model)
 
         model.train()
         step_loss = torch.zeros((), device=self.args.device)
@@ -90,6 +89,11 @@ class LoraTrainer(Trainer):
 
     def get_resumed_dataloader(self, dataloader: StepLoader, num_batches: int) -> StepLoader:
         return dataloader.skipping(num_batches)
+
+    def create_optimizer(self, *parts: Any) -> Any:
+        if self.schedule.uses_muon:
+            self.optimizer = Muon(self.model, self.args.learning_rate, self.args.weight_decay)
+        return super().create_optimizer(*parts)
 
     def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
         self.lr_scheduler = lr_scheduler(self.optimizer, self.schedule, num_training_steps)

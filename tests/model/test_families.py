@@ -8,7 +8,7 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
-from lorakit.kernels.int8_linear import Int8Linear
+from lorakit.kernels.compiled.int8_linear import Int8Linear
 from lorakit.model.patches import make_patches, patch_names
 from lorakit.model.patches.check import sample_rows
 from lorakit.model.patches.gate import Gate

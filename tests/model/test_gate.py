@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from lorakit.errors import UserError
-from lorakit.kernels import int8_linear, lora_linear
+from lorakit.kernels import lora_linear
+from lorakit.kernels.compiled import attention, int8_linear
 from lorakit.model import patches as table
 from lorakit.model.patches import gate as gates
 from lorakit.model.patches import layers, patch_names, precision
@@ -87,7 +88,7 @@ def test_a_faulty_patch_is_dropped_and_no_other(tiny, monkeypatch, fault, hardwa
 @needs_int8
 def test_a_faulty_int8_lora_falls_back_on_pefts(tiny, monkeypatch):
     assert not dropped(judge(tiny, AUTO, "int8"))
-    spoil_backward(monkeypatch, int8_linear._WithLora, 2, 0.5)
+    spoil_backward(monkeypatch, int8_linear._Layers, 2, 0.5)
     verdict = judge(tiny, AUTO, "int8")
     assert (dropped(verdict), verdict.refusal) == (["fused LoRA"], "")
 
@@ -96,10 +97,12 @@ def test_a_faulty_int8_lora_falls_back_on_pefts(tiny, monkeypatch):
 @pytest.mark.parametrize("fault", ["transposed", "backward"])
 def test_a_faulty_int8_layer_is_refused(tiny, monkeypatch, fault):
     if fault == "backward":
-        spoil_backward(monkeypatch, int8_linear._Frozen, 0, 2)
+        spoil_backward(monkeypatch, int8_linear._Layers, 0, 2)
     else:
         right = int8_linear.Int8Matrix
-        monkeypatch.setattr(int8_linear, "Int8Matrix", lambda w: right(w.T if len(w) == len(w.T) else w))
+        monkeypatch.setattr(
+            int8_linear, "Int8Matrix", lambda w, b: right(w.T if len(w) == len(w.T) else w, b)
+        )
     assert judge(tiny, AUTO, "int8").refusal.endswith("Use model.quantize: none.")
 
 
@@ -127,7 +130,7 @@ def test_large_queries_and_keys_are_not_kept_in_fp16(tiny, tokenizer, tmp_path, 
     model.save_pretrained(tmp_path)
     tokenizer.save_pretrained(tmp_path)
     assert not dropped(judge(str(tmp_path), AUTO, "int8"))
-    monkeypatch.setattr(precision, "_LARGEST_NARROWED", torch.inf)
+    monkeypatch.setattr(attention, "_LARGEST_NARROWED", torch.inf)
     assert dropped(judge(str(tmp_path), AUTO, "int8")) == ["attention kept in fp16"]
 
 
@@ -164,10 +167,10 @@ def test_a_verdict_is_remembered_and_changes_no_result(work, monkeypatch):
 def test_a_run_resumes_with_the_arithmetic_that_it_began_with(work, monkeypatch):
     with monkeypatch.context() as faulty:
         FAULTS["a dropped scale"](faulty)
-        faulty.setattr(fit, "choose_hardware", lambda *_: AUTO)
+        faulty.setattr(fit, "place", lambda *_: AUTO)
         work.fit(train={"precision": "auto", "max_steps": 1})
     # Now the machine has bf16, and nothing is wrong with the patch.
-    monkeypatch.setattr(fit, "choose_hardware", lambda *_: AUTO_BF16)
+    monkeypatch.setattr(fit, "place", lambda *_: AUTO_BF16)
     work.fit(train={"precision": "auto", "max_steps": 2})
     [ended] = (json.loads(each.read_bytes()) for each in work.output.glob("run/*-2/run_state.json"))
     assert "fused LoRA" not in ended["arithmetic"]["patches"]

@@ -37,7 +37,7 @@ def test_variants_equal_stock_peft(tiny, variant):
 @pytest.mark.parametrize("new_tokens", [0, 2])
 def test_gradient_checkpointing_changes_no_gradient(tiny, new_tokens):
     model = lora_model(tiny, new_tokens=new_tokens)
-    model.activation_checkpointing_enable()
+    model.gradient_checkpointing_enable()
     assert_equals_stock_peft(model)
 
 

@@ -38,7 +38,7 @@ def assert_near_stock_peft(
     model = lora_model(folder, new_tokens=2, quantize=quantize, hardware=hardware, **lora)
     model.load_state_dict({n: p for n, p in reference.named_parameters() if p.requires_grad}, strict=False)
     if checkpointing:
-        model.activation_checkpointing_enable()
+        model.gradient_checkpointing_enable()
     patches, examples = all_patches(model, hardware), random_examples(model.config.vocab_size)
     model.train("dropout" not in lora)
     (loss, got), expected = (

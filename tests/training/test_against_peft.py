@@ -70,7 +70,7 @@ def test_a_run_follows_stock_peft(
         train={"max_steps": STEPS, "lr": 2e-3, "precision": precision, "save_epochs": None},
     )
     plan = capsys.readouterr().err
-    assert "packing, fused head" in plan and ("lorakit's integer kernel" in plan) == (quantize == "int8")
+    assert "packing, shared prefixes" in plan and ("lorakit's integer kernel" in plan) == (quantize == "int8")
     losses, first, last = stock_run(folder, metrics(work.output, "lr"))
     assert len(losses) == STEPS and losses[-1] < losses[0] - 0.5
     assert metrics(work.output, "loss") == pytest.approx(losses, rel=loss_tolerance)

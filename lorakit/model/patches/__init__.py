@@ -45,6 +45,8 @@ APPROXIMATE_PATCHES: dict[str, Patch] = {
 }
 LAYER_PATCHES = (FUSED_GELU, FUSED_SWIGLU, FUSED_NORMS, FUSED_LORA, FUSED_INT8)
 """These need no packed row and no labels, so lorakit also generates with them."""
+GENERATION_PATCHES = (*LAYER_PATCHES, FUSED_HEAD, head.INT8_HEAD)
+"""The int8 head takes the place of the model's own for good."""
 
 
 def patch_names() -> list[str]:

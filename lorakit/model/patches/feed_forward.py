@@ -1,4 +1,4 @@
-"""A block's feed-forward part, in GPT-2's shape and in Llama's: its activation as one operation, or all of it."""
+"""A block's feed-forward part, in GPT-2's shape or Llama's: its activation as one operation, or all of it."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -23,12 +23,13 @@ def fuse_gelu(model: PreTrainedModel) -> list[Replacement]:
 
 
 def fuse_swiglu(model: PreTrainedModel) -> list[Replacement]:
-    def forward(gate: nn.Module, up: nn.Module, down: nn.Module, x: Tensor) -> Tensor:
+    def forward(layers: list[nn.Module], x: Tensor) -> Tensor:
+        gate, up, down = layers
         return down(_activation(gate(x), up(x)))
 
     parts = _parts(model) if model.device.type == "cpu" else ()
     return [
-        (part, "forward", partial(forward, *layers)) for part, layers in parts if len(layers) == len(_LLAMA)
+        (part, "forward", partial(forward, layers)) for part, layers in parts if len(layers) == len(_LLAMA)
     ]
 
 
@@ -52,7 +53,7 @@ def _parts(model: PreTrainedModel) -> Iterator[tuple[nn.Module, list[nn.Module]]
 
 
 def _activation(gate: Tensor, gated: Tensor | None = None) -> Tensor:
-    if gate.dtype == torch.float32 and is_compiled_for(gate):
+    if gate.dtype != torch.float16 and is_compiled_for(gate):
         from lorakit.kernels.compiled.activations import activation
 
         return activation(gate, gated)

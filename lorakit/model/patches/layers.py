@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -38,7 +39,7 @@ def fuse_lora(model: PreTrainedModel) -> list[Replacement]:
 
 
 def fuse_norms(model: PreTrainedModel) -> list[Replacement]:
-    """RMSNorm is six operations. LayerNorm is one already, but beside int8 layers it can keep half as much."""
+    """RMSNorm is six operations. LayerNorm is one, but beside int8 layers it can keep half as much."""
     if not is_compiled_for(model.get_input_embeddings().weight):
         return []
     from lorakit.kernels.compiled.norm import STEP, norm
@@ -82,11 +83,11 @@ def look_up_rows(model: PreTrainedModel) -> list[Replacement]:
     return [(embedding, "forward", forward)]
 
 
-def is_fusable_int8(layer: nn.Module) -> bool:
+def is_fusable_int8(layer: Any) -> bool:
     return is_int8(layer.base_layer if _is_plain_lora(layer) else layer)
 
 
-def int8_forward(layers: Sequence[nn.Module], x: Tensor) -> Tensor:
+def int8_forward(layers: Sequence[Any], x: Tensor) -> Tensor:
     from lorakit.kernels.compiled.int8_linear import Lora, int8_layers
 
     return int8_layers(
@@ -94,7 +95,7 @@ def int8_forward(layers: Sequence[nn.Module], x: Tensor) -> Tensor:
     )
 
 
-def _is_plain_lora(layer: nn.Module) -> bool:
+def _is_plain_lora(layer: Any) -> bool:
     return (
         type(layer) is lora.Linear
         and not layer.lora_variant

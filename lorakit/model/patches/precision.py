@@ -3,10 +3,9 @@
 from typing import Any
 
 import torch
-from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from lorakit.model.layers import Replacement, convertible_layers
+from lorakit.model.layers import Replacement, convertible_layers, hold_in
 from lorakit.system.allocator import discard
 from lorakit.system.hardware import Hardware
 
@@ -22,7 +21,6 @@ def autocast(model: PreTrainedModel, hardware: Hardware) -> Replacement:
     return model, "forward", forward
 
 
-@torch.no_grad()
 def store_frozen_as(model: PreTrainedModel, dtype: torch.dtype) -> None:
     """Rounds the frozen block layers for good, where autocast would round them anew for every product."""
     for name, layer in convertible_layers(model).items():
@@ -30,13 +28,5 @@ def store_frozen_as(model: PreTrainedModel, dtype: torch.dtype) -> None:
             continue  # Frozen for now perhaps, but they are what gets saved.
         if layer.weight.dtype != dtype and not any(each.requires_grad for each in layer.parameters()):
             old = layer.weight.data
-            for parameter in layer.parameters():
-                parameter.data = parameter.to(dtype)
+            hold_in(layer, dtype, old.device)
             discard(old)
-            # So that the layer also works outside autocast.
-            layer.register_forward_pre_hook(lambda _, inputs: inputs[0].to(dtype))
-            layer.register_forward_hook(_widen_outside_autocast)
-
-
-def _widen_outside_autocast(layer: nn.Module, inputs: object, output: Tensor) -> Tensor:
-    return output if torch.is_autocast_enabled(output.device.type) else output.float()

@@ -16,9 +16,10 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from lorakit.kernels.packed_attention import row_sources
 from lorakit.model.layers import Replacement, replaced
 from lorakit.model.logprobs import PackedRow, to_device
-from lorakit.model.patches.attention import Unsupported, pack_attention, row_sources
+from lorakit.model.patches.attention import Unsupported, pack_attention
 
 
 def share_prefixes(model: PreTrainedModel) -> list[Replacement]:
@@ -65,12 +66,12 @@ def _without_repeats(row: PackedRow) -> tuple[PackedRow, NDArray[np.int64], NDAr
 
 
 def skip_unlearned(model: PreTrainedModel) -> list[Replacement]:
-    """No later token looks at what the last feed-forward part gives, so it runs on learned positions alone."""
+    """No later token reads what the last feed-forward part gives, so it runs on learned positions alone."""
     depth = model.config.get_text_config().num_hidden_layers
     stacks = [each for each in model.modules() if isinstance(each, nn.ModuleList) and len(each) == depth]
     if len(stacks) != 1 or not hasattr(stacks[0][-1], "mlp") or not pack_attention(model):
         return []
-    block = stacks[0][-1]
+    block: Any = stacks[0][-1]
     plain = block.forward
 
     def forward(*inputs: Any, **options: Any) -> Any:

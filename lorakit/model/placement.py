@@ -1,0 +1,59 @@
+"""Where a model runs. A card that is passed over is named, and on a Mac the GPU has to beat the CPU."""
+
+import json
+import platform
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+import torch
+
+from lorakit.display.console import notice
+from lorakit.kernels.self_check import int8_obstacle
+from lorakit.recipe.keys import Device, Precision, Quantize
+from lorakit.system.file_names import cache_folder
+from lorakit.system.hardware import Hardware, choose_hardware, gpu_obstacle
+
+_TOKENS, _WIDTH, _LAYERS = 512, 768, 8
+
+
+def place(device: Device, precision: Precision, quantize: Quantize) -> Hardware:
+    hardware = choose_hardware(device, precision)
+    if device == "auto" and hardware.device.type == "cpu" and (obstacle := gpu_obstacle()):
+        notice(f"Using the CPU. {obstacle}")
+    if device == "auto" and hardware.device.type == "mps" and _is_cpu_faster(quantize == "int8"):
+        notice("Using the CPU, which is faster at this than the Mac's GPU. The device mps overrides that.")
+        return choose_hardware("cpu", precision)
+    return hardware
+
+
+def _is_cpu_faster(in_int8: bool) -> bool:
+    """The answer is kept, so that a close race does not move a run to another device when it resumes."""
+    file = cache_folder() / "verdicts" / f"mps-{platform.node()}-{torch.__version__}-{in_int8}.json"
+    with suppress(OSError, ValueError):
+        return json.loads(file.read_bytes())
+    answer = layer_seconds("cpu", in_int8) < layer_seconds("mps", in_int8)
+    with suppress(OSError):
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(json.dumps(answer))
+    return answer
+
+
+def layer_seconds(device: str, in_int8: bool) -> float:
+    """Of a few products as large as gpt2's, at best."""
+    draws = torch.Generator().manual_seed(0)
+    x, weight = (torch.randn((rows, _WIDTH), generator=draws).to(device) for rows in (_TOKENS, 4 * _WIDTH))
+    multiply: Callable[[torch.Tensor], torch.Tensor]
+    if in_int8 and device == "cpu" and not int8_obstacle():
+        from lorakit.kernels.compiled.int8 import Int8Matrix
+
+        multiply = Int8Matrix(weight)
+    else:
+        stored = weight.to(torch.int8) if in_int8 else weight  # bitsandbytes widens it for every product.
+        multiply = lambda x: x @ stored.float().T  # noqa: E731
+    times = []
+    for _ in range(3):
+        began = time.perf_counter()
+        torch.stack([multiply(x)[0, 0] for _ in range(_LAYERS)]).tolist()
+        times.append(time.perf_counter() - began)
+    return min(times)
