@@ -13,7 +13,7 @@ test-real: .venv/.dev
 	$(BIN)/python -m pytest -m real
 
 test-gpu: .venv/.dev
-	$(BIN)/python -m pytest -m gpu -rs
+	$(BIN)/python -m pytest tests/gpu -rs
 
 test-versions:
 	$(PYTHON) run.py test --versions oldest

@@ -26,9 +26,9 @@ ONLY_AVX2 = {
 @dataclass(frozen=True)
 class Side:
     label: str
-    library: Literal["lorakit", "peft", "trl", "trl-dpo"]
+    library: Literal["lorakit", "lorakit-generate", "peft", "trl", "trl-dpo"]
     settings: dict[str, Any] = field(default_factory=dict)
-    """lorakit's keys. A peer also reads them, and the keys `dropout`, `compile` and `precompute`."""
+    """lorakit's keys. A peer also reads them, and the keys `compile` and `precompute`."""
     checkout: Path = HERE
     """Where lorakit is imported from."""
 
@@ -42,18 +42,23 @@ class Measurement:
     eval_loss: float | None = None
 
 
-def measure(side: Side, settings: dict[str, Any], train: list[Any], held_out: list[Any]) -> Measurement:
+class SideFailed(Exception):
+    pass
+
+
+def measure(
+    side: Side, settings: dict[str, Any], train: list[Any], held_out: list[Any], timeout: float | None = None
+) -> Measurement:
     with tempfile.TemporaryDirectory() as folder:
         task = Path(folder, "task.json")
         content = {"library": side.library, "settings": settings | side.settings, "rows": [train, held_out]}
         task.write_text(json.dumps(content, default=str))
         began = time.time()
         environment = os.environ | {"PYTHONPATH": str(side.checkout)}
-        done = subprocess.run(
-            [sys.executable, "-P", __file__, task], capture_output=True, text=True, env=environment
-        )
+        command = [sys.executable, "-P", __file__, task]
+        done = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=timeout)
         if done.returncode:
-            sys.exit(f"{side.label} failed:\n{done.stderr}")
+            raise SideFailed(f"{side.label} failed:\n{done.stderr}")
         result = json.loads(task.read_text())
     return Measurement(start_up_seconds=result.pop("first_step_ended") - began, **result)
 
@@ -71,6 +76,26 @@ def _run_lorakit(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
         "step_seconds": seconds,
         "first_step_ended": metrics.stat().st_mtime - sum(seconds[1:]),
         "eval_loss": result.eval_loss,
+    }
+
+
+def _generate(settings: dict[str, Any]) -> dict[str, Any]:
+    """Here a step is one token."""
+    from transformers import LogitsProcessorList
+
+    import lorakit
+
+    ends, choose = [], LogitsProcessorList.__call__
+
+    def timed(*parts: Any, **options: Any) -> Any:
+        ends.append(time.time())
+        return choose(*parts, **options)
+
+    LogitsProcessorList.__call__ = timed
+    lorakit.generate(**settings["generate"], temperature=0, device=settings["train.device"])
+    return {
+        "step_seconds": [later - earlier for earlier, later in pairwise(ends)],
+        "first_step_ended": ends[0],
     }
 
 
@@ -93,17 +118,24 @@ def _run_peer(library: str, settings: dict[str, Any], rows: list[Any], folder: P
             ends.append(time.time())
 
     name, precision = settings["model.name"], settings["train.precision"]
-    no_dropout = (
-        {} if settings.get("dropout", True) else {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0}
-    )
+    options = {}
+    if (quantize := settings.get("model.quantize", "none")) != "none":
+        options["device_map"] = {"": settings["train.device"]}
+        options["quantization_config"] = transformers.BitsAndBytesConfig(
+            load_in_8bit=quantize == "int8",
+            load_in_4bit=quantize == "nf4",
+            bnb_4bit_quant_type="nf4",
+            bnb_4bit_compute_dtype={"bf16": torch.bfloat16, "fp16": torch.float16}.get(precision),
+        )
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     tokenizer.pad_token = tokenizer.eos_token
-    base = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, **no_dropout)
+    base = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, **options)
     rank, alpha = settings["lora.rank"], settings["lora.alpha"]
     torch.manual_seed(0)
     lora = LoraConfig(
         task_type="CAUSAL_LM", r=rank, lora_alpha=alpha, target_modules="all-linear", fan_in_fan_out=True
     )
+    is_renamed = hasattr(transformers.TrainingArguments, "activation_checkpointing")
     arguments = {
         "output_dir": str(folder),
         "max_steps": settings["train.max_steps"],
@@ -113,7 +145,7 @@ def _run_peer(library: str, settings: dict[str, Any], rows: list[Any], folder: P
         "use_cpu": settings["train.device"] == "cpu",
         "bf16": precision == "bf16",
         "fp16": precision == "fp16",
-        "activation_checkpointing": False,
+        "activation_checkpointing" if is_renamed else "gradient_checkpointing": False,
         "torch_compile": settings.get("compile", False),
         "save_strategy": "no",
         "report_to": [],
@@ -164,6 +196,8 @@ def _main(file: Path) -> None:
     settings = task["settings"]
     if task["library"] == "lorakit":
         result = _run_lorakit(settings, file.parent)
+    elif task["library"] == "lorakit-generate":
+        result = _generate(settings)
     else:
         result = _run_peer(task["library"], settings, task["rows"], file.parent)
 

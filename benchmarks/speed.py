@@ -12,7 +12,7 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks.limit import product_limit
-from benchmarks.sides import ONLY_AVX2, Measurement, Side, measure
+from benchmarks.sides import HERE, ONLY_AVX2, Measurement, Side, measure
 from benchmarks.studies import print_table
 from benchmarks.workloads import NAMES, examples_for_peers, tokenized, workload
 from lorakit.model.load import skeleton
@@ -76,6 +76,8 @@ def compare(name: str, settings: dict, sides: list[Side], hardware: Hardware, ro
     timed_rows = rows[WARM_UP * settings["train.batch_size"] :]
     tokens = sum(len(row["input_ids"]) for row in timed_rows)
 
+    # Releases before data.system cannot be given the instruct workload.
+    sides = [side for side in sides if "data.system" not in settings or side.checkout == HERE]
     runs: dict[str, list[Measurement]] = defaultdict(list)
     for _ in range(rounds):
         for side in sides:

@@ -48,6 +48,9 @@ def train(output: Path, settings: dict[str, Any]) -> FitResult:
     return lorakit.fit(**{"model.name": MODEL, "output": output, **quiet, **settings})
 
 
+def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    return "".join(f"| {' | '.join(cells)} |\n" for cells in (header, ["---"] * len(header), *rows))
+
+
 def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    for cells in (header, ["---"] * len(header), *rows):
-        print(f"| {' | '.join(cells)} |")
+    print(table(header, rows), end="")

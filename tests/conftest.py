@@ -3,10 +3,10 @@
 import gc
 import json
 import os
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
-from hypothesis import settings
 
 os.environ["HF_HUB_OFFLINE"] = "1"
 # Tiny models are faster on one thread, and subprocesses inherit this.
@@ -16,8 +16,11 @@ os.environ.setdefault("NUMBA_CACHE_DIR", str(Path(__file__).parents[1] / ".pytes
 
 gc.set_threshold(20_000)  # The libraries make many objects, and few cycles.
 
-settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
-settings.load_profile("seeded")
+with suppress(ImportError):  # tests/gpu runs without it.
+    from hypothesis import settings
+
+    settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
+    settings.load_profile("seeded")
 
 SENTENCES = [
     "hello world, hi there you",

@@ -10,7 +10,7 @@ from lorakit.data.records import Example
 from lorakit.model.load import load_base, skeleton, turn_off_dropout
 from lorakit.model.logprobs import token_logprobs
 from lorakit.model.lora import add_lora, lora_config
-from lorakit.model.patches import make_patches, patch_names
+from lorakit.model.patches import FUSED_HEAD, PACKING, make_patches, patch_names
 from lorakit.model.source import resolve_source
 from lorakit.model.tokens import make_rows
 from lorakit.recipe.keys import LoraSection, ModelSection
@@ -88,3 +88,26 @@ def gradients(model, loss):
     model.zero_grad()
     loss.backward()
     return {name: each.grad.clone() for name, each in model.named_parameters() if each.requires_grad}
+
+
+def assert_near_stock_peft(
+    folder, hardware, quantize="none", checkpointing=False, cosine=0.995, slack=1, **lora
+):
+    reference = lora_model(folder, new_tokens=2, **lora)
+    model = lora_model(folder, new_tokens=2, quantize=quantize, hardware=hardware, **lora)
+    model.load_state_dict({n: p for n, p in reference.named_parameters() if p.requires_grad}, strict=False)
+    if checkpointing:
+        model.gradient_checkpointing_enable()
+    patches, examples = all_patches(model, hardware), random_examples(model.config.vocab_size)
+    model.train("dropout" not in lora)
+    (loss, got), expected = (
+        patched_loss_and_gradients(model, patches, examples),
+        stock_loss(reference, examples),
+    )
+    assert loss.item() == pytest.approx(expected.item(), rel=0.003 * slack)
+    for name, exact in gradients(reference, expected).items():
+        assert got[name].dtype == torch.float32
+        assert torch.cosine_similarity(got[name].cpu().flatten(), exact.flatten(), dim=0) > cosine, name
+        assert got[name].norm().item() == pytest.approx(exact.norm().item(), rel=0.05 * slack), name
+    assert {PACKING, FUSED_HEAD} <= set(patches.names)
+    return model, patches

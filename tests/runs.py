@@ -1,14 +1,18 @@
 """Small training runs, and ways to look at what they wrote."""
 
 import json
+import signal
 import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 from safetensors.torch import load_file
 
 import lorakit
+from lorakit.errors import Interrupted
+from lorakit.training.callbacks import Stop
 
 NAMES = ["<Ann>", "<José>", "<Old Pete 🐔>"]
 WORDS = ["hello", "world", "the", "quick", "brown", "fox", "jumps", "over", "lazy", "dog", "train"]
@@ -73,3 +77,14 @@ def python(*arguments, timeout=120, **options):
     done = subprocess.run(command, capture_output=True, text=True, timeout=timeout, **options)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
+
+
+def stop_in_step(work, step, number=signal.SIGINT, **settings):
+    def signalling(self, args, state, *rest, **parts):
+        if state.global_step + 1 == step:
+            signal.raise_signal(number)
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(Interrupted, match="same command") as stop:
+        patch.setattr(Stop, "on_step_begin", signalling)
+        work.fit(**settings)
+    assert stop.value.signal_number == number

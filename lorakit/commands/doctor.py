@@ -15,6 +15,7 @@ def doctor() -> DoctorResult:
     """Show the versions, the CPU, the GPU and the fast paths, and how to mend what is wrong."""
     import torch
 
+    from lorakit.display.console import notice
     from lorakit.kernels.self_check import float_obstacle, int8_obstacle
     from lorakit.model.placement import place
     from lorakit.model.quantize import describe_quantization
@@ -24,7 +25,7 @@ def doctor() -> DoctorResult:
 
     limit_threads()
     problem, versions = gpu_obstacle(), {name: _version(name) for name in _LIBRARIES}
-    hardware = place("cpu" if problem else "auto", "auto", "none")
+    hardware = place("cpu" if problem else "auto", "auto", "none", notice)
     problems = [problem] if problem else []
     problems += [
         f"{name} is missing. Run: python -m pip install {name}" for name in versions if not versions[name]

@@ -62,12 +62,13 @@ def weights(
     model: Model, saved: "SavedModel", device: Device, quantize: Quantize = "none", scale: float = 1
 ) -> "PeftModel | PreTrainedModel":
     """Those in memory, or else those of `saved`."""
+    from lorakit.display.console import notice
     from lorakit.export.update import load_scaled
     from lorakit.generation.quantized import load_quantized
     from lorakit.model.placement import place
 
     if not isinstance(model, LoadedModel):
-        hardware = place(device, "fp32", quantize)
+        hardware = place(device, "fp32", quantize, notice)
         if quantize == "none":
             return load_scaled(saved, hardware, scale)
         return load_quantized(

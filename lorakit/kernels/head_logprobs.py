@@ -43,30 +43,32 @@ class _Logprobs(torch.autograd.Function):
         targets: Tensor,
         learning: bool,
     ) -> Tensor:
-        losses, *gradients = _sweep(hidden, head, Rows(ids, rows), targets, learning)
+        # The head's own gradient is a sum over the positions, taken as if all counted alike. To check
+        # afterwards that they do would make the host wait for a GPU.
+        alike = hidden.new_ones((len(hidden), 1)) if learning and hidden.is_cpu else None
+        losses, *gradients = _sweep(hidden, head, Rows(ids, rows), targets, learning, alike)
         ctx.save_for_backward(hidden, rows, ids, targets, *gradients)
         ctx.head = head
         return -losses
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, rows, ids, targets, grad_hidden, *sums = ctx.saved_tensors
+        hidden, rows, ids, targets, grad_hidden, grad_new, grad_weight = ctx.saved_tensors
         factors = -upstream[:, None]
-        scale = factors[:1].sum()
-        # The head's own gradients are sums over the positions, taken as if all counted alike.
-        if any(ctx.needs_input_grad[1:3]) and (factors != scale).any():
-            _, _, *sums = _sweep(hidden, ctx.head, Rows(ids, rows), targets, True, factors)
-            scale = torch.ones_like(scale)
-        return grad_hidden * factors, *(None if each is None else each * scale for each in sums), *[None] * 4
+        if grad_weight is not None and (factors == factors[:1]).all():
+            grad_weight = grad_weight * factors[:1].sum()
+        elif ctx.needs_input_grad[1]:
+            grad_weight = _sweep(hidden, ctx.head, Rows(ids, rows), targets, True, factors)[-1]
+        return grad_hidden * factors, grad_weight, (grad_new * factors).T @ hidden, *[None] * 4
 
 
 def _sweep(
-    hidden: Tensor, head: Head, rows: Rows, targets: Tensor, learning: bool, factors: Tensor | None = None
-) -> tuple[Tensor, Tensor, Tensor | None, Tensor]:
-    """Each position's cross-entropy, and its gradients: for `hidden`, the head's weight and the rows."""
+    hidden: Tensor, head: Head, rows: Rows, targets: Tensor, learning: bool, factors: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+    """Each position's cross-entropy, and its gradients: for `hidden`, the rows' logits and the weight."""
     losses = hidden.new_empty(len(hidden))
-    grad_hidden, grad_rows = torch.empty_like(hidden), torch.zeros_like(rows.values)
-    grad_weight = torch.zeros_like(head.weight) if learning and head.weight.requires_grad else None
+    grad_hidden, grad_new = torch.empty_like(hidden), hidden.new_empty((len(hidden), len(rows.ids)))
+    grad_weight = torch.zeros_like(head.weight) if factors is not None and head.weight.requires_grad else None
     for start in range(0, len(hidden), CHUNK):
         chunk = slice(start, start + CHUNK)
         h, target = hidden[chunk], targets[chunk, None]
@@ -75,17 +77,16 @@ def _sweep(
         losses[chunk] = _to_probabilities(scores, target)
         if learning:
             scores.scatter_(1, target, scores.gather(1, target) - 1)  # Now the logits' gradient.
-            grad_new = scores[:, rows.ids]
-            scores[:, rows.ids] = 0
-            weighted = h if factors is None else h * factors[chunk]
-            grad_rows.addmm_(grad_new.T, weighted)
-            if grad_weight is not None:
-                _add_product(grad_weight, scores.T, weighted, head.dtype)
+            grad_new[chunk] = scores[:, rows.ids]
+            scores.index_fill_(1, rows.ids, 0)
+            if grad_weight is not None and factors is not None:
+                _add_product(grad_weight, scores.T, h * factors[chunk], head.dtype)
             # The target's term is the largest and the only negative one, so it is taken exactly.
-            exact = (scores.gather(1, target) * head.weight[target[:, 0]]).addmm_(grad_new, rows.values)
+            exact = scores.gather(1, target) * head.weight[target[:, 0]]
+            exact.addmm_(grad_new[chunk], rows.values)
             grad_hidden[chunk] = exact + head.mix(scores.scatter_(1, target, 0), target[:, 0])
         del scores  # Or two chunks' logits would be held at once.
-    return losses, grad_hidden, grad_weight, grad_rows
+    return losses, grad_hidden, grad_new, grad_weight
 
 
 def _to_probabilities(logits: Tensor, target: Tensor) -> Tensor:

@@ -8,7 +8,6 @@ from contextlib import suppress
 
 import torch
 
-from lorakit.display.console import notice
 from lorakit.kernels.self_check import int8_obstacle
 from lorakit.recipe.keys import Device, Precision, Quantize
 from lorakit.system.file_names import cache_folder
@@ -17,7 +16,9 @@ from lorakit.system.hardware import Hardware, choose_hardware, gpu_obstacle
 _TOKENS, _WIDTH, _LAYERS = 512, 768, 8
 
 
-def place(device: Device, precision: Precision, quantize: Quantize) -> Hardware:
+def place(
+    device: Device, precision: Precision, quantize: Quantize, notice: Callable[[str], None]
+) -> Hardware:
     hardware = choose_hardware(device, precision)
     if device == "auto" and hardware.device.type == "cpu" and (obstacle := gpu_obstacle()):
         notice(f"Using the CPU. {obstacle}")

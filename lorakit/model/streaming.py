@@ -48,8 +48,12 @@ class Streamed(Tensor):
             args[0].data = args[0].stored.to(torch.float32, copy=True)
         widened, options = _mapped(lambda each: each.stored.float(), cls, (args, list(kwargs.values())))
         result = operator(*widened, **dict(zip(kwargs, options, strict=True)))
-        _mapped(lambda each: each.pages is None or discard(each.pages), cls, args)
+        _mapped(cls._give_back, cls, args)
         return result
+
+    def _give_back(self) -> None:
+        if self.pages is not None:
+            discard(self.pages)
 
     @property
     def data(self) -> Tensor:

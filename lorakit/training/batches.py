@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
@@ -73,27 +73,15 @@ class BatchSampler:
 
 @dataclass
 class StepLoader:
-    """The Trainer's data loader. Each item is this process's micro-batches for one optimizer step."""
+    """Gives this process's micro-batches for each optimizer step."""
 
     split: Split
     sampler: BatchSampler
     micro_batch_size: MicroBatchSize
     collator: Collator
-    epoch: int = 0
-    skipped: int = 0
 
     def __len__(self) -> int:
         return len(self.sampler)
-
-    def __iter__(self) -> Iterator[list[Batch]]:
-        first = self.epoch * len(self)
-        return map(self.micro_batches, range(first + self.skipped, first + len(self)))
-
-    def set_epoch(self, epoch: int) -> None:
-        self.epoch = epoch
-
-    def skipping(self, count: int) -> "StepLoader":
-        return replace(self, skipped=count)
 
     def micro_batches(self, step: int) -> list[Batch]:
         """In distributed training there may be none, in an epoch's last step."""

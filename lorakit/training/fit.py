@@ -54,7 +54,7 @@ def fit(
     data_collator: Collator | None = None,
 ) -> FitResult | DryRunResult:
     limit_threads()
-    hardware = place(recipe.train.device, recipe.train.precision, recipe.model.quantize)
+    hardware = place(recipe.train.device, recipe.train.precision, recipe.model.quantize, notice)
     check_environment(recipe.report.to)
 
     # 1. What training starts from: its tokenizer and its shape, but no weights yet.

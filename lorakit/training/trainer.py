@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from datasets import Dataset
 from torch import Tensor, nn
+from torch.utils.data import DataLoader
 from transformers import Trainer, TrainingArguments
 
 from lorakit.adapter.save import save_weights
@@ -84,11 +85,12 @@ class LoraTrainer(Trainer):
         rows = range(processes.rank(), len(held_out), processes.count())
         return self.loader.micro_batch_size.collate((held_out[row] for row in rows), self.data_collator)
 
-    def get_train_dataloader(self) -> StepLoader:
-        return self.loader
+    def get_train_dataloader(self) -> DataLoader[int]:
+        """The Trainer only counts an epoch's steps by this. A step's examples depend on its number alone."""
+        return DataLoader(range(len(self.loader)))  # type: ignore[arg-type]
 
-    def get_resumed_dataloader(self, dataloader: StepLoader, num_batches: int) -> StepLoader:
-        return dataloader.skipping(num_batches)
+    def get_batch_samples(self, *_: Any) -> tuple[list[list[Batch]], None]:
+        return [self.loader.micro_batches(self.state.global_step)], None
 
     def create_optimizer(self, *parts: Any) -> Any:
         if self.schedule.uses_muon:

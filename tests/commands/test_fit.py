@@ -148,18 +148,3 @@ def test_an_added_pad_token_pads(work):
     work.fit(tokens={"add": ["[PAD]"]})
     _, tokenizer = lorakit.load(work.output)
     assert tokenizer(["hi", "hello world"], padding=True).input_ids[0][-1] == len(tokenizer) - 1
-
-
-@pytest.mark.gpu
-@pytest.mark.skipif(not (torch.cuda.is_available() or torch.backends.mps.is_available()), reason="no GPU")
-@pytest.mark.parametrize("quantize", ["none", "int8", "nf4"])
-@pytest.mark.parametrize("precision", ["auto", "fp32", "fp16"])
-def test_a_gpu_learns_what_the_cpu_learns(work, precision, quantize):
-    if not torch.cuda.is_available() and (precision == "fp16" or quantize != "none"):
-        pytest.skip("needs CUDA")
-    train = {"max_steps": 30, "lr": 2e-3}
-    on_cpu = work.fit("cpu", tokens={"add": NAMES}, train=train)
-    train |= {"device": "auto", "precision": precision}
-    on_gpu = work.fit(tokens={"add": NAMES}, model={"quantize": quantize}, train=train)
-    assert on_gpu.eval_loss == pytest.approx(on_cpu.eval_loss, rel=0.05)
-    assert lorakit.merge(work.output).max_logit_difference < 1e-3

@@ -1,5 +1,6 @@
 """lorakit as a library: callbacks, collators, loaded models and notebooks."""
 
+import json
 import re
 import shutil
 from pathlib import Path
@@ -111,6 +112,12 @@ def test_an_int8_base_gives_the_same_labels(sorter):
         for each in ("none", "int8")
     ]
     assert texts[0] == texts[1] and len(set(texts[0])) == 2
+    first = json.loads(sorter.data.read_text().splitlines()[0])["prompt"]
+    assert (
+        lorakit.chat(sorter.output, lines=[first], quantize="int8", **GREEDY).messages[-1].text == texts[0][0]
+    )
+    exact, rounded = (lorakit.evaluate(sorter.output, quantize=each) for each in ("none", "int8"))
+    assert rounded.scores == exact.scores != {}
 
 
 @pytest.mark.parametrize(

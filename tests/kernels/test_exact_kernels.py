@@ -5,7 +5,6 @@ import torch.nn.functional as F
 from lorakit.kernels.head_logprobs import CHUNK, Rows, head_logprobs
 from lorakit.kernels.heads import Head
 from lorakit.kernels.lora_linear import lora_linear
-from lorakit.kernels.packed_attention import packed_attention
 
 
 def leaves(*shapes):
@@ -52,15 +51,3 @@ def test_lora_linear():
     weight, bias = torch.randn(11, 13), torch.randn(11)
     plain = F.linear(x, weight + 0.7 * b @ a, bias)
     assert_twins(lora_linear(x, weight, bias, a, b, 0.7), plain, (x, a, b))
-
-
-@pytest.mark.parametrize("lengths", [(5,), (4, 4, 4), (1, 6, 6, 2)])
-@pytest.mark.parametrize("key_heads", [4, 2])
-def test_packed_attention(lengths, key_heads):
-    total = sum(lengths)
-    query, key, value = leaves((total, 4, 8), (total, key_heads, 8), (total, key_heads, 8))
-    allowed = torch.block_diag(*(torch.ones(n, n).tril() for n in lengths)).bool()
-    keys, values = (each.repeat_interleave(4 // key_heads, dim=1) for each in (key, value))
-    scores = (torch.einsum("qhd,khd->hqk", query, keys) * 0.3).masked_fill(~allowed, -torch.inf)
-    plain = torch.einsum("hqk,khd->qhd", scores.softmax(-1), values)
-    assert_twins(packed_attention(query, key, value, lengths, 0.3), plain, (query, key, value))

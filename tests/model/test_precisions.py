@@ -7,14 +7,14 @@ from peft import PeftModel
 from lorakit.model import quantize as quantizing
 from lorakit.model.layers import block_layers
 from lorakit.model.load import load_base
-from lorakit.model.patches import FUSED_HEAD, PACKING
 from lorakit.model.patches.head import INT8_HEAD, SPARSE_HEAD
 from lorakit.model.source import resolve_source
 from lorakit.recipe.keys import ModelSection
-from lorakit.system.hardware import Hardware, choose_hardware
+from lorakit.system.hardware import Hardware
 from tests.models import (
     EXACT,
     all_patches,
+    assert_near_stock_peft,
     gradients,
     lora_model,
     needs_int8,
@@ -29,29 +29,6 @@ AUTO, BF16 = Hardware(CPU, "fp32", approximate=True), Hardware(CPU, "bf16")
 
 def load(folder, hardware=EXACT, quantize="none"):
     return load_base(resolve_source(ModelSection(name=folder)), hardware, quantize)
-
-
-def assert_near_stock_peft(
-    folder, hardware, quantize="none", checkpointing=False, cosine=0.995, slack=1, **lora
-):
-    reference = lora_model(folder, new_tokens=2, **lora)
-    model = lora_model(folder, new_tokens=2, quantize=quantize, hardware=hardware, **lora)
-    model.load_state_dict({n: p for n, p in reference.named_parameters() if p.requires_grad}, strict=False)
-    if checkpointing:
-        model.gradient_checkpointing_enable()
-    patches, examples = all_patches(model, hardware), random_examples(model.config.vocab_size)
-    model.train("dropout" not in lora)
-    (loss, got), expected = (
-        patched_loss_and_gradients(model, patches, examples),
-        stock_loss(reference, examples),
-    )
-    assert loss.item() == pytest.approx(expected.item(), rel=0.003 * slack)
-    for name, exact in gradients(reference, expected).items():
-        assert got[name].dtype == torch.float32
-        assert torch.cosine_similarity(got[name].cpu().flatten(), exact.flatten(), dim=0) > cosine, name
-        assert got[name].norm().item() == pytest.approx(exact.norm().item(), rel=0.05 * slack), name
-    assert {PACKING, FUSED_HEAD} <= set(patches.names)
-    return model, patches
 
 
 @needs_int8
@@ -128,14 +105,3 @@ def test_full_fine_tuning_keeps_fp32_weights_and_a_dense_gradient(tiny, hardware
         assert got.dtype == torch.float32
         assert (got - expected[name]).norm() < limit * expected[name].norm(), name
     assert SPARSE_HEAD not in patches.names
-
-
-@pytest.mark.gpu
-@pytest.mark.skipif(not torch.accelerator.is_available(), reason="no GPU")
-@pytest.mark.parametrize("checkpointing", [False, True])
-@pytest.mark.parametrize(
-    ("precision", "quantize", "cosine"),
-    [("fp32", "none", 0.9999), ("auto", "none", 0.995), ("auto", "int8", 0.99)],
-)
-def test_on_a_gpu(tiny, precision, quantize, cosine, checkpointing):
-    assert_near_stock_peft(tiny, choose_hardware("auto", precision), quantize, checkpointing, cosine)

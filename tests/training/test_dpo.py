@@ -13,9 +13,8 @@ from lorakit import UserError
 from lorakit.cli import main
 from lorakit.training import dpo
 from tests.models import needs_int8
-from tests.runs import assert_same_weights, lines, metrics
+from tests.runs import assert_same_weights, lines, metrics, stop_in_step
 from tests.training.test_processes import launched_fit
-from tests.training.test_resume import stop_in_step
 
 ROWS = [
     {"prompt": line, "chosen": "the fox" + " jumps" * (n % 3), "rejected": ["the lazy dog", "late"][n % 2]}

@@ -10,9 +10,7 @@ from filelock import FileLock
 
 import lorakit
 from lorakit import UserError
-from lorakit.errors import Interrupted
-from lorakit.training.callbacks import Stop
-from tests.runs import NAMES, assert_same_weights, checkpoints, lines, metrics, snapshot
+from tests.runs import NAMES, assert_same_weights, checkpoints, lines, metrics, snapshot, stop_in_step
 
 RANDOM = {
     "tokens": {"add": NAMES},
@@ -22,17 +20,6 @@ RANDOM = {
 }
 
 
-def stop_in_step(work, step, number=signal.SIGINT, **settings):
-    def signalling(self, args, state, *rest, **parts):
-        if state.global_step + 1 == step:
-            signal.raise_signal(number)
-
-    with pytest.MonkeyPatch.context() as patch, pytest.raises(Interrupted, match="same command") as stop:
-        patch.setattr(Stop, "on_step_begin", signalling)
-        work.fit(**settings)
-    assert stop.value.signal_number == number
-
-
 @pytest.mark.parametrize(
     ("step", "number", "extra"),
     [
@@ -40,6 +27,7 @@ def stop_in_step(work, step, number=signal.SIGINT, **settings):
         (4, signal.SIGTERM, {}),
         (4, signal.SIGINT, {"model.quantize": "int8", "train.precision": "auto"}),
         (4, signal.SIGINT, {"train.method": "full"}),
+        (4, getattr(signal, "SIGBREAK", signal.SIGTERM), {"train.optimizer": "muon"}),
     ],
 )
 def test_a_stopped_run_ends_bit_equal(work, step, number, extra):

@@ -1,0 +1,72 @@
+"""These need no numba and no network, so that a borrowed machine can run them as it is."""
+
+from importlib.util import find_spec
+
+import pytest
+import torch
+
+import lorakit
+from lorakit.errors import UserError
+from lorakit.kernels.packed_attention import has_flash, packed_attention
+from lorakit.system.hardware import choose_hardware
+from tests.models import assert_near_stock_peft
+from tests.runs import NAMES, assert_same_weights, stop_in_step
+
+pytestmark = pytest.mark.skipif(not torch.accelerator.is_available(), reason="no GPU")
+DEVICE = "cuda" if torch.cuda.is_available() else "mps"
+
+
+def offered(precision, quantize="none"):
+    if quantize != "none" and not (DEVICE == "cuda" and find_spec("bitsandbytes")):
+        pytest.skip("needs CUDA and bitsandbytes")
+    try:
+        return choose_hardware(DEVICE, precision)
+    except UserError as error:
+        pytest.skip(str(error))
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+def test_packed_attention_equals_the_cpus(precision):
+    hardware = offered(precision)
+    torch.manual_seed(0)
+    on_cpu = [torch.randn(170, heads, 64, requires_grad=True) for heads in (4, 2, 2)]
+    upstream, results = torch.randn(170, 4, 64), []
+    for heads in (on_cpu, [each.to(hardware.device, hardware.dtype) for each in on_cpu]):
+        out = packed_attention(*heads, (40, 130, 30), (0, 30, 0), 0.125).float().cpu()
+        results.append([out, *torch.autograd.grad(out, on_cpu, upstream)])
+    torch.testing.assert_close(*results, rtol=0, atol=1e-3 if precision == "fp32" else 0.1)
+
+
+def test_flash_attention_is_found_from_ampere_on():
+    hardware = offered("bf16")
+    if torch.version.hip or not torch.backends.cuda.is_flash_attention_available():
+        pytest.skip("this build of torch lacks it")
+    assert has_flash(hardware.device, hardware.dtype, 64)
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+@pytest.mark.parametrize(
+    ("precision", "quantize", "cosine"),
+    [("fp32", "none", 0.9999), ("auto", "none", 0.995), ("auto", "int8", 0.99)],
+)
+def test_loss_and_gradient_are_stock_pefts(tiny, precision, quantize, cosine, checkpointing):
+    assert_near_stock_peft(tiny, offered(precision, quantize), quantize, checkpointing, cosine)
+
+
+@pytest.mark.parametrize("quantize", ["none", "int8", "nf4"])
+@pytest.mark.parametrize("precision", ["auto", "fp32", "fp16"])
+def test_a_gpu_learns_what_the_cpu_learns(work, precision, quantize):
+    offered(precision, quantize)
+    train = {"max_steps": 30, "lr": 2e-3, "optimizer": "muon", "save_epochs": None}
+    on_cpu = work.fit("cpu", tokens={"add": NAMES}, train=train)
+    train |= {"device": DEVICE, "precision": precision}
+    on_gpu = work.fit(tokens={"add": NAMES}, model={"quantize": quantize}, train=train)
+    assert on_gpu.eval_loss == pytest.approx(on_cpu.eval_loss, rel=0.05)
+    assert lorakit.merge(work.output).max_logit_difference < 1e-3
+
+
+def test_a_stopped_run_resumes(work):
+    work.fit("unbroken", train={"device": DEVICE})
+    stop_in_step(work, 2, train={"device": DEVICE})
+    work.fit(train={"device": DEVICE})
+    assert_same_weights(work.output, work.folder / "unbroken", tolerance=1e-3)

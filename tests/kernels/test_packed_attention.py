@@ -1,0 +1,72 @@
+"""The attention that GPUs take, run on the CPU."""
+
+from itertools import pairwise
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from lorakit.kernels import packed_attention as module
+from lorakit.kernels.packed_attention import packed_attention
+
+LAYOUTS = {
+    "one": ((5,), (0,)),
+    "uneven": ((1, 6, 6, 2), (0, 0, 0, 0)),
+    "shared": ((6, 9, 4, 4, 3), (0, 4, 2, 4, 0)),
+    "very uneven": ((2,) * 20 + (60,), (0,) * 21),
+}
+
+
+def plain(query, key, value, lengths, shared, scale):
+    allowed, seen, place = torch.zeros(len(query), len(query), dtype=torch.bool), [], 0
+    for length, skipped in zip(lengths, shared, strict=True):
+        del seen[skipped:]
+        for _ in range(length - skipped):
+            seen.append(place)
+            allowed[place, seen] = True
+            place += 1
+    key, value = (each.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for each in (key, value))
+    scores = (torch.einsum("qhd,khd->hqk", query, key) * scale).masked_fill(~allowed, -torch.inf)
+    return torch.einsum("hqk,khd->qhd", scores.softmax(-1), value)
+
+
+def like_flash_attention(q, k, v, bounds, _, longest, __, *, scale, window_size):
+    lengths = [end - start for start, end in pairwise(bounds.tolist())]
+    assert (bounds.dtype, longest, window_size) == (torch.int32, max(lengths), (-1, 0))
+    return plain(q, k, v, lengths, [0] * len(lengths), scale)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
+@pytest.mark.parametrize("key_heads", [4, 2])
+@pytest.mark.parametrize("flash", [False, True])
+def test_it_equals_a_masked_softmax(layout, key_heads, flash, monkeypatch):
+    monkeypatch.setattr(module, "has_flash", lambda *_: flash)
+    monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", like_flash_attention)
+    torch.manual_seed(0)
+    tokens = sum(layout[0]) - sum(layout[1])
+    heads = [torch.randn(tokens, count, 8, requires_grad=True) for count in (4, key_heads, key_heads)]
+    upstream = torch.randn(tokens, 4, 8)
+    outputs = (each(*heads, *layout, 0.3) for each in (packed_attention, plain))
+    torch.testing.assert_close(*([each, *torch.autograd.grad(each, heads, upstream)] for each in outputs))
+
+
+def test_torch_takes_the_arguments_that_flash_attention_gets(monkeypatch):
+    monkeypatch.setattr(module, "has_flash", lambda *_: True)
+    heads = torch.empty((3, 12, 2, 8), device="meta", dtype=torch.bfloat16)
+    assert packed_attention(*heads, (5, 9), (0, 2), 0.3).shape == (12, 2, 8)
+
+
+@pytest.mark.parametrize(("lengths", "count"), [(tuple(range(20, 36)), 1), ((2,) * 100 + (200,), 2)])
+def test_it_is_one_call_unless_padding_would_swamp_it(lengths, count, monkeypatch):
+    calls, real = [], F.scaled_dot_product_attention
+
+    def counted(q, k, v, **options):
+        assert k.shape == q.shape  # enable_gqa would cost an old card the square of the length.
+        calls.append(len(q) * q.shape[2])
+        return real(q, k, v, **options)
+
+    monkeypatch.setattr(F, "scaled_dot_product_attention", counted)
+    heads = (torch.randn(sum(lengths), each, 8) for each in (4, 2, 2))
+    packed_attention(*heads, lengths, [0] * len(lengths), 0.3)
+    assert len(calls) == count
+    assert sum(calls) <= 4 * sum(lengths)

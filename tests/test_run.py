@@ -1,0 +1,50 @@
+"""run.py, with the installers only recorded."""
+
+import runpy
+import shutil
+import subprocess
+import tomllib
+import venv
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+
+
+@pytest.fixture
+def script(tmp_path, monkeypatch):
+    for name in ("run.py", "pyproject.toml", "constraints.txt", "lorakit/system/cards.py"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(ROOT / name, tmp_path / name)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(venv, "create", lambda folder, **_: folder.mkdir(exist_ok=True))
+    return SimpleNamespace(**runpy.run_path("run.py"))
+
+
+@pytest.mark.parametrize(
+    ("card", "build"), [("", "auto"), ("GTX 1080, 6.1, 581.29", "cu126"), ("RTX 4060, 8.9, 581.29", "cu130")]
+)
+@pytest.mark.parametrize("has_index", [True, False])
+def test_it_installs_the_build_for_the_card_or_else_pips(script, monkeypatch, card, build, has_index):
+    commands = []
+
+    def run(command, **_):
+        commands.append(" ".join(map(str, command)))
+        return SimpleNamespace(stdout=card, returncode=int("--torch-backend" in command and not has_index))
+
+    monkeypatch.setattr(subprocess, "run", run)
+    monkeypatch.setattr(subprocess, "call", lambda command: run(command).returncode)
+    for _ in range(2):
+        script.set_up("dev", None)
+    first, *rest = [each for each in commands if ".[dev] --constraint constraints.txt" in each]
+    assert f"--torch-backend {build}" in first
+    assert ["-m pip install" in each for each in rest] == ([] if has_index else [True])
+
+
+def test_every_dependency_has_an_oldest_version(script):
+    dependencies = tomllib.loads(Path("pyproject.toml").read_text())["project"]["dependencies"]
+    pins = script.lower_bounds().split()
+    assert "torch==2.11" in pins
+    assert all(any(each.startswith(pin.partition("==")[0]) for pin in pins) for each in dependencies)
