@@ -138,6 +138,7 @@ class Soak:
 def warm_up(folder: Path) -> None:
     """A run in this process imports all that the forked ones need. Threads would not survive the fork."""
     os.environ |= {"LORAKIT_CACHE": str(folder / "cache"), "TOKENIZERS_PARALLELISM": "false"}
+    os.environ["NUMBA_THREADING_LAYER"] = "workqueue"  # With OpenMP, numba refuses to run after a fork.
     torch.set_num_threads(1)
     tqdm.set_lock(threading.RLock())  # Its own lock is shared by forks, and a killed run may die holding it.
     with contextlib.redirect_stderr(io.StringIO()):

@@ -14,7 +14,7 @@ def test_fit_resume_and_merge(work, capsys, quantize):
     result = work.fit("unbroken", **settings)
     said = capsys.readouterr().err
     assert result.perplexity < result.base_perplexity
-    assert "fused norms" in said
+    assert "sparse head gradient" in said
     assert ("integer kernel" in said, "bitsandbytes" in said) == (quantize == "int8", False)
     stop_in_step(work, 2, **settings)
     work.fit(**settings)

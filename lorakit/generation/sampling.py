@@ -171,18 +171,18 @@ class _Penalty(RepetitionPenaltyLogitsProcessor):
 def _prompt_once(model: Any, beams: int) -> Replacement:
     """transformers would put a copy of the prompt through the model for each beam."""
     base = model.get_base_model() if hasattr(model, "get_base_model") else model
-    plain = base.forward
+    plain, calls = base.forward, itertools.count()
 
     @wraps(plain)
     def forward(**inputs: Any) -> Any:
-        cache, rows = inputs.get("past_key_values"), len(inputs["input_ids"])
-        if cache is None or type(cache) is not DynamicCache or cache.get_seq_length():
+        cache = next((each for each in inputs.values() if type(each) is DynamicCache), None)
+        if next(calls) or cache is None:
             return plain(**inputs)
         of_rows = inputs.keys() & {"input_ids", "attention_mask", "position_ids"}
         outputs = plain(
             **inputs | {name: inputs[name][::beams] for name in of_rows if inputs[name] is not None}
         )
-        sources = torch.arange(rows, device=outputs.logits.device) // beams
+        sources = torch.arange(len(inputs["input_ids"]), device=outputs.logits.device) // beams
         cache.reorder_cache(sources)
         outputs.logits = outputs.logits[sources]
         return outputs

@@ -67,9 +67,7 @@ def test_added_tokens_cost_their_own_rows_in_adapter_and_checkpoints(trained):
 @pytest.mark.parametrize("precision", ["fp16", "bf16"])
 def test_trainable_weights_stay_fp32_under_half_precision(work, precision, monkeypatch):
     models = []
-    monkeypatch.setattr(
-        "lorakit.training.fit.choose_hardware", lambda *_: Hardware(torch.device("cpu"), precision)
-    )
+    monkeypatch.setattr("lorakit.training.fit.place", lambda *_: Hardware(torch.device("cpu"), precision))
     monkeypatch.setattr(
         "lorakit.training.fit.LoraTrainer", lambda model, *_, **__: models.append(model) or 1 / 0
     )

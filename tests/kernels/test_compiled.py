@@ -141,6 +141,22 @@ def test_attention(lengths, shared, key_heads, width, narrows):
     assert worst_error(fast, plain, inputs if total > 1 else [value]) < (2e-3 if narrows else 1e-5)
 
 
+def test_large_queries_and_keys_are_not_kept_in_fp16(monkeypatch):
+    """As in Pythia, biases make every score huge, and only their small differences count."""
+    inputs = [leaf(40, 2, 16) for _ in range(3)]
+    for each in inputs[:2]:
+        each.data[..., 0] = 300 + each.data[..., 0] / 30
+
+    def error():
+        return worst_error(
+            *(attention(*inputs, [40], [0], 0.2, narrows=each) for each in (True, False)), inputs
+        )
+
+    assert error() == 0
+    monkeypatch.setattr("lorakit.kernels.compiled.attention._LARGEST_NARROWED", torch.inf)
+    assert error() > 0.1
+
+
 @pytest.mark.parametrize("vocabulary", [7, 64, 1001])
 def test_the_softmax_and_its_sample(vocabulary):
     logits, targets = 5 * torch.randn(6, vocabulary) - 100, torch.randint(vocabulary, (6,))

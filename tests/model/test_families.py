@@ -66,6 +66,8 @@ def test_loss_and_gradients_equal_stock_pefts(reference, family, hardware, quant
     assert any(isinstance(layer, Int8Linear) for layer in model.modules()) == (quantize == "int8")
     assert loss.item() == pytest.approx(expected_loss, rel=tolerance / 10)
     assert all(gradient.any() for gradient in expected.values())
+    if (family, quantize) == ("opt", "int8"):
+        tolerance *= 2  # Rounding switches a few of its ReLUs on or off.
     # By kind, as a fault in the few token rows would vanish beside the rest.
     for kind in ("lora_A", "lora_B", "trainable_tokens"):
         ours, theirs = (

@@ -8,7 +8,7 @@ import torch
 
 from lorakit.errors import UserError
 from lorakit.kernels import lora_linear
-from lorakit.kernels.compiled import attention, int8_linear
+from lorakit.kernels.compiled import int8_linear
 from lorakit.model import patches as table
 from lorakit.model.patches import gate as gates
 from lorakit.model.patches import layers, patch_names, precision
@@ -119,19 +119,6 @@ def test_patches_that_pass_alone_are_not_used_together_if_that_fails(tiny, monke
     assert not dropped(judge(tiny))
     monkeypatch.setitem(table.EXACT_PATCHES, "first", first)
     assert dropped(judge(tiny)) == ["first"]
-
-
-@needs_int8
-def test_large_queries_and_keys_are_not_kept_in_fp16(tiny, tokenizer, tmp_path, monkeypatch):
-    """As in Pythia, biases make every score huge, and only their small differences count."""
-    model = lora_model(tiny).unload()
-    for block in model.transformer.h:
-        block.attn.c_attn.weight.data[:, [0, 64]], block.attn.c_attn.bias.data[[0, 64]] = 0, 199.94
-    model.save_pretrained(tmp_path)
-    tokenizer.save_pretrained(tmp_path)
-    assert not dropped(judge(str(tmp_path), AUTO, "int8"))
-    monkeypatch.setattr(attention, "_LARGEST_NARROWED", torch.inf)
-    assert dropped(judge(str(tmp_path), AUTO, "int8")) == ["attention kept in fp16"]
 
 
 def test_the_gate_leaves_weights_gradients_and_the_random_state_alone(tiny):

@@ -66,7 +66,7 @@ def test_an_int8_model_moves_generates_saves_and_loads(tiny, tmp_path):
     model, ids = lora_model(tiny, quantize="int8").to(CPU), torch.tensor([[1, 2, 3]])
     all_patches(model, AUTO)
     assert model.generate(input_ids=ids, min_new_tokens=2, max_new_tokens=2).shape == (1, 5)
-    logits = model(ids).logits
+    logits = model.requires_grad_(False)(ids).logits
     model.save_pretrained(tmp_path, save_embedding_layers=False)
     again = PeftModel.from_pretrained(load(tiny, quantize="int8"), tmp_path)
     again.load_adapter(tmp_path, "default")

@@ -7,6 +7,7 @@ import torch
 from lorakit.data.records import Example
 from lorakit.generation import sampling
 from lorakit.generation.sampling import Sampling, continue_ids
+from tests.families import FAMILIES
 from tests.models import all_patches, gradients, lora_model, patched_loss_and_gradients, stock_loss
 
 SYSTEM = list(range(10, 30))
@@ -41,9 +42,9 @@ def test_a_prefix_is_computed_once(rows, computed, family, compiled, request, mo
     assert seen == [computed, len(predicting)]
 
 
-@pytest.mark.parametrize("family", ["tiny", "tiny_llama"])
-def test_beams_share_their_prompt(family, request, monkeypatch):
-    model, rows = lora_model(request.getfixturevalue(family)), []
+@pytest.mark.parametrize("family", FAMILIES)
+def test_beams_share_their_prompt(family, save_random_model, monkeypatch):
+    model, rows = lora_model(save_random_model(family, **FAMILIES[family][0])), []
     model.get_input_embeddings().register_forward_hook(lambda _, inputs, output: rows.append(len(output)))
     asked = model, [SYSTEM, SYSTEM[7:]], Sampling(6, num_beams=3), [0], print
     shared = continue_ids(*asked)

@@ -88,7 +88,7 @@ def test_the_loss_and_the_gradients_are_trls(work, request, model, sft_weight):
 def test_it_learns_the_preference_and_resumes_exactly(work, monkeypatch, capsys, settings):
     settings = settings | {"train.max_steps": 5}
     result = work.fit("unbroken", **settings)
-    assert "packing, fused head" in capsys.readouterr().err
+    assert "packing, shared prefixes" in capsys.readouterr().err
     assert (result.base_scores["preference_accuracy"], result.scores["preference_accuracy"]) == (0.5, 1)
     assert result.scores["preference_margin"] > 0.1
     assert metrics(result.output, "loss")[0] == pytest.approx(0.69315, abs=1e-4)

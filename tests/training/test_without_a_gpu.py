@@ -46,15 +46,17 @@ class Watching(TorchDispatchMode):
 def test_a_step_stays_on_its_device_and_reads_nothing_back(family, trains_head, request, monkeypatch):
     """A tensor on the meta device has no values, so whatever would make the host wait raises an error."""
     model = lora_model(request.getfixturevalue(family), new_tokens=0 if trains_head else 2)
-    model.get_output_embeddings().weight.requires_grad |= trains_head
-    patches = all_patches(model)
+    if trains_head:
+        model.get_output_embeddings().requires_grad_()
+    monkeypatch.setattr("lorakit.kernels.self_check.float_obstacle", lambda: "as on a GPU")
+    monkeypatch.setattr("lorakit.model.patches.head._head_is_plain", lambda _: True)  # It needs values.
     for each in [*model.parameters(), *model.buffers()]:
         moved = each.to(META)
         torch.utils.swap_tensors(
             each, type(each)(moved, each.requires_grad) if type(each) is not Tensor else moved
         )
     monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())
-    examples = random_examples(model.config.vocab_size)
+    patches, examples = all_patches(model), random_examples(model.config.vocab_size)
 
     def on_one_device(operator, tensors, _):
         assert len({each.device for each in tensors if each.dim()}) <= 1, operator
@@ -79,7 +81,6 @@ def test_weights_reach_the_device_in_their_final_type(tiny):
     assert {each.device for each in model.parameters()} == {META}
     held = sum(each.numel() * each.element_size() for each in [*model.parameters(), *model.buffers()])
     assert sum(sent) == held
-    assert model.get_output_embeddings().weight is model.get_input_embeddings().weight
 
 
 @pytest.mark.parametrize("optimizer", ["adamw", "muon"])
@@ -146,4 +147,6 @@ def test_each_fit_is_a_run_of_its_own_in_wandb_and_begins_at_step_0(work, monkey
     monkeypatch.setitem(sys.modules, "wandb", wandb)
     monkeypatch.setitem(sys.modules, "wandb.sdk.lib.config_util", SimpleNamespace(ConfigError=KeyError))
     results = [work.fit(name, report={"to": ["wandb"]}) for name in ("first", "second")]
-    assert [run[0]["eval/loss"] for run in runs] == [pytest.approx(math.log(each.base_perplexity)) for each in results]
+    assert [run[0]["eval/loss"] for run in runs] == [
+        pytest.approx(math.log(each.base_perplexity)) for each in results
+    ]

@@ -73,8 +73,9 @@ class _Attention(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         # Each head has key and value gradients of its own, so that no two tasks write to one place.
         query, key, value = (empty(grad.shape) for _ in range(3))
-        _backward(query, key, value, _floats(grad), *map(_floats, ctx.saved_tensors), *ctx.plan)
-        if (key_heads := ctx.saved_tensors[1].shape[1]) < grad.shape[1]:
+        inputs = ctx.saved_tensors
+        _backward(query, key, value, _floats(grad), *map(_floats, inputs), *ctx.plan)
+        if (key_heads := inputs[1].shape[1]) < grad.shape[1]:
             key, value = (each.unflatten(1, (key_heads, -1)).sum(dim=2) for each in (key, value))
         return query, key, value, None, None, None, None
 

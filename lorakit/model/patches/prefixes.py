@@ -86,7 +86,9 @@ def skip_unlearned(model: PreTrainedModel) -> list[Replacement]:
                 raise Unsupported
             return some.new_zeros(x.shape).index_copy_(1, places, some)
 
-        with replaced([(block.mlp, "forward", on_learned)] if 0 < len(row.learned) < len(row.ids) else []):
+        # Gradient checkpointing runs the block again later, and may not come through here.
+        skips = 0 < len(row.learned) < len(row.ids) and not model.is_gradient_checkpointing
+        with replaced([(block.mlp, "forward", on_learned)] * skips):
             return plain(*inputs, **options)
 
     return [(block, "forward", forward)]
