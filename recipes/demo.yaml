@@ -1,4 +1,4 @@
-# `make demo`: the direct-message recipe, on a model that two cores train in minutes.
+# `python run.py demo`: the direct-message recipe, on a model that two cores train in minutes.
 extends: gpt2-large-dms.yaml
 model:
   name: distilbert/distilgpt2

@@ -19,9 +19,17 @@ jobs:
       - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
-      - name: Install torch without its gigabytes of CUDA libraries
-        run: |
-          python -m venv .venv
-          .venv/bin/pip install --constraint constraints.txt --no-deps \
-            --index-url https://download.pytorch.org/whl/cpu torch
       - run: .ci/run
+  platforms:
+    strategy:
+      fail-fast: false
+      matrix:
+        os: [windows-latest, macos-latest, ubuntu-24.04-arm]
+    runs-on: ${{ matrix.os }}
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v5
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.11"
+      - run: python run.py test
