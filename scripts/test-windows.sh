@@ -25,4 +25,5 @@ export WINEPATH="Z:$home/python/Library/bin" PYTHONPATH="Z:$PWD"
 # numpy needs more of the C runtime than Wine 8's has, and Intel's OpenMP more of its kernel.
 export WINEDLLOVERRIDES='ucrtbase,msvcp140,vcruntime140,vcruntime140_1=n,b;winedbg.exe=d' KMP_AFFINITY=disabled
 [ $# -gt 0 ] || set -- -m pytest --numprocesses 2 --dist worksteal
-exec /usr/lib/wine/wine64 "$home/python/python.exe" "$@"
+# Under Wine, Python does not start if its output is a file.
+/usr/lib/wine/wine64 "$home/python/python.exe" "$@" </dev/null 2>&1 | cat

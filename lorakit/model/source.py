@@ -225,7 +225,7 @@ def _download(name: str, revision: str | None, patterns: Sequence[str]) -> Path:
     try:
         return Path(snapshot())
     except (HfHubHTTPError, HFValidationError, LocalEntryNotFoundError) as error:
-        if isinstance(error, LocalEntryNotFoundError):
+        if not isinstance(error, HFValidationError):
             # If the Hub names a newer commit and then fails, the library seeks only that one in the cache.
             with suppress(LocalEntryNotFoundError):
                 return Path(snapshot(local_files_only=True))

@@ -17,8 +17,8 @@ def watch(event, arguments):
         attempts.append(arguments)
         raise ConnectionRefusedError
     if event == "import" and arguments[0] == "bitsandbytes.backends.cpu.ops":
-        import kernels
         try:
+            import kernels
             kernels.get_kernel("someone/kernel", version=1)
         except Exception:
             print("bitsandbytes asked")
