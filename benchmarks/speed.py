@@ -23,6 +23,11 @@ from lorakit.system.hardware import Hardware, choose_hardware
 from lorakit.training.sizing import choose_sizing
 
 OURS = [Side("lorakit", "lorakit"), Side("lorakit, int8", "lorakit", {"model.quantize": "int8"})]
+LEANEST = Side(
+    "lorakit, int8, gradient checkpointing",
+    "lorakit",
+    {"model.quantize": "int8", "train.gradient_checkpointing": True},
+)
 WARM_UP = 2
 """Steps. torch.compile compiles again when it first meets another shape."""
 HEADER = ["Side", "Tokens/s (range)", "Ratio", "Of the limit", "Peak GiB", "Estimated", "Start-up s"]
@@ -49,13 +54,13 @@ def main() -> None:
             replace(side, label=f"released {side.label}", checkout=options.released.absolute())
             for side in OURS
         ]
-    sides = [side for side in sides if re.search(options.sides, side.label)]
     libraries = ", ".join(f"{name} {version(name)}" for name in ("torch", "transformers", "peft", "trl"))
     print(f"{hardware.describe()}; {libraries}. {options.rounds} rounds of {options.steps} timed steps.")
     for name in options.workloads:
         settings = workload(name, options.data.absolute())
         settings |= {"train.device": options.device, "train.max_steps": WARM_UP + options.steps}
-        compare(name, settings, sides, hardware, options.rounds)
+        chosen = [side for side in sides + [LEANEST] * (name == "large") if re.search(options.sides, side.label)]
+        compare(name, settings, chosen, hardware, options.rounds)
 
 
 def peers(hardware: Hardware) -> list[Side]:
@@ -99,7 +104,7 @@ def compare(name: str, settings: dict, sides: list[Side], hardware: Hardware, ro
             f"{rate / median(rates[baseline]):.2f}x",
             f"{rate / limit:.0%}" if limit else "",
             f"{max(run.peak_bytes for run in runs[side.label]) / 2**30:.2f}",
-            f"{estimate(settings | side.settings, hardware) / 2**30:.2f}" if side in OURS else "",
+            f"{estimate(settings | side.settings, hardware) / 2**30:.2f}" if side in [*OURS, LEANEST] else "",
             f"{median(run.start_up_seconds for run in runs[side.label]):.0f}",
         ]
 

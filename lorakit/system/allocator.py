@@ -2,6 +2,7 @@
 
 import ctypes
 import mmap
+import os
 import platform
 import sys
 from pathlib import Path
@@ -10,6 +11,11 @@ from torch import Tensor
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 _GLIBC = platform.libc_ver()[0] == "glibc"
+
+# For products in bf16, oneDNN and torch each keep the code for their last 1,024 shapes, and nearly every
+# packed row is a new shape. They read these before their first product.
+os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "64")
+os.environ.setdefault("LRU_CACHE_CAPACITY", "64")
 
 
 def keep_freed_memory() -> None:
