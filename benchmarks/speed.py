@@ -59,7 +59,9 @@ def main() -> None:
     for name in options.workloads:
         settings = workload(name, options.data.absolute())
         settings |= {"train.device": options.device, "train.max_steps": WARM_UP + options.steps}
-        chosen = [side for side in sides + [LEANEST] * (name == "large") if re.search(options.sides, side.label)]
+        chosen = [
+            side for side in sides + [LEANEST] * (name == "large") if re.search(options.sides, side.label)
+        ]
         compare(name, settings, chosen, hardware, options.rounds)
 
 

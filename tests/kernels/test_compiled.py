@@ -13,6 +13,7 @@ try:
     from lorakit.kernels.compiled.attention import attention
     from lorakit.kernels.compiled.int8_linear import Int8Linear, Lora, int8_layers
     from lorakit.kernels.compiled.norm import norm
+    from lorakit.kernels.compiled.rotary import rotate
 except NotImplementedError as lack:
     pytest.skip(str(lack), allow_module_level=True)
 
@@ -139,6 +140,14 @@ def test_attention(lengths, shared, key_heads, width, narrows):
     fast = attention(*inputs, lengths, shared, 0.2, narrows=narrows)
     # With one token, the queries' and keys' gradients are zero.
     assert worst_error(fast, plain, inputs if total > 1 else [value]) < (2e-3 if narrows else 1e-5)
+
+
+@pytest.mark.parametrize("tokens", [1, 37])
+def test_rotary_embedding(tokens):
+    heads, angles = leaf(tokens, 3, 48), torch.randn(tokens, 24).repeat(1, 2)
+    turned = torch.cat([-heads[..., 24:], heads[..., :24]], dim=-1)
+    plain = heads * angles.cos()[:, None] + turned * angles.sin()[:, None]
+    assert worst_error(rotate(heads, angles.cos(), angles.sin()), plain, [heads]) < 1e-6
 
 
 def test_large_queries_and_keys_are_not_kept_in_fp16(monkeypatch):

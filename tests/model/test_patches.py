@@ -6,6 +6,7 @@ from tests.models import (
     all_patches,
     gradients,
     lora_model,
+    needs_int8,
     patched_logprobs,
     patched_loss_and_gradients,
     random_examples,
@@ -32,6 +33,16 @@ def test_variants_equal_stock_peft(tiny, variant):
     patches = assert_equals_stock_peft(lora_model(tiny, variant=variant))
     assert "fused GELU" in patches.names
     assert ("fused LoRA" in patches.names) == (variant != "dora")
+
+
+@needs_int8
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_llamas_own_patches_equal_stock_peft(tiny_llama, checkpointing):
+    model = lora_model(tiny_llama)
+    if checkpointing:
+        model.gradient_checkpointing_enable()
+    names = assert_equals_stock_peft(model).names
+    assert {"fused SwiGLU", "fused norms", "fused rotary embedding"} <= set(names)
 
 
 @pytest.mark.parametrize("new_tokens", [0, 2])

@@ -33,6 +33,7 @@ EXACT_PATCHES: dict[str, Patch] = {
     SHARED_PREFIXES: prefixes.share_prefixes,
     "last block on learned tokens": prefixes.skip_unlearned,
     FUSED_HEAD: head.skip_head,
+    "fused rotary embedding": attention.fuse_rotary,
     FUSED_GELU: feed_forward.fuse_gelu,
     FUSED_SWIGLU: feed_forward.fuse_swiglu,
     FUSED_NORMS: layers.fuse_norms,

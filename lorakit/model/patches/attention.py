@@ -11,7 +11,10 @@ from lorakit.kernels.packed_attention import packed_attention
 from lorakit.kernels.self_check import is_compiled_for
 from lorakit.model.layers import Replacement
 from lorakit.model.logprobs import PackedRow
+from lorakit.model.patches.precision import autocast_once
 from lorakit.model.quantize import has_int8_kernel
+
+_LIKE_LLAMA = ("LlamaAttention", "MistralAttention", "Qwen2Attention")
 
 
 class Unsupported(Exception):
@@ -35,6 +38,27 @@ def pack_attention(model: PreTrainedModel, narrows: bool = False) -> list[Replac
 def narrow_attention(model: PreTrainedModel) -> list[Replacement]:
     """Beside int8 layers, queries, keys and values are the largest part of what the backward pass keeps."""
     return pack_attention(model, narrows=True) if has_int8_kernel(model) else []
+
+
+def fuse_rotary(model: PreTrainedModel) -> list[Replacement]:
+    """Llama's attention calls its rotary embedding as a function, so this stands in for the whole module."""
+    if not (pack_attention(model) and is_compiled_for(model.get_input_embeddings().weight)):
+        return []
+    from lorakit.kernels.compiled.rotary import STEP, rotate
+
+    def forward(part: Any, hidden_states: Tensor, position_embeddings: Any, **options: Any) -> Any:
+        (cos, sin), x = (each[0] for each in position_embeddings), autocast_once(hidden_states)
+        if "packed" not in options or cos.shape[-1] != part.head_dim:
+            raise Unsupported
+        layers = part.q_proj, part.k_proj, part.v_proj
+        q, k, v = (layer(x).view(len(cos), -1, part.head_dim) for layer in layers)
+        heads = (each.transpose(0, 1)[None] for each in (rotate(q, cos, sin), rotate(k, cos, sin), v))
+        attend = AttentionInterface()[part.config._attn_implementation]
+        attended, _ = attend(part, *heads, scaling=part.scaling, **options)
+        return part.o_proj(attended.flatten(2)), None
+
+    parts = (each for each in model.modules() if type(each).__name__ in _LIKE_LLAMA)
+    return [(part, "forward", partial(forward, part)) for part in parts if part.head_dim % (2 * STEP) == 0]
 
 
 def _attend(

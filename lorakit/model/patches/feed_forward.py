@@ -12,6 +12,7 @@ from transformers.activations import FastGELUActivation, NewGELUActivation
 from lorakit.kernels.self_check import is_compiled_for
 from lorakit.model.layers import Replacement
 from lorakit.model.patches.layers import int8_forward, is_fusable_int8
+from lorakit.model.patches.precision import autocast_once
 
 _GELUS = (NewGELUActivation, FastGELUActivation)
 _GPT2, _LLAMA = ("c_fc", "c_proj"), ("gate_proj", "up_proj", "down_proj")
@@ -24,7 +25,7 @@ def fuse_gelu(model: PreTrainedModel) -> list[Replacement]:
 
 def fuse_swiglu(model: PreTrainedModel) -> list[Replacement]:
     def forward(layers: list[nn.Module], x: Tensor) -> Tensor:
-        gate, up, down = layers
+        (gate, up, down), x = layers, autocast_once(x)
         return down(_activation(gate(x), up(x)))
 
     parts = _parts(model) if model.device.type == "cpu" else ()

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from torch import Tensor
 from transformers import PreTrainedModel
 
 from lorakit.model.layers import Replacement, convertible_layers, hold_in
@@ -19,6 +20,12 @@ def autocast(model: PreTrainedModel, hardware: Hardware) -> Replacement:
             return plain(**inputs)
 
     return model, "forward", forward
+
+
+def autocast_once(x: Tensor) -> Tensor:
+    """For an input of several layers, each of which would make and keep a rounded copy of its own."""
+    kind = x.device.type
+    return x.to(torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else x
 
 
 def store_frozen_as(model: PreTrainedModel, dtype: torch.dtype) -> None:
