@@ -191,9 +191,19 @@ def _mean_loss(model: Any, rows: list[dict[str, list[int]]]) -> float:
         return fmean([model.eval()(**batch).loss.item() for batch in batches], counts)
 
 
+def _hide_bf16() -> None:
+    """torch still lists what the CPU has, and lorakit would take a bf16 that is now emulated."""
+    import torch
+
+    left = {name: has for name, has in torch.cpu.get_capabilities().items() if "bf16" not in name}
+    torch.cpu.get_capabilities = lambda: left
+
+
 def _main(file: Path) -> None:
     task = json.loads(file.read_text())
     settings = task["settings"]
+    if ONLY_AVX2.items() <= os.environ.items():
+        _hide_bf16()
     if task["library"] == "lorakit":
         result = _run_lorakit(settings, file.parent)
     elif task["library"] == "lorakit-generate":
