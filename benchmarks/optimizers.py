@@ -33,6 +33,7 @@ ADAMW_LR = 2e-3
 RUNS = [
     "adamw:2e-3:56",
     "muon:5e-3:40",
+    "adamw:2e-3:40",
     "adamw:5e-3:40",
     "lora+:1e-3:40",
     "lora-ga:2e-3:40",

@@ -1,4 +1,4 @@
-"""A run keeps its optimizer and the rules that its data was read by, whatever later releases would choose."""
+"""A run keeps the rules that its data was read by, whatever later releases would make of that data."""
 
 import dataclasses
 from contextlib import suppress
@@ -15,16 +15,6 @@ def with_data_version(recipe: Recipe, *, overwrite: bool = False) -> Recipe:
     earlier = _run_to_resume(recipe, overwrite)
     version = recipe.data.version or (earlier.data_version if earlier else DATA_VERSION)
     return dataclasses.replace(recipe, data=dataclasses.replace(recipe.data, version=version))
-
-
-def with_first_optimizer(recipe: Recipe, *, overwrite: bool) -> Recipe:
-    """A run that is older than train.optimizer began with AdamW, and goes on with it."""
-    earlier = _run_to_resume(recipe, overwrite)
-    began = earlier.section("train") if earlier else {"optimizer": "auto"}
-    is_adamw = began.get("optimizer", "adamw") == "adamw" and began.get("lr") == recipe.train.lr
-    if recipe.train.optimizer == "auto" and is_adamw:
-        return dataclasses.replace(recipe, train=dataclasses.replace(recipe.train, optimizer="adamw"))
-    return recipe
 
 
 def _run_to_resume(recipe: Recipe, overwrite: bool) -> Manifest | None:

@@ -57,12 +57,12 @@ def fit(
     began = time.perf_counter()
     recipe = load_recipe(source, settings)
 
-    from lorakit.adapter.versions import with_data_version, with_first_optimizer
+    from lorakit.adapter.versions import with_data_version
     from lorakit.training.fit import fit
     from lorakit.training.user_callbacks import instances
 
     return fit(
-        with_first_optimizer(with_data_version(recipe, overwrite=overwrite), overwrite=overwrite),
+        with_data_version(recipe, overwrite=overwrite),
         overwrite=overwrite,
         dry_run=dry_run,
         began=began,

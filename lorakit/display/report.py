@@ -122,7 +122,7 @@ def _summary(recipe: Recipe, data: TokenizedData, result: FitResult) -> list[tup
         ),
         (
             "Settings",
-            f"{train.objective}, {method}, {train.optimizer_name} at a learning rate of {train.peak_lr:g}, "
+            f"{train.objective}, {method}, {train.optimizer} at a learning rate of {train.peak_lr:g}, "
             f"batches of {train.batch_size}",
         ),
         (

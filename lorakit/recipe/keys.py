@@ -200,10 +200,10 @@ class TrainSection:
     the result. Default: what fits."""
     gradient_checkpointing: bool | None = None
     """Recompute activations to save memory. Default: only when nothing else fits."""
-    optimizer: Literal["auto", "adamw", "muon"] = "auto"
-    """muon needs fewer steps, and is for lora only. auto takes it under sft, unless lr is set."""
+    optimizer: Literal["adamw", "muon"] = "adamw"
+    """muon is for lora only. At its default rate it needs about a quarter fewer steps."""
     lr: float | None = _number(None, POSITIVE)
-    """The peak learning rate. Default: 5e-3 with muon. With adamw, 2e-3 for lora, 1e-4 for full and 1e-3 for
+    """The peak learning rate. Default: 2e-3 for lora, or 5e-3 with muon; 1e-4 for full, and 1e-3 for
     scratch. Under dpo, a quarter of that."""
     schedule: Literal["linear", "cosine", "constant"] = "linear"
     """The learning rate schedule after the warm-up."""
@@ -233,18 +233,10 @@ class TrainSection:
     """Early stopping: stop after so many evaluations in a row without a lower validation loss."""
 
     @property
-    def uses_muon(self) -> bool:
-        """A rate that the user chose was most likely chosen for AdamW."""
-        suits = self.method == "lora" and not self.lr and self.objective not in PREFERENCE_OBJECTIVES
-        return self.optimizer == "muon" or (self.optimizer == "auto" and suits)
-
-    @property
-    def optimizer_name(self) -> str:
-        return "Muon" if self.uses_muon else "AdamW"
-
-    @property
     def peak_lr(self) -> float:
-        usual = 5e-3 if self.uses_muon else {"lora": 2e-3, "full": 1e-4, "scratch": 1e-3}[self.method]
+        usual = {"lora": 5e-3 if self.optimizer == "muon" else 2e-3, "full": 1e-4, "scratch": 1e-3}[
+            self.method
+        ]
         return self.lr or (usual / 4 if self.objective in PREFERENCE_OBJECTIVES else usual)
 
 

@@ -237,7 +237,7 @@ def _check_together(recipe: Recipe, given: Mapping[str, _Setting]) -> None:
         ),
         "train.optimizer": (
             train.method != "lora" and train.optimizer == "muon",
-            f"muon is for LoRA, not for train.method: {train.method}. Set it to auto.",
+            f"muon is for LoRA, not for train.method: {train.method}. Set it to adamw.",
         ),
         "train.patience": (
             train.patience is not None and not (data.eval or data.eval_split or data.eval_fraction),

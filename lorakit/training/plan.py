@@ -52,7 +52,7 @@ def show_plan(
             ("parameters", _parameters(trainer.model, skeleton)),
             *data_facts(data),
             ("steps", f"{steps:,}, of up to {counted(train.batch_size, 'example')} ({epochs})"),
-            ("learning rate", f"{train.peak_lr:g}, {train.schedule}, with {train.optimizer_name}"),
+            ("learning rate", f"{train.peak_lr:g}, {train.schedule}, with {train.optimizer}"),
             ("memory", _memory(sizing)),
             ("output", recipe.output),
         ]

@@ -107,7 +107,7 @@ def new_state(
         "model.quantize": recipe.model.quantize,
         "train.objective": objective.name,
         **{f"{objective.name}.{key}": each for key, each in objective.settings.items()},
-        "train.optimizer": train.optimizer_name.lower(),
+        "train.optimizer": train.optimizer,
         "train.lr": train.peak_lr,
         **{f"train.{key}": getattr(train, key) for key in _DECISIVE},
     }

@@ -93,7 +93,7 @@ class LoraTrainer(Trainer):
         return [self.loader.micro_batches(self.state.global_step)], None
 
     def create_optimizer(self, *parts: Any) -> Any:
-        if self.schedule.uses_muon:
+        if self.schedule.optimizer == "muon":
             self.optimizer = Muon(self.model, self.args.learning_rate, self.args.weight_decay)
         return super().create_optimizer(*parts)
 

@@ -35,9 +35,7 @@ def test_a_new_run_has_the_released_split_order_and_fingerprint(name):
     seen = lorakit.preview(f"{name}.yaml")
     assert seen.format == UNBROKEN[name]["format"]
     assert [seen.examples, seen.tokens, seen.eval_examples, seen.eval_tokens] == UNBROKEN[name]["split"]
-    assert_as_released(
-        lorakit.fit(f"{name}.yaml", output="new", train={"optimizer": "adamw"}).output, UNBROKEN[name]
-    )
+    assert_as_released(lorakit.fit(f"{name}.yaml", output="new").output, UNBROKEN[name])
 
 
 @pytest.mark.parametrize("name", UNBROKEN)

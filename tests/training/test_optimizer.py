@@ -8,7 +8,7 @@ from lorakit import UserError
 from lorakit.training.optimizer import Muon, orthogonalized
 from tests.runs import NAMES, assert_same_weights, metrics, stop_in_step
 
-AUTO = {"train.lr": None}
+MUON = {"train.optimizer": "muon", "train.lr": None}
 
 
 def layer():
@@ -76,26 +76,19 @@ def test_a_skipped_step_leaves_no_trace(bad_step):
 
 
 @pytest.mark.parametrize(
-    ("settings", "name", "lr"),
-    [
-        (AUTO, "Muon", 5e-3),
-        ({"train.lr": 1e-3}, "AdamW", 1e-3),
-        ({"train.lr": 1e-3, "train.optimizer": "muon"}, "Muon", 1e-3),
-        ({**AUTO, "train.optimizer": "adamw"}, "AdamW", 2e-3),
-        ({**AUTO, "train.method": "full"}, "AdamW", 1e-4),
-    ],
+    ("settings", "name", "lr"), [({"train.lr": None}, "adamw", 2e-3), (MUON, "muon", 5e-3)]
 )
-def test_a_rate_of_ones_own_keeps_adamw(work, capsys, settings, name, lr):
+def test_each_optimizer_has_its_own_rate(work, capsys, settings, name, lr):
     work.fit(**settings)
     state = torch.load(work.output / "run/checkpoint-4/optimizer.pt")["state"][0]
-    assert ("momentum" in state, "exp_avg" in state) == (name == "Muon", name == "AdamW")
-    assert name in capsys.readouterr().err
+    assert ("momentum" in state, "exp_avg" in state) == (name == "muon", name == "adamw")
+    assert f"with {name}" in capsys.readouterr().err
     assert max(metrics(work.output, "lr")) == pytest.approx(lr)
 
 
 @pytest.mark.parametrize("variant", ["lora", "dora"])
 def test_muon_learns_and_resumes_bit_equal(work, variant):
-    settings = {**AUTO, "tokens.add": NAMES, "lora.variant": variant, "train.max_steps": 8}
+    settings = {**MUON, "tokens.add": NAMES, "lora.variant": variant, "train.max_steps": 8}
     result = work.fit("unbroken", **settings)
     assert result.perplexity < result.base_perplexity
     stop_in_step(work, 4, **settings)
@@ -103,13 +96,10 @@ def test_muon_learns_and_resumes_bit_equal(work, variant):
     assert_same_weights(work.output, work.folder / "unbroken")
 
 
-def test_a_run_keeps_the_optimizer_that_it_began_with(work):
-    work.fit("unbroken", **AUTO, **{"train.optimizer": "adamw"})
-    stop_in_step(work, 2, **AUTO, **{"train.optimizer": "adamw"})
+def test_a_run_does_not_resume_with_another_optimizer(work):
+    stop_in_step(work, 2)
     with pytest.raises(UserError, match=r"train\.optimizer"):
-        work.fit(**AUTO, **{"train.optimizer": "muon"})
-    work.fit(**AUTO)
-    assert_same_weights(work.output, work.folder / "unbroken")
+        work.fit(train={"optimizer": "muon"})
 
 
 def test_muon_is_for_lora_only(work):
