@@ -24,6 +24,8 @@ fi
 export WINEPATH="Z:$home/python/Library/bin" PYTHONPATH="Z:$PWD"
 # numpy needs more of the C runtime than Wine 8's has, and Intel's OpenMP more of its kernel.
 export WINEDLLOVERRIDES='ucrtbase,msvcp140,vcruntime140,vcruntime140_1=n,b;winedbg.exe=d' KMP_AFFINITY=disabled
+# Linux lends AMX only to a process that asks, and Wine does not.
+export ONEDNN_MAX_CPU_ISA=AVX512_CORE_BF16 MKL_ENABLE_INSTRUCTIONS=AVX512_E1
 [ $# -gt 0 ] || set -- -m pytest --numprocesses 2 --dist worksteal
 # Under Wine, Python does not start if its output is a file.
 /usr/lib/wine/wine64 "$home/python/python.exe" "$@" </dev/null 2>&1 | cat
