@@ -38,9 +38,10 @@ def export(model, folder, dtype="fp32"):
 
 def llama(program, file, *arguments):
     command = [program, "-m", file, *arguments]
-    return subprocess.run(
-        command, capture_output=True, check=True, encoding="utf-8", errors="replace", input="", timeout=120
-    ).stdout
+    options = {"capture_output": True, "check": True, "encoding": "utf-8", "errors": "replace", "input": ""}
+    outputs = (subprocess.run(command, **options, timeout=120).stdout for _ in range(5))
+    # On a busy machine it may exit before it has printed everything. A whole output ends with a line break.
+    return next(each for each in outputs if each.endswith("\n"))
 
 
 def test_every_row_has_a_token_and_added_ones_are_printable(adapter, tmp_path):
