@@ -17,6 +17,8 @@ def doctor() -> DoctorResult:
 
     from lorakit.display.console import notice
     from lorakit.kernels.self_check import float_obstacle, int8_obstacle
+    from lorakit.model.patches import FUSED_HEAD, FUSED_LORA, PACKING, SHARED_PREFIXES
+    from lorakit.model.patches.head import SPARSE_HEAD
     from lorakit.model.placement import place
     from lorakit.model.quantize import describe_quantization
     from lorakit.system.cards import nvidia_cards
@@ -34,11 +36,11 @@ def doctor() -> DoctorResult:
         remedy = "" if "lacks" in obstacle else " Run: python -m pip install --force-reinstall numba llvmlite"
         problems.append(f"Training is slower than it could be: {obstacle}.{remedy}")
 
-    paths = ["packing", "shared prefixes", "fused head and loss", "fused LoRA"]
+    paths = [PACKING, SHARED_PREFIXES, FUSED_HEAD, FUSED_LORA]
     if hardware.device.type == "cpu" and not float_obstacle():
         from lorakit.kernels.compiled.instructions import CPU
 
-        paths += [f"compiled kernels for {CPU.name}", "sparse head gradient"]
+        paths += [f"compiled kernels for {CPU.name}", SPARSE_HEAD]
     if hardware.device.type == "cuda":
         from lorakit.kernels.packed_attention import has_flash
 

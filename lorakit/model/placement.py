@@ -1,17 +1,15 @@
 """Where a model runs. A card that is passed over is named, and on a Mac the GPU has to beat the CPU."""
 
-import json
 import platform
 import time
 from collections.abc import Callable
-from contextlib import suppress
 
 import torch
 
 from lorakit.kernels.self_check import int8_obstacle
 from lorakit.recipe.keys import Device, Precision, Quantize
-from lorakit.system.file_names import cache_folder
 from lorakit.system.hardware import Hardware, choose_hardware, gpu_obstacle
+from lorakit.system.verdicts import remembered
 
 _TOKENS, _WIDTH, _LAYERS = 512, 768, 8
 
@@ -30,14 +28,8 @@ def place(
 
 def _is_cpu_faster(in_int8: bool) -> bool:
     """The answer is kept, so that a close race does not move a run to another device when it resumes."""
-    file = cache_folder() / "verdicts" / f"mps-{platform.node()}-{torch.__version__}-{in_int8}.json"
-    with suppress(OSError, ValueError):
-        return json.loads(file.read_bytes())
-    answer = layer_seconds("cpu", in_int8) < layer_seconds("mps", in_int8)
-    with suppress(OSError):
-        file.parent.mkdir(parents=True, exist_ok=True)
-        file.write_text(json.dumps(answer))
-    return answer
+    name = f"mps-{platform.node()}-{torch.__version__}-{in_int8}"
+    return remembered(name, lambda: layer_seconds("cpu", in_int8) < layer_seconds("mps", in_int8), bool)
 
 
 def layer_seconds(device: str, in_int8: bool) -> float:

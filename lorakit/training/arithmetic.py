@@ -4,7 +4,6 @@ import hashlib
 import json
 import platform
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import cache
 from importlib.metadata import distributions
@@ -26,8 +25,8 @@ from lorakit.model.quantize import uses_int8_kernel
 from lorakit.model.source import ModelSource
 from lorakit.recipe.keys import Recipe
 from lorakit.system import processes
-from lorakit.system.file_names import cache_folder
 from lorakit.system.hardware import Hardware
+from lorakit.system.verdicts import remembered
 from lorakit.training.sizing import Sizing
 from lorakit.training.state import RunState
 
@@ -68,9 +67,13 @@ def load_checked(
         hardware = next((h for h in hardware.and_safer() if h.precision == earlier["precision"]), hardware)
         names = earlier["patches"]
 
+    def judge_anew() -> dict[str, object]:
+        notice("Checking the fast paths against fp32. This is done once for each model and machine.")
+        return asdict(gate.judge(hardware, quantize, names))
+
     def judge() -> Verdict:
         if not earlier:
-            return _remembered(key, lambda: gate.judge(hardware, quantize, names))
+            return remembered(key, judge_anew, lambda fields: Verdict(**fields))
         if earlier["key"] == key:
             return Verdict(**{name: each for name, each in earlier.items() if name != "key"})
         return gate.judge(hardware, quantize, names)
@@ -97,19 +100,6 @@ def samples_from(split: Split) -> list[list[Tensor]]:
         sample_rows(split.dataset[int(index)]["input_ids"] for index in longest_first[first:])
         for first in range(0, min(15, len(split)), 3)
     ]
-
-
-def _remembered(key: str, judge: Callable[[], Verdict]) -> Verdict:
-    """A verdict that cannot be read or written is only taken again."""
-    file = cache_folder() / "verdicts" / f"{key}.json"
-    with suppress(OSError, TypeError, ValueError):
-        return Verdict(**json.loads(file.read_bytes()))
-    notice("Checking the fast paths against fp32. This is done once for each model and machine.")
-    verdict = judge()
-    with suppress(OSError):
-        file.parent.mkdir(parents=True, exist_ok=True)
-        file.write_text(json.dumps(asdict(verdict)), encoding="utf-8")
-    return verdict
 
 
 def _key(hardware: Hardware, facts: object) -> str:
