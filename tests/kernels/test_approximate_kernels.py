@@ -4,22 +4,13 @@ import torch.nn.functional as F
 
 from lorakit.kernels.head_logprobs import Rows, head_logprobs
 from lorakit.kernels.heads import HalfHead, Head, Int8Head, SparseHead
+from tests.kernels.errors import error, worst_error
 from tests.models import needs_int8
 
 
 @pytest.fixture(autouse=True)
 def seed():
     torch.manual_seed(0)
-
-
-def error(got, exact):
-    return ((got - exact).norm() / exact.norm()).item()
-
-
-def worst_error(fast, plain, inputs):
-    upstream = torch.randn_like(plain)
-    gradients = (torch.autograd.grad(each, inputs, upstream) for each in (fast, plain))
-    return max(error(fast, plain), *map(error, *gradients))
 
 
 def head_inputs(sharpness):

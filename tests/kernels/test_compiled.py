@@ -1,11 +1,11 @@
 """The compiled kernels against torch. test_instruction_sets.py runs this file again for narrower CPUs."""
 
-import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 
 from lorakit.kernels.self_check import float_obstacle, int8_obstacle
+from tests.kernels.errors import error, worst_error
 
 try:
     from lorakit.kernels.compiled import int8, softmax
@@ -21,16 +21,6 @@ except NotImplementedError as lack:
 @pytest.fixture(autouse=True)
 def seed():
     torch.manual_seed(0)
-
-
-def error(got, exact):
-    return ((got - exact).norm() / exact.norm()).item()
-
-
-def worst_error(fast, plain, inputs):
-    upstream = torch.randn_like(plain)
-    gradients = (torch.autograd.grad(each, inputs, upstream) for each in (fast, plain))
-    return np.max([error(fast, plain), *map(error, *gradients)])
 
 
 def leaf(*shape, size=1.0):
