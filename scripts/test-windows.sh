@@ -26,6 +26,8 @@ export WINEPATH="Z:$home/python/Library/bin" PYTHONPATH="Z:$PWD"
 export WINEDLLOVERRIDES='ucrtbase,msvcp140,vcruntime140,vcruntime140_1=n,b;winedbg.exe=d' KMP_AFFINITY=disabled
 # Linux lends AMX only to a process that asks, and Wine does not.
 export ONEDNN_MAX_CPU_ISA=AVX512_CORE_BF16 MKL_ENABLE_INSTRUCTIONS=AVX512_E1
+# Wine 8 says that it has made a link, and makes none.
+export HF_HUB_DISABLE_SYMLINKS=1
 [ $# -gt 0 ] || set -- -m pytest --numprocesses 2 --dist worksteal
 # Under Wine, Python does not start if its output is a file.
 /usr/lib/wine/wine64 "$home/python/python.exe" "$@" </dev/null 2>&1 | cat

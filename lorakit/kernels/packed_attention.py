@@ -41,6 +41,8 @@ def packed_attention(
         key, value = (each[:, :, None].expand(-1, -1, group, -1).flatten(1, 2) for each in (key, value))
     # Under autocast, rotary embeddings leave queries and keys in fp32.
     heads = [query.to(value.dtype), key.to(value.dtype), value]
+    if len(set(lengths)) == 1 and not any(shared):  # Blocks of text are a batch as they lie.
+        return _batched([each.unflatten(0, (len(lengths), -1)) for each in heads], scale)
     is_flash = query.shape == value.shape and has_flash(value.device, value.dtype, value.shape[-1])
     return (_flash if is_flash else _padded)(heads, tuple(lengths), tuple(shared), scale)
 
@@ -80,13 +82,17 @@ def _flash(heads: list[Tensor], lengths: tuple[int, ...], shared: tuple[int, ...
 def _padded(heads: list[Tensor], lengths: tuple[int, ...], shared: tuple[int, ...], scale: float) -> Tensor:
     layout, outputs = _layout(lengths, shared, heads[0].device, padded=True), []
     for rows in layout.sources:
-        q, k, v = (
-            each.index_select(0, rows.flatten()).unflatten(0, rows.shape).transpose(1, 2) for each in heads
-        )
-        with sdpa_kernel(_WITHOUT_CUDNN):
-            attended = F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale)
-        outputs.append(attended.transpose(1, 2).flatten(0, 1))
+        batch = [each.index_select(0, rows.flatten()).unflatten(0, rows.shape) for each in heads]
+        outputs.append(_batched(batch, scale))
     return (torch.cat(outputs) if outputs[1:] else outputs[0]).index_select(0, layout.places)
+
+
+def _batched(heads: list[Tensor], scale: float) -> Tensor:
+    """From (sequences, tokens, heads, head width) to a row again."""
+    q, k, v = (each.transpose(1, 2) for each in heads)
+    with sdpa_kernel(_WITHOUT_CUDNN):
+        attended = F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale)
+    return attended.transpose(1, 2).flatten(0, 1)
 
 
 @functools.lru_cache(maxsize=1)  # All layers take the same.

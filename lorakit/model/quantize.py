@@ -1,7 +1,8 @@
 """The back ends that keep a base's frozen layers in 8 or 4 bits. The first that can serve is used."""
 
+import copy
 from collections.abc import Callable
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from safetensors import safe_open
@@ -125,6 +126,18 @@ def has_int8_kernel(model: nn.Module) -> bool:
 def is_int8(layer: nn.Module) -> bool:
     """Without importing the class, and with it the compiler."""
     return type(layer).__name__ == "Int8Linear"
+
+
+def unpacked(layer: Any, dtype: torch.dtype) -> torch.Tensor:
+    """The (outputs, inputs) weight of a layer of bitsandbytes."""
+    from bitsandbytes.functional import dequantize_4bit
+
+    packed = layer.weight.data
+    if packed.dtype == torch.int8:
+        return torch.mul(packed, layer.state.SCB[:, None] / 127, out=torch.empty_like(packed, dtype=dtype))
+    state = copy.copy(layer.weight.quant_state)
+    state.dtype = dtype
+    return dequantize_4bit(packed, state)
 
 
 def saved_dtype(source: ModelSource) -> torch.dtype:

@@ -80,11 +80,10 @@ class Divergence(TrainerCallback):
     checkpoints: Checkpoints
     _bad_steps: int = 0
 
-    def on_pre_optimizer_step(
-        self, args: TrainingArguments, *_: Any, model: Any, optimizer: Any, **parts: Any
-    ) -> None:
+    def on_pre_optimizer_step(self, args: TrainingArguments, *_: Any, optimizer: Any, **parts: Any) -> None:
         if not args.fp16:
-            gradients = [parameter.grad for parameter in model.parameters() if parameter.grad is not None]
+            trained = (each for group in optimizer.param_groups for each in group["params"])
+            gradients = [each.grad for each in trained if each.grad is not None]
             optimizer.optimizer.found_inf = (~torch.nn.utils.get_total_norm(gradients).isfinite()).float()
 
     def on_log(

@@ -42,6 +42,7 @@ class LoraTrainer(Trainer):
     ) -> None:
         super().__init__(model, args, loader.collator, loader.split.dataset, eval_dataset)
         self.loader, self.objective, self.patches, self.schedule = loader, objective, patches, schedule
+        self._modules = list(model.modules())
 
     def training_step(self, model: nn.Module, inputs: list[Batch], num_items_in_batch: Any = None) -> Tensor:
         """Accumulates the gradient of a step's mean loss over its micro-batches. Returns that loss."""
@@ -53,7 +54,8 @@ class LoraTrainer(Trainer):
         # In one process this is 1 / count. Several average their gradients, and we need the sum.
         weights = to_device(torch.tensor([share * processes.count() / max(n, 1) for n in counts]), model)
 
-        model.train()
+        if not all(each.training for each in self._modules):  # Setting takes a tenth of a step on a GPU.
+            model.train()
         step_loss = torch.zeros((), device=self.args.device)
         with self.patches.applied():
             for batch in micro_batches:

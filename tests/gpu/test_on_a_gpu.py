@@ -1,9 +1,11 @@
 """These need no numba and no network, so that a borrowed machine can run them as it is."""
 
+from functools import partial
 from importlib.util import find_spec
 
 import pytest
 import torch
+from transformers import TrainerCallback
 
 import lorakit
 from lorakit.errors import UserError
@@ -44,13 +46,15 @@ def test_flash_attention_is_found_from_ampere_on():
     assert has_flash(hardware.device, hardware.dtype, 64)
 
 
+@pytest.mark.parametrize("family", ["tiny", "tiny_llama"])
 @pytest.mark.parametrize("checkpointing", [False, True])
 @pytest.mark.parametrize(
     ("precision", "quantize", "cosine"),
     [("fp32", "none", 0.9999), ("auto", "none", 0.995), ("auto", "int8", 0.99)],
 )
-def test_loss_and_gradient_are_stock_pefts(tiny, precision, quantize, cosine, checkpointing):
-    assert_near_stock_peft(tiny, offered(precision, quantize), quantize, checkpointing, cosine)
+def test_loss_and_gradient_are_stock_pefts(family, precision, quantize, cosine, checkpointing, request):
+    folder = request.getfixturevalue(family)
+    assert_near_stock_peft(folder, offered(precision, quantize), quantize, checkpointing, cosine)
 
 
 @pytest.mark.parametrize("quantize", ["none", "int8", "nf4"])
@@ -63,6 +67,38 @@ def test_a_gpu_learns_what_the_cpu_learns(work, precision, quantize):
     on_gpu = work.fit(tokens={"add": NAMES}, model={"quantize": quantize}, train=train)
     assert on_gpu.eval_loss == pytest.approx(on_cpu.eval_loss, rel=0.05)
     assert lorakit.merge(work.output).max_logit_difference < 1e-3
+
+
+@pytest.mark.parametrize("quantize", ["none", "int8", "nf4"])
+@pytest.mark.parametrize("precision", ["auto", "fp16"])
+def test_the_host_waits_for_nothing_but_the_log(work, precision, quantize):
+    if offered(precision, quantize).device.type != "cuda":
+        pytest.skip("only CUDA reports its waits")
+
+    class Strict(TrainerCallback):
+        def on_step_begin(self, args, state, *_, **parts):
+            torch.cuda.set_sync_debug_mode("error" if state.global_step else "default")
+
+        def on_optimizer_step(self, *_, **parts):
+            torch.cuda.set_sync_debug_mode("default")
+
+    train = {"device": DEVICE, "precision": precision, "micro_batch_size": 2}
+    try:
+        result = work.fit(
+            tokens={"add": NAMES}, model={"quantize": quantize}, train=train, callbacks=[Strict]
+        )
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert result.steps > 1
+
+
+def test_a_model_generates_and_scores_as_on_the_cpu(trained):
+    texts, losses = (
+        [each(trained.output, device=device) for device in (DEVICE, "cpu")]
+        for each in (partial(lorakit.generate, prompt="hello", temperature=0), lorakit.evaluate)
+    )
+    assert losses[0].loss == pytest.approx(losses[1].loss, rel=1e-3)
+    assert texts[0].texts == texts[1].texts
 
 
 def test_a_stopped_run_resumes(work):

@@ -1,10 +1,12 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from transformers.models.llama.modeling_llama import rotate_half
 
 from lorakit.kernels.head_logprobs import CHUNK, Rows, head_logprobs
 from lorakit.kernels.heads import Head
 from lorakit.kernels.lora_linear import lora_linear
+from lorakit.kernels.rotary import rotate
 
 
 def leaves(*shapes):
@@ -50,4 +52,11 @@ def test_lora_linear():
     x, a, b = leaves((2, 7, 13), (3, 13), (11, 3))
     weight, bias = torch.randn(11, 13), torch.randn(11)
     plain = F.linear(x, weight + 0.7 * b @ a, bias)
-    assert_twins(lora_linear(x, weight, bias, a, b, 0.7), plain, (x, a, b))
+    # Some models go on in place.
+    assert_twins(lora_linear(x, lambda: weight, bias, a, b, 0.7).mul_(2), 2 * plain, (x, a, b))
+
+
+def test_rotary_embedding():
+    [heads], angles = leaves((7, 3, 10)), torch.randn(7, 5).repeat(1, 2)
+    plain = heads * angles.cos()[:, None] + rotate_half(heads) * angles.sin()[:, None]
+    assert_twins(rotate(heads, angles.cos(), angles.sin()), plain, [heads])

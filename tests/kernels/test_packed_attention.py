@@ -11,6 +11,7 @@ from lorakit.kernels.packed_attention import packed_attention
 
 LAYOUTS = {
     "one": ((5,), (0,)),
+    "even": ((4, 4, 4), (0, 0, 0)),
     "uneven": ((1, 6, 6, 2), (0, 0, 0, 0)),
     "shared": ((6, 9, 4, 4, 3), (0, 4, 2, 4, 0)),
     "very uneven": ((2,) * 20 + (60,), (0,) * 21),

@@ -1,12 +1,12 @@
 import pytest
 import torch
+from peft.utils.integrations import dequantize_module_weight
 
-from lorakit.model.patches import FUSED_HEAD, PACKING
+from lorakit.model.patches import FUSED_HEAD, PACKING, UNPACKED_LORA
 from tests.models import (
     all_patches,
     gradients,
     lora_model,
-    needs_int8,
     patched_logprobs,
     patched_loss_and_gradients,
     random_examples,
@@ -35,14 +35,34 @@ def test_variants_equal_stock_peft(tiny, variant):
     assert ("fused LoRA" in patches.names) == (variant != "dora")
 
 
-@needs_int8
+@pytest.mark.parametrize("is_compiled", [True, False])
 @pytest.mark.parametrize("checkpointing", [False, True])
-def test_llamas_own_patches_equal_stock_peft(tiny_llama, checkpointing):
+def test_llamas_own_patches_equal_stock_peft(tiny_llama, checkpointing, is_compiled, monkeypatch):
+    if not is_compiled:
+        monkeypatch.setattr("lorakit.kernels.self_check.float_obstacle", lambda: "as on a GPU")
     model = lora_model(tiny_llama)
     if checkpointing:
         model.gradient_checkpointing_enable()
     names = assert_equals_stock_peft(model).names
     assert {"fused SwiGLU", "fused norms", "fused rotary embedding"} <= set(names)
+
+
+@pytest.mark.parametrize("quantize", ["int8", "nf4"])
+def test_bitsandbytes_layers_equal_stock_peft_on_the_same_weights(tiny, quantize, monkeypatch):
+    monkeypatch.setattr("lorakit.model.quantize.int8_obstacle", lambda: "as on a GPU")
+    model, reference = lora_model(tiny, quantize=quantize), lora_model(tiny)
+    reference.load_state_dict({n: p for n, p in model.named_parameters() if p.requires_grad}, strict=False)
+    for name, layer in model.named_modules():
+        if name.endswith("base_layer"):
+            reference.get_submodule(name).weight.data = dequantize_module_weight(layer).T
+    patches, examples = all_patches(model), random_examples(model.config.vocab_size)
+    (loss, got), expected = (
+        patched_loss_and_gradients(model, patches, examples),
+        stock_loss(reference, examples),
+    )
+    assert UNPACKED_LORA in patches.names
+    torch.testing.assert_close(loss, expected, rtol=1e-5, atol=0)
+    torch.testing.assert_close(got, gradients(reference, expected), rtol=1e-3, atol=1e-4)
 
 
 @pytest.mark.parametrize("new_tokens", [0, 2])

@@ -26,6 +26,7 @@ FUSED_GELU = "fused GELU"
 FUSED_SWIGLU = "fused SwiGLU"
 FUSED_NORMS = "fused norms"
 FUSED_LORA = "fused LoRA"
+UNPACKED_LORA = "fused LoRA on unpacked weights"
 FUSED_INT8 = "fused int8 feed-forward"
 NARROW_ATTENTION = "attention kept in fp16"
 EXACT_PATCHES: dict[str, Patch] = {
@@ -38,6 +39,7 @@ EXACT_PATCHES: dict[str, Patch] = {
     FUSED_SWIGLU: feed_forward.fuse_swiglu,
     FUSED_NORMS: layers.fuse_norms,
     FUSED_LORA: layers.fuse_lora,
+    UNPACKED_LORA: layers.fuse_packed_lora,
     "direct token rows": layers.look_up_rows,
 }
 APPROXIMATE_PATCHES: dict[str, Patch] = {

@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 from transformers import AttentionInterface, PreTrainedModel
 
+from lorakit.kernels import rotary
 from lorakit.kernels.packed_attention import packed_attention
 from lorakit.kernels.self_check import is_compiled_for
 from lorakit.model.layers import Replacement
@@ -42,9 +43,13 @@ def narrow_attention(model: PreTrainedModel) -> list[Replacement]:
 
 def fuse_rotary(model: PreTrainedModel) -> list[Replacement]:
     """Llama's attention calls its rotary embedding as a function, so this stands in for the whole module."""
-    if not (pack_attention(model) and is_compiled_for(model.get_input_embeddings().weight)):
+    if not pack_attention(model):
         return []
-    from lorakit.kernels.compiled.rotary import STEP, rotate
+    rotate, step = rotary.rotate, 1
+    if is_compiled_for(model.get_input_embeddings().weight):
+        from lorakit.kernels.compiled import rotary as compiled
+
+        rotate, step = compiled.rotate, compiled.STEP
 
     def forward(part: Any, hidden_states: Tensor, position_embeddings: Any, **options: Any) -> Any:
         (cos, sin), x = (each[0] for each in position_embeddings), autocast_once(hidden_states)
@@ -58,7 +63,7 @@ def fuse_rotary(model: PreTrainedModel) -> list[Replacement]:
         return part.o_proj(attended.flatten(2)), None
 
     parts = (each for each in model.modules() if type(each).__name__ in _LIKE_LLAMA)
-    return [(part, "forward", partial(forward, part)) for part in parts if part.head_dim % (2 * STEP) == 0]
+    return [(part, "forward", partial(forward, part)) for part in parts if part.head_dim % (2 * step) == 0]
 
 
 def _attend(

@@ -28,7 +28,7 @@ def fuse_swiglu(model: PreTrainedModel) -> list[Replacement]:
         (gate, up, down), x = layers, autocast_once(x)
         return down(_activation(gate(x), up(x)))
 
-    parts = _parts(model) if model.device.type == "cpu" else ()
+    parts = _parts(model)
     return [
         (part, "forward", partial(forward, layers)) for part, layers in parts if len(layers) == len(_LLAMA)
     ]

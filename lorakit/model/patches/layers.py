@@ -13,8 +13,12 @@ from transformers import PreTrainedModel
 from lorakit.kernels.lora_linear import lora_linear
 from lorakit.kernels.self_check import is_compiled_for
 from lorakit.model.layers import Replacement, is_plain_linear, linear_weight
-from lorakit.model.quantize import has_int8_kernel, is_int8
+from lorakit.model.patches.precision import product_type
+from lorakit.model.quantize import has_int8_kernel, is_int8, unpacked
 from lorakit.model.tokens import split_rows
+
+_Update = tuple[Tensor, Tensor, float]
+"""A, B and the scale."""
 
 _RMS_NORMS = (
     "LlamaRMSNorm",
@@ -24,6 +28,7 @@ _RMS_NORMS = (
     "Phi3RMSNorm",
     "SmolLM3RMSNorm",
 )
+_ON_BITSANDBYTES = ("Linear8bitLt", "Linear4bit")
 
 
 def fuse_lora(model: PreTrainedModel) -> list[Replacement]:
@@ -31,17 +36,32 @@ def fuse_lora(model: PreTrainedModel) -> list[Replacement]:
         (
             layer,
             "forward",
-            partial(int8_forward, [layer]) if is_int8(layer.base_layer) else partial(_lora_forward, layer),
+            partial(int8_forward, [layer])
+            if is_int8(layer.base_layer)
+            else partial(_lora_forward, layer.base_layer, _update(layer)),
         )
         for layer in model.modules()
         if _is_plain_lora(layer) and (is_plain_linear(layer.base_layer) or is_int8(layer.base_layer))
     ]
 
 
+def fuse_packed_lora(model: PreTrainedModel) -> list[Replacement]:
+    """bitsandbytes' own int8 product looks for outliers, for which the host waits in every layer."""
+    return [
+        (layer, "forward", partial(_packed_lora_forward, layer.base_layer, _update(layer)))
+        for layer in model.modules()
+        if _is_plain_lora(layer, _ON_BITSANDBYTES)
+    ]
+
+
 def fuse_norms(model: PreTrainedModel) -> list[Replacement]:
     """RMSNorm is six operations. LayerNorm is one, but beside int8 layers it can keep half as much."""
     if not is_compiled_for(model.get_input_embeddings().weight):
-        return []
+        return [
+            (layer, "forward", partial(_rms_norm, layer))
+            for layer in model.modules()
+            if type(layer).__name__ in _RMS_NORMS
+        ]
     from lorakit.kernels.compiled.norm import STEP, norm
 
     kept = torch.float16 if has_int8_kernel(model) else torch.float32
@@ -95,18 +115,29 @@ def int8_forward(layers: Sequence[Any], x: Tensor) -> Tensor:
     )
 
 
-def _is_plain_lora(layer: Any) -> bool:
+def _is_plain_lora(layer: Any, classes: Sequence[str] = ("Linear",)) -> bool:
     return (
-        type(layer) is lora.Linear
+        isinstance(layer, lora.LoraLayer)
+        and type(layer).__name__ in classes
         and not layer.lora_variant
         and isinstance(layer.lora_dropout["default"], nn.Identity)
         and layer.lora_B["default"].bias is None
     )
 
 
-def _update(layer: lora.Linear) -> tuple[Tensor, Tensor, float]:
+def _update(layer: Any) -> _Update:
     return layer.lora_A["default"].weight, layer.lora_B["default"].weight, layer.scaling["default"]
 
 
-def _lora_forward(layer: lora.Linear, x: Tensor) -> Tensor:
-    return lora_linear(x, linear_weight(layer.base_layer), layer.base_layer.bias, *_update(layer))
+def _lora_forward(frozen: nn.Linear, update: _Update, x: Tensor) -> Tensor:
+    return lora_linear(x, partial(linear_weight, frozen), frozen.bias, *update)
+
+
+def _packed_lora_forward(frozen: nn.Linear, update: _Update, x: Tensor) -> Tensor:
+    dtype = product_type(x)
+    bias = None if frozen.bias is None else frozen.bias.to(dtype)
+    return lora_linear(x, partial(unpacked, frozen, dtype), bias, *update)
+
+
+def _rms_norm(layer: Any, x: Tensor) -> Tensor:
+    return F.rms_norm(x.to(layer.weight.dtype), x.shape[-1:], layer.weight, layer.variance_epsilon)

@@ -24,8 +24,12 @@ def autocast(model: PreTrainedModel, hardware: Hardware) -> Replacement:
 
 def autocast_once(x: Tensor) -> Tensor:
     """For an input of several layers, each of which would make and keep a rounded copy of its own."""
+    return x.to(product_type(x))
+
+
+def product_type(x: Tensor) -> torch.dtype:
     kind = x.device.type
-    return x.to(torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else x
+    return torch.get_autocast_dtype(kind) if not x.is_meta and torch.is_autocast_enabled(kind) else x.dtype
 
 
 def store_frozen_as(model: PreTrainedModel, dtype: torch.dtype) -> None:

@@ -21,6 +21,9 @@ from lorakit.model.layers import Replacement, replaced
 from lorakit.model.logprobs import PackedRow, to_device
 from lorakit.model.patches.attention import Unsupported, pack_attention
 
+_WORTH_SHARING = 0.02
+"""Of the tokens. Blocks of a book may begin alike by chance, and a GPU has to spread the row out again."""
+
 
 def share_prefixes(model: PreTrainedModel) -> list[Replacement]:
     plain = model.forward
@@ -29,7 +32,7 @@ def share_prefixes(model: PreTrainedModel) -> list[Replacement]:
         if packed is None:
             raise Unsupported
         shorter, positions, places = _without_repeats(packed)
-        if not any(shorter.shared):
+        if sum(shorter.shared) < _WORTH_SHARING * len(packed.ids):
             return plain(packed=packed, **inputs)
         changes = {
             "input_ids": shorter.ids[None],
