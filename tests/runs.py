@@ -60,7 +60,7 @@ def assert_same_weights(first, second, tolerance=0.0):
 
 
 def metrics(folder, key):
-    rows = map(json.loads, (Path(folder) / "run/metrics.jsonl").read_text().splitlines())
+    rows = map(json.loads, (Path(folder) / "run/metrics.jsonl").read_bytes().splitlines())
     return [row[key] for row in rows if key in row]
 
 

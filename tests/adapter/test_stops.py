@@ -34,7 +34,7 @@ def test_an_adapter_stops_when_loaded_merged_or_used_as_its_card_says(work, monk
     assert lorakit.load(adapter, device="cpu")[0].generation_config.eos_token_id == work.stops
     assert GenerationConfig.from_pretrained(lorakit.merge(adapter).output).eos_token_id == work.stops
     monkeypatch.chdir(adapter)
-    exec(re.findall(r"```python\n(.*?)```", Path("README.md").read_text(), re.DOTALL)[0], {})
+    exec(re.findall(r"```python\n(.*?)```", Path("README.md").read_text("utf-8"), re.DOTALL)[0], {})
     assert capsys.readouterr().out.endswith("assistant\nhi<|stop|>\n")
 
 

@@ -184,7 +184,7 @@ def test_every_export_has_the_trained_template_and_system_prompt(work, save_rand
     data |= {"prompt_template": "Q: {{ q }}", "completion_template": "{{ a }}"}
     work.fit(model={"name": base}, data=data, train={"max_steps": 1})
     folder = Path(lorakit.merge(work.output, format=format).output)
-    written = (folder / "Modelfile").read_text()
+    written = (folder / "Modelfile").read_text("utf-8")
     for part in (
         'SYSTEM """Be brief."""',
         'stop "<|endoftext|>"',

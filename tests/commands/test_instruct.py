@@ -57,7 +57,7 @@ def test_generate_and_chat_use_the_system_prompt_and_the_template(adapter, asked
     chat(adapter, lines=["dogs"], system="", max_new_tokens=1)
     systems = ["Sort it.", "Sort it.", "Sort it.", "Other.", ""]
     assert asked == [laid_out(adapter, "On dogs?", system) for system in systems]
-    assert "'Sort it.'" in (adapter / "README.md").read_text()
+    assert "'Sort it.'" in (adapter / "README.md").read_text("utf-8")
 
 
 def test_a_merged_model_reads_a_table_without_its_answers(adapter, asked, tmp_path):
@@ -65,7 +65,7 @@ def test_a_merged_model_reads_a_table_without_its_answers(adapter, asked, tmp_pa
     for _ in range(2):
         texts = generate(merged, prompts=adapter.parent / "a.csv", output=output, max_new_tokens=2).texts
     assert sorted(asked[:8]) == [laid_out(adapter, f"On the fox {n}?") for n in range(8)]
-    lines = list(map(json.loads, output.read_text().splitlines()))
+    lines = list(map(json.loads, output.read_bytes().splitlines()))
     assert lines == [{"prompt": f"On the fox {n}?", "prediction": texts[n]} for n in range(8)]
     with pytest.raises(UserError, match="holds no predictions"):
         generate(merged, "a", output=adapter.parent / "a.csv")

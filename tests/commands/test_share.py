@@ -139,7 +139,7 @@ def test_the_copy_holds_nothing_private_and_still_works(adapter, tiny, tmp_path,
 def test_a_merged_copy_needs_no_base_and_says_when_it_was_not_checked(merged, tmp_path, capsys):
     copy = Path(share(merged, output=tmp_path / "copy").output)
     assert answer(copy) == "call [phone]"
-    assert not any(bytes(tmp_path.parent) in path.read_bytes() for path in copy.iterdir())
+    assert not any(tmp_path.parent.name.encode() in path.read_bytes() for path in copy.iterdir())
     assert share(copy).probed is None and "not at hand" in capsys.readouterr().err
 
 
@@ -160,18 +160,19 @@ def test_exports_hold_nothing_private_and_this_machine_still_finds_the_data(adap
         merge(adapter, output=tmp_path / "gguf", format="gguf").output,
         mix([adapter], output=tmp_path / "mix").output,
     ]
-    secrets = "Annabel", "Cuthbert", "Larkfield", "secret-chat", str(tmp_path.parent)
+    place = tmp_path.parent.name  # JSON would spell a whole path of Windows otherwise.
+    secrets = "Annabel", "Cuthbert", "Larkfield", "secret-chat", place
     found = {
         (path.parent.name, path.name, secret)
         for path in tmp_path.glob("*/*")
         for secret in secrets
         if secret.encode() in path.read_bytes()
     }
-    assert found == {("mix", "adapter_config.json", str(tmp_path.parent))}  # By this, peft finds the base.
+    assert found == {("mix", "adapter_config.json", place)}  # By this, peft finds the base.
     for export in exports:
         result = share(shutil.move(export, f"{export}-moved"))
         assert (result.findings, result.probed) == ([], 1)
-        assert not any(bytes(tmp_path.parent) in path.read_bytes() for path in Path(result.output).iterdir())
+        assert not any(place.encode() in path.read_bytes() for path in Path(result.output).iterdir())
     assert (tmp_path / "gguf-moved-shared/model.gguf").read_bytes() == (
         tmp_path / "gguf-moved/model.gguf"
     ).read_bytes()

@@ -19,7 +19,9 @@ from lorakit.errors import UserError
 from lorakit.recipe.keys import ChatSection, DataSection, Recipe
 
 SAMPLES = Path(__file__).parent / "messengers" / "samples"
-EXPORTS = sorted(path for path in SAMPLES.glob("[a-z]*.*") if ".expected" not in path.name)
+EXPORTS = sorted(
+    path for path in SAMPLES.glob("*.*") if ".expected" not in path.name and path.suffix != ".md"
+)
 END = "<|endoftext|>"
 CHATML = (
     "{% for m in messages %}{{ '<|go|>' + m.role + '\n' + m.content + '<|stop|>\n' }}{% endfor %}"
@@ -78,7 +80,7 @@ def test_preview_and_init_say_what_they_understood(tmp_path, tiny, capsys):
     out = " ".join(capsys.readouterr().out.split())
     facts = "WhatsApp", "from 2025-04-17", "3 Bo 1 Ann", "phone: 1", "caption): 1", "3 [sticker not saved]"
     assert [fact for fact in facts if fact not in out] == []
-    assert out.count("7946") == 1 and "private_words" in (tmp_path / "a.yaml").read_text()
+    assert out.count("7946") == 1 and "private_words" in (tmp_path / "a.yaml").read_text("utf-8")
 
 
 def test_no_messages_quotes_the_first_line(tmp_path):
@@ -157,7 +159,7 @@ def test_the_cache_follows_the_settings_and_holds_no_private_value(tmp_path, tin
         return preview(tmp_path / "a.csv", model={"name": tiny}, chat=keys).chat
 
     assert chat().speakers == {"[phone] 1": 3}
-    summaries = "".join(path.read_text() for path in (tmp_path / "cache").rglob("*.json"))
+    summaries = "".join(path.read_text("utf-8") for path in (tmp_path / "cache").rglob("*.json"))
     assert "[email]" in summaries and "7946 " not in summaries and "example.org" not in summaries
     assert chat(scrub=False).speakers == {"+44 20 7946 0123": 3}
     assert chat(private_words=["write"]).replaced == {"phone": 1, "email": 3, "word": 3}

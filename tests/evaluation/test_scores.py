@@ -80,7 +80,7 @@ def test_rows_that_share_a_prompt_are_its_references(sorter, tmp_path, capsys):
     ]
     assert main(["eval", str(sorter.output), *map(str, flags), "--json"]) == 0
     result = json.loads(capsys.readouterr().out)
-    written = list(map(json.loads, (tmp_path / "out.jsonl").read_text().splitlines()))
+    written = list(map(json.loads, (tmp_path / "out.jsonl").read_bytes().splitlines()))
     assert [(each["prompt"], each["references"]) for each in written] == list(zip(SAID, RIGHT, strict=True))
     predictions = [each["prediction"] for each in written]
     assert predictions == lorakit.generate(sorter.output, prompts=SAID, temperature=0).texts
