@@ -8,6 +8,7 @@ from lorakit.commands.entry import command
 from lorakit.recipe.load import load_recipe
 from lorakit.recipe.rows import Data
 from lorakit.results import DryRunResult, FitResult
+from lorakit.system.garbage import rare_collections
 
 Source = Data | None
 Callbacks = Sequence[Any] | None
@@ -57,9 +58,10 @@ def fit(
     began = time.perf_counter()
     recipe = load_recipe(source, settings)
 
-    from lorakit.adapter.versions import with_data_version
-    from lorakit.training.fit import fit
-    from lorakit.training.user_callbacks import instances
+    with rare_collections():
+        from lorakit.adapter.versions import with_data_version
+        from lorakit.training.fit import fit
+        from lorakit.training.user_callbacks import instances
 
     return fit(
         with_data_version(recipe, overwrite=overwrite),

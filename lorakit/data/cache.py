@@ -1,11 +1,10 @@
 """Tokenized data on disk, found again by its content, tokenizer and settings."""
 
-import gc
 import hashlib
 import json
 import os
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -16,6 +15,7 @@ from lorakit.data.sources.opening import Source
 from lorakit.errors import UserError
 from lorakit.system.disk import locked
 from lorakit.system.file_names import cache_folder
+from lorakit.system.garbage import rare_collections
 
 LIMIT_GB = 5
 
@@ -60,7 +60,7 @@ def cached(
                 return path, summary
             partial = path.with_suffix(".partial")
             try:
-                with _rare_collections():
+                with rare_collections():
                     summary = replace(write(partial), key=key)
                 if _stamps(sources) != stamps:
                     raise UserError(f"{sources[0].name}: the data changed while it was read. Run again.")
@@ -134,14 +134,3 @@ def _digest(path: Path) -> str:
 def _stamps(sources: Sequence[Source]) -> list[tuple[int, int]]:
     stats = [path.stat() for source in sources for path in source.files]
     return [(stat.st_size, stat.st_mtime_ns) for stat in stats]
-
-
-@contextmanager
-def _rare_collections() -> Iterator[None]:
-    """A batch of records looks to the garbage collector like a reason to walk through all of torch."""
-    usual = gc.get_threshold()
-    gc.set_threshold(100_000)
-    try:
-        yield
-    finally:
-        gc.set_threshold(*usual)

@@ -14,7 +14,7 @@ from lorakit.model.layers import convertible_layers, linear_weight
 from lorakit.model.source import ModelSource, reading
 from lorakit.model.support import check_float, saved_quantization
 from lorakit.recipe.keys import Quantize
-from lorakit.system.allocator import close_gaps, discard
+from lorakit.system.allocator import close_gaps, discard, retype
 from lorakit.system.hardware import Hardware
 
 Load = Callable[..., PreTrainedModel]
@@ -54,12 +54,7 @@ class IntegerKernel:
             close_gaps()
         # The file is unmapped once no parameter is a view of it.
         for parameter in model.parameters():
-            mapped, parameter.data = parameter.data, torch.empty_like(parameter, dtype=torch.float32)
-            for rows, part in zip(
-                *(torch.atleast_1d(each).split(4096) for each in (parameter, mapped)), strict=True
-            ):
-                rows.copy_(part)
-                discard(part)
+            retype(parameter, torch.float32)
         model.config.dtype = torch.float32
         return model.float()
 

@@ -7,6 +7,7 @@ import platform
 import sys
 from pathlib import Path
 
+import torch
 from torch import Tensor
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
@@ -40,6 +41,16 @@ def mapped_files() -> list[range]:
         fields[0].split(b"-") for fields in map(bytes.split, lines) if int(fields[4])
     )  # It has an inode.
     return [range(int(start, 16), int(end, 16)) for start, end in spans]
+
+
+def retype(parameter: Tensor, dtype: torch.dtype) -> None:
+    """Copies it a few rows at a time and discards the old ones, so that it is never in memory twice."""
+    old, parameter.data = parameter.data, torch.empty_like(parameter, dtype=dtype)
+    for rows, part in zip(
+        *(torch.atleast_1d(each).split(4096) for each in (parameter.data, old)), strict=True
+    ):
+        rows.copy_(part)
+        discard(part)
 
 
 def discard(tensor: Tensor) -> None:

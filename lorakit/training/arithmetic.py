@@ -25,6 +25,7 @@ from lorakit.model.quantize import uses_int8_kernel
 from lorakit.model.source import ModelSource
 from lorakit.recipe.keys import Recipe
 from lorakit.system import processes
+from lorakit.system.garbage import rare_collections
 from lorakit.system.hardware import Hardware
 from lorakit.system.verdicts import remembered
 from lorakit.training.sizing import Sizing
@@ -35,6 +36,7 @@ _SETTINGS = ("model.", "lora.", "scratch.", "train.method", "train.precision")
 """The part of a run's identity that its arithmetic depends on."""
 
 
+@rare_collections()
 def load_checked(
     recipe: Recipe,
     hardware: Hardware,

@@ -13,6 +13,7 @@ from lorakit.kernels.self_check import is_compiled_for
 from lorakit.model.layers import Replacement, replaced
 from lorakit.model.quantize import has_int8_kernel
 from lorakit.model.tokens import split_rows
+from lorakit.system.allocator import retype
 from lorakit.system.hardware import Hardware
 
 INT8_HEAD = "int8 head and fp16 embedding"
@@ -71,8 +72,8 @@ class FusedHead:
 def _halve_embeddings(model: PreTrainedModel) -> None:
     """Once the head is in int8, rows are only looked up. fp16 takes 123 MiB less in gpt2-large."""
     for layer in (model.get_input_embeddings(), model.get_output_embeddings()):
-        weight = split_rows(layer)[0].weight
-        weight.data = weight.data.half()
+        if (weight := split_rows(layer)[0].weight).dtype != torch.float16:
+            retype(weight, torch.float16)
     model.get_input_embeddings().register_forward_hook(lambda _, inputs, output: output.float())
 
 
