@@ -1,6 +1,4 @@
 import json
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -14,7 +12,7 @@ from lorakit.cli import main
 from lorakit.training import dpo
 from tests.models import needs_int8
 from tests.runs import assert_same_weights, lines, metrics, stop_in_step
-from tests.training.test_processes import launched_fit
+from tests.training.test_processes import fit_in_two_processes
 
 ROWS = [
     {"prompt": line, "chosen": "the fox" + " jumps" * (n % 3), "rejected": ["the lazy dog", "late"][n % 2]}
@@ -119,10 +117,8 @@ def test_eval_gives_fits_figures_and_a_trained_adapter_is_the_reference(work, ca
 def test_two_processes_train_what_one_trains(work):
     settings = {"train.batch_size": 4, "train.max_steps": 4}  # An epoch's last step has one pair.
     alone = work.fit("alone", **settings)
-    command = [sys.executable, *launched_fit("torchrun", work, settings)]
-    done = subprocess.run(command, capture_output=True, encoding="utf-8", timeout=300)
-    assert done.returncode == 0, done.stderr
-    assert json.loads(done.stdout)["scores"] == pytest.approx(alone.scores, abs=1e-3)
+    together, _ = fit_in_two_processes("torchrun", work, settings)
+    assert together["scores"] == pytest.approx(alone.scores, abs=1e-3)
     assert_same_weights(work.output, alone.output, tolerance=1e-3)
 
 

@@ -1,9 +1,11 @@
 import json
+import os
 import signal
 import socket
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -17,13 +19,36 @@ LAUNCHERS = {
 }
 
 
-def launched_fit(launcher, work, settings):
+def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    launch = LAUNCHERS[launcher].format(port=port).split()
+        return probe.getsockname()[1]
+
+
+def launched_fit(launcher, work, settings):
+    launch = ["-m", *LAUNCHERS[launcher].format(port=free_port()).split()] if launcher else []
     flags = [f"--{key}={json.dumps(value, ensure_ascii=False)}" for key, value in settings.items()]
-    return ["-m", *launch, "-m", "lorakit", "fit", str(work.recipe), *flags, "--json"]
+    return [*launch, "-m", "lorakit", "fit", str(work.recipe), *flags, "--json"]
+
+
+def fit_in_two_processes(launcher, work, settings):
+    """The result and what was said. Neither launcher starts on Windows: see docs/distributed.md."""
+    each_own = [{}]
+    if sys.platform == "win32":
+        both = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": "2"}
+        launcher, each_own = None, [both | {"RANK": n, "LOCAL_RANK": n} for n in "01"]
+    command = [sys.executable, *launched_fit(launcher, work, settings)]
+
+    def run(own):
+        return subprocess.run(
+            command, capture_output=True, encoding="utf-8", env=os.environ | own, timeout=300
+        )
+
+    with ThreadPoolExecutor() as pool:
+        done = list(pool.map(run, each_own))
+    said = "".join(each.stderr for each in done)
+    assert not any(each.returncode for each in done), said
+    return json.loads("".join(each.stdout for each in done)), said
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="sends a signal")
@@ -48,12 +73,9 @@ def test_two_processes_train_what_one_trains(work):
     # Ten examples in steps of three: an epoch's last step leaves one process without any.
     settings = {"tokens.add": NAMES, "train.batch_size": 3, "train.max_steps": 6, "train.micro_batch_size": 1}
     alone = work.fit("alone", **settings)
-    command = [sys.executable, *launched_fit("accelerate", work, settings)]
-    done = subprocess.run(command, capture_output=True, encoding="utf-8", timeout=300)
-    assert done.returncode == 0, done.stderr
-    together = json.loads(done.stdout)
+    together, said = fit_in_two_processes("accelerate", work, settings)
 
-    assert done.stderr.count("in each of 2 processes") == 1
+    assert said.count("in each of 2 processes") == 1
     assert len(list(work.output.glob("run/checkpoint-6/rng_state_*"))) == 2
     assert together["tokens"] == alone.tokens
     assert together["eval_loss"] == pytest.approx(alone.eval_loss, abs=1e-4)
