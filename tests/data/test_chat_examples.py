@@ -20,7 +20,7 @@ from lorakit.recipe.keys import ChatSection, DataSection, Recipe
 
 SAMPLES = Path(__file__).parent / "messengers" / "samples"
 EXPORTS = sorted(
-    path for path in SAMPLES.glob("*.*") if ".expected" not in path.name and path.suffix != ".md"
+    path for path in SAMPLES.iterdir() if path.name[0].islower() and ".expected" not in path.name
 )
 END = "<|endoftext|>"
 CHATML = (

@@ -21,11 +21,10 @@ from lorakit.kernels.compiled.instructions import CPU
 from lorakit.system.file_names import cache_folder
 
 Array = Any
-"""A numpy array whose last dimension is contiguous. numba has no floats of 16 bits: see _AS_NUMPY."""
-_AS_NUMPY = {
+"""A numpy array whose last dimension is contiguous. numba has no floats of 16 bits: see `_array`."""
+_AS_NUMPY: dict[torch.dtype, type[np.generic]] = {
     torch.float32: np.float32,
-    torch.int8: np.int8,
-    torch.float16: np.uint16,
+    torch.float16: np.float16,
     torch.bfloat16: np.int16,
 }
 
@@ -60,9 +59,13 @@ def _array(tensor: Tensor) -> Array:
 
 def empty(shape: Sequence[int], dtype: torch.dtype = torch.float32) -> Tensor:
     """Starts on a cache line. So do torch's, but glibc cannot reuse those for a tensor of equal size."""
-    spare = np.empty(math.prod(shape) * dtype.itemsize + 64, np.uint8)
-    first = -spare.__array_interface__["data"][0] % 64
-    return torch.from_numpy(np.ndarray(shape, _AS_NUMPY[dtype], spare, first)).view(dtype).detach()
+    tensor = torch.from_numpy(empty_array(shape, _AS_NUMPY[dtype]))
+    return tensor if tensor.dtype == dtype else tensor.view(dtype).detach()
+
+
+def empty_array(shape: Sequence[int], dtype: type[np.generic]) -> Array:
+    spare = np.empty(math.prod(shape) * np.dtype(dtype).itemsize + 64, np.uint8)
+    return np.ndarray(shape, dtype, spare, -spare.__array_interface__["data"][0] % 64)
 
 
 @functools.lru_cache(maxsize=1)

@@ -24,7 +24,7 @@ from torch import Tensor
 
 from lorakit.kernels.compiled import amx
 from lorakit.kernels.compiled.activations import PLAIN, activated
-from lorakit.kernels.compiled.compiler import Array, empty, helper, kernel
+from lorakit.kernels.compiled.compiler import Array, empty, empty_array, helper, kernel
 from lorakit.kernels.compiled.instructions import AMX, CPU
 from lorakit.kernels.compiled.tasks import claimed, new_tasks, scratch
 from lorakit.kernels.compiled.tiles import COLUMNS, LANES, ROWS, STRIDES, byte_tile, float_tile, set_starts
@@ -127,7 +127,7 @@ class Int8Matrix:
         source, target = (self.outputs, self.inputs) if backward else (self.inputs, self.outputs)
         count, width = len(x), len(source.scales)
         rows = count + _MOST_ROWS  # A tile may reach past the end.
-        values, steps = empty((rows, width), torch.int8).numpy(), np.empty(rows, np.float32)
+        values, steps = empty_array((rows, width), np.int8), np.empty(rows, np.float32)
         starts = np.empty((rows, width // 32 + 8 if _IN_16_BITS else 1), np.int32)
         narrow = np.empty((rows, len(thin)), np.float32)
         u, v = (gates[0], gates[-1]) if gates else (_NO_HALVES, _NO_HALVES)

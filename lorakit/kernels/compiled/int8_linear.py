@@ -21,6 +21,16 @@ class Lora(NamedTuple):
     scale: float
 
 
+class _Ready(NamedTuple):
+    """The same as the kernels take it, made once for both directions."""
+
+    matrix: Int8Matrix
+    a: Array
+    scaled_b: Array
+    """scale * b.T"""
+    scale: float
+
+
 class Int8Linear(nn.Linear):
     def __init__(self, weight: Tensor, bias: nn.Parameter | None) -> None:
         nn.Module.__init__(self)
@@ -43,7 +53,8 @@ def int8_layers(x: Tensor, *layers: Lora) -> Tensor:
     """One layer; or two, with GELU between; or the gate, the gated and the last layer of SwiGLU. In fp32."""
     factors = [factor for layer in layers for factor in (layer.a, layer.b)]
     rows = x.reshape(-1, x.shape[-1]).float()
-    out = _Layers.apply(rows, layers, *factors) if torch.is_grad_enabled() else _forward_all(rows, layers)[0]
+    ready = list(map(_ready, layers))
+    out = _Layers.apply(rows, ready, *factors) if torch.is_grad_enabled() else _forward_all(rows, ready)[0]
     return out.view(*x.shape[:-1], -1)
 
 
@@ -51,7 +62,7 @@ class _Layers(torch.autograd.Function):
     """It keeps each layer's input as the bytes that the product used, and the gates in fp16."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, layers: Sequence[Lora], *_: Tensor) -> Tensor:
+    def forward(ctx: Any, x: Tensor, layers: Sequence[_Ready], *_: Tensor) -> Tensor:
         out, kept, gates = _forward_all(x, layers)
         ctx.save_for_backward(*(torch.from_numpy(each) for rounded in kept for each in rounded), *gates)
         ctx.layers = layers
@@ -77,34 +88,38 @@ class _Layers(torch.autograd.Function):
         return _cut(grad_x, ctx.layers[0].matrix.inputs.width) if needed else None, None, *of_firsts, *of_last
 
 
-def _forward_all(x: Tensor, layers: Sequence[Lora]) -> tuple[Tensor, list[Rounded], tuple[Tensor, ...]]:
+def _forward_all(x: Tensor, layers: Sequence[_Ready]) -> tuple[Tensor, list[Rounded], tuple[Tensor, ...]]:
     (*firsts, last), x = layers, padded(x)
-    passes = [layer.matrix.multiply(x, *_factors(layer), dtype=torch.float16) for layer in firsts]
+    passes = [layer.matrix.multiply(x, layer.a, layer.scaled_b, dtype=torch.float16) for layer in firsts]
     gates = tuple(out for out, _ in passes)
     mode = (activations.PLAIN, activations.GELU, activations.SILU_TIMES)[len(gates)]
-    out, rounded = last.matrix.multiply(x, *_factors(last), mode=mode, gates=gates)
+    out, rounded = last.matrix.multiply(x, last.a, last.scaled_b, mode=mode, gates=gates)
     return _cut(out, last.matrix.outputs.width), [*(each for _, each in passes), rounded], gates
 
 
-def _backward(layer: Lora, kept: Rounded, grad: Tensor, needed: bool, **options: Any) -> tuple[Any, Any, Any]:
+def _backward(
+    layer: _Ready, kept: Rounded, grad: Tensor, needed: bool, **options: Any
+) -> tuple[Any, Any, Any]:
     """The gradients of the input if it is needed, of a, and of b."""
-    matrix, (a, scaled_b) = layer.matrix, _factors(layer)
+    matrix, a, scaled_b, scale = layer
     grad_x, rounded = matrix.multiply(grad, scaled_b, a, backward=True, only_rounds=not needed, **options)
     if not len(a):
         return grad_x, None, None
     grad_a = thin_gradient(rounded.narrow, 1, kept, matrix.inputs)
-    grad_b = thin_gradient(kept.narrow, layer.scale, rounded, matrix.outputs)
+    grad_b = thin_gradient(kept.narrow, scale, rounded, matrix.outputs)
     return grad_x, torch.from_numpy(grad_a), torch.from_numpy(grad_b.T)
 
 
-def _factors(layer: Lora) -> tuple[Array, Array]:
-    """a and scale * b.T. numpy takes a fraction of torch's time over such small arrays."""
-    a, b = (each.float().numpy(force=True) for each in (layer.a, layer.b))
-    pair = np.ascontiguousarray(a), np.multiply(b.T, layer.scale, order="C")
-    a, b = (
-        np.pad(each, ((0, 0), (0, spare))) if (spare := -each.shape[1] % PANEL) else each for each in pair
-    )
-    return a, b
+def _ready(layer: Lora) -> _Ready:
+    """numpy takes a fraction of torch's time over such small arrays."""
+    a, b = layer.a.float().numpy(force=True), layer.b.float().numpy(force=True)
+    scaled_b = np.multiply(b.T, layer.scale, order="C")
+    return _Ready(layer.matrix, _in_panels(np.ascontiguousarray(a)), _in_panels(scaled_b), layer.scale)
+
+
+def _in_panels(rows: Array) -> Array:
+    spare = -rows.shape[1] % PANEL
+    return np.pad(rows, ((0, 0), (0, spare))) if spare else rows
 
 
 def _cut(rows: Any, width: int) -> Tensor:

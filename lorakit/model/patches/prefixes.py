@@ -90,7 +90,8 @@ def skip_unlearned(model: PreTrainedModel) -> list[Replacement]:
             return some.new_zeros(x.shape).index_copy_(1, places, some)
 
         # Gradient checkpointing runs the block again later, and may not come through here.
-        skips = 0 < len(row.learned) < len(row.ids) and not model.is_gradient_checkpointing
+        is_run_again = getattr(block, "gradient_checkpointing", True)
+        skips = 0 < len(row.learned) < len(row.ids) and not is_run_again
         with replaced([(block.mlp, "forward", on_learned)] * skips):
             return plain(*inputs, **options)
 
