@@ -69,7 +69,7 @@ def test_an_accent_far_into_the_file_decides_the_encoding(read):
         (b"hello", {"max_bytes": 4}, "limit of 4 bytes"),
         (gzip.compress(b"a" * 1000, mtime=0), {"max_bytes": 999}, "limit of 999 bytes"),
         (b"hello", {"encoding": "zip"}, "not an encoding"),
-        (b"hello!", {"encoding": "utf-16"}, "not utf-16"),
+        (b"hello!", {"encoding": "utf-16"}, "not (valid )?utf-16"),  # Python 3.13 names the byte.
     ],
 )
 def test_refusals_give_the_cause(read, content, options, message):
