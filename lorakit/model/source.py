@@ -86,6 +86,11 @@ class ModelSource:
             if files := sorted(self.folder.glob(pattern)):
                 break
         else:
+            if self.revision:  # When the Hub fails, the library gives whatever the cache holds.
+                raise UserError(
+                    f"{self.name} has no weights (model.safetensors) in the cache, and the Hub gave none. "
+                    "Check the connection (HF_HUB_OFFLINE must be unset), or name a whole model."
+                )
             raise UserError(f"{self.name} has no weights (model.safetensors). Name a whole model.")
         if files[0].suffix == ".bin":
             self._check_pickles(files)

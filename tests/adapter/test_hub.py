@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import shutil
 import threading
 from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -93,6 +94,16 @@ def test_a_download_that_keeps_being_cut_says_so(tmp_path, monkeypatch):
         with pytest.raises(lorakit.RunError, match=r"download of someone/adapter broke off.*same command"):
             lorakit.load("someone/adapter")
         hub.shutdown()
+
+
+def test_weights_that_were_never_fetched_are_not_said_to_be_lacking(tiny, tmp_path, monkeypatch):
+    cached = tmp_path / "models--someone--base"
+    shutil.copytree(tiny, cached / "snapshots" / COMMIT, ignore=shutil.ignore_patterns("*.safetensors"))
+    (cached / "refs").mkdir()
+    (cached / "refs/main").write_text(COMMIT)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    with pytest.raises(lorakit.UserError, match=r"in the cache, and the Hub gave none.*connection"):
+        lorakit.load("someone/base")
 
 
 def test_the_card_has_the_hubs_metadata(tokenizer):
