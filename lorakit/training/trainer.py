@@ -54,7 +54,7 @@ class LoraTrainer(Trainer):
         # In one process this is 1 / count. Several average their gradients, and we need the sum.
         weights = to_device(torch.tensor([share * processes.count() / max(n, 1) for n in counts]), model)
 
-        if not all(each.training for each in self._modules):  # Setting takes a tenth of a step on a GPU.
+        if not all(each.training for each in self._modules):  # Looking is far quicker than setting.
             model.train()
         step_loss = torch.zeros((), device=self.args.device)
         with self.patches.applied():

@@ -56,6 +56,7 @@ def test_a_step_stays_on_its_device_and_reads_nothing_back(family, trains_head, 
             each, type(each)(moved, each.requires_grad) if type(each) is not Tensor else moved
         )
     monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())
+    monkeypatch.setattr(torch, "is_autocast_enabled", lambda *_: False)
     patches, examples = all_patches(model), random_examples(model.config.vocab_size)
 
     def on_one_device(operator, tensors, _):

@@ -29,7 +29,7 @@ def autocast_once(x: Tensor) -> Tensor:
 
 def product_type(x: Tensor) -> torch.dtype:
     kind = x.device.type
-    return torch.get_autocast_dtype(kind) if not x.is_meta and torch.is_autocast_enabled(kind) else x.dtype
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
 
 
 def store_frozen_as(model: PreTrainedModel, dtype: torch.dtype) -> None:
