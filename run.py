@@ -17,7 +17,7 @@ TASKS = {"demo": ["lorakit", "fit", "recipes/demo.yaml", "--overwrite"], "test":
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, epilog="Further flags go to lorakit or to pytest.")
     parser.add_argument("task", choices=TASKS)
-    parser.add_argument("--extra", help="to install as well, such as gguf")
+    parser.add_argument("--extra", action="append", default=[], help="to install as well, such as gguf")
     parser.add_argument(
         "--versions",
         choices=["oldest", "newest"],
@@ -26,8 +26,10 @@ def main() -> int:
     options, rest = parser.parse_known_args()
     if sys.version_info < (3, 11):  # noqa: UP036 (this file is the one that an older Python may run)
         sys.exit(f"lorakit needs Python 3.11 or later, and this is {sys.version.split()[0]}.")
+    if rest and not TASKS[options.task]:
+        parser.error(f"setup does not take {' '.join(rest)}")
     os.chdir(ROOT)
-    python = set_up("dev" if options.task == "test" else options.extra, options.versions)
+    python = set_up(["dev"] * (options.task == "test") + options.extra, options.versions)
     if not TASKS[options.task]:
         return 0
     with subprocess.Popen([python, "-m", *TASKS[options.task], *rest]) as task:
@@ -38,18 +40,18 @@ def main() -> int:
                 pass  # The task gets the same Ctrl-C, and saves before it stops.
 
 
-def set_up(extra: "str | None", versions: "str | None") -> Path:
+def set_up(extras: "list[str]", versions: "str | None") -> Path:
     folder = ROOT / (f".venv-{versions}" if versions else ".venv")
     python = folder / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
-    stamp = folder / f".{extra or 'core'}"
+    stamps = [folder / f".{extra}" for extra in extras or ["core"]]
     changed = max(Path(name).stat().st_mtime for name in ("pyproject.toml", "constraints.txt"))
-    if stamp.exists() and stamp.stat().st_mtime >= changed and versions != "newest":
+    if all(each.exists() and each.stat().st_mtime >= changed for each in stamps) and versions != "newest":
         return python
 
     print(f"Installing lorakit into {folder.name}. The first time, this takes some minutes.", flush=True)
     if not python.exists():
         venv.create(folder, with_pip=True, symlinks=os.name != "nt")
-    wanted = ["--editable", f".[{extra}]" if extra else "."]
+    wanted = ["--editable", f".[{','.join(extras)}]" if extras else "."]
     if versions == "oldest":
         (folder / "oldest.txt").write_text(lower_bounds())
         wanted += ["--constraint", f"{folder.name}/oldest.txt"]
@@ -61,7 +63,8 @@ def set_up(extra: "str | None", versions: "str | None") -> Path:
         print("PyTorch's own index could not be used, so torch is pip's default build.", flush=True)
         if subprocess.call([*pip, *wanted]):
             sys.exit("pip failed. docs/install.md lists the platforms that have no wheels.")
-    stamp.touch()
+    for stamp in stamps:
+        stamp.touch()
     return python
 
 

@@ -7,6 +7,7 @@ import tomllib
 import venv
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import MagicMock
 
 import pytest
 
@@ -37,10 +38,31 @@ def test_it_installs_the_build_for_the_card_or_else_pips(script, monkeypatch, ca
     monkeypatch.setattr(subprocess, "run", run)
     monkeypatch.setattr(subprocess, "call", lambda command: run(command).returncode)
     for _ in range(2):
-        script.set_up("dev", None)
+        script.set_up(["dev"], None)
     first, *rest = [each for each in commands if ".[dev] --constraint constraints.txt" in each]
     assert f"--torch-backend {build}" in first
     assert ["-m pip install" in each for each in rest] == ([] if has_index else [True])
+
+
+@pytest.mark.parametrize(
+    ("flags", "wanted"),
+    [("setup", "."), ("setup --extra gguf --extra excel", ".[gguf,excel]"), ("test --extra x", ".[dev,x]")],
+)
+def test_no_extra_is_dropped(script, monkeypatch, flags, wanted):
+    installers = MagicMock(return_value=SimpleNamespace(stdout="", returncode=0))
+    monkeypatch.setattr(subprocess, "run", installers)
+    monkeypatch.setattr(subprocess, "call", lambda _: 0)
+    monkeypatch.setattr(subprocess, "Popen", MagicMock())
+    monkeypatch.setattr("sys.argv", ["run.py", *flags.split()])
+    script.main()
+    assert wanted in installers.call_args.args[0]
+
+
+def test_setup_refuses_a_flag_that_nothing_would_read(script, monkeypatch, capsys):
+    monkeypatch.setattr("sys.argv", ["run.py", "setup", "--extras", "gguf"])
+    with pytest.raises(SystemExit):
+        script.main()
+    assert "setup does not take --extras gguf" in capsys.readouterr().err
 
 
 def test_every_dependency_has_an_oldest_version(script):
