@@ -107,6 +107,9 @@ def test_norms(kept, limit):
     x, gain, shift = leaf(2, 19, 96), torch.randn(96), torch.randn(96)
     assert worst_error(norm(x, gain, shift, 0.1, kept), F.layer_norm(x, [96], gain, shift, 0.1), [x]) < limit
     assert worst_error(norm(x, gain, None, 0.1, kept), F.rms_norm(x, [96], gain, 0.1), [x]) < limit
+    trained = norm(x, gain, shift, 0.1, kept)
+    with torch.no_grad():
+        assert error(norm(x, gain, shift, 0.1, kept), trained) < 1e-6
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from numba import prange
 from torch import Tensor
 
@@ -21,6 +22,8 @@ def norm(
     x: Tensor, gain: Tensor, shift: Tensor | None, epsilon: float, kept: torch.dtype = torch.float32
 ) -> Tensor:
     """LayerNorm if there is a `shift`, else RMSNorm. The backward pass gets the normed input as `kept`."""
+    if shift is not None and not torch.is_grad_enabled():  # Nothing is kept, and torch's starts sooner.
+        return F.layer_norm(x.float(), gain.shape, gain, shift, epsilon)
     rows = x.reshape(-1, x.shape[-1]).float().contiguous()
     return _Norm.apply(rows, gain, shift, epsilon, kept).view(x.shape)
 

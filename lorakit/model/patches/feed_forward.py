@@ -37,7 +37,7 @@ def fuse_swiglu(model: PreTrainedModel) -> list[Replacement]:
 def fuse_int8(model: PreTrainedModel) -> list[Replacement]:
     """The activation becomes a part of the rounding, and its input is kept in fp16."""
     return [
-        (part, "forward", partial(int8_forward, layers))
+        (part, "forward", int8_forward(layers))
         for part, layers in _parts(model)
         if all(map(is_fusable_int8, layers))
     ]

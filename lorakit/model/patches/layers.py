@@ -1,6 +1,6 @@
 """Faster forward passes for the layers of a block, and for the embedding."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -36,7 +36,7 @@ def fuse_lora(model: PreTrainedModel) -> list[Replacement]:
         (
             layer,
             "forward",
-            partial(int8_forward, [layer])
+            int8_forward([layer])
             if is_int8(layer.base_layer)
             else partial(_lora_forward, layer.base_layer, _update(layer)),
         )
@@ -107,12 +107,11 @@ def is_fusable_int8(layer: Any) -> bool:
     return is_int8(layer.base_layer if _is_plain_lora(layer) else layer)
 
 
-def int8_forward(layers: Sequence[Any], x: Tensor) -> Tensor:
+def int8_forward(layers: Sequence[Any]) -> Callable[[Tensor], Tensor]:
     from lorakit.kernels.compiled.int8_linear import Lora, int8_layers
 
-    return int8_layers(
-        x, *(each.bare if is_int8(each) else Lora(each.base_layer.matrix, *_update(each)) for each in layers)
-    )
+    parts = [each.bare if is_int8(each) else Lora(each.base_layer.matrix, *_update(each)) for each in layers]
+    return lambda x: int8_layers(x, *parts)
 
 
 def _is_plain_lora(layer: Any, classes: Sequence[str] = ("Linear",)) -> bool:
