@@ -225,7 +225,7 @@ def _generate(
         sampling.repetition_penalty != 1
     )
     patches = [
-        *getattr(model, "generation_patches", ()),
+        *getattr(model, "generation_patches", list)(),
         *[_prompt_once(model, sampling.num_beams)] * searching,
     ]
     with rows_in_place(model), replaced(patches):

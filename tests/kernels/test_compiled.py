@@ -11,7 +11,7 @@ try:
     from lorakit.kernels.compiled import int8, softmax
     from lorakit.kernels.compiled.activations import activation
     from lorakit.kernels.compiled.attention import attention
-    from lorakit.kernels.compiled.int8_linear import Int8Linear, Lora, int8_layers
+    from lorakit.kernels.compiled.int8_linear import Int8Layers, Int8Linear, Lora
     from lorakit.kernels.compiled.norm import norm
     from lorakit.kernels.compiled.rotary import rotate
 except NotImplementedError as lack:
@@ -38,9 +38,9 @@ def layer_pair(inputs, outputs, rank):
 @pytest.mark.parametrize(("inputs", "outputs", "rank"), [(64, 128, 8), (50, 37, 1), (330, 70, 13)])
 def test_an_int8_layer_of_any_width_and_rank(tokens, inputs, outputs, rank):
     (layer, plain), x = layer_pair(inputs, outputs, rank), leaf(1, tokens, inputs)
-    assert worst_error(int8_layers(x, layer), plain(x), [x, layer.a, layer.b]) < 0.025
+    assert worst_error(Int8Layers([layer])(x), plain(x), [x, layer.a, layer.b]) < 0.025
     with torch.no_grad():
-        assert error(int8_layers(x, layer), plain(x)) < 0.025
+        assert error(Int8Layers([layer])(x), plain(x)) < 0.025
 
 
 def test_an_int8_layer_alone_and_unpacked():
@@ -57,7 +57,7 @@ def test_an_int8_feed_forward_part(gated, width, inner):
     (layers, plain), x = zip(*(layer_pair(*shape, 4) for shape in shapes), strict=True), leaf(19, width)
     hidden = F.silu(plain[0](x)) * plain[1](x) if gated else F.gelu(plain[0](x), approximate="tanh")
     trained = [factor for layer in layers for factor in (layer.a, layer.b)]
-    assert worst_error(int8_layers(x, *layers), plain[-1](hidden), [x, *trained]) < 0.035
+    assert worst_error(Int8Layers(layers)(x), plain[-1](hidden), [x, *trained]) < 0.035
 
 
 @pytest.mark.parametrize("backward", [False, True])
@@ -88,7 +88,7 @@ def test_the_number_of_threads_changes_no_bit():
 
     def gradients(threads):
         torch.set_num_threads(threads)
-        heads = int8_layers(x, layer).view(70, 3, 4, 16).unbind(1)
+        heads = Int8Layers([layer])(x).view(70, 3, 4, 16).unbind(1)
         return torch.autograd.grad(attention(*heads, [30, 40], [0, 0], 0.25).sum(), [x, layer.a, layer.b])
 
     torch.testing.assert_close(gradients(2), gradients(1), rtol=0, atol=0)

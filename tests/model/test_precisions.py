@@ -4,6 +4,7 @@ import pytest
 import torch
 from peft import PeftModel
 
+from lorakit.generation.sampling import Sampling, continue_ids
 from lorakit.model import quantize as quantizing
 from lorakit.model.layers import block_layers
 from lorakit.model.load import load_base
@@ -74,6 +75,22 @@ def test_an_int8_model_moves_generates_saves_and_loads(tiny, tmp_path):
     assert torch.equal(again(ids).logits, logits)
     on_float = PeftModel.from_pretrained(load(tiny), tmp_path)(ids).logits
     assert (on_float - logits).norm() < 0.04 * logits.norm()
+
+
+@needs_int8
+def test_each_text_in_int8_is_written_with_the_weights_of_that_moment(tiny):
+    model, ids, logits = lora_model(tiny, quantize="int8"), [[1, 2, 3]], []
+    patches = all_patches(model, AUTO)
+    model.get_base_model().register_forward_hook(lambda _, inputs, out: logits.append(out.logits[0, -1]))
+    for _ in range(2):
+        continue_ids(model, ids, Sampling(max_new_tokens=1), [0], print)
+        model(torch.tensor(ids))
+        for name, each in model.named_parameters():
+            if "lora_B" in name:
+                each.data *= -10
+    before, _, after, plain = logits
+    assert "fused LoRA" in patches.names
+    assert (after - plain).norm() < 0.1 * (after - before).norm()
 
 
 def test_nf4_still_trains_after_an_evaluation_on_a_cpu_with_bf16(tiny, monkeypatch):

@@ -125,7 +125,7 @@ class Int8Matrix:
         With a `mode`, the input is that function of x and the `gates`, and is never stored as floats.
         """
         source, target = (self.outputs, self.inputs) if backward else (self.inputs, self.outputs)
-        count, width = len(x), len(source.scales)
+        count, width = x.shape[0], len(source.scales)
         rows = count + _MOST_ROWS  # A tile may reach past the end.
         values, steps = empty_array((rows, width), np.int8), np.empty(rows, np.float32)
         starts = np.empty((rows, width // 32 + 8 if _IN_16_BITS else 1), np.int32)
@@ -134,7 +134,7 @@ class Int8Matrix:
         _round(values, steps, starts, narrow, count, mode, x, u, v, source.scales, source.longest, thin)
         out = empty((0 if only_rounds else count, len(target.scales)), dtype)
         floats, halves = (out, _NO_HALVES) if dtype == torch.float32 else (_NO_FLOATS, out)
-        if len(out):
+        if out.shape[0]:
             _multiply(
                 floats,
                 halves,

@@ -1,6 +1,7 @@
 """Frozen linear layers that multiply in int8 both ways: alone, with LoRA, or as a feed-forward part."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -42,20 +43,31 @@ class Int8Linear(nn.Linear):
         self.bare = Lora(self.matrix, torch.empty(0, self.in_features), torch.empty(self.out_features, 0), 1)
 
     def forward(self, x: Tensor) -> Tensor:
-        return int8_layers(x, self.bare)
+        return Int8Layers([self.bare])(x)
 
     def dequantize(self) -> Tensor:
         with torch.autocast("cpu", enabled=False):
             return self.matrix.dequantize()
 
 
-def int8_layers(x: Tensor, *layers: Lora) -> Tensor:
+@dataclass(frozen=True)
+class Int8Layers:
     """One layer; or two, with GELU between; or the gate, the gated and the last layer of SwiGLU. In fp32."""
-    factors = [factor for layer in layers for factor in (layer.a, layer.b)]
-    rows = x.reshape(-1, x.shape[-1]).float()
-    ready = list(map(_ready, layers))
-    out = _Layers.apply(rows, ready, *factors) if torch.is_grad_enabled() else _forward_all(rows, ready)[0]
-    return out.view(*x.shape[:-1], -1)
+
+    layers: Sequence[Lora]
+    ready: Sequence[_Ready] = ()
+
+    def __call__(self, x: Tensor) -> Tensor:
+        rows, ready = x.reshape(-1, x.shape[-1]).float(), self.ready or self.settled().ready
+        if torch.is_grad_enabled():
+            out = _Layers.apply(rows, ready, *(each for layer in self.layers for each in (layer.a, layer.b)))
+        else:
+            out = _forward_all(rows, ready)[0]
+        return out.view(*x.shape[:-1], -1)
+
+    def settled(self) -> "Int8Layers":
+        """For as long as a and b keep their values."""
+        return Int8Layers(self.layers, list(map(_ready, self.layers)))
 
 
 class _Layers(torch.autograd.Function):

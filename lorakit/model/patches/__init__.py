@@ -7,6 +7,7 @@ that function and name it in one of the two tables. It is used wherever gate.py 
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 
 from peft import PeftModel
 from transformers import PreTrainedModel
@@ -107,8 +108,15 @@ def make_patches(model: PeftModel | PreTrainedModel, hardware: Hardware, allowed
     table = EXACT_PATCHES | (APPROXIMATE_PATCHES if may_round else {})
     chosen = {name: found for name, patch in table.items() if name in allowed and (found := patch(base))}
     fused_head = head.FusedHead(base, hardware, allowed) if FUSED_HEAD in chosen else None
-    base.generation_patches = [each for name in LAYER_PATCHES for each in chosen.get(name, ())]
+    in_layers = [each for name in LAYER_PATCHES for each in chosen.get(name, ())]
+    base.generation_patches = partial(_settled, in_layers)
     return Patches(model, hardware, chosen, fused_head)
+
+
+def _settled(replacements: list[Replacement]) -> Iterator[Replacement]:
+    """No weight changes while one text is written, so a patch may prepare its weights once for all tokens."""
+    for owner, name, value in replacements:
+        yield owner, name, value.settled() if hasattr(value, "settled") else value
 
 
 def _base(model: PeftModel | PreTrainedModel) -> PreTrainedModel:

@@ -108,10 +108,11 @@ def is_fusable_int8(layer: Any) -> bool:
 
 
 def int8_forward(layers: Sequence[Any]) -> Callable[[Tensor], Tensor]:
-    from lorakit.kernels.compiled.int8_linear import Lora, int8_layers
+    from lorakit.kernels.compiled.int8_linear import Int8Layers, Lora
 
-    parts = [each.bare if is_int8(each) else Lora(each.base_layer.matrix, *_update(each)) for each in layers]
-    return lambda x: int8_layers(x, *parts)
+    return Int8Layers(
+        [each.bare if is_int8(each) else Lora(each.base_layer.matrix, *_update(each)) for each in layers]
+    )
 
 
 def _is_plain_lora(layer: Any, classes: Sequence[str] = ("Linear",)) -> bool:
