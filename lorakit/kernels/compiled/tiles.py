@@ -85,6 +85,9 @@ def byte_tile(_: Any, out: Any, values: Any, starts: Any, panel: Any, corner: An
 
         def step(k: Any) -> None:
             at = e.mul(k, number(4 * COLUMNS))
+            if rows.literal_value == 1:  # It waits for memory, and the CPU does not read past a page unasked.
+                for line in range(0, 4 * COLUMNS, 64):
+                    e.prefetch(e.gep(weights, [e.plus(at, 4096 + line)]))
             right = {
                 c: e.read(e.gep(weights, [e.plus(at, 4 * c)]), I8, 4 * LANES) for r, c in places if not r
             }
