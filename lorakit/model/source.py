@@ -12,7 +12,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from huggingface_hub import constants, snapshot_download
-from huggingface_hub.errors import HfHubHTTPError, HFValidationError, HTTPError, LocalEntryNotFoundError
+from huggingface_hub.errors import (
+    HfHubHTTPError,
+    HFValidationError,
+    HTTPError,
+    LocalEntryNotFoundError,
+    OfflineModeIsEnabled,
+)
 from safetensors import SafetensorError, safe_open
 
 from lorakit.errors import RunError, UserError
@@ -229,27 +235,30 @@ def _download(name: str, revision: str | None, patterns: Sequence[str]) -> Path:
     )
     try:
         return Path(snapshot())
-    except (HfHubHTTPError, HFValidationError, LocalEntryNotFoundError) as error:
+    except (HTTPError, OSError, HFValidationError) as error:
         if not isinstance(error, HFValidationError):
-            # If the Hub names a newer commit and then fails, the library seeks only that one in the cache.
+            # The library may ask the Hub for a commit's list of files, though the cache has them all.
+            # And if the Hub names a newer commit and then fails, it seeks only that one in the cache.
             with suppress(LocalEntryNotFoundError):
                 return Path(snapshot(local_files_only=True))
-        answer = getattr(error, "response", getattr(error.__cause__, "response", None))
-        if isinstance(error, HFValidationError) or (
-            answer is not None and answer.status_code in (401, 403, 404)
-        ):
-            at = f" at revision {revision}" if revision else ""
-            raise UserError(
-                f"{name} is not a folder, and the Hub has no such model{at} that you may read. "
-                "Check the name; for a private or gated model, run `hf auth login`."
-            ) from error
-        raise UserError(
+        raise _not_downloaded(name, revision, error) from error
+
+
+def _not_downloaded(name: str, revision: str | None, error: Exception) -> Exception:
+    answer = getattr(error, "response", getattr(error.__cause__, "response", None))
+    if isinstance(error, HFValidationError) or getattr(answer, "status_code", None) in (401, 403, 404):
+        at = f" at revision {revision}" if revision else ""
+        return UserError(
+            f"{name} is not a folder, and the Hub has no such model{at} that you may read. "
+            "Check the name; for a private or gated model, run `hf auth login`."
+        )
+    if isinstance(error, HfHubHTTPError | LocalEntryNotFoundError | OfflineModeIsEnabled):
+        return UserError(
             f"{name} is not in the cache, and the Hub cannot be reached. "
             "Connect once to download it (HF_HUB_OFFLINE must be unset), or name a model folder."
-        ) from error
-    except (HTTPError, OSError) as error:
-        cause = str(error).strip().partition("\n")[0] or type(error).__name__
-        raise RunError(
-            f"The download of {name} broke off ({cause}). Check the connection and the free disk space, and "
-            "run the same command again."
-        ) from error
+        )
+    cause = str(error).strip().partition("\n")[0] or type(error).__name__
+    return RunError(
+        f"The download of {name} broke off ({cause}). Check the connection and the free disk space, and "
+        "run the same command again."
+    )

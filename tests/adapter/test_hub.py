@@ -15,6 +15,8 @@ import lorakit
 from lorakit.adapter.card import model_card
 from lorakit.adapter.manifest import Base, Manifest
 from lorakit.data.template import Template, TemplateConfig
+from lorakit.model.source import resolve_source
+from lorakit.recipe.keys import ModelSection
 from tests.runs import python
 
 COMMIT = "1" * 40
@@ -104,6 +106,15 @@ def test_weights_that_were_never_fetched_are_not_said_to_be_lacking(tiny, tmp_pa
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
     with pytest.raises(lorakit.UserError, match=r"in the cache, and the Hub gave none.*connection"):
         lorakit.load("someone/base")
+
+
+def test_a_pinned_commit_that_transformers_cached_opens_offline(tiny, tmp_path, monkeypatch):
+    snapshot = shutil.copytree(tiny, tmp_path / "models--someone--base/snapshots" / COMMIT)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    source = resolve_source(ModelSection(name="someone/base", revision=COMMIT))
+    assert source.weight_files == [snapshot / "model.safetensors"]
+    with pytest.raises(lorakit.UserError, match="not in the cache, and the Hub cannot be reached"):
+        resolve_source(ModelSection(name="someone/base", revision="2" * 40))
 
 
 def test_the_card_has_the_hubs_metadata(tokenizer):
