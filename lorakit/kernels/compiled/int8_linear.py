@@ -58,7 +58,7 @@ class Int8Layers:
     ready: Sequence[_Ready] = ()
 
     def __call__(self, x: Tensor) -> Tensor:
-        rows, ready = x.reshape(-1, x.shape[-1]).float(), self.ready or self.settled().ready
+        rows, ready = x.reshape(-1, x.shape[-1]).float(), self.ready or list(map(_ready, self.layers))
         if torch.is_grad_enabled():
             out = _Layers.apply(rows, ready, *(each for layer in self.layers for each in (layer.a, layer.b)))
         else:
