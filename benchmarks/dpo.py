@@ -10,7 +10,7 @@ from benchmarks.sides import Side, measure
 from benchmarks.speed import OURS
 from benchmarks.studies import arguments, print_table, train
 from benchmarks.workloads import first_examples, tokenized
-from lorakit.recipe.load import load_recipe
+from lorakit.recipe_file import load_recipe
 from lorakit.system.hardware import choose_hardware
 
 REPLIES = {

@@ -12,7 +12,7 @@ from lorakit.kernels.self_check import int8_obstacle
 from lorakit.model.layers import block_layers, linear_weight
 from lorakit.model.load import skeleton
 from lorakit.model.source import resolve_source
-from lorakit.recipe.keys import ModelSection
+from lorakit.recipe import ModelSection
 from lorakit.system.hardware import Hardware
 
 

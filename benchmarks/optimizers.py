@@ -21,7 +21,7 @@ from lorakit.adapter.saved import open_saved
 from lorakit.data.prepare import prepare
 from lorakit.model.logprobs import token_logprobs
 from lorakit.model.patches import make_patches, patch_names
-from lorakit.recipe.load import load_recipe
+from lorakit.recipe_file import load_recipe
 from lorakit.system.allocator import keep_freed_memory
 from lorakit.system.hardware import Hardware
 from lorakit.training.batches import BatchSampler, collator_for

@@ -44,7 +44,7 @@ def prepare_once(path: str, model: str) -> None:
 
     from lorakit.data.prepare import prepare
     from lorakit.data.template import TemplateConfig
-    from lorakit.recipe.keys import DataSection, Recipe
+    from lorakit.recipe import DataSection, Recipe
 
     tokenizer = AutoTokenizer.from_pretrained(model)
     start = time.perf_counter()

@@ -18,7 +18,7 @@ from benchmarks.workloads import NAMES, examples_for_peers, tokenized, workload
 from lorakit.model.load import skeleton
 from lorakit.model.lora import lora_config
 from lorakit.model.source import resolve_source
-from lorakit.recipe.load import load_recipe
+from lorakit.recipe_file import load_recipe
 from lorakit.system.hardware import Hardware, choose_hardware
 from lorakit.training.sizing import choose_sizing
 

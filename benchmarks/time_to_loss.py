@@ -9,7 +9,7 @@ from pathlib import Path
 from benchmarks.sides import Measurement, Side, measure
 from benchmarks.studies import print_table
 from benchmarks.workloads import GPT2, examples_for_peers, workload
-from lorakit.recipe.keys import TrainSection
+from lorakit.recipe import TrainSection
 from lorakit.system.hardware import choose_hardware
 
 USUAL_LR, USUAL_STEPS, OUR_LR = 2e-4, 200, TrainSection().peak_lr

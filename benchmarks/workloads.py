@@ -13,8 +13,8 @@ from lorakit.data.records import Example
 from lorakit.data.template import TemplateConfig
 from lorakit.errors import UserError
 from lorakit.model.source import resolve_source
-from lorakit.recipe.keys import ModelSection, Recipe
-from lorakit.recipe.load import load_recipe
+from lorakit.recipe import ModelSection, Recipe
+from lorakit.recipe_file import load_recipe
 from lorakit.training.batches import BatchSampler
 
 GPT2, GPT2_LARGE = "openai-community/gpt2", "openai-community/gpt2-large"

@@ -1,15 +1,21 @@
 """What the commands return. With --json, the same fields are printed as one object."""
 
+import itertools
 import math
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
+from html import escape
 from typing import Any, NotRequired, TypedDict
+
+from lorakit.console import duration, harmless, size
+
+_SHOWN_ITEMS = 50
+_CELL = 'style="text-align: left; vertical-align: top"'
 
 
 class Result:
-    def _repr_html_(self) -> str:
-        from lorakit.display.notebook import result_html
-
-        return result_html(self)
+    def _repr_html_(self: Any) -> str:
+        # Without these classes, Jupyter would typeset a text with two dollar signs as a formula.
+        return f'<div class="tex2jax_ignore mathjax_ignore">{_html(asdict(self), fields=True)}</div>'
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -107,6 +113,8 @@ class PreviewResult(Result):
     cache_bytes: int
     chat: ChatFacts | None
     """Of all messages, the held-out ones too."""
+    has_rejected: bool = False
+    """Whether each example has a chosen and a rejected answer."""
 
 
 @dataclass(frozen=True)
@@ -234,3 +242,36 @@ def measures_in(event: dict[str, Any]) -> dict[str, float]:
     """Those of an evaluation in metrics.jsonl that only some objectives have."""
     own = (key for key in event if key.startswith("eval_") and key not in ("eval_loss", "eval_perplexity"))
     return {key.removeprefix("eval_"): event[key] for key in own}
+
+
+def labelled(name: str, value: Any) -> tuple[str, str]:
+    label = name.replace("_", " ")
+    if name.endswith("_mb"):
+        return label.removesuffix(" mb"), size(value * 2**20)
+    if name.endswith("_seconds"):
+        return label.replace("seconds", "time"), duration(value)
+    if name.endswith("memorization"):
+        return label, f"{value:.0%} of the generated text is copied from the training data"
+    if isinstance(value, int | float):
+        return label, f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
+    if isinstance(value, list):
+        return label, ", ".join(value) or "none"
+    return label, str(value)
+
+
+def _html(value: Any, *, fields: bool = False) -> str:
+    """The keys are a result's `fields`, or else the user's words, such as speakers' names."""
+    if not isinstance(value, dict | list):
+        text = escape(harmless(labelled("", value)[1]))
+        return f'<pre style="margin: 0; white-space: pre-wrap; background: none">{text}</pre>'
+    items = value.items() if isinstance(value, dict) else ((str(n), each) for n, each in enumerate(value))
+    rows = []
+    for name, each in itertools.islice(items, _SHOWN_ITEMS):
+        if each is None or each in ([], {}):
+            continue
+        label, text = labelled(name, each) if fields and isinstance(each, int | float) else (name, each)
+        label = escape(harmless(label.replace("_", " ") if fields else label))
+        rows.append(f"<tr><th {_CELL}>{label}</th><td {_CELL}>{_html(text)}</td></tr>")
+    if len(value) > _SHOWN_ITEMS:
+        rows.append(f"<tr><th></th><td {_CELL}>and {len(value) - _SHOWN_ITEMS:,} more</td></tr>")
+    return f'<table style="margin: 0">{"".join(rows)}</table>'

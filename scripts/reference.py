@@ -7,8 +7,7 @@ from typing import Any
 
 from lorakit.cli import VERBS
 from lorakit.cli.flags import Command, flag_types, summary, verb_parser
-from lorakit.recipe.load import KEYS, expected, kinds_of
-from lorakit.recipe.schema import recipe_schema
+from lorakit.recipe_file import KEYS, expected, kinds_of, recipe_schema
 
 ROOT = Path(__file__).parents[1]
 KEYS_OPENING = """\

@@ -3,7 +3,7 @@
 from lorakit.data import messengers
 from lorakit.data.sources.source import ChatExport
 from lorakit.data.tally import Tally
-from lorakit.recipe.keys import DataSection
+from lorakit.recipe import DataSection
 
 
 def read_exports(paths, **keys):

@@ -13,7 +13,7 @@ from lorakit.model.lora import add_lora, lora_config
 from lorakit.model.patches import FUSED_HEAD, PACKING, make_patches, patch_names
 from lorakit.model.source import resolve_source
 from lorakit.model.tokens import make_rows
-from lorakit.recipe.keys import LoraSection, ModelSection
+from lorakit.recipe import LoraSection, ModelSection
 from lorakit.system.hardware import choose_hardware
 from lorakit.training.batches import collator_for
 

@@ -11,7 +11,7 @@ import pytest
 import lorakit
 from lorakit.cli import main
 from lorakit.data.sources import kinds
-from lorakit.recipe.load import KEYS, load_recipe
+from lorakit.recipe_file import KEYS, load_recipe
 from scripts.reference import generated_files
 from tests.runs import lines
 

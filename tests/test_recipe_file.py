@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from lorakit import UserError
-from lorakit.recipe.load import dump_recipe, load_recipe
+from lorakit.recipe_file import dump_recipe, load_recipe
 
 
 @pytest.fixture

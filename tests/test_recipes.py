@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 import lorakit
-from lorakit.recipe.load import load_recipe
+from lorakit.recipe_file import load_recipe
 from lorakit.training.plan import few_steps
 
 RECIPES = Path(__file__).parents[1] / "recipes"

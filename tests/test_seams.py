@@ -1,4 +1,4 @@
-"""A format and an objective are each a class and a line in recipe/choices.py."""
+"""A format and an objective are each a class and a line in recipe.py."""
 
 import dataclasses
 import math
@@ -9,8 +9,8 @@ import lorakit
 from lorakit.data.formats import Pairs
 from lorakit.data.records import Conversation
 from lorakit.errors import UserError
-from lorakit.recipe.choices import FORMATS, OBJECTIVES
-from lorakit.recipe.load import load_recipe
+from lorakit.recipe import FORMATS, OBJECTIVES
+from lorakit.recipe_file import load_recipe
 from lorakit.training.fit import fit
 from lorakit.training.objectives import Objective
 from tests.runs import assert_same_weights, metrics

@@ -2,7 +2,7 @@
 
 from lorakit.adapter.manifest import Manifest
 from lorakit.data.template import AnswerTemplate, RunningTextTemplate, Template
-from lorakit.recipe.yaml_file import dump_yaml
+from lorakit.recipe_file import dump_yaml
 
 
 def model_card(manifest: Manifest, template: Template, *, is_adapter: bool) -> str:

@@ -17,7 +17,7 @@ from lorakit.errors import UserError
 from lorakit.model.load import Storage
 from lorakit.model.source import ADAPTER_WEIGHTS
 from lorakit.model.tokens import trainable_rows
-from lorakit.recipe.keys import LoraSection, Recipe
+from lorakit.recipe import LoraSection, Recipe
 from lorakit.system.hardware import Hardware, choose_hardware
 
 _RELATIVE_TOLERANCE = 1e-4

@@ -11,9 +11,9 @@ from lorakit.data.dataset import Split
 from lorakit.data.prepare import TokenizedData, prepare
 from lorakit.data.sources.splits import held_out_files
 from lorakit.errors import UserError
-from lorakit.recipe.keys import COLUMN_KEYS, Recipe
-from lorakit.recipe.load import load_recipe
-from lorakit.recipe.rows import IN_MEMORY, Data
+from lorakit.recipe import COLUMN_KEYS, Recipe
+from lorakit.recipe_file import load_recipe
+from lorakit.rows import IN_MEMORY, Data
 from lorakit.system.text_file import Notify
 
 

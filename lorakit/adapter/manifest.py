@@ -10,8 +10,7 @@ from lorakit.data.template import TemplateConfig, Turns
 from lorakit.data.tokens import speaker_token
 from lorakit.errors import UserError
 from lorakit.model.source import ADAPTER_CONFIG, ModelSource, read_json, reading
-from lorakit.recipe.choices import FORMATS
-from lorakit.recipe.keys import DATA_VERSION, ROW_KEYS
+from lorakit.recipe import DATA_VERSION, FORMATS, ROW_KEYS
 from lorakit.system.disk import checksum
 from lorakit.system.file_names import MANIFEST
 from lorakit.system.ledger import ALLOWED, GGUF, matching

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from lorakit.adapter.manifest import Manifest, read_manifest
-from lorakit.display.console import notice
+from lorakit.console import notice
 from lorakit.errors import UserError
 from lorakit.model.source import read_json, reading
 from lorakit.system import disk

@@ -13,7 +13,7 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 
 from lorakit.adapter.manifest import Command, Manifest, NewerFormat, read_manifest
-from lorakit.display.console import notice
+from lorakit.console import notice
 from lorakit.errors import UserError
 from lorakit.model.source import ModelSource
 from lorakit.system import disk

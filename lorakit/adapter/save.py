@@ -10,10 +10,10 @@ from transformers import PreTrainedModel
 
 from lorakit.adapter.card import model_card
 from lorakit.adapter.manifest import Manifest
+from lorakit.console import no_bars
 from lorakit.data.template import Template
 from lorakit.model.source import ADAPTER_CONFIG, read_json
 from lorakit.system.ledger import CARD
-from lorakit.system.quiet import no_bars
 
 
 @no_bars()

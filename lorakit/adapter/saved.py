@@ -32,7 +32,7 @@ from lorakit.model.source import (
 )
 from lorakit.model.support import offline
 from lorakit.model.tokens import make_rows, move_rows_towards
-from lorakit.recipe.keys import ModelSection
+from lorakit.recipe import ModelSection
 from lorakit.system.file_names import MANIFEST
 from lorakit.system.hardware import Hardware
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from lorakit.adapter.manifest import Manifest, read_manifest
 from lorakit.errors import UserError
-from lorakit.recipe.keys import DATA_VERSION, Recipe
+from lorakit.recipe import DATA_VERSION, Recipe
 from lorakit.system.ledger import NEW_RUN, RUN
 
 

@@ -24,12 +24,10 @@ from lorakit.commands.merge import merge
 from lorakit.commands.mix import mix
 from lorakit.commands.preview import preview
 from lorakit.commands.share import share
-from lorakit.display.console import harmless, write
-from lorakit.display.results import show_json, show_result
+from lorakit.console import harmless, no_warnings, showing_results, write
+from lorakit.display import show_json, show_result
 from lorakit.errors import Interrupted, RunError, UserError, did_you_mean
-from lorakit.recipe.load import KEYS, dump_recipe, load_recipe
-from lorakit.recipe.schema import recipe_schema
-from lorakit.system.quiet import no_warnings
+from lorakit.recipe_file import KEYS, dump_recipe, load_recipe, recipe_schema
 
 VERBS: dict[str, Command] = {
     "fit": fit,
@@ -78,7 +76,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _run(arguments: list[str]) -> None:
     verb = arguments[0] if arguments else "--help"
     if about := _about_lorakit(verb, arguments[1:]):
-        write(about)
+        print(about, end="", flush=True)
         return
     if verb not in VERBS:
         raise UserError(f"{verb} is not a command.{did_you_mean(verb, VERBS)} There are {', '.join(VERBS)}.")
@@ -90,16 +88,15 @@ def _run(arguments: list[str]) -> None:
         raise UserError(f"Give one of --{' and --'.join(LISTINGS[verb])} at a time.")
     if "print_config" in options:
         settings = {key: value for key, value in options.items() if key in KEYS}
-        write(dump_recipe(load_recipe(options.get("source"), settings, needs_data=False)))
+        with showing_results():
+            write(dump_recipe(load_recipe(options.get("source"), settings, needs_data=False)))
     elif listings:
         listings[0](**options)
     else:
-        shows_itself = "show" in inspect.signature(command).parameters
-        result = command(**options, **({"show": not as_json} if shows_itself else {}))
-        if as_json:
-            show_json(result)
-        elif not shows_itself:
-            show_result(result)
+        with nullcontext() if as_json else showing_results():
+            result = command(**options)
+        with showing_results():
+            (show_json if as_json else show_result)(result)
 
 
 def _about_lorakit(flag: str, rest: list[str]) -> str | None:

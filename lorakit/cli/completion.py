@@ -8,7 +8,7 @@ import shtab
 
 from lorakit.cli.flags import Command, flag_types, summary, verb_parser
 from lorakit.errors import UserError
-from lorakit.recipe.load import kinds_of
+from lorakit.recipe_file import kinds_of
 
 
 def completion_script(shell: str, verbs: Mapping[str, Command]) -> str:

@@ -13,8 +13,8 @@ from jsonargparse import ArgumentParser
 
 from lorakit.commands.preview import print_examples, print_records
 from lorakit.errors import UserError, did_you_mean
-from lorakit.recipe.keys import TEMPLATE_KEYS, Recipe
-from lorakit.recipe.load import KEYS, expected, kinds_of, new_parser, suggest_key
+from lorakit.recipe import TEMPLATE_KEYS, Recipe
+from lorakit.recipe_file import KEYS, expected, kinds_of, new_parser, suggest_key
 
 Command = Callable[..., Any]
 

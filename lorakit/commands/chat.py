@@ -6,12 +6,12 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from lorakit.commands.entry import command
+from lorakit.commands import command
 from lorakit.commands.load import Model, opened, weights
-from lorakit.display.chat import ChatScreen, typed_lines
-from lorakit.display.console import notice
+from lorakit.console import notice
+from lorakit.display import ChatScreen, typed_lines
 from lorakit.errors import UserError
-from lorakit.recipe.keys import Device, Quantize
+from lorakit.recipe import Device, Quantize
 from lorakit.results import ChatResult
 from lorakit.system.text_file import read_text
 
@@ -37,7 +37,6 @@ def chat(
     quantize: Quantize = "none",
     device: Device = "auto",
     trust_remote_code: bool = False,
-    show: bool = False,
 ) -> ChatResult:
     """Talk to a model, in the template that it was trained on.
 
@@ -55,7 +54,6 @@ def chat(
         quantize: Keep the base's layers in 8 or 4 bits, to save memory. On a CPU, int8 is faster too.
         device: auto takes cuda, then mps, then cpu.
         trust_remote_code: Let the model run its own code, or load from a pickle.
-        show: Write the answers to stdout as they come.
     """
     if isinstance(lines, str | os.PathLike):
         text = read_text(Path(lines), max_bytes=_MAX_LINES_FILE_BYTES, notify=notice)
@@ -72,7 +70,7 @@ def chat(
             f"{saved.name} was not trained on chats or pairs, and has no chat "
             "template. Use `lorakit generate`, or train it with `lorakit fit` on a chat export."
         )
-    cast, screen = Cast(template, notice), ChatScreen(show=show)
+    cast, screen = Cast(template, notice), ChatScreen()
     cast.choose(user=user, assistant=assistant)
     if watch is not None:
         lines = [*(lines or ()), f"/watch {cast.check_watchable(str(watch))}"]

@@ -4,8 +4,8 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from lorakit.commands.entry import command
-from lorakit.display.console import notice
+from lorakit.commands import command
+from lorakit.console import notice
 from lorakit.errors import UserError
 from lorakit.results import CompareResult
 
@@ -15,17 +15,14 @@ def compare(
     runs: Sequence[str | os.PathLike[str]],
     *,
     output: str | os.PathLike[str] | None = None,
-    show: bool = False,
 ) -> CompareResult:
     """Set finished runs side by side: the settings that differ, loss, scores, time and size.
 
     Args:
         runs: The output folders of two or more runs.
         output: Also write an HTML page to this file, with the curves overlaid and the samples side by side.
-        show: Write the table to stdout.
     """
-    from lorakit.display.comparison import render_comparison, show_comparison
-    from lorakit.display.page import Curves
+    from lorakit.display.report import Curves, render_comparison
     from lorakit.evaluation.comparison import FinishedRun, compared
 
     names = [runs] if isinstance(runs, str) else [os.fspath(Path(run).expanduser()) for run in runs]
@@ -39,8 +36,6 @@ def compare(
             Path(output).expanduser(), render_comparison(result, curves, [run.answers() for run in finished])
         )
         notice(f"Wrote {output}.")
-    if show:
-        show_comparison(result)
     return result
 
 

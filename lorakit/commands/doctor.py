@@ -3,7 +3,7 @@
 import platform
 from importlib.metadata import PackageNotFoundError, version
 
-from lorakit.commands.entry import command
+from lorakit.commands import command
 from lorakit.results import DoctorResult
 
 _LIBRARIES = ("lorakit", "torch", "transformers", "peft", "accelerate", "datasets", "numba", "bitsandbytes")
@@ -15,7 +15,7 @@ def doctor() -> DoctorResult:
     """Show the versions, the CPU, the GPU and the fast paths, and how to mend what is wrong."""
     import torch
 
-    from lorakit.display.console import notice
+    from lorakit.console import notice
     from lorakit.kernels.self_check import float_obstacle, int8_obstacle
     from lorakit.model.patches import FUSED_HEAD, FUSED_LORA, PACKING, SHARED_PREFIXES
     from lorakit.model.patches.head import SPARSE_HEAD

@@ -9,13 +9,13 @@ from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING, NamedTuple
 
-from lorakit.commands.entry import command
-from lorakit.display.console import Countdown, counted, notice
+from lorakit.commands import command
+from lorakit.console import Progress, counted, notice
 from lorakit.errors import UserError
 from lorakit.generation.predictions import check_output, write_predictions
-from lorakit.recipe.keys import Device, DpoSection, FormatName, Quantize
-from lorakit.recipe.rows import Data
+from lorakit.recipe import Device, DpoSection, FormatName, Quantize
 from lorakit.results import EvalResult, Scores, perplexity
+from lorakit.rows import Data
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -190,9 +190,9 @@ def _measure(
         held_out.dataset, PairCollator(collator) if held_out.has_rejected else collator
     )
     logprobs: list[Tensor] = []
-    progress = Countdown(f"Measuring the loss of {who}", len(held_out), "examples")
-    for _, batch in scored(model, patches, batches):
-        logprobs += (each.cpu() for each in batch)
-        progress.update(len(logprobs) // (1 + held_out.has_rejected))
+    with Progress(f"Measuring the loss of {who}: example", len(held_out)) as progress:
+        for _, batch in scored(model, patches, batches):
+            logprobs += (each.cpu() for each in batch)
+            progress.update(len(logprobs) // (1 + held_out.has_rejected))
     losses = [-logprob for each in logprobs[:: 1 + held_out.has_rejected] for logprob in each.tolist()]
     return _Measured(logprobs, losses, texts, copied)

@@ -4,10 +4,10 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, overload
 
-from lorakit.commands.entry import command
-from lorakit.recipe.load import load_recipe
-from lorakit.recipe.rows import Data
+from lorakit.commands import command
+from lorakit.recipe_file import load_recipe
 from lorakit.results import DryRunResult, FitResult
+from lorakit.rows import Data
 from lorakit.system.garbage import rare_collections
 
 Source = Data | None

@@ -5,14 +5,14 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from lorakit.commands.entry import command
+from lorakit.commands import command
 from lorakit.commands.load import Model, opened, weights
-from lorakit.display.console import counted, notice, write
+from lorakit.console import counted, notice, shows_results, write
 from lorakit.errors import UserError
 from lorakit.generation import predictions
-from lorakit.recipe.keys import Device, Quantize
-from lorakit.recipe.rows import Data
+from lorakit.recipe import Device, Quantize
 from lorakit.results import GenerateResult
+from lorakit.rows import Data
 
 
 @command
@@ -33,7 +33,6 @@ def generate(
     quantize: Quantize = "none",
     device: Device = "auto",
     trust_remote_code: bool = False,
-    show: bool = False,
 ) -> GenerateResult:
     """Continue a prompt, encoded as it was in training.
 
@@ -54,7 +53,6 @@ def generate(
         quantize: Keep the base's layers in 8 or 4 bits, to save memory. On a CPU, int8 is faster too.
         device: auto takes cuda, then mps, then cpu.
         trust_remote_code: Let the model run its own code, or load from a pickle.
-        show: Write the text to stdout as it comes.
     """
     if prompt and prompts is not None:
         raise UserError("Both prompt and prompts are given. Keep one.")
@@ -90,7 +88,7 @@ def generate(
         asked = questions.read_table(given, template, notice)
 
     loaded = weights(model, saved, device, quantize, scale)
-    streaming = show and len(asked) == 1
+    streaming = shows_results() and len(asked) == 1
     texts = continue_texts(loaded, template, asked, sampling, notice, write if streaming else None)
     answered = [{"prompt": each.text, "prediction": text} for each, text in zip(asked, texts, strict=True)]
     if output:
@@ -98,6 +96,6 @@ def generate(
         notice(f"Wrote {counted(len(texts), 'answer')} to {output}.")
     if streaming:
         write("\n")
-    elif show and not output:
+    elif not output:
         write("".join("{prompt} » {prediction}\n".format(**each) for each in answered))
     return GenerateResult(texts=texts)

@@ -8,11 +8,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from lorakit.commands.entry import command
-from lorakit.display.console import notice
+from lorakit.commands import command
+from lorakit.console import notice
 from lorakit.errors import UserError
-from lorakit.recipe.keys import DataSection, Recipe
-from lorakit.recipe.load import load_recipe
+from lorakit.recipe import DataSection, Recipe
+from lorakit.recipe_file import load_recipe
 from lorakit.results import InitResult
 from lorakit.system.disk import write_whole
 

@@ -3,9 +3,9 @@
 import os
 from typing import TYPE_CHECKING
 
-from lorakit.commands.entry import command
+from lorakit.commands import command
 from lorakit.errors import UserError
-from lorakit.recipe.keys import Device, Quantize
+from lorakit.recipe import Device, Quantize
 
 if TYPE_CHECKING:
     from peft import PeftModel
@@ -62,7 +62,7 @@ def weights(
     model: Model, saved: "SavedModel", device: Device, quantize: Quantize = "none", scale: float = 1
 ) -> "PeftModel | PreTrainedModel":
     """Those in memory, or else those of `saved`."""
-    from lorakit.display.console import notice
+    from lorakit.console import notice
     from lorakit.export.update import load_scaled
     from lorakit.generation.quantized import load_quantized
     from lorakit.model.placement import place

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import Literal
 
-from lorakit.commands.entry import command
+from lorakit.commands import command
 from lorakit.errors import UserError
 from lorakit.results import MergeResult
 

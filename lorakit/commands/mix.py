@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from lorakit.commands.entry import command
-from lorakit.display.console import notice
+from lorakit.commands import command
+from lorakit.console import notice
 from lorakit.errors import UserError
 from lorakit.results import MixResult
 

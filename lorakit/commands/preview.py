@@ -1,30 +1,32 @@
 """lorakit preview: what would be learned, before any weights load."""
 
+import itertools
 import json
 import os
 import sys
 from collections import Counter
 from typing import TYPE_CHECKING, Any
 
-from lorakit.commands.entry import command
-from lorakit.display.console import harmless, notice
-from lorakit.display.preview import show_data, show_replaced, spans
-from lorakit.recipe.keys import Recipe
-from lorakit.recipe.load import load_recipe
-from lorakit.recipe.rows import Data
+from lorakit.commands import command
+from lorakit.console import harmless, notice, shows_results
+from lorakit.display.preview import show_preview, show_replaced
+from lorakit.recipe import Recipe
+from lorakit.recipe_file import load_recipe
 from lorakit.results import PreviewResult
+from lorakit.rows import Data
 
 if TYPE_CHECKING:
     from lorakit.data.prepare import TokenizedData
+    from lorakit.data.records import Example
+    from lorakit.data.tokenizer import SafeTokenizer
 
 
 @command
-def preview(source: Data | None = None, *, show: bool = False, **settings: Any) -> PreviewResult:
+def preview(source: Data | None = None, **settings: Any) -> PreviewResult:
     """Read, tokenize and cache the data, and show what will be learned. Loads no weights.
 
     Args:
         source: A recipe, or a data file to read on defaults.
-        show: Draw counts, lengths and examples on stdout.
         **settings: Recipe keys, which win over the recipe's.
     """
     from lorakit.adapter.versions import with_data_version
@@ -33,27 +35,18 @@ def preview(source: Data | None = None, *, show: bool = False, **settings: Any) 
     recipe = with_data_version(load_recipe(source, settings))
     data = _prepare(recipe)
     notice(*data.notices)
-    if show:
-        show_data(data)
+    if shows_results():
+        examples, tokenizer = data.train.dataset, data.template.tokenizer
+        show_preview(
+            data.summary(),
+            data.train.lengths.tolist(),
+            lambda index: [
+                spans(side, tokenizer) for side in (examples[index], examples[index].get("rejected")) if side
+            ],
+        )
         if data.chat and data.chat.replaced:
             show_replaced(replaced_values(recipe))
-    return PreviewResult(
-        format=data.template.config.format,
-        examples=len(data.train),
-        tokens=data.train.token_count,
-        target_tokens=data.train.target_count,
-        eval_examples=len(data.validation or ()),
-        eval_tokens=data.validation.token_count if data.validation else 0,
-        eval_target_tokens=data.validation.target_count if data.validation else 0,
-        max_length=data.max_length,
-        longest=data.longest,
-        duplicates=data.duplicates,
-        overlap=data.overlap,
-        dropped=data.dropped,
-        notices=data.notices,
-        cache_bytes=data.cache_bytes,
-        chat=data.chat,
-    )
+    return data.summary()
 
 
 def print_records(source: str | os.PathLike[str] | None = None, **settings: Any) -> None:
@@ -87,6 +80,16 @@ def print_examples(source: str | os.PathLike[str] | None = None, **settings: Any
 
     for example in data.train.dataset:
         print(_json_line(fields(example)))
+
+
+def spans(example: "Example", tokenizer: "SafeTokenizer") -> list[tuple[str, bool]]:
+    """The example's text, with its special tokens spelled out, in runs that are learned or not."""
+    tokens = zip(example["input_ids"].tolist(), example["loss_mask"].tolist(), strict=True)
+    runs = itertools.groupby(tokens, key=lambda token: token[1])
+    return [
+        (tokenizer.decode((id_ for id_, _ in run), continues=place > 0), learned)
+        for place, (learned, run) in enumerate(runs)
+    ]
 
 
 def _prepare(recipe: Recipe) -> "TokenizedData":

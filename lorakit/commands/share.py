@@ -4,12 +4,12 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from lorakit.commands.entry import command
-from lorakit.display.console import notice
+from lorakit.commands import command
+from lorakit.console import notice
 from lorakit.errors import UserError
-from lorakit.recipe.keys import Device, Recipe
-from lorakit.recipe.rows import IN_MEMORY, Data
+from lorakit.recipe import Device, Recipe
 from lorakit.results import ShareResult
+from lorakit.rows import IN_MEMORY, Data
 
 if TYPE_CHECKING:
     from lorakit.adapter.manifest import Base, Manifest
@@ -103,7 +103,7 @@ def _public_base(saved: "SavedModel", hub_id: str | None, *, is_pushed: bool) ->
     from lorakit.adapter.manifest import Base
     from lorakit.export.public import public_base
     from lorakit.model.source import resolve_source
-    from lorakit.recipe.keys import ModelSection
+    from lorakit.recipe import ModelSection
 
     source, base = saved.source, saved.manifest.base if saved.manifest else None
     if saved.lora:

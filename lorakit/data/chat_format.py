@@ -32,7 +32,7 @@ from lorakit.data.tokens import MAX_TOKEN_CHARACTERS, speaker_token
 from lorakit.data.version1 import ModelTemplate
 from lorakit.errors import UserError
 from lorakit.privacy.scrub import Scrubber
-from lorakit.recipe.keys import DATA_VERSION, TEMPLATE_KEYS, DataSection, Recipe
+from lorakit.recipe import DATA_VERSION, TEMPLATE_KEYS, DataSection, Recipe
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase

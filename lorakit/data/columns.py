@@ -9,7 +9,7 @@ from lorakit.data.row_template import RowTemplate, row_template
 from lorakit.data.tally import Tally
 from lorakit.data.turns import ROLES, decoded, turns_in
 from lorakit.errors import UserError, did_you_mean
-from lorakit.recipe.keys import TEMPLATE_KEYS, DataSection
+from lorakit.recipe import TEMPLATE_KEYS, DataSection
 from lorakit.system.text_file import MAX_RECORD_CHARACTERS
 
 # Each in order of preference.

@@ -12,7 +12,7 @@ from lorakit.data.records import Conversation, Message, Row, map_texts, plain, s
 from lorakit.data.tally import Tally
 from lorakit.data.turns import decoded, read_tools, read_turns, text_of, turns_in
 from lorakit.errors import UserError
-from lorakit.recipe.keys import DataSection
+from lorakit.recipe import DataSection
 
 _KEYS = "data.prompt_column and data.completion_column to two of them"
 

@@ -13,7 +13,7 @@ from lorakit.data.tokens import speaker_token
 from lorakit.data.turns import ROLES
 from lorakit.errors import UserError
 from lorakit.privacy.scrub import Scrubber
-from lorakit.recipe.keys import ChatSection
+from lorakit.recipe import ChatSection
 from lorakit.results import ChatFacts
 
 if TYPE_CHECKING:

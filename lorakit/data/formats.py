@@ -1,6 +1,6 @@
 """A format says what the data is: how a source's rows become records, and which template lays those out.
 
-To add one, subclass Format and name it in recipe/choices.py. Chats have theirs in chat_format.py.
+To add one, subclass Format and name it in recipe.py. Chats have theirs in chat_format.py.
 """
 
 import itertools
@@ -17,8 +17,7 @@ from lorakit.data.sources.opening import PlainFile, Source, Table, Wanted, empty
 from lorakit.data.tally import Tally
 from lorakit.data.template import PairTemplate, RunningTextTemplate, Template, TemplateConfig
 from lorakit.errors import UserError
-from lorakit.recipe.choices import FORMATS
-from lorakit.recipe.keys import COLUMN_KEYS, TEMPLATE_KEYS, ChatSection, DataSection, Recipe
+from lorakit.recipe import COLUMN_KEYS, FORMATS, TEMPLATE_KEYS, ChatSection, DataSection, Recipe
 from lorakit.results import ChatFacts
 
 if TYPE_CHECKING:

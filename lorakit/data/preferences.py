@@ -11,7 +11,7 @@ from lorakit.data.split import Grouped
 from lorakit.data.tally import Tally
 from lorakit.data.template import Template
 from lorakit.errors import UserError
-from lorakit.recipe.choices import PREFERENCE_OBJECTIVES
+from lorakit.recipe import PREFERENCE_OBJECTIVES
 
 
 class Found(Exception):

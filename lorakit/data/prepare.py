@@ -20,9 +20,8 @@ from lorakit.data.tally import Tally
 from lorakit.data.template import Template, TemplateConfig
 from lorakit.data.tokens import add_tokens, count_unused, wanted_tokens
 from lorakit.errors import UserError
-from lorakit.recipe.choices import PREFERENCE_OBJECTIVES
-from lorakit.recipe.keys import Recipe
-from lorakit.results import ChatFacts
+from lorakit.recipe import PREFERENCE_OBJECTIVES, Recipe
+from lorakit.results import ChatFacts, PreviewResult
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -54,6 +53,26 @@ class TokenizedData:
     chat: ChatFacts | None
     read_records: Callable[[], Records]
     """From the sources again, for whoever needs the text itself."""
+
+    def summary(self) -> PreviewResult:
+        return PreviewResult(
+            format=self.template.config.format,
+            examples=len(self.train),
+            tokens=self.train.token_count,
+            target_tokens=self.train.target_count,
+            eval_examples=len(self.validation or ()),
+            eval_tokens=self.validation.token_count if self.validation else 0,
+            eval_target_tokens=self.validation.target_count if self.validation else 0,
+            max_length=self.max_length,
+            longest=self.longest,
+            duplicates=self.duplicates,
+            overlap=self.overlap,
+            dropped=self.dropped,
+            notices=self.notices,
+            cache_bytes=self.cache_bytes,
+            chat=self.chat,
+            has_rejected=self.train.has_rejected,
+        )
 
 
 def prepare(

@@ -19,7 +19,7 @@ from lorakit.data.split import Grouped, passage_group, text_group
 from lorakit.data.tally import Tally
 from lorakit.data.tokenizer import SafeTokenizer, batched
 from lorakit.errors import UserError
-from lorakit.recipe.keys import DATA_VERSION, ROW_KEYS, DataSection
+from lorakit.recipe import DATA_VERSION, ROW_KEYS, DataSection
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase

@@ -9,7 +9,7 @@ from tokenizers import AddedToken
 from lorakit.data.sources.speakers import read_speakers
 from lorakit.data.tally import Tally
 from lorakit.errors import UserError
-from lorakit.recipe.keys import TokensSection
+from lorakit.recipe import TokensSection
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase

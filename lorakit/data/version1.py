@@ -17,7 +17,7 @@ from lorakit.data.sources.source import Source
 from lorakit.data.tally import Tally
 from lorakit.data.template import TemplateConfig
 from lorakit.errors import UserError
-from lorakit.recipe.keys import DataSection
+from lorakit.recipe import DataSection
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase

@@ -1,79 +1,76 @@
 """Tokenized data as people see it: its counts, its lengths, and examples with the learned tokens marked."""
 
-import itertools
+import math
+import sys
 from collections import Counter
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Mapping, Sequence
 
 from rich.console import Console
 from rich.text import Text
 
-from lorakit.display.console import console, counted, facts, harmless, size
-
-if TYPE_CHECKING:
-    from lorakit.data.prepare import TokenizedData
-    from lorakit.data.records import Example
-    from lorakit.data.tokenizer import SafeTokenizer
-    from lorakit.privacy.scrub import Kind
-    from lorakit.results import ChatFacts
+from lorakit.console import aligned, counted, harmless, size, write
+from lorakit.results import ChatFacts, PreviewResult
 
 SHOWN_EXAMPLES = 3
 SHOWN_CHARACTERS = 300
-SHOWN_SPEAKERS = 30
+SHOWN_COUNTS = 30
 BINS = 8
 BAR_WIDTH = 40
 
+Spans = Sequence[tuple[str, bool]]
+"""An example's text in pieces, each with whether it is in the loss mask."""
 
-def data_facts(data: "TokenizedData") -> list[tuple[str, str]]:
-    train, held_out = data.train, data.validation
-    aside = f"{counted(len(held_out), 'example')}, {held_out.token_count:,} tokens" if held_out else ""
-    dropped = "; ".join(f"{reason}: {count:,}" for reason, count in data.dropped.items())
+
+def data_facts(data: PreviewResult) -> list[tuple[str, str]]:
+    held_out = f"{counted(data.eval_examples, 'example')}, {data.eval_tokens:,} tokens"
+    sides = ", each with a chosen and a rejected answer" if data.has_rejected else ""
     return [
-        ("format", data.template.config.format),
+        ("format", data.format),
         *(_chat_facts(data.chat) if data.chat else []),
-        ("examples", f"{len(train):,}" + ", each with a chosen and a rejected answer" * train.has_rejected),
-        ("tokens", f"{train.token_count:,}"),
-        ("learned tokens", f"{train.target_count:,} ({train.target_count / train.token_count:.0%})"),
+        ("examples", f"{data.examples:,}{sides}"),
+        ("tokens", f"{data.tokens:,}"),
+        ("learned tokens", f"{data.target_tokens:,} ({data.target_tokens / data.tokens:.0%})"),
         ("longest", f"{data.longest:,} tokens (max_length is {data.max_length:,})"),
-        ("held out", aside or "nothing"),
-        ("dropped", dropped or "nothing"),
+        ("held out", held_out if data.eval_examples else "nothing"),
+        ("dropped", _listed(data.dropped) or "nothing"),
         ("cache size", size(data.cache_bytes)),
     ]
 
 
-def show_data(data: "TokenizedData") -> None:
-    """Draw the whole preview on stdout."""
-    repeats = [("duplicates", counted(data.duplicates, "training example"))]
-    overlap = [("overlap", counted(data.overlap, "held-out example"))] if data.validation else []
-    facts(data_facts(data) + repeats + overlap, stderr=False)
-    screen = console(stderr=False)
+def show_preview(
+    data: PreviewResult, lengths: Sequence[int], example: Callable[[int], Sequence[Spans]]
+) -> None:
+    """`example` gives a training example by its index, and after it its rejected side if it has one."""
+    rows = [*data_facts(data), ("duplicates", counted(data.duplicates, "training example"))]
+    if data.eval_examples:
+        rows.append(("overlap", counted(data.overlap, "held-out example")))
+    write(aligned(rows) + "\n")
     if data.chat:
-        _counts(screen, "Messages by person", data.chat.speakers)
-        _counts(screen, "Frequent lines, which may be the app's placeholders", data.chat.frequent_lines)
-    _heading(screen, "Examples by their length in tokens")
-    _histogram(screen, data)
+        _show_counts("Messages by person", data.chat.speakers)
+        _show_counts("Frequent lines, which may be the app's placeholders", data.chat.frequent_lines)
+    _show_histogram(lengths)
+
+    screen = Console(file=sys.stdout, soft_wrap=True)
     coloured = screen.is_terminal and bool(screen.color_system) and not screen.no_color
-    legend = "green" if coloured else "in [[ ]]"
-    count = len(data.train)
-    for index in sorted({count * step // SHOWN_EXAMPLES for step in range(SHOWN_EXAMPLES)}):
-        _heading(screen, f"Example {index + 1:,} (what is learned is {legend})")
-        example = data.train.dataset[index]
-        screen.print(_marked(example, data.template.tokenizer, coloured, screen.encoding))
-        if rejected := example.get("rejected"):
-            screen.print("With the rejected answer", style="bold")
-            screen.print(_marked(rejected, data.template.tokenizer, coloured, screen.encoding))
+    for index in sorted({data.examples * step // SHOWN_EXAMPLES for step in range(SHOWN_EXAMPLES)}):
+        write(f"\nExample {index + 1:,} (what is learned is {'green' if coloured else 'in [[ ]]'})\n")
+        chosen, *rejected = example(index)
+        screen.print(_marked(chosen, coloured))
+        for spans in rejected:
+            write("With the rejected answer\n")
+            screen.print(_marked(spans, coloured))
 
 
-def show_replaced(replaced: Counter[tuple["Kind", str]]) -> None:
-    """Each value that scrubbing replaced, so that one which is no secret is seen."""
-    screen = console(stderr=False)
-    for kind in dict.fromkeys(kind for kind, _ in sorted(replaced)):
-        counts = {value: count for (each, value), count in replaced.most_common() if each == kind}
-        _counts(screen, f"Scrubbed: {kind}", counts, rest="")
+def show_replaced(replaced: Counter[tuple[str, str]]) -> None:
+    """Each value that scrubbing replaced, with its kind, so that one which is no secret is seen."""
+    for kind in sorted({kind for kind, _ in replaced}):
+        counts = {value: count for (its_kind, value), count in replaced.most_common() if its_kind == kind}
+        _show_counts(f"Scrubbed: {kind}", counts, rest="")
 
 
-def _chat_facts(chat: "ChatFacts") -> list[tuple[str, str]]:
+def _chat_facts(chat: ChatFacts) -> list[tuple[str, str]]:
     span = f", from {chat.first[:10]} to {chat.last[:10]}" if chat.first and chat.last else ""
-    replaced = "; ".join(f"{kind}: {count:,}" for kind, count in (chat.replaced or {}).items())
+    scrubbed = "nothing, as chat.scrub is not on" if chat.replaced is None else _listed(chat.replaced)
     return [
         ("read as", ", ".join(chat.apps)),
         ("messages", f"{sum(chat.speakers.values()):,}{span}"),
@@ -81,60 +78,42 @@ def _chat_facts(chat: "ChatFacts") -> list[tuple[str, str]]:
             "chats",
             f"{chat.chats:,} (conversations: {chat.conversations:,}; speakers: {len(chat.speakers):,})",
         ),
-        (
-            "scrubbed",
-            "nothing, as chat.scrub is not on" if chat.replaced is None else replaced or "nothing found",
-        ),
+        ("scrubbed", scrubbed or "nothing found"),
     ]
 
 
-def _counts(screen: Console, title: str, counts: dict[str, int], rest: str = ", which --json lists") -> None:
-    if not counts:
-        return
-    _heading(screen, title)
-    rows = [(f"{count:>11,}", _shortened(text)) for text, count in counts.items()]
-    if len(rows) > SHOWN_SPEAKERS:
-        rows[SHOWN_SPEAKERS:] = [("", f"and {len(rows) - SHOWN_SPEAKERS:,} more{rest}")]
-    facts(rows, stderr=False)
+def _listed(counts: Mapping[str, int]) -> str:
+    return "; ".join(f"{name}: {count:,}" for name, count in counts.items())
 
 
-def _heading(screen: Console, title: str) -> None:
-    screen.print(f"\n{title}", style="bold")
+def _show_counts(title: str, counts: Mapping[str, int], rest: str = ", which --json lists") -> None:
+    rows = [(f"{count:>11,}", shortened(text, SHOWN_CHARACTERS)) for text, count in counts.items()]
+    if len(rows) > SHOWN_COUNTS:
+        rows[SHOWN_COUNTS:] = [("", f"and {len(rows) - SHOWN_COUNTS:,} more{rest}")]
+    if rows:
+        write(f"\n{title}\n{aligned(rows)}\n")
 
 
-def _histogram(screen: Console, data: "TokenizedData") -> None:
-    import numpy as np
-
-    lengths = data.train.lengths
-    low, high = int(lengths.min()), int(lengths.max())
+def _show_histogram(lengths: Sequence[int]) -> None:
+    low, high = min(lengths), max(lengths)
     step = (high - low) // BINS + 1
-    counts = np.bincount((lengths - low) // step).tolist()
-    block = "#" if screen.options.ascii_only else "█"
-    for start, count in zip(range(low, high + 1, step), counts, strict=True):
+    counts = Counter(length - (length - low) % step for length in lengths)
+    block = "█" if (sys.stdout.encoding or "utf-8").lower().startswith("utf") else "#"
+    write("\nExamples by their length in tokens\n")
+    for start in range(low, high + 1, step):
         span = f"{start}-{min(start + step - 1, high)}" if step > 1 and start < high else str(start)
-        bar = block * -(-BAR_WIDTH * count // max(counts))  # Rounded up, so that a lone outlier shows.
-        screen.print(Text.assemble(f"{span:>11} {count:>9,} ", (bar, "cyan")))
+        width = math.ceil(BAR_WIDTH * counts[start] / max(counts.values()))  # Up, so a lone outlier shows.
+        write(f"{span:>11} {counts[start]:>9,} {block * width}\n")
 
 
-def spans(example: "Example", tokenizer: "SafeTokenizer") -> list[tuple[str, bool]]:
-    """The example's text, with its special tokens spelled out, in runs that are learned or not."""
-    tokens = zip(example["input_ids"].tolist(), example["loss_mask"].tolist(), strict=True)
-    runs = itertools.groupby(tokens, key=lambda token: token[1])
-    return [
-        (tokenizer.decode((id_ for id_, _ in run), continues=place > 0), learned)
-        for place, (learned, run) in enumerate(runs)
-    ]
-
-
-def _marked(example: "Example", tokenizer: "SafeTokenizer", coloured: bool, encoding: str) -> Text:
+def _marked(spans: Spans, coloured: bool) -> Text:
     marked = Text()
-    for whole, learned in spans(example, tokenizer):
-        text = harmless(_shortened(whole)).encode(encoding, "backslashreplace").decode(encoding)
+    for whole, learned in spans:
+        text = harmless(shortened(whole, SHOWN_CHARACTERS))
         marked.append(f"[[{text}]]" if learned and not coloured else text, "green" if learned else "dim")
     return marked
 
 
-def _shortened(text: str) -> str:
-    half = SHOWN_CHARACTERS // 2
-    hidden = len(text) - 2 * half
+def shortened(text: str, length: int) -> str:
+    half, hidden = length // 2, len(text) - length
     return f"{text[:half]} ({hidden:,} characters not shown) {text[-half:]}" if hidden > half else text

@@ -1,40 +1,52 @@
-"""run/report.html: whether the run worked, and then the evidence."""
+"""The HTML pages: a run's report, and runs side by side. Each is one file, with no script and no network."""
 
 import itertools
+import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
+from functools import cache
 from pathlib import Path
-from typing import Any
+from statistics import fmean
+from typing import Any, NamedTuple
 
-from lorakit.data.prepare import TokenizedData
-from lorakit.data.sample_prompts import expected_answers
-from lorakit.data.template import AnswerTemplate
-from lorakit.display.console import counted, duration
-from lorakit.display.page import Curves, History, chart, render
-from lorakit.display.preview import data_facts
-from lorakit.display.scores import interval_text, score_label, score_text
-from lorakit.display.verdict import Verdict
-from lorakit.recipe.keys import Recipe
-from lorakit.recipe.load import dump_recipe
-from lorakit.results import Answer, FitResult
+import jinja2
+
+from lorakit.console import counted, duration, harmless
+from lorakit.display import comparison_table, interval_text, score_label, score_text, short_names
+from lorakit.display.preview import data_facts, shortened
+from lorakit.recipe import Recipe
+from lorakit.recipe_file import dump_recipe
+from lorakit.results import Answer, CompareResult, FitResult, PreviewResult
 
 SHOWN_ANSWERS = 6
 OTHER = "(no label)"
+_WIDTH, _HEIGHT = 680, 240
+_MAX_POINTS = 300
+_MAX_CHARACTERS = 600
+
+Point = tuple[float, float]
+History = Sequence[Mapping[str, Any]]
+
+
+class Curves(NamedTuple):
+    history: History
+    kept_step: int
 
 
 def render_report(
     recipe: Recipe,
-    data: TokenizedData,
+    data: PreviewResult,
     result: FitResult,
-    verdict: Verdict,
+    verdict: Any,
     history: History,
-    samples: tuple[Mapping[str, str], Mapping[str, str]],
+    samples: Sequence[Answer],
     answers: Sequence[Answer],
 ) -> str:
+    """`samples` are the answers to the sample prompts, and `answers` those that were scored."""
     scored = [each for each in answers if "score" in each]
     wrong = [each for each in scored if each["prediction"] not in each["references"]]
     # Prompts that the user chose are worth seeing beside the scored ones.
-    own = _sampled(data, *samples) if recipe.report.prompts or not answers else []
+    own = samples if recipe.report.prompts or not answers else []
     return render(
         "report",
         name=Path(result.output).name,
@@ -77,21 +89,6 @@ def confusion_matrix(answers: Sequence[Answer]) -> dict[str, Any]:
     }
 
 
-def _sampled(data: TokenizedData, before: Mapping[str, str], after: Mapping[str, str]) -> list[Answer]:
-    expected = {}
-    if after and isinstance(data.template, AnswerTemplate):
-        expected = expected_answers(data.validation or data.train, data.template)
-    return [
-        Answer(
-            prompt=prompt,
-            prediction=text,
-            references=[expected[prompt]] if prompt in expected else [],
-            base_prediction=before.get(prompt, ""),
-        )
-        for prompt, text in after.items()
-    ]
-
-
 def _figures(result: FitResult) -> list[tuple[str, str, str, str]]:
     """A label, the figure before and after, and the latter's interval."""
     figures = [
@@ -108,17 +105,17 @@ def _figures(result: FitResult) -> list[tuple[str, str, str, str]]:
     return figures
 
 
-def _summary(recipe: Recipe, data: TokenizedData, result: FitResult) -> list[tuple[str, str]]:
+def _summary(recipe: Recipe, data: PreviewResult, result: FitResult) -> list[tuple[str, str]]:
     train, lora, files = recipe.train, recipe.lora, recipe.data.train or []
     names = [Path(name).name for name in ([files] if isinstance(files, str) else files)]
-    held_out = f"{len(data.validation):,}" if data.validation else "none"
+    held_out = f"{data.eval_examples:,}" if data.eval_examples else "none"
     method = f"{lora.variant} of rank {lora.rank}" if train.method == "lora" else train.method
     more = f" and {len(names) - 3:,} more" * (len(names) > 3)
     return [
         ("Model", recipe.model.name + f", in {recipe.model.quantize}" * (recipe.model.quantize != "none")),
         (
             "Data",
-            f"{', '.join(names[:3])}{more}: {counted(len(data.train), 'example')}, and {held_out} held out",
+            f"{', '.join(names[:3])}{more}: {counted(data.examples, 'example')}, and {held_out} held out",
         ),
         (
             "Settings",
@@ -130,3 +127,90 @@ def _summary(recipe: Recipe, data: TokenizedData, result: FitResult) -> list[tup
             f"{counted(result.steps, 'step')} in {duration(result.tokens / result.tokens_per_second)}",
         ),
     ]
+
+
+def render_comparison(
+    result: CompareResult, curves: Sequence[Curves], answers: Sequence[list[Answer]]
+) -> str:
+    outputs = [run.output for run in result.runs]
+    names = short_names(outputs)
+    said = [{each["prompt"]: each["prediction"] for each in own} for own in answers]
+    shared = [each for each in answers[0] if all(each["prompt"] in own for own in said)]
+    disputed = [each for each in shared if len({own[each["prompt"]] for own in said}) > 1]
+    shown = varied(disputed) or varied(shared)
+    samples = [
+        ("Prompt", [each["prompt"] for each in shown]),
+        ("Expected", ["".join(each["references"][:1]) for each in shown]),
+        *((name, [own[each["prompt"]] for each in shown]) for name, own in zip(names, said, strict=True)),
+    ]
+    return render(
+        "comparison",
+        names=names,
+        best=outputs.index(result.best) if result.best else None,
+        verdict=result.verdict,
+        table=comparison_table(result.runs),
+        chart=chart(curves),
+        samples=samples,
+    )
+
+
+def render(page: str, **values: Any) -> str:
+    return _environment().get_template(f"{page}.html.jinja").render(**values)
+
+
+@cache
+def _environment() -> jinja2.Environment:
+    """Every value is escaped, and its control characters are spelled out."""
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__, "pages"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        finalize=lambda value: harmless(value) if type(value) is str else value,
+    )
+    environment.filters["short"] = lambda text: shortened(text.strip(), _MAX_CHARACTERS)
+    return environment
+
+
+def chart(runs: Sequence[Curves]) -> dict[str, Any]:
+    """The training and held-out loss of each run, placed on shared axes."""
+    lines = [(_thinned(_points(run.history, "loss")), _points(run.history, "eval_loss")) for run in runs]
+    every = [point for both in lines for points in both for point in points] or [(1, 0)]
+    steps, losses = max(1, *(math.ceil(step) for step, _ in every)), [loss for _, loss in every]
+    stride = _round_stride(max(max(losses) - min(losses), 0.01))
+    low, high = math.floor(min(losses) / stride), math.floor(max(losses) / stride) + 1
+
+    def place(step: float, loss: float) -> Point:
+        return round(step / steps * _WIDTH, 1), round((high - loss / stride) / (high - low) * _HEIGHT, 1)
+
+    return {
+        "width": _WIDTH,
+        "height": _HEIGHT,
+        "runs": [
+            {
+                "train": [place(*point) for point in train],
+                "held_out": [(*place(step, loss), step == run.kept_step) for step, loss in held_out],
+            }
+            for run, (train, held_out) in zip(runs, lines, strict=True)
+        ],
+        "loss_ticks": [(place(0, n * stride)[1], f"{n * stride:g}") for n in range(low, high + 1)],
+        "step_ticks": [(place(n, 0)[0], n) for n in range(0, steps + 1, math.ceil(_round_stride(steps)))],
+    }
+
+
+def _points(history: History, key: str) -> list[Point]:
+    return [
+        (row["step"], row[key]) for row in history if row.get(key) is not None and math.isfinite(row[key])
+    ]
+
+
+def _thinned(points: Sequence[Point]) -> list[Point]:
+    """Neighbours are averaged, so a long run gives a readable line and a small page."""
+    size = math.ceil(len(points) / _MAX_POINTS) or 1
+    groups = (points[start : start + size] for start in range(0, len(points), size))
+    return [(fmean(x for x, _ in group), fmean(y for _, y in group)) for group in groups]
+
+
+def _round_stride(span: float) -> float:
+    """1, 2 or 5 times a power of ten, such that `span` takes at most six."""
+    power = 10 ** math.floor(math.log10(span / 6))
+    return next(factor * power for factor in (1, 2, 5, 10) if span / (factor * power) <= 6)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from lorakit.display.scores import score_label, score_text, with_interval
+from lorakit.display import score_label, score_text, with_interval
 from lorakit.results import FitResult
 
 _NOTICEABLE = 0.01

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from lorakit.adapter.manifest import Manifest, read_manifest
-from lorakit.display.comparison import short_names
+from lorakit.display import short_names
 from lorakit.errors import UserError
 from lorakit.model.source import reading
-from lorakit.recipe.keys import Recipe
+from lorakit.recipe import Recipe
 from lorakit.results import Answer, ComparedRun, CompareResult, FitResult
 from lorakit.system.file_names import ANSWERS, MANIFEST, METRICS
 from lorakit.system.ledger import RUN, has_run

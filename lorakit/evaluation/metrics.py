@@ -1,4 +1,4 @@
-"""Metrics on generated answers. A new one is a function like these, and a line in recipe/choices.py.
+"""Metrics on generated answers. A new one is a function like these, and a line in recipe.py.
 
 It gets a prediction and a list of references for each prompt, and does its slow work once. What it returns
 scores any selection of those prompts, since the bootstrap asks for a thousand.

@@ -7,7 +7,7 @@ import numpy as np
 
 from lorakit.errors import UserError, did_you_mean
 from lorakit.evaluation.metrics import Predictions, References, Scorer
-from lorakit.recipe.choices import METRICS
+from lorakit.recipe import METRICS
 
 RESAMPLES = 1000
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from lorakit.console import counted, notice
 from lorakit.data.dataset import Split
 from lorakit.data.prepare import TokenizedData
 from lorakit.data.records import Conversation, Prompt, texts_of
@@ -14,7 +15,6 @@ from lorakit.data.sample_prompts import last_exchange
 from lorakit.data.split import text_group
 from lorakit.data.template import AnswerTemplate
 from lorakit.data.tokenizer import batched
-from lorakit.display.console import counted, notice
 from lorakit.errors import UserError
 from lorakit.evaluation.scores import checked_metrics, interval, scorer_for
 from lorakit.generation.sampling import Sampling, continue_ids

@@ -12,7 +12,7 @@ from lorakit.adapter.manifest import Base, Manifest
 from lorakit.adapter.options import Use
 from lorakit.adapter.save import save_weights
 from lorakit.adapter.saved import SavedModel, open_named
-from lorakit.display.console import notice
+from lorakit.console import notice
 from lorakit.errors import RunError, UserError
 from lorakit.export.gguf_prompt import Prompting
 from lorakit.export.gguf_vocabulary import SENTENCEPIECE, splitter_of

@@ -24,7 +24,7 @@ from lorakit.model.layers import layer_kind
 from lorakit.model.load import load_base
 from lorakit.model.lora import add_lora, lora_config
 from lorakit.model.tokens import make_rows, split_rows
-from lorakit.recipe.keys import LoraSection
+from lorakit.recipe import LoraSection
 from lorakit.system.hardware import choose_hardware
 from lorakit.system.text_file import Notify
 

@@ -14,7 +14,7 @@ from lorakit.export.public import make_public
 from lorakit.model.source import ADAPTER_CONFIG, read_json
 from lorakit.privacy.scrub import Scrubber
 from lorakit.privacy.values import KINDS, PrivateValue, comparable
-from lorakit.recipe.keys import COLUMN_KEYS
+from lorakit.recipe import COLUMN_KEYS
 from lorakit.system.file_names import MANIFEST
 from lorakit.system.ledger import CARD, RESERVED, VOCABULARIES, Ledger, matching
 

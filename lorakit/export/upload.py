@@ -7,8 +7,8 @@ from huggingface_hub import CommitOperationAdd, HfApi
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError, HTTPError
 from huggingface_hub.utils import validate_repo_id
 
+from lorakit.console import no_bars
 from lorakit.errors import RunError, UserError
-from lorakit.system.quiet import no_bars
 
 
 def check_hub_id(name: str, flag: str) -> None:

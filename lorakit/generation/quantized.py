@@ -10,7 +10,7 @@ from lorakit.model.patches import GENERATION_PATCHES
 from lorakit.model.patches.check import sample_rows
 from lorakit.model.patches.gate import Gate, Load
 from lorakit.model.quantize import uses_int8_kernel
-from lorakit.recipe.keys import Quantize
+from lorakit.recipe import Quantize
 from lorakit.system.hardware import Hardware
 
 # Not the prompts: they may be empty, and a model should pass or fail whatever it is asked.

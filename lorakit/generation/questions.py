@@ -13,8 +13,8 @@ from lorakit.data.sources.source import Table
 from lorakit.data.tally import Tally
 from lorakit.data.template import AnswerTemplate, Template
 from lorakit.errors import UserError
-from lorakit.recipe.keys import DataSection
-from lorakit.recipe.rows import InMemory
+from lorakit.recipe import DataSection
+from lorakit.rows import InMemory
 from lorakit.system.text_file import Notify, read_text
 
 MAX_FILE_BYTES = 64 * 2**20

@@ -14,15 +14,15 @@ from transformers import (
     PreTrainedTokenizerBase,
 )
 
+from lorakit.console import no_bars
 from lorakit.errors import UserError
 from lorakit.model.layers import convertible_layers, hold_in
 from lorakit.model.quantize import backend_for, effective_quantize, saved_dtype
 from lorakit.model.source import ModelSource
 from lorakit.model.streaming import streamed
 from lorakit.model.support import building, check_supported
-from lorakit.recipe.keys import Quantize, ScratchSection
+from lorakit.recipe import Quantize, ScratchSection
 from lorakit.system.hardware import Hardware
-from lorakit.system.quiet import no_bars
 
 Storage = Quantize | Literal["streamed"]
 """How the frozen layers are kept. Streamed, they stay in their file: exact and small, but slow."""

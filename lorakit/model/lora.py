@@ -17,7 +17,7 @@ from lorakit.errors import UserError, did_you_mean
 from lorakit.model.layers import block_layers, layer_kind, outside_text
 from lorakit.model.support import offline
 from lorakit.model.tokens import trainable_rows
-from lorakit.recipe.keys import LoraSection
+from lorakit.recipe import LoraSection
 
 
 def lora_config(section: LoraSection, float_base: PreTrainedModel, token_ids: Sequence[int]) -> LoraConfig:

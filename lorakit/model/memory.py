@@ -13,7 +13,7 @@ from lorakit.kernels.head_logprobs import CHUNK
 from lorakit.model.layers import block_layers, linear_weight
 from lorakit.model.patches import FUSED_HEAD, FUSED_INT8, FUSED_LORA, PACKING
 from lorakit.model.quantize import uses_int8_kernel
-from lorakit.recipe.keys import Quantize
+from lorakit.recipe import Quantize
 from lorakit.system.hardware import Hardware
 
 _LIBRARIES = 660 * 2**20

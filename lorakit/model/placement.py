@@ -7,7 +7,7 @@ from collections.abc import Callable
 import torch
 
 from lorakit.kernels.self_check import int8_obstacle
-from lorakit.recipe.keys import Device, Precision, Quantize
+from lorakit.recipe import Device, Precision, Quantize
 from lorakit.system.hardware import Hardware, choose_hardware, gpu_obstacle
 from lorakit.system.verdicts import remembered
 

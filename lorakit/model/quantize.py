@@ -13,7 +13,7 @@ from lorakit.kernels.self_check import int8_obstacle
 from lorakit.model.layers import convertible_layers, linear_weight
 from lorakit.model.source import ModelSource, reading
 from lorakit.model.support import check_float, saved_quantization
-from lorakit.recipe.keys import Quantize
+from lorakit.recipe import Quantize
 from lorakit.system.allocator import close_gaps, discard, retype
 from lorakit.system.hardware import Hardware
 

@@ -21,10 +21,10 @@ from huggingface_hub.errors import (
 )
 from safetensors import SafetensorError, safe_open
 
+from lorakit.console import no_bars
 from lorakit.errors import RunError, UserError
-from lorakit.recipe.keys import ModelSection
+from lorakit.recipe import ModelSection
 from lorakit.system.file_names import cache_folder
-from lorakit.system.quiet import no_bars
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedTokenizerBase

@@ -14,7 +14,7 @@ from transformers.models.auto.modeling_auto import (
 from lorakit.errors import UserError
 from lorakit.model.layers import replaced
 from lorakit.model.source import ADAPTER_CONFIG, ModelSource, reading
-from lorakit.recipe.keys import Quantize
+from lorakit.recipe import Quantize
 from lorakit.system.file_names import MANIFEST
 
 # Offline, it warns about each kernel that it then does not find.

@@ -6,7 +6,7 @@ from typing import Any
 from lorakit.data.template import Template
 from lorakit.generation.sampling import Sampling, continue_ids
 from lorakit.privacy.values import PrivateValue, prompts_for
-from lorakit.recipe.keys import Recipe
+from lorakit.recipe import Recipe
 
 SPARE_TOKENS = 8
 """The model may put a few words before the value."""

@@ -14,7 +14,7 @@ from lorakit.data.sources.opening import held_out_sources
 from lorakit.data.tally import Tally
 from lorakit.data.template import Template
 from lorakit.privacy.scrub import Kind, Scrubber
-from lorakit.recipe.keys import DATA_VERSION, Recipe
+from lorakit.recipe import DATA_VERSION, Recipe
 
 CONTEXT_CHARACTERS = 300
 CONTEXTS_PER_VALUE = 3

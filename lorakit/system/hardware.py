@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from lorakit.errors import UserError
-from lorakit.recipe.keys import Device, Precision
+from lorakit.recipe import Device, Precision
 from lorakit.system.cards import Card, nvidia_cards
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}

@@ -11,7 +11,7 @@ from transformers import PrinterCallback, Trainer, TrainingArguments
 from transformers.integrations import TensorBoardCallback
 
 from lorakit.errors import UserError
-from lorakit.recipe.keys import Recipe
+from lorakit.recipe import Recipe
 from lorakit.system.hardware import Hardware
 from lorakit.training.run_folder import TENSORBOARD, RunFolder
 

@@ -13,9 +13,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lorakit.console import notice
 from lorakit.data.dataset import Split
 from lorakit.data.prepare import TokenizedData
-from lorakit.display.console import notice
 from lorakit.errors import UserError
 from lorakit.model.load import Storage
 from lorakit.model.patches import Patches, patch_names
@@ -23,7 +23,7 @@ from lorakit.model.patches.check import sample_rows
 from lorakit.model.patches.gate import Gate, Load, Verdict, admit
 from lorakit.model.quantize import uses_int8_kernel
 from lorakit.model.source import ModelSource
-from lorakit.recipe.keys import Recipe
+from lorakit.recipe import Recipe
 from lorakit.system import processes
 from lorakit.system.garbage import rare_collections
 from lorakit.system.hardware import Hardware

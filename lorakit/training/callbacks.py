@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from lorakit.display.console import notice
+from lorakit.console import notice
 from lorakit.errors import RunError
-from lorakit.recipe.keys import TrainSection
+from lorakit.recipe import TrainSection
 from lorakit.system import processes
 from lorakit.system.allocator import close_gaps
 from lorakit.system.signals import StopRequest

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from lorakit.adapter.manifest import read_manifest
 from lorakit.adapter.output import seal
-from lorakit.display.console import notice
+from lorakit.console import notice
 from lorakit.errors import RunError, UserError
 from lorakit.system import disk
 from lorakit.training.state import RunState

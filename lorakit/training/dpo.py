@@ -17,13 +17,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lorakit.console import Progress
 from lorakit.data.dataset import content_digest
 from lorakit.data.records import Example, sides
-from lorakit.display.console import Countdown
 from lorakit.evaluation.loss import scored
 from lorakit.evaluation.preferences import answer_logprobs, margins, preference_measures
 from lorakit.model.logprobs import Batch, to_device
-from lorakit.recipe.keys import Recipe
+from lorakit.recipe import Recipe
 from lorakit.system import processes
 from lorakit.training.batches import Collator
 from lorakit.training.objectives import Objective
@@ -90,11 +90,12 @@ class DirectPreference(Objective):
         total = min(len(trainer.train_dataset), len(steps) * trainer.loader.sampler.batch_size)
         total += len(trainer.eval_dataset or ())
         found: dict[str, float] = {}
-        done, progress = len(known) // 2, Countdown("Scoring with the reference model", total, "pairs")
-        for batch, logprobs in scored(trainer.model, trainer.patches, new):
-            found.update(zip(batch["digests"], answer_logprobs(logprobs).flatten().tolist(), strict=True))
-            done += len(logprobs) // 2 * processes.count()
-            progress.update(done)
+        done = len(known) // 2
+        with Progress("Scoring with the reference model: pair", total, done=done) as progress:
+            for batch, logprobs in scored(trainer.model, trainer.patches, new):
+                found.update(zip(batch["digests"], answer_logprobs(logprobs).flatten().tolist(), strict=True))
+                done += len(logprobs) // 2 * processes.count()
+                progress.update(done)
         self.reference = {
             key: each for part in (*processes.gather(found), known) for key, each in part.items()
         }

@@ -3,22 +3,25 @@
 import dataclasses
 import json
 import math
+from collections.abc import Mapping
 from pathlib import Path
 
 from lorakit.adapter.manifest import Base, Manifest
 from lorakit.adapter.output import publishing
 from lorakit.adapter.save import copy_files, describe
+from lorakit.console import notice
 from lorakit.data.dataset import held_out_digests
 from lorakit.data.prepare import TokenizedData
-from lorakit.display.console import notice
+from lorakit.data.sample_prompts import expected_answers
+from lorakit.data.template import AnswerTemplate
+from lorakit.display import show_before_and_after
 from lorakit.display.report import render_report
-from lorakit.display.samples import show_before_and_after
 from lorakit.display.verdict import verdict
 from lorakit.errors import RunError
 from lorakit.evaluation.preferences import with_preferences
 from lorakit.model.source import ModelSource
-from lorakit.recipe.keys import Recipe
-from lorakit.results import FitResult
+from lorakit.recipe import Recipe
+from lorakit.results import Answer, FitResult
 from lorakit.system.disk import explaining_full_disk, write_whole
 from lorakit.system.file_names import ANSWERS, REPORT, RESULTS
 from lorakit.system.hardware import Hardware
@@ -72,7 +75,9 @@ def finish(
     )
     sentences = verdict(state.eval_losses, result, has_new_tokens=has_new_tokens)
     samples = state.samples(0), state.samples(step)
-    report = render_report(recipe, data, result, sentences, state.history, samples, answers)
+    report = render_report(
+        recipe, data.summary(), result, sentences, state.history, _sampled(data, *samples), answers
+    )
     summary = {"identity": state.identity, "length": state.length, "result": dataclasses.asdict(result)}
     summary["held_out"] = held_out_digests(data.validation) if data.validation else {}
     with explaining_full_disk(output):
@@ -89,3 +94,18 @@ def finish(
     show_before_and_after(*samples)
     notice(f"\n{' '.join([*sentences.findings, *sentences.advice])}\nThe report is {folder / REPORT}\n")
     return result
+
+
+def _sampled(data: TokenizedData, before: Mapping[str, str], after: Mapping[str, str]) -> list[Answer]:
+    expected = {}
+    if after and isinstance(data.template, AnswerTemplate):
+        expected = expected_answers(data.validation or data.train, data.template)
+    return [
+        Answer(
+            prompt=prompt,
+            prediction=text,
+            references=[expected[prompt]] if prompt in expected else [],
+            base_prediction=before.get(prompt, ""),
+        )
+        for prompt, text in after.items()
+    ]

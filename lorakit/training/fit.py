@@ -12,16 +12,16 @@ from transformers import PreTrainedModel, TrainerCallback
 from lorakit.adapter import continuing
 from lorakit.adapter.save import describe_checkpoint
 from lorakit.adapter.saved import SavedModel, add_token_rows, open_saved
+from lorakit.console import notice
 from lorakit.data.prepare import prepare
 from lorakit.data.template import Template
-from lorakit.display.console import notice
-from lorakit.display.progress import Progress
+from lorakit.display import TrainingProgress
 from lorakit.evaluation.task import task_for
 from lorakit.model.load import Storage, load_base, new_gpt2, skeleton, turn_off_dropout
 from lorakit.model.lora import add_lora, lora_config
 from lorakit.model.placement import place
 from lorakit.model.support import check_float
-from lorakit.recipe.keys import Recipe
+from lorakit.recipe import Recipe
 from lorakit.results import DryRunResult, FitResult
 from lorakit.system import processes
 from lorakit.system.hardware import Hardware
@@ -182,7 +182,7 @@ def train(
     with (
         run.recording(recipe.train),
         trackers(trainer, run.folder),
-        Progress(state.step, state.total_steps) as progress,
+        TrainingProgress(state.step, state.total_steps) as progress,
     ):
         # At each event they are called in this order, so each sees what those above it decided.
         for callback in (

@@ -1,6 +1,6 @@
 """An objective turns token log-probabilities into a loss. Training and validation share it.
 
-To add one, subclass Objective and name it in recipe/choices.py.
+To add one, subclass Objective and name it in recipe.py.
 """
 
 import pkgutil
@@ -12,10 +12,9 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from lorakit.display.console import notice
+from lorakit.console import notice
 from lorakit.model.logprobs import IGNORED, Batch
-from lorakit.recipe.choices import OBJECTIVES
-from lorakit.recipe.keys import Recipe
+from lorakit.recipe import OBJECTIVES, Recipe
 from lorakit.training.batches import Collator
 
 if TYPE_CHECKING:

@@ -6,12 +6,12 @@ from peft import PeftModel
 from torch import nn
 from transformers import PreTrainedModel
 
+from lorakit.console import aligned, counted, notice, size
 from lorakit.data.prepare import TokenizedData
-from lorakit.display.console import counted, facts, notice, size
 from lorakit.display.preview import data_facts
 from lorakit.model.patches import FUSED_HEAD, PACKING, Patches
 from lorakit.model.quantize import describe_quantization, has_int8_kernel
-from lorakit.recipe.keys import LoraSection, Recipe, TrainSection
+from lorakit.recipe import LoraSection, Recipe, TrainSection
 from lorakit.system import processes
 from lorakit.system.hardware import Hardware
 from lorakit.training.sizing import Sizing
@@ -34,36 +34,41 @@ def show_plan(
     base = "" if quantize == "none" else f"; base in {describe_quantization(quantize, hardware)}"
     steps, objective = trainer.args.max_steps, trainer.objective
     epochs = "1 epoch" if steps == len(trainer.loader) else f"{steps / len(trainer.loader):.3g} epochs"
-    facts(
-        [
-            ("model", new_model + recipe.model.name),
-            ("device", hardware.describe() + (f", in each of {count} processes" if count > 1 else "")),
-            ("precision", hardware.precision + base),
-            ("fast paths", _fast_paths(trainer.patches.exact)),
-            ("approximations", _approximations(trainer.patches)),
-            (
-                "method",
-                _method(trainer.model, recipe.lora) + (f"; added tokens: {new_tokens:,}" * bool(new_tokens)),
-            ),
-            (
-                "objective",
-                ", ".join([objective.name, *(f"{key} {each:g}" for key, each in objective.settings.items())]),
-            ),
-            ("parameters", _parameters(trainer.model, skeleton)),
-            *data_facts(data),
-            ("steps", f"{steps:,}, of up to {counted(train.batch_size, 'example')} ({epochs})"),
-            ("learning rate", f"{train.peak_lr:g}, {train.schedule}, with {train.optimizer}"),
-            ("memory", _memory(sizing)),
-            ("output", recipe.output),
-        ]
+    notice(
+        aligned(
+            [
+                ("model", new_model + recipe.model.name),
+                ("device", hardware.describe() + (f", in each of {count} processes" if count > 1 else "")),
+                ("precision", hardware.precision + base),
+                ("fast paths", _fast_paths(trainer.patches.exact)),
+                ("approximations", _approximations(trainer.patches)),
+                (
+                    "method",
+                    _method(trainer.model, recipe.lora)
+                    + (f"; added tokens: {new_tokens:,}" * bool(new_tokens)),
+                ),
+                (
+                    "objective",
+                    ", ".join(
+                        [objective.name, *(f"{key} {each:g}" for key, each in objective.settings.items())]
+                    ),
+                ),
+                ("parameters", _parameters(trainer.model, skeleton)),
+                *data_facts(data.summary()),
+                ("steps", f"{steps:,}, of up to {counted(train.batch_size, 'example')} ({epochs})"),
+                ("learning rate", f"{train.peak_lr:g}, {train.schedule}, with {train.optimizer}"),
+                ("memory", _memory(sizing)),
+                ("output", recipe.output),
+            ]
+        )
     )
     notice("", *few_steps(train, len(data.train)))
     if recipe.report.parameters:
-        facts(
+        rows = (
             (name, f"{tuple(each.shape)}, {each.numel():,} {'trainable' if each.requires_grad else 'frozen'}")
             for name, each in trainer.model.named_parameters()
         )
-        notice("")
+        notice(aligned(rows), "")
 
 
 def few_steps(train: TrainSection, examples: int) -> list[str]:

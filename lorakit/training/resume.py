@@ -11,11 +11,11 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from lorakit.adapter.output import check_writable, damaged_file, holds_model, only_writer, published_manifest
+from lorakit.console import notice
 from lorakit.data.prepare import TokenizedData
-from lorakit.display.console import notice
 from lorakit.errors import Interrupted, UserError
 from lorakit.model.source import ModelSource
-from lorakit.recipe.keys import Recipe, TrainSection
+from lorakit.recipe import Recipe, TrainSection
 from lorakit.results import FitResult
 from lorakit.system import processes
 from lorakit.system.disk import explaining_full_disk

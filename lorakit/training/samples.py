@@ -10,7 +10,7 @@ from transformers import TrainerCallback
 from lorakit.data.records import Prompt
 from lorakit.data.template import Template
 from lorakit.generation.sampling import Sampling, continue_texts
-from lorakit.recipe.keys import Recipe
+from lorakit.recipe import Recipe
 from lorakit.system import processes
 from lorakit.system.hardware import Hardware
 

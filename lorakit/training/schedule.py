@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from transformers import TrainerCallback, TrainerState, TrainingArguments
 
-from lorakit.recipe.keys import TrainSection
+from lorakit.recipe import TrainSection
 
 
 def lr_factor(train: TrainSection, total_steps: int, step: int) -> float:

@@ -11,12 +11,12 @@ from pathlib import Path
 from torch import nn
 
 from lorakit.adapter.saved import open_saved
-from lorakit.display.console import notice
+from lorakit.console import notice
 from lorakit.errors import RunError, UserError
 from lorakit.evaluation.task import Task
 from lorakit.model.load import Storage
 from lorakit.model.patches import GENERATION_PATCHES, make_patches
-from lorakit.recipe.keys import ModelSection
+from lorakit.recipe import ModelSection
 from lorakit.results import Answer, Scores
 from lorakit.system.hardware import Hardware
 from lorakit.system.memory import explaining_exhausted_memory

@@ -8,11 +8,11 @@ from numpy.typing import NDArray
 from peft import LoraConfig
 from transformers import PreTrainedModel
 
-from lorakit.display.console import size
+from lorakit.console import size
 from lorakit.errors import UserError
 from lorakit.model.memory import Footprint
 from lorakit.model.patches import SHARED_PREFIXES, patch_names
-from lorakit.recipe.keys import Quantize, Recipe
+from lorakit.recipe import Quantize, Recipe
 from lorakit.system.hardware import Hardware
 from lorakit.system.memory import available_memory
 from lorakit.training.batches import MicroBatchSize

@@ -6,9 +6,9 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from lorakit.console import duration, notice
 from lorakit.data.prepare import TokenizedData
-from lorakit.display.console import duration, notice
-from lorakit.recipe.keys import TrainSection
+from lorakit.recipe import TrainSection
 from lorakit.results import DryRunResult
 from lorakit.system import processes
 from lorakit.system.hardware import Hardware

@@ -16,9 +16,9 @@ from transformers import (
     TrainingArguments,
 )
 
-from lorakit.display.console import notice
+from lorakit.console import notice
 from lorakit.errors import UserError
-from lorakit.recipe.keys import TrainSection
+from lorakit.recipe import TrainSection
 from lorakit.system import processes
 from lorakit.training.resume import Run
 from lorakit.training.trainer import LoraTrainer

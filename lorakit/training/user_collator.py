@@ -13,10 +13,10 @@ from torch import Tensor
 from transformers import set_seed
 
 from lorakit.adapter.saved import SavedModel
+from lorakit.console import counted, notice
 from lorakit.data.dataset import Split
 from lorakit.data.prepare import TokenizedData
 from lorakit.data.records import Example
-from lorakit.display.console import counted, notice
 from lorakit.errors import UserError
 from lorakit.model.logprobs import IGNORED, Batch
 from lorakit.training.batches import Collator

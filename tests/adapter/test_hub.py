@@ -16,7 +16,7 @@ from lorakit.adapter.card import model_card
 from lorakit.adapter.manifest import Base, Manifest
 from lorakit.data.template import Template, TemplateConfig
 from lorakit.model.source import resolve_source
-from lorakit.recipe.keys import ModelSection
+from lorakit.recipe import ModelSection
 from tests.runs import python
 
 COMMIT = "1" * 40

@@ -3,7 +3,7 @@ import torch
 
 import lorakit
 from lorakit import UserError
-from lorakit.display.console import harmless
+from lorakit.console import harmless, showing_results
 from lorakit.generation.sampling import Sampling, TextStream, continue_ids
 from lorakit.model.tokens import rows_in_place
 from tests.models import lora_model
@@ -49,12 +49,11 @@ def test_the_context_limit_gives_a_notice_and_no_crash(tiny, capsys, words, new,
     assert message in capsys.readouterr().err
 
 
+@showing_results()
 def test_names_with_accents_spaces_and_emoji_come_out_whole(work, capsys):
     work.write([f"hi {''.join(NAMES)} \x1b[2J"])
     work.fit(tokens={"add": NAMES}, train={"max_steps": 80, "save_epochs": None})
-    assert lorakit.generate(work.output, "hi", temperature=0, show=True).texts == [
-        f" {''.join(NAMES)} \x1b[2J"
-    ]
+    assert lorakit.generate(work.output, "hi", temperature=0).texts == [f" {''.join(NAMES)} \x1b[2J"]
     assert capsys.readouterr().out == f" {''.join(NAMES)} \\x1b[2J\n"
 
 
@@ -81,6 +80,7 @@ def test_options_out_of_range_are_named(tiny, option):
         lorakit.generate(tiny, lines()[0], **option)
 
 
+@showing_results()
 def test_beams_equal_stock_search_alone_or_together_and_streamed(trained, capsys):
     model, tokenizer = lorakit.load(trained.output, device="cpu")
     ids = tokenizer(tokenizer.eos_token + PROMPTS[0], return_tensors="pt").input_ids
@@ -89,7 +89,7 @@ def test_beams_equal_stock_search_alone_or_together_and_streamed(trained, capsys
         [id_ for id_ in stock if id_ != tokenizer.eos_token_id]
     ]
     options = {"num_beams": 3, "max_new_tokens": 8}
-    alone = [lorakit.generate(trained.output, prompt, show=True, **options).texts[0] for prompt in PROMPTS]
+    alone = [lorakit.generate(trained.output, prompt, **options).texts[0] for prompt in PROMPTS]
     assert capsys.readouterr().out == "".join(f"{harmless(text)}\n" for text in alone)
     assert lorakit.generate(trained.output, prompts=PROMPTS, **options).texts == alone
     assert lorakit.generate(trained.output, prompts=PROMPTS, temperature=0, max_new_tokens=8).texts != alone

@@ -7,7 +7,7 @@ import pytest
 
 from lorakit import UserError, chat, evaluate, fit, generate, init, merge, preview
 from lorakit.generation import sampling
-from lorakit.recipe.load import load_recipe
+from lorakit.recipe_file import load_recipe
 
 TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content + eos_token }}{% endfor %}"
 TEMPLATE += "{{ 'assistant:' if add_generation_prompt }}"
@@ -129,8 +129,7 @@ def test_data_with_roles_is_scrubbed_only_when_asked(tiny, tmp_path):
     (tmp_path / "a.jsonl").write_text(json.dumps({"conversations": messages}))
     settings = ({}, {"scrub": True, "learn": ["gpt"]}, {"private_words": ["write"]})
     replaced = [
-        preview(tmp_path / "a.jsonl", model={"name": tiny}, chat=each, show=True).chat.replaced
-        for each in settings
+        preview(tmp_path / "a.jsonl", model={"name": tiny}, chat=each).chat.replaced for each in settings
     ]
     assert replaced == [None, {"email": 1}, {"email": 1, "word": 1}]
 

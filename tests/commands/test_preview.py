@@ -8,6 +8,7 @@ import pytest
 
 from lorakit.cli import main
 from lorakit.commands.preview import preview, print_records
+from lorakit.console import showing_results
 from lorakit.errors import UserError
 
 
@@ -27,27 +28,28 @@ def test_counts_are_returned_and_notices_go_to_stderr(pairs, tiny, capsys):
     assert out == "" and "Format: pairs" in err
 
 
+@showing_results()
 def test_show_draws_counts_lengths_and_learned_tokens(pairs, tiny, capsys):
-    preview(pairs, show=True, model={"name": tiny}, data={"eval_fraction": 0})
+    preview(pairs, model={"name": tiny}, data={"eval_fraction": 0})
     out = capsys.readouterr().out
     assert "rows without a completion: 1" in out and "█" in out
     assert "question 0\n[[answer 0<|endoftext|>]]" in out
 
 
+@showing_results()
 def test_a_preview_sends_the_terminal_no_controls(tmp_path, tiny, capsys):
     (tmp_path / "a.txt").write_text("\x1b[2J[bold]hi")
-    preview(tmp_path / "a.txt", show=True, model={"name": tiny})
+    preview(tmp_path / "a.txt", model={"name": tiny})
     assert r"[[\x1b[2J[bold]hi<|endoftext|>]]" in capsys.readouterr().out
 
 
+@showing_results()
 def test_what_scrubbing_replaced_is_shown_and_never_cached(tmp_path, tiny, capsys, monkeypatch):
     monkeypatch.setenv("LORAKIT_CACHE", str(tmp_path / "cache"))
     rows = ["Ann,call +44 7700 900123", "Bo,is it +44 7700 900123?", "Ann,yes in Larkfield"]
     (tmp_path / "a.csv").write_text("\n".join(["speaker,text", *rows]))
     for _ in ("written", "read from the cache"):
-        result = preview(
-            tmp_path / "a.csv", show=True, model={"name": tiny}, chat={"private_words": ["larkfield"]}
-        )
+        result = preview(tmp_path / "a.csv", model={"name": tiny}, chat={"private_words": ["larkfield"]})
         assert "phone 2 +44 7700 900123 Scrubbed: word 1 Larkfield" in " ".join(
             capsys.readouterr().out.split()
         )

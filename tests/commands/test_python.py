@@ -149,7 +149,7 @@ def test_the_notebook_runs_and_shows_only_its_own_output(save_random_model, tmp_
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     printed = "".join(each.get("text", "") for each in outputs)
     assert not [each for each in outputs if each.get("name") == "stderr"]
-    assert not re.search(r"\x1b|\r|it/s|Warning", printed)
+    assert not re.search(r"\x1b|it/s|Warning", printed)
     pages = [each.data.get("text/html", "") for each in outputs if "data" in each]
-    assert sum("<progress" in page for page in pages) == 1
+    assert re.search(r"\r\|█+\| step (\d+)/\1 ", printed)
     assert any("exact_match" in page for page in pages)

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from lorakit.commands.init import init
 from lorakit.commands.preview import preview, print_records
+from lorakit.console import showing_results
 from lorakit.data import chat_format
 from lorakit.data.chat_template import Turn
 from lorakit.data.formats import template_for
@@ -16,7 +17,7 @@ from lorakit.data.jinja import has_own_template
 from lorakit.data.prepare import prepare
 from lorakit.data.template import TemplateConfig
 from lorakit.errors import UserError
-from lorakit.recipe.keys import ChatSection, DataSection, Recipe
+from lorakit.recipe import ChatSection, DataSection, Recipe
 
 SAMPLES = Path(__file__).parent / "messengers" / "samples"
 EXPORTS = sorted(
@@ -71,12 +72,13 @@ def test_every_sample_gives_its_records_and_examples(sample, tiny, capsys):
     assert (result.format, sum(result.chat.speakers.values())) == ("chat", len(expected))
 
 
+@showing_results()
 def test_preview_and_init_say_what_they_understood(tmp_path, tiny, capsys):
     lines = ["Ann: call +44 20 7946 0123", "Bo: <Media omitted>", *["Bo: [sticker not saved]"] * 3]
     (tmp_path / "export").mkdir()
     (tmp_path / "export" / "a.txt").write_text("".join(f"17/04/2025, 21:05 - {line}\n" for line in lines))
     init(tmp_path / "export", output=tmp_path / "a.yaml")
-    preview(tmp_path / "a.yaml", model={"name": tiny}, show=True)
+    preview(tmp_path / "a.yaml", model={"name": tiny})
     out = " ".join(capsys.readouterr().out.split())
     facts = "WhatsApp", "from 2025-04-17", "3 Bo 1 Ann", "phone: 1", "caption): 1", "3 [sticker not saved]"
     assert [fact for fact in facts if fact not in out] == []

@@ -8,7 +8,7 @@ import pytest
 from lorakit.data.formats import open_data
 from lorakit.data.tally import Tally
 from lorakit.errors import UserError
-from lorakit.recipe.keys import DataSection
+from lorakit.recipe import DataSection
 
 U, A = {"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}
 BAD = {"role": "assistant", "content": "B"}

@@ -11,7 +11,7 @@ import resource, sys
 from lorakit.data.formats import open_data
 from lorakit.data.tally import Tally
 from lorakit.errors import UserError
-from lorakit.recipe.keys import DataSection
+from lorakit.recipe import DataSection
 
 resource.setrlimit(resource.RLIMIT_DATA, (200 * 2**20,) * 2)
 data = DataSection(train=sys.argv[1], format="lines", encoding="utf-8")

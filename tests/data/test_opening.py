@@ -7,7 +7,7 @@ import pytest
 
 from lorakit.data.sources.opening import training_sources
 from lorakit.data.tally import Tally
-from lorakit.recipe.keys import DataSection
+from lorakit.recipe import DataSection
 
 ROWS = range(30)
 FILES = {

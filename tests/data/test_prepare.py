@@ -15,7 +15,7 @@ from lorakit.data import tokenizer as tokenizing
 from lorakit.data.prepare import prepare
 from lorakit.data.template import TemplateConfig
 from lorakit.errors import UserError
-from lorakit.recipe.keys import DataSection, Recipe, TokensSection, TrainSection
+from lorakit.recipe import DataSection, Recipe, TokensSection, TrainSection
 from tests.models import target_count
 
 LINES = "".join(f"the quick fox number {n}\n" for n in range(100))

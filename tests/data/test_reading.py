@@ -18,7 +18,7 @@ from lorakit.data.records import Text, texts_of
 from lorakit.data.sources.opening import held_out_sources, training_sources
 from lorakit.data.tally import Tally
 from lorakit.errors import UserError
-from lorakit.recipe.keys import DataSection
+from lorakit.recipe import DataSection
 
 PAIRS = [("What is 2, plus 2?", "NA"), ("Zoë; a\tb", 'He said "hi"\nand left'), ("agent", "007")]
 OBJECTS = [{"prompt": prompt, "completion": completion} for prompt, completion in PAIRS]

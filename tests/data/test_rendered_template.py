@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
+from lorakit.commands.preview import spans
 from lorakit.data.cutting import split_answers
 from lorakit.data.records import Conversation, Origin
 from lorakit.data.rendered_template import RenderedTemplate
@@ -16,7 +17,6 @@ from lorakit.data.sample_prompts import last_exchange
 from lorakit.data.tally import Tally
 from lorakit.data.template import TemplateConfig
 from lorakit.data.turns import read_turns
-from lorakit.display.preview import spans
 from lorakit.errors import UserError
 
 

@@ -3,7 +3,7 @@ import pytest
 from lorakit.data.tally import Tally
 from lorakit.data.tokens import add_tokens, wanted_tokens
 from lorakit.errors import UserError
-from lorakit.recipe.keys import TokensSection
+from lorakit.recipe import TokensSection
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])

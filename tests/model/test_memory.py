@@ -14,7 +14,7 @@ from lorakit.model.memory import Footprint
 from lorakit.model.patches import patch_names
 from lorakit.model.quantize import IntegerKernel
 from lorakit.model.source import resolve_source
-from lorakit.recipe.keys import LoraSection, ModelSection
+from lorakit.recipe import LoraSection, ModelSection
 from lorakit.system import memory
 from lorakit.system.hardware import Hardware
 from tests.families import FAMILIES

@@ -10,7 +10,7 @@ from lorakit.model.layers import block_layers
 from lorakit.model.load import load_base
 from lorakit.model.patches.head import INT8_HEAD, SPARSE_HEAD
 from lorakit.model.source import resolve_source
-from lorakit.recipe.keys import ModelSection
+from lorakit.recipe import ModelSection
 from lorakit.system.hardware import Hardware
 from tests.models import (
     EXACT,

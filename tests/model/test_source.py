@@ -33,7 +33,7 @@ class UnlistedCommit(NoSuchRepository):
 RESOLVE = """
 from lorakit.errors import UserError
 from lorakit.model.source import resolve_source
-from lorakit.recipe.keys import ModelSection
+from lorakit.recipe import ModelSection
 try:
     print(resolve_source(ModelSection(name="someone/gpt3")).revision)
 except UserError as error:

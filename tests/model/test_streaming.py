@@ -6,7 +6,7 @@ from peft import LoraConfig, get_peft_model
 
 from lorakit.model.load import load_base
 from lorakit.model.source import resolve_source
-from lorakit.recipe.keys import ModelSection
+from lorakit.recipe import ModelSection
 from tests.models import EXACT
 
 IDS = torch.tensor([[1, 2, 3]])

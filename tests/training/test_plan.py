@@ -3,7 +3,7 @@ import re
 from dataclasses import replace
 
 import lorakit
-from lorakit.recipe.keys import TrainSection
+from lorakit.recipe import TrainSection
 from lorakit.training.batches import BatchSampler
 from lorakit.training.plan import few_steps
 

@@ -70,7 +70,7 @@ def test_ctrl_c_saves_the_step_when_it_also_ends_the_pipe(work, monkeypatch):
 
     real = os.write
     monkeypatch.setattr(os, "write", lambda number, data: (broken if number == 2 else real)(number, data))
-    monkeypatch.setattr("lorakit.display.progress.notice", broken)
+    monkeypatch.setattr("lorakit.display.TrainingProgress._show", broken)
     stop_in_step(work, 3)
     assert checkpoints(work.output) == [3]
 

@@ -1,6 +1,6 @@
 import pytest
 
-from lorakit.recipe.keys import TrainSection
+from lorakit.recipe import TrainSection
 from lorakit.training.schedule import lr_factor
 
 

@@ -3,7 +3,7 @@ import pytest
 from peft import LoraConfig
 
 from lorakit import UserError
-from lorakit.recipe.load import load_recipe
+from lorakit.recipe_file import load_recipe
 from lorakit.training import sizing
 from tests.models import EXACT
 

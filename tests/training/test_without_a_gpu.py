@@ -17,7 +17,7 @@ from transformers import TrainerCallback
 from lorakit.model.layers import block_layers
 from lorakit.model.load import load_base
 from lorakit.model.source import resolve_source
-from lorakit.recipe.keys import ModelSection
+from lorakit.recipe import ModelSection
 from lorakit.system import hardware as hardware_module
 from lorakit.system.hardware import Hardware
 from lorakit.training.optimizer import Muon

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from lorakit.data.messengers.files import ExportFile
 from lorakit.data.records import Message, Origin
 from lorakit.data.tally import Tally
-from lorakit.recipe.keys import DataSection
+from lorakit.recipe import DataSection
 
 LOG_LEVEL = re.compile(r"\b(?:TRACE|DEBUG|INFO|NOTICE|WARN|WARNING|ERROR|FATAL|CRITICAL)\b")
 """What a program's log has where a chat has a name."""

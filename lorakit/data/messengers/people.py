@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from lorakit.data.records import Message
 from lorakit.errors import UserError, did_you_mean
-from lorakit.recipe.keys import ChatSection
+from lorakit.recipe import ChatSection
 
 
 @dataclass(frozen=True)

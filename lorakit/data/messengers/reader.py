@@ -13,7 +13,7 @@ from lorakit.data.sources.kinds import KINDS, suffix_of
 from lorakit.data.sources.source import ChatExport
 from lorakit.data.tally import Tally
 from lorakit.errors import UserError
-from lorakit.recipe.keys import DataSection
+from lorakit.recipe import DataSection
 from lorakit.system.text_file import TextFile
 
 _HOW_TO_EXPORT = """To export a chat:

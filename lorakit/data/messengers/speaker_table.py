@@ -11,7 +11,7 @@ from lorakit.data.messengers.tables import possible_headers, read_table
 from lorakit.data.records import Row, plain
 from lorakit.data.sources.source import Table
 from lorakit.errors import UserError
-from lorakit.recipe.keys import DataSection
+from lorakit.recipe import DataSection
 
 # Each in order of preference.
 _SPEAKERS = (

@@ -10,7 +10,7 @@ from lorakit.data.records import Row, plain
 from lorakit.data.sources.delimited import DELIMITERS, read_delimited
 from lorakit.data.sources.grid import MAX_TITLE_ROWS
 from lorakit.data.sources.json_rows import read_json
-from lorakit.recipe.keys import DataSection
+from lorakit.recipe import DataSection
 
 
 def possible_headers(head: str, delimiter: str | None = None) -> list[set[str]]:

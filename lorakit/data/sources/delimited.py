@@ -12,7 +12,7 @@ from lorakit.data.records import Origin, Row
 from lorakit.data.sources.grid import MAX_TITLE_ROWS, Cells, filled, header_position, matches, named_rows
 from lorakit.data.tally import Tally
 from lorakit.errors import UserError
-from lorakit.recipe.keys import DataSection
+from lorakit.recipe import DataSection
 from lorakit.system.text_file import MAX_RECORD_CHARACTERS, TextFile
 
 DELIMITERS = ",\t;|"

@@ -14,7 +14,7 @@ from lorakit.data.sources.grid import Cells
 from lorakit.data.sources.packed import parsing, refuse_huge
 from lorakit.data.tally import Tally
 from lorakit.errors import UserError, did_you_mean
-from lorakit.recipe.keys import DataSection
+from lorakit.recipe import DataSection
 from lorakit.system.text_file import TextFile
 
 SAMPLE_ROWS = 100

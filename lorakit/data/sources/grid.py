@@ -9,7 +9,7 @@ from lorakit.data.columns import KNOWN_NAMES, named_columns
 from lorakit.data.records import Origin, Row, plain
 from lorakit.data.tally import Tally
 from lorakit.errors import UserError
-from lorakit.recipe.keys import DataSection
+from lorakit.recipe import DataSection
 
 MAX_TITLE_ROWS = 20
 

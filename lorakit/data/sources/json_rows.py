@@ -16,7 +16,7 @@ from lorakit.data.sources.grid import matches
 from lorakit.data.tally import Tally
 from lorakit.data.turns import ROLES, turns_in
 from lorakit.errors import UserError
-from lorakit.recipe.keys import DataSection
+from lorakit.recipe import DataSection
 from lorakit.system.text_file import MAX_RECORD_CHARACTERS, TextFile
 
 MAX_DEPTH = 100

@@ -12,7 +12,7 @@ from lorakit.data.sources.documents import read_html, read_pdf, read_word
 from lorakit.data.sources.excel import read_workbook
 from lorakit.data.sources.json_rows import read_json
 from lorakit.data.tally import Tally
-from lorakit.recipe.keys import DataSection
+from lorakit.recipe import DataSection
 from lorakit.system.text_file import TextFile
 
 Reader = Callable[[TextFile, DataSection, Tally], Iterator[Row]]

@@ -9,7 +9,7 @@ from lorakit.data.sources.arrow_rows import read_dataset
 from lorakit.data.sources.json_rows import MAX_DEPTH, as_row
 from lorakit.data.sources.source import Table
 from lorakit.errors import UserError
-from lorakit.recipe.rows import InMemory
+from lorakit.rows import InMemory
 
 _ACCEPTED = "Give a list of dicts or strings, a pandas DataFrame or a datasets.Dataset."
 

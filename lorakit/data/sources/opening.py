@@ -15,8 +15,8 @@ from lorakit.data.sources.paths import expand
 from lorakit.data.sources.source import ChatExport, Document, PlainFile, Source, Table
 from lorakit.data.tally import Tally
 from lorakit.errors import UserError
-from lorakit.recipe.keys import DataSection
-from lorakit.recipe.rows import IN_MEMORY
+from lorakit.recipe import DataSection
+from lorakit.rows import IN_MEMORY
 from lorakit.system.file_names import looks_like_hub_id
 from lorakit.system.text_file import TextFile
 

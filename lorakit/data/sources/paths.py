@@ -8,7 +8,7 @@ from pathlib import Path
 from lorakit.data.sources.kinds import Kind, kinds_by_suffix, suffix_of
 from lorakit.data.tally import Tally
 from lorakit.errors import UserError, did_you_mean
-from lorakit.recipe.keys import DataSection
+from lorakit.recipe import DataSection
 from lorakit.system.file_names import OUTPUT_MARKS, natural_order
 from lorakit.system.ledger import without_output
 

@@ -8,7 +8,7 @@ from lorakit.data.sources.arrow_rows import is_dataset_folder
 from lorakit.data.sources.paths import expand
 from lorakit.data.tally import Tally
 from lorakit.errors import UserError
-from lorakit.recipe.keys import DataSection
+from lorakit.recipe import DataSection
 from lorakit.system.file_names import looks_like_hub_id
 
 _WORDS = (

@@ -16,7 +16,7 @@ from numba import types
 from numba.core import event
 from torch import Tensor
 
-from lorakit.display.console import notice
+from lorakit.console import notice
 from lorakit.kernels.compiled.instructions import CPU
 from lorakit.system.file_names import cache_folder
 

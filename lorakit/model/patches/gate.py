@@ -19,7 +19,7 @@ from lorakit.model.patches import Patches, make_patches, patch_names
 from lorakit.model.patches.attention import Unsupported
 from lorakit.model.patches.check import Difference, Measurement, difference, measure
 from lorakit.model.patches.head import INT8_HEAD
-from lorakit.recipe.keys import Quantize
+from lorakit.recipe import Quantize
 from lorakit.system.allocator import close_gaps, keep_freed_memory
 from lorakit.system.hardware import Hardware
 

@@ -7,7 +7,7 @@ import pytest
 from lorakit.data.formats import open_data
 from lorakit.data.sources import kinds
 from lorakit.errors import UserError
-from lorakit.recipe.keys import DataSection
+from lorakit.recipe import DataSection
 
 
 @pytest.fixture

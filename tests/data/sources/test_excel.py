@@ -6,7 +6,7 @@ import pytest
 
 from lorakit.data.formats import open_data
 from lorakit.errors import UserError
-from lorakit.recipe.keys import DataSection
+from lorakit.recipe import DataSection
 
 PAIRS = [("prompt", "completion"), ("Zoë?", "two\nlines"), ("agent", "007")]
 ROWS = [dict(zip(PAIRS[0], each, strict=True)) for each in PAIRS[1:]]

@@ -2,7 +2,7 @@ import pytest
 
 from lorakit.data.sources.opening import held_out_sources, training_sources
 from lorakit.errors import UserError
-from lorakit.recipe.keys import DataSection
+from lorakit.recipe import DataSection
 
 USUAL = "train.csv valid.csv test.csv"
 

@@ -1,1 +1,0 @@
-"""A run's settings: the keys, the YAML file that gives them, and their schema."""
