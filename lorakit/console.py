@@ -186,6 +186,9 @@ def size(byte_count: float) -> str:
 @contextmanager
 def no_warnings() -> Iterator[None]:
     """From other libraries. The user's own code is still heard, and so is a library that was made verbose."""
+    if logger.isEnabledFor(logging.DEBUG):
+        yield
+        return
     with warnings.catch_warnings(), ExitStack() as undo:
         # A warning may be raised in the name of the caller, which is lorakit.
         warnings.filterwarnings("ignore", module=rf"({'|'.join(_LIBRARIES)}|lorakit)(\.|$)")

@@ -1,37 +1,47 @@
 """From a recipe file, the files it extends, and the settings given beside it, to one checked Recipe."""
 
+import ast
 import dataclasses
+import inspect
 import io
-import json
+import itertools
+import logging
 import math
 import os
 import re
-from argparse import ArgumentError
+import sys
 from collections.abc import Iterator, Mapping
 from functools import cache
 from pathlib import Path
-from types import NoneType, UnionType
-from typing import Any, Literal, NamedTuple, Union, get_args, get_origin
+from typing import Any, NamedTuple, get_origin
 
-from jsonargparse import ArgumentParser, set_loader, set_parsing_settings
 from ruamel import yaml
 from ruamel.yaml.error import MarkedYAMLError
 
-from lorakit.errors import UserError, did_you_mean
+from lorakit.errors import UserError, alternatives, checked, did_you_mean, validator
 from lorakit.recipe import Range, Recipe
 from lorakit.rows import IN_MEMORY, Data, named
 from lorakit.system.file_names import looks_like_hub_id
 from lorakit.system.text_file import read_text
 
+logger = logging.getLogger(__name__)
+
 MAX_EXTENDS = 32
+MAX_BYTES = 2**20
+"""Holds for a file, and again for each list in it once its aliases are expanded."""
+
+_KEY = re.compile(r"^[ \xa0]*(?:[\w.]+:|-)[ \xa0]*", re.MULTILINE)
+"""A recipe pasted from a web page has no-break spaces here, which YAML would take for letters."""
+
 
 KEYS: dict[str, dataclasses.Field[Any]] = {
     f"{top.name}.{key.name}" if key is not top else top.name: key
     for top in dataclasses.fields(Recipe)
     for key in (dataclasses.fields(top.type) if dataclasses.is_dataclass(top.type) else [top])
 }
-_SECTIONS = {top.name: top.type for top in dataclasses.fields(Recipe) if top.name not in KEYS}
-_SWITCH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+SECTIONS: dict[str, Any] = {top.name: top.type for top in dataclasses.fields(Recipe) if top.name not in KEYS}
+_RETIRED = {"data.version"} - KEYS.keys()
+"""Earlier releases stored these in recipes."""
 _USUAL_NAMES = {
     "learning_rate": "lr",
     "model": "name",
@@ -41,7 +51,17 @@ _USUAL_NAMES = {
     "report_to": "to",
     "target_modules": "targets",
 }
-_KIND_NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
+
+
+Value = str | list[str] | None
+
+
+class _Entry(NamedTuple):
+    key: str
+    """Dotted, such as train.lr."""
+    value: Value
+    blank: bool
+    line: int
 
 
 class _Setting(NamedTuple):
@@ -61,13 +81,16 @@ def load_recipe(source: Data | None, settings: Mapping[str, Any], *, needs_data:
     elif source is not None:
         given["data.train"] = _argument("data.train", source)
     given = _merged(given, {key: _argument(key, value) for key, value in _dotted(settings)})
+    for key in _RETIRED & given.keys():
+        if (retired := given.pop(key)).value is not None:
+            logger.info(f"{retired.where}{key} is ignored: a run now keeps the tokens that it began with.")
 
     values = {key: _checked(key, setting) for key, setting in given.items()}
     if needs_data and not values.get("data.train"):
         raise UserError(f"{file or 'The command'} names no data. Set data.train to the file of your text.")
     recipe = Recipe(
         output=values.get("output") or _default_output(file),
-        **{name: _section(name, values) for name in _SECTIONS},
+        **{name: _section(name, values) for name in SECTIONS},
     )
     _check_together(recipe, given)
     return recipe
@@ -77,35 +100,14 @@ def dump_recipe(recipe: Recipe) -> str:
     return dump_yaml(dataclasses.asdict(recipe))
 
 
-def new_parser(**options: Any) -> ArgumentParser:
-    """A parser that takes help from docstrings, reads values as recipes do, and raises its errors."""
-    set_parsing_settings(docstring_parse_attribute_docstrings=True)
-    set_loader("lorakit", read_flag, json_superset=False)
-    return ArgumentParser(exit_on_error=False, allow_abbrev=False, parser_mode="lorakit", **options)
-
-
-def expected(annotation: Any) -> str:
-    """What a type takes, in words."""
-    if get_origin(annotation) is Literal:
-        return f"one of {', '.join(get_args(annotation))}"
-    if get_origin(annotation) is list:
-        return f"a list in brackets, of {expected(get_args(annotation)[0]).removeprefix('one of ')}"
-    if len(kinds := kinds_of(annotation)) > 1:
-        return " or ".join(expected(kind) for kind in kinds if kind is not NoneType)
-    return _KIND_NAMES.get(annotation, "a path")
-
-
-def kinds_of(annotation: Any) -> tuple[Any, ...]:
-    return get_args(annotation) if get_origin(annotation) in (Union, UnionType) else (annotation,)
-
-
-def suggest_key(key: str) -> str:
+def suggest_key(key: str, prefix: str = "") -> str:
     """Looks for the key in another section and under its usual other names before trying spellings."""
     name = key.rpartition(".")[2]
-    same_name = [known for known in KEYS if known.rpartition(".")[2] == _USUAL_NAMES.get(name, name)]
+    same_name = [prefix + known for known in KEYS if known.rpartition(".")[2] == _USUAL_NAMES.get(name, name)]
     if same_name:
         return f" Did you mean {' or '.join(same_name)}?"
-    return did_you_mean(key, [*KEYS, *_SECTIONS, "extends"])
+    known = list(KEYS) if prefix else [*KEYS, *SECTIONS, "extends"]
+    return did_you_mean(prefix + key, [prefix + name for name in known])
 
 
 def _argument(key: str, value: Any) -> _Setting:
@@ -116,9 +118,9 @@ def _read(path: Path, children: tuple[Path, ...]) -> dict[str, _Setting]:
     if path.resolve() in children or len(children) > MAX_EXTENDS:
         raise UserError(f"{path}: extends runs in a circle, or over {MAX_EXTENDS} deep. Remove one of them.")
     settings = {}
-    for key, value, blank, line in read_entries(path):
+    for key, value, blank, line in _read_entries(path):
         where = f"{path}, line {line}: "
-        if blank and key in _SECTIONS:
+        if blank and key in SECTIONS:
             continue
         if key != "extends":
             _check_known(key, where)
@@ -141,16 +143,16 @@ def _merged(earlier: dict[str, _Setting], later: dict[str, _Setting]) -> dict[st
 def _dotted(settings: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
     for key, value in settings.items():
         if isinstance(value, Mapping) and key not in KEYS:
-            yield from ((f"{key}.{inner}", each) for inner, each in value.items())
+            yield from ((f"{key}.{name}", inner) for name, inner in value.items())
         else:
             yield key, value
 
 
 def _check_known(key: str, where: str) -> None:
-    if key in _SECTIONS:
+    if key in SECTIONS:
         example = next(known for known in KEYS if known.startswith(f"{key}."))
         raise UserError(f"{where}{key} is a section and takes no value itself. Set a key such as {example}.")
-    if key not in KEYS:
+    if key not in KEYS and key not in _RETIRED:
         raise UserError(
             f"{where}{key} is not a key.{suggest_key(key) or ' `lorakit fit --help` lists them.'}"
         )
@@ -158,54 +160,27 @@ def _check_known(key: str, where: str) -> None:
 
 def _checked(key: str, setting: _Setting) -> Any:
     _check_known(key, setting.where)
-    if isinstance(setting.value, str) and setting.value == IN_MEMORY:
-        return setting.value
-    declared = KEYS[key]
-    try:
-        value = _typed(key, setting.value)
-    except (ArgumentError, KeyError, TypeError, ValueError):
-        # From Python, anything but a single value may be the user's rows. The cause would show them too.
-        is_shown = setting.where or isinstance(setting.value, str | int | float | None)
-        got = repr(setting.value) if is_shown else f"this {type(setting.value).__name__}"
-        raise UserError(f"{setting.where}{key} must be {expected(declared.type)}, not {got}.") from None
-    if value is None:
-        return None
-    if "range" in declared.metadata and value not in (allowed := declared.metadata["range"]):
-        raise UserError(f"{setting.where}{key} must be {allowed}, not {setting.value}.")
-    if "path" not in declared.metadata:
+    declared, name, value = KEYS[key], setting.where + key, setting.value
+    if isinstance(value, str) and value == IN_MEMORY:
         return value
-    names = value if isinstance(value, list) else [value]
-    if not all(name.strip() and "\0" not in name for name in names):
-        raise UserError(f"{setting.where}{key} must be a path, not {setting.value!r}.")
-    located = [_located(name, setting.folder, declared.metadata["or_hub_id"]) for name in names]
-    return located if isinstance(value, list) else located[0]
-
-
-def _typed(key: str, value: Any) -> Any:
-    kinds = kinds_of(KEYS[key].type)
+    takes_only_a_list = get_origin(alternatives(declared.type)[0]) is list
     if isinstance(value, list | tuple):
         value = [str(Path(item).absolute()) if isinstance(item, os.PathLike) else item for item in value]
     elif isinstance(value, os.PathLike):
         value = os.fspath(value)
-    if isinstance(value, str):
-        if str in kinds:
-            return value
-        if bool in kinds:
-            value = _SWITCH[value.strip().lower()]
-        elif int in kinds or float in kinds:
-            value = int(value) if int in kinds else float(value)
-        elif get_origin(kinds[0]) is list and "," not in value:  # With a comma, is it one item or two?
-            value = [value]
-    elif value is None and NoneType not in kinds:
-        raise TypeError("jsonargparse lets None through for any type")
-    return recipe_parser().parse_object({key: value}, defaults=False)[key]
-
-
-@cache
-def recipe_parser() -> ArgumentParser:
-    parser = new_parser()
-    parser.add_class_arguments(Recipe)
-    return parser
+    elif takes_only_a_list and isinstance(value, str) and "," not in value:  # With one, is it two items?
+        value = [value]
+    if (value := checked(name, value, declared.type)) is None:
+        return None
+    if "range" in declared.metadata and value not in (allowed := declared.metadata["range"]):
+        raise UserError(f"{name} must be {allowed}, not {setting.value}.")
+    if "path" not in declared.metadata:
+        return value
+    paths = value if isinstance(value, list) else [value]
+    if not all(path.strip() and "\0" not in path for path in paths):
+        raise UserError(f"{name} must be a path, not {setting.value!r}.")
+    located = [_located(path, setting.folder, declared.metadata["or_hub_id"]) for path in paths]
+    return located if isinstance(value, list) else located[0]
 
 
 def _located(name: str, folder: Path, or_hub_id: bool) -> str:
@@ -220,8 +195,8 @@ def _path(name: str, folder: Path) -> Path:
 
 
 def _section(name: str, values: Mapping[str, Any]) -> Any:
-    section: Any = _SECTIONS[name]
-    return section(**{KEYS[key].name: value for key, value in values.items() if key.startswith(f"{name}.")})
+    own = {KEYS[key].name: value for key, value in values.items() if key.startswith(f"{name}.")}
+    return SECTIONS[name](**own)
 
 
 def _default_output(source: str | os.PathLike[str] | None) -> str:
@@ -254,29 +229,12 @@ def _check_together(recipe: Recipe, given: Mapping[str, _Setting]) -> None:
             raise UserError(f"{given[key].where}{key} {message}")
 
 
-MAX_BYTES = 2**20
-"""Holds for a file, and again for each list in it once its aliases are expanded."""
-
-_KEY = re.compile(r"^[ \xa0]*(?:[\w.]+:|-)[ \xa0]*", re.MULTILINE)
-"""A recipe pasted from a web page has no-break spaces here, which YAML would take for letters."""
-
-Value = str | list[str] | None
-
-
-class Entry(NamedTuple):
-    key: str
-    """Dotted, such as train.lr."""
-    value: Value
-    blank: bool
-    line: int
-
-
-def read_entries(path: Path) -> list[Entry]:
+def _read_entries(path: Path) -> list[_Entry]:
     text = _KEY.sub(lambda key: key[0].replace("\xa0", " "), read_text(path, max_bytes=MAX_BYTES))
     root = _compose(text, path)
     if not isinstance(root, yaml.MappingNode):
         raise UserError(f"{path}: a recipe consists of `key: value` lines. `lorakit init DATA` writes one.")
-    entries: dict[str, Entry] = {}
+    entries: dict[str, _Entry] = {}
     for entry in _walk(root, "", path):
         if (first := entries.setdefault(entry.key, entry)) is not entry:
             raise UserError(
@@ -285,14 +243,12 @@ def read_entries(path: Path) -> list[Entry]:
     return list(entries.values())
 
 
-def read_flag(text: str) -> Value:
-    """A flag's value by the same rules. Only brackets and the word null are syntax."""
-    if text.startswith("["):
-        try:
-            return _value(_compose(text, "flag"), "flag")
-        except UserError:
-            return text
-    return None if text == "null" else text
+def read_list(text: str) -> Value:
+    """A flag's list in brackets, by the same rules. Anything else stays text."""
+    try:
+        return _value(_compose(text, "flag"), "flag") if text.startswith("[") else text
+    except UserError:
+        return text
 
 
 def dump_yaml(value: object) -> str:
@@ -318,18 +274,18 @@ def _compose(text: str, where: object) -> yaml.Node | None:
         raise UserError(f"{where}: not a recipe ({cause}). A recipe is `key: value` lines.") from error
 
 
-def _walk(mapping: yaml.MappingNode, section: str, path: Path) -> Iterator[Entry]:
+def _walk(mapping: yaml.MappingNode, section: str, path: Path) -> Iterator[_Entry]:
     for name, node in mapping.value:
         line = name.start_mark.line + 1
         if not isinstance(name, yaml.ScalarNode):
             raise UserError(f"{path}, line {line}: a key must be a word. Write `key: value`.")
         key = section + name.value.strip()
         if isinstance(node, yaml.MappingNode) and not section:
-            yield Entry(key, None, True, line)
+            yield _Entry(key, None, True, line)
             yield from _walk(node, f"{key}.", path)
         else:
             blank = isinstance(node, yaml.ScalarNode) and not node.value and not node.style
-            yield Entry(key, _value(node, f"{path}, line {line}: {key}"), blank, line)
+            yield _Entry(key, _value(node, f"{path}, line {line}: {key}"), blank, line)
 
 
 def _value(node: yaml.Node | None, where: str) -> Value:
@@ -345,22 +301,38 @@ def _value(node: yaml.Node | None, where: str) -> Value:
     return [item.value for item in node.value]
 
 
+@cache
+def descriptions() -> dict[str, str]:
+    """Of each key and section: the string below its declaration, which Python itself does not keep."""
+    module = ast.parse(inspect.getsource(sys.modules[Recipe.__module__]))
+    prefixes = {"Recipe": ""} | {section.__name__: f"{name}." for name, section in SECTIONS.items()}
+    found = {name: section.__doc__ for name, section in SECTIONS.items()}
+    for node in module.body:
+        if isinstance(node, ast.ClassDef) and node.name in prefixes:
+            for pair in itertools.pairwise(node.body):
+                match pair:
+                    case ast.AnnAssign(target=ast.Name(name)), ast.Expr(ast.Constant(str(text))):
+                        found[prefixes[node.name] + name] = " ".join(text.split())
+    return found
+
+
 def recipe_schema() -> dict[str, Any]:
-    """No key is required, as a recipe may extend another or get its data from a flag."""
-    schema = json.loads(recipe_parser().get_completion_script("jsonschema"))
-    for section in (schema, *schema["properties"].values()):
-        section.get("properties", {}).pop("$schema", None)  # jsonargparse allows this key, and we do not.
-        if section is not schema and "properties" in section:
-            section["type"] = ["object", "null"]
+    """For editors. No key is required, as a recipe may extend another or get its data from a flag."""
+    closed = {"type": ["object", "null"], "additionalProperties": False}
+    top = {"extends": {"type": "string", "description": "Another recipe. This one's keys win over its keys."}}
+    sections: dict[str, Any] = {
+        name: closed | {"description": descriptions()[name], "properties": {}} for name in SECTIONS
+    }
     for key, declared in KEYS.items():
-        entry = schema
-        for name in key.split("."):
-            entry = entry["properties"][name]
-        entry["description"] = " ".join(entry["description"].split())
+        entry = validator(declared.type).json_schema() | {"description": descriptions()[key]}
+        if declared.default is not dataclasses.MISSING:
+            entry["default"] = declared.default
         if allowed := declared.metadata.get("range"):
             entry |= _bounds(allowed)
-    extends = {"type": "string", "description": "Another recipe. This one's keys win over its keys."}
-    return {**schema, "title": "lorakit recipe", "properties": {"extends": extends, **schema["properties"]}}
+        section, _, name = key.rpartition(".")
+        (sections[section]["properties"] if section else top)[name] = entry
+    header = {"$schema": "https://json-schema.org/draft/2020-12/schema", "title": "lorakit recipe"}
+    return header | closed | {"properties": top | sections}
 
 
 def _bounds(allowed: Range) -> dict[str, float]:

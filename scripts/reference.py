@@ -1,90 +1,84 @@
 """Writes the reference pages and the recipe schema from the code: python -m scripts.reference"""
 
 import json
-from argparse import SUPPRESS, Action
+import textwrap
+from argparse import Action, ArgumentParser
 from pathlib import Path
-from typing import Any
+from typing import Literal, get_args, get_origin
 
-from lorakit.cli import VERBS
-from lorakit.cli.flags import Command, flag_types, summary, verb_parser
-from lorakit.recipe_file import KEYS, expected, kinds_of, recipe_schema
+from lorakit.cli import VERBS, build_parser
+from lorakit.errors import alternatives
+from lorakit.recipe_file import KEYS, SECTIONS, descriptions, recipe_schema
 
 ROOT = Path(__file__).parents[1]
 KEYS_OPENING = """\
 # Recipe keys
 
-Every key is also a flag of `fit` and `preview`. [Recipes](recipes.md) has the rules for writing them.
-`make reference` writes this page from [keys.py](../lorakit/recipe/keys.py).
+Each key is shown with its default and its choices. [The schema](recipe.schema.json) has the types and ranges.
+`make reference` writes both from [recipe.py](../lorakit/recipe.py).
+
 """
 COMMANDS_OPENING = """\
 # Commands
 
-Every command takes `--help`, `--json` to print its result as one JSON object, and `--debug` for tracebacks.
-Each is also a Python function with the same arguments, which returns the fields that `--json` prints
-([results.py](../lorakit/results.py)). [Recipes](recipes.md#output-and-exit-status) has the exit statuses.
-`make reference` writes this page from the functions in [commands/](../lorakit/commands).
+`lorakit COMMAND --help` explains each flag and gives its default. Every command takes `--json`, to print its
+result as one object ([results.py](../lorakit/results.py)), and `--debug`, for tracebacks and the libraries'
+warnings. `fit` and `preview` also take every [recipe key](recipe-keys.md). `make reference` writes this page.
 """
-COMMON_FLAGS = ("help", "json", "debug")
+COMMANDS_ENDING = """
+## Output and exit status
+
+Results go to stdout, and the plan, progress and notices to stderr.
+
+| Status | Python raises | Meaning |
+|---|---|---|
+| 2 | `lorakit.UserError` | A mistake in the input |
+| 1 | `lorakit.RunError` | The run failed: a full disk, no memory, a diverged loss |
+| 130, 143 | `KeyboardInterrupt` | Stopped by Ctrl-C or SIGTERM |
+"""
 
 
 def generated_files() -> dict[Path, str]:
-    schema = recipe_schema()
+    commands = "".join(map(_command, build_parser(VERBS)[1].values()))
     return {
-        ROOT / "docs/commands.md": COMMANDS_OPENING + "".join(_command(*each) for each in VERBS.items()),
-        ROOT / "docs/recipe-keys.md": _keys_page(schema),
-        ROOT / "docs/recipe.schema.json": json.dumps(schema, indent=2) + "\n",
+        ROOT / "docs/commands.md": COMMANDS_OPENING + commands + COMMANDS_ENDING,
+        ROOT / "docs/recipe-keys.md": KEYS_OPENING + "".join(map(_section, ["", *SECTIONS])),
+        ROOT / "docs/recipe.schema.json": json.dumps(recipe_schema(), indent=2) + "\n",
     }
 
 
-def _keys_page(schema: dict[str, Any]) -> str:
-    page = KEYS_OPENING
-    for name, entry in schema["properties"].items():
-        page += f"\n## {name}\n\n{entry['description'].rstrip('.')}.\n"
-        if keys := entry.get("properties"):
-            page += _header("Key") + "".join(_key(f"{name}.{key}", each) for key, each in keys.items())
-    return page
+def _section(name: str) -> str:
+    heading = f"\n## {name}\n\n{descriptions()[name]}\n\n" if name else ""
+    return heading + "".join(_key(key) for key in KEYS if key.rpartition(".")[0] == name)
 
 
-def _key(key: str, entry: dict[str, Any]) -> str:
-    declared = KEYS[key]
-    takes = ", ".join(map(str, filter(None, [expected(declared.type), declared.metadata.get("range")])))
-    return _row(key, takes, entry.get("default"), entry["description"])
+def _key(key: str) -> str:
+    default, kinds = KEYS[key].default, alternatives(KEYS[key].type)
+    kinds = [get_args(kind)[0] if get_origin(kind) is list else kind for kind in kinds]
+    choices = [word for kind in kinds if get_origin(kind) is Literal for word in get_args(kind)]
+    if isinstance(default, str | int | float) and default != "":
+        key_and_default = f"{key}: {default if isinstance(default, str) else json.dumps(default)}"
+    else:
+        key_and_default = key
+    among = f" ({'/'.join(choices)})" if choices else ""
+    return f"- `{key_and_default}`{among}. {descriptions()[key].replace('<', '&lt;')}\n"
 
 
-def _command(verb: str, command: Command) -> str:
-    parser = verb_parser(verb, command)
-    shown = [each for each in parser._actions if each.help != SUPPRESS and each.dest not in COMMON_FLAGS]
-    takes_recipe = any(each.dest == "print_config" for each in shown)
-    own = [each for each in shown if not (takes_recipe and each.dest in KEYS)]
-    usage = (parser.usage or "") % {"prog": parser.prog}
-    return (
-        f"\n## {verb}\n\n{summary(command)}\n\n`{usage}`, or `lorakit.{command.__name__}` in Python.\n"
-        + ("Every [recipe key](recipe-keys.md) is a flag too.\n" if takes_recipe else "")
-        + _header("Argument") * bool(own)
-        + "".join(_argument(each, command) for each in own)
-    )
+def _command(parser: ArgumentParser) -> str:
+    takes_recipe = any(action.dest == "train.lr" for action in parser._actions)
+    shared = {"help", "json", "debug", *(KEYS if takes_recipe else ())}
+    flags = [
+        _flag(action) for action in parser._actions if action.option_strings and action.dest not in shared
+    ]
+    start = (parser.usage or "").removesuffix(" [flags]") % {"prog": parser.prog}
+    usage = textwrap.fill(" ".join([start, *flags]), 100, subsequent_indent="    ", break_on_hyphens=False)
+    return f"\n## {parser.prog.split()[1]}\n\n{parser.description}\n\n```text\n{usage}\n```\n"
 
 
-def _argument(action: Action, command: Command) -> str:
-    meaning = (action.help or "").replace("%%", "%")
-    if not action.option_strings:
-        return _row(action.dest.upper(), "", None, meaning)
-    if action.default == SUPPRESS:
-        return _row(action.option_strings[0], "", None, meaning)
-    annotation = flag_types(command)[action.dest]
-    takes = expected(str if str in kinds_of(annotation) else annotation)
-    return _row(action.option_strings[0], takes, action.default, meaning)
-
-
-def _header(first: str) -> str:
-    return f"\n| {first} | Takes | Default | Meaning |\n|---|---|---|---|\n"
-
-
-def _row(name: str, takes: str, default: Any, meaning: str) -> str:
-    written = default if isinstance(default, str) else json.dumps(default)
-    shown = "" if default in (None, [], "") else f"`{written}`"
-    meaning = " ".join(meaning.split()).replace("<", "&lt;").replace("|", "\\|")
-    return f"| `{name}` | {takes} | {shown} | {meaning} |\n"
+def _flag(action: Action) -> str:
+    takes = "|".join(action.choices or ()) or action.metavar
+    flag = action.option_strings[0] + (f"={takes}" if takes else "")
+    return flag if action.required else f"[{flag}]"
 
 
 if __name__ == "__main__":

@@ -10,9 +10,8 @@ import jsonschema
 import pytest
 from ruamel.yaml import YAML
 
-from lorakit import UserError, fit
-from lorakit.cli import VERBS, main
-from lorakit.cli.flags import parse_flags
+from lorakit import UserError
+from lorakit.cli import VERBS, main, parse
 from tests.runs import python
 
 
@@ -27,12 +26,11 @@ def run(capsys):
 
 def test_help_needs_no_torch():
     script = f"""
-import contextlib, sys
+import sys
 from lorakit.cli import main
 main(["--help"])
 for verb in {list(VERBS)}:
-    with contextlib.suppress(SystemExit):
-        main([verb, "--help"])
+    main([verb, "--help"])
 assert not {{"torch", "transformers", "datasets", "huggingface_hub"}} & set(sys.modules)
 """
     output = python("-c", script)
@@ -113,7 +111,7 @@ def test_print_config_shows_flags_over_the_recipe_over_the_defaults(run, work):
     [
         ("--train.epoch 2", "Did you mean --train.epochs?"),
         ("--model gpt2", "Did you mean --model.name?"),
-        ("--train.max_steps many", "--train.max_steps must be a whole number."),
+        ("--train.max_steps many", "train.max_steps must be a whole number, not 'many'."),
         ("--tokens.add [<a>] --tokens.add [<b>]", "--tokens.add is given twice"),
         ("--train.lr -1", "train.lr must be above 0"),
         ("--data.train missing.txt", "missing.txt"),
@@ -152,5 +150,34 @@ def test_an_unknown_verb_gets_a_suggestion(run):
 
 @pytest.mark.parametrize("typed", ["{{ a }}\\n{{ b }}", '"{{ a }}\\n{{ b }}"', "{{ a }}\n{{ b }}"])
 def test_a_template_in_a_flag_is_read_as_in_a_recipe(typed):
-    given = parse_flags("fit", fit, ["--data.prompt_template", typed])
+    given = parse(["fit", "--data.prompt_template", typed])
     assert given["data.prompt_template"] == "{{ a }}\n{{ b }}"
+
+
+def test_only_null_and_brackets_are_syntax_in_a_flag():
+    given = parse(["fit", "--train.save_epochs", "null", "--data.system", "[x]", "--lora.targets", "[a, b]"])
+    assert given == {
+        "verb": "fit",
+        "train.save_epochs": None,
+        "data.system": "[x]",
+        "lora.targets": ["a", "b"],
+    }
+    assert parse(["generate", "m", "--prompt", "null"])["prompt"] == "null"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("generate m --temprature 1", "Did you mean --temperature?"),
+        ("generate m --top_p most", "top_p must be a number, not 'most'."),
+        ("generate m --device gpu", "device must be one of auto, cpu, cuda, mps, not 'gpu'."),
+        ("generate m --prompt two words", "words follows no flag"),
+        ("mix a b", "required: --output"),
+        ("preview a --records --examples", "not allowed with"),
+        ("--versoin", "Did you mean --version?"),
+    ],
+)
+def test_a_mistake_in_a_verbs_own_flags_is_named(run, arguments, message):
+    status, out, err = run(*arguments.split())
+    assert (status, out) == (2, "")
+    assert message in err
