@@ -48,7 +48,10 @@ def checked(name: str, value: Any, annotation: Any) -> Any:
     if not isinstance(value, bool) or {bool, Any} & {*alternatives(annotation)}:
         with suppress(ValueError):  # pydantic's own message would quote the user's rows.
             return validator(annotation).validate_python(value)
-    got = repr(value) if isinstance(value, str | int | float | None) else f"this {type(value).__name__}"
+    if isinstance(value, str | int | float | None):
+        got = repr(value)
+    else:
+        got = "this list" if isinstance(value, list) else f"the type {type(value).__name__}"
     raise UserError(f"{name} must be {in_words(annotation)}, not {got}.")
 
 

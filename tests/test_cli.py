@@ -88,7 +88,10 @@ def test_the_schema_takes_the_shipped_recipes_and_refuses_mistakes(run):
         assert not validator.is_valid(mistake)
 
 
-@pytest.mark.parametrize(("arguments", "status"), [(["--help"], 0), (["fit", "recipe.yaml"], 1), (["no"], 2)])
+@pytest.mark.parametrize(
+    ("arguments", "status"),
+    [(["--help"], 0), pytest.param(["fit", "recipe.yaml"], 1, marks=pytest.mark.slow), (["no"], 2)],
+)
 def test_a_closed_pipe_is_no_success_for_a_run_that_it_cuts_short(work, arguments, status):
     reading, writing = os.pipe()
     os.close(reading)

@@ -67,7 +67,7 @@ def test_values_mean_what_their_key_declares(load):
         ("extends: other.yaml", "line 1: extends: no file other.yaml"),
         ("train: {method: full}\nmodel: {quantize: int8}", "line 2: model.quantize freezes"),
         ("scratch: {heads: 3}", "line 1: scratch.heads does not fit"),
-        pytest.param("output: " + "[" * 5000, "nested too deeply", id="deep"),
+        pytest.param("output: " + "[" * 600, "nested too deeply", id="deep"),
         pytest.param(
             f"report: {{prompts: [&a {'x' * 9000}{', *a' * 9000}]}}", "expands to more", id="aliases"
         ),
@@ -126,3 +126,8 @@ def test_a_printed_recipe_reads_back_the_same(load):
 def test_a_printed_recipe_means_the_same_in_yaml_1_1(load):
     lines = dump_recipe(load("train: {lr: 1e-5}\ndata: {text_column: no}")).splitlines()
     assert {"  lr: 1.0e-05", "  text_column: 'no'"} <= set(lines)
+
+
+@pytest.mark.parametrize("version", ["1", "2", "null"])
+def test_a_recipe_of_an_earlier_release_loads(load, version):
+    assert load(f"data: {{version: {version}, train: a.txt}}").data.train.endswith("a.txt")

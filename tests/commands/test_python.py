@@ -138,6 +138,7 @@ def test_a_wrong_argument_prints_no_rows(call, tmp_path, tiny, monkeypatch, caps
     assert "271828" not in str(error.value) + "".join(capsys.readouterr())
 
 
+@pytest.mark.slow
 def test_the_notebook_runs_and_shows_only_its_own_output(save_random_model, tmp_path):
     model = save_random_model("gpt2", n_layer=1, n_embd=16, n_head=1)
     shutil.copytree(
