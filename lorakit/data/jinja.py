@@ -6,6 +6,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 _MARK = "{#- Written by lorakit. -#}\n"
+_ESCAPES = str.maketrans({"\\": "\\\\", "'": "\\'", "\n": "\\n", "\r": "\\r"})
 _NAMED = """\
 {{- bos_token or eos_token -}}
 {%- for message in messages -%}
@@ -17,8 +18,9 @@ _NAMED = """\
 """
 _PAIR = """\
 {%- set answered = messages[-1]['role'] == 'assistant' -%}
+{%- set question = messages[-2] if answered else messages[-1] -%}
 {%- set system = messages[0]['content'] + '\\n\\n' if messages[0]['role'] == 'system' else '' -%}
-{{- (bos_token if starts else '') + system + messages[-2 if answered else -1]['content'] + separator -}}
+{{- (bos_token if starts else '') + system + question['content'] + separator -}}
 {{- messages[-1]['content'] + eos_token if answered else '' -}}
 """
 
@@ -28,17 +30,23 @@ def has_own_template(tokenizer: "PreTrainedTokenizerBase") -> bool:
 
 
 def for_pairs(separator: str, *, starts: bool) -> str:
-    return _MARK + _set("starts", starts) + _set("separator", separator) + _PAIR
+    return _MARK + assign("starts", starts) + assign("separator", separator) + _PAIR
 
 
 def for_speakers(cast: dict[str, str]) -> str:
-    return _MARK + _set("cast", cast) + _NAMED
+    return _MARK + assign("cast", cast) + _NAMED
 
 
 def for_roles() -> str:
     return for_speakers({})
 
 
-def _set(name: str, value: object) -> str:
-    """Jinja reads Python's literals, so names stay strings."""
-    return f"{{%- set {name} = {value!r} -%}}\n"
+def assign(name: str, value: bool | str | dict[str, str]) -> str:
+    return f"{{%- set {name} = {_literal(value)} -%}}\n"
+
+
+def _literal(value: bool | str | dict[str, str]) -> str:
+    """Text stays text. Not by repr, which writes escapes such as \\u200d that llama.cpp's Jinja lacks."""
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{_literal(key)}: {_literal(text)}" for key, text in value.items()) + "}"
+    return f"'{value.translate(_ESCAPES)}'" if isinstance(value, str) else str(value)

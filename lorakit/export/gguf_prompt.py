@@ -33,7 +33,9 @@ class Prompting:
         self._template, self._tokenizer = template, template.tokenizer.pretrained
         self._start = template.tokenizer.decode([template.start_id])
         self._added = "|".join(map(re.escape, sorted(template.tokenizer.added_ids, key=len, reverse=True)))
-        self._own = self._tokenizer.chat_template and self._tokenizer.get_chat_template()
+        self._own = template.jinja() or (
+            self._tokenizer.chat_template and self._tokenizer.get_chat_template()
+        )
 
         said = conversation(1)
         trained = prompt_text(template, said)

@@ -1,0 +1,127 @@
+"""Every kind of template that lorakit writes, in the real llama-server: the same prompt, and the same answer."""
+
+import json
+import shutil
+import socket
+import subprocess
+import time
+import urllib.request
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import pytest
+
+import lorakit
+from lorakit.generation import sampling
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not shutil.which("llama-server"), reason="llama.cpp is not installed"),
+]
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+QUESTION, ANSWER = "what is the colour?", "it is blue"
+AWKWARD = 'Zoë\'s "{{ x }}" \\ 👩\u200d🔧'
+PAIRS = [{"prompt": QUESTION, "completion": ANSWER}]
+EXCHANGE = [{"role": "user", "content": QUESTION}, {"role": "assistant", "content": ANSWER}]
+TEMPLATED = {"system": "Be 'brief'.\n\u00a0OK?", "prompt_template": "Q: {{ prompt }} \\"}
+OWN = (
+    "{% for m in messages %}{{ '[' + m.role + ']\n' + m.content + eos_token }}{% endfor %}"
+    "{% if add_generation_prompt %}{{ '[assistant]\n' }}{% endif %}"
+)
+KINDS = {
+    "pairs": ("tiny", None, {"train": PAIRS}),
+    "pairs with a system prompt and a prompt template": ("tiny", None, {"train": PAIRS, **TEMPLATED}),
+    "pairs in SentencePiece": ("tiny_llama", None, {"train": PAIRS}),
+    "roles": ("tiny", None, {"train": [{"messages": EXCHANGE * 2}], "system": "Be brief."}),
+    "roles in SentencePiece": ("tiny_llama", None, {"train": [{"messages": EXCHANGE * 2}]}),
+    "people": (
+        "tiny",
+        None,
+        {"train": [{"speaker": AWKWARD, "text": ANSWER}, {"speaker": "Bo", "text": QUESTION}] * 3},
+    ),
+    "the model's own": ("tiny", OWN, {"train": PAIRS}),
+    "the model's own with defaults": ("tiny_llama", OWN, {"train": PAIRS, **TEMPLATED}),
+}
+
+
+@contextmanager
+def serving(adapter, folder):
+    """Yields a function that posts to a server of the adapter's GGUF file."""
+    file = Path(lorakit.merge(adapter, output=folder / "gguf", format="gguf").output, "model.gguf")
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    without_proxy = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+    def post(path, **body):
+        with without_proxy.open(f"http://127.0.0.1:{port}/{path}", json.dumps(body).encode(), 60) as reply:
+            return json.load(reply)
+
+    def is_ready():
+        with suppress(OSError):
+            return post("tokenize", content="a")
+
+    command = ["llama-server", "-m", file, "--host", "127.0.0.1", "--port", str(port), "-t", "1", "--offline"]
+    with (folder / "log").open("w") as log, subprocess.Popen(command, stdout=log, stderr=log) as server:
+        try:
+            while not is_ready():
+                assert server.poll() is None, (folder / "log").read_text(errors="replace")
+                time.sleep(0.05)
+            yield post
+        finally:
+            server.kill()
+
+
+@pytest.fixture
+def prompts(monkeypatch):
+    """The ids of every prompt that lorakit gives a model."""
+    seen, real = [], sampling._generate
+    monkeypatch.setattr(sampling, "_generate", lambda *given: seen.extend(given[1]) or real(*given))
+    return seen
+
+
+def served_prompt(post, messages):
+    prompt = post("apply-template", messages=messages)["prompt"]
+    return post("tokenize", content=prompt, add_special=True)["tokens"]
+
+
+def learn_by_heart(folder, base, data):
+    train = {"max_steps": 60, "lr": 0.02, "save_epochs": None, "precision": "fp32"}
+    settings = {"data": data | {"eval_fraction": 0}, "train": train, "report": {"sample_tokens": 0}}
+    return lorakit.fit(model={"name": str(base)}, output=folder / "adapter", **settings).output
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_chat_gets_the_prompts_and_answers_of_lorakit(kind, request, tmp_path, prompts):
+    model, own_template, data = KINDS[kind]
+    base = shutil.copytree(request.getfixturevalue(model), tmp_path / "base")
+    if own_template:
+        (base / "chat_template.jinja").write_text(own_template)
+    adapter = learn_by_heart(tmp_path, base, data)
+    ours = lorakit.chat(adapter, lines=[QUESTION] * 2, temperature=0).messages
+    assert ours[1].text.startswith("it is")
+    with serving(adapter, tmp_path) as post:
+        assert [served_prompt(post, EXCHANGE[:1]), served_prompt(post, (EXCHANGE * 2)[:3])] == prompts[-2:]
+        reply = post("v1/chat/completions", messages=EXCHANGE[:1], temperature=0, max_tokens=30)
+    assert reply["usage"]["prompt_tokens"] == len(prompts[-2])
+    assert reply["choices"][0]["message"]["content"].strip() == ours[1].text
+
+
+def test_lines_are_continued_as_lorakit_continues_them(tiny, tmp_path, prompts):
+    adapter = learn_by_heart(tmp_path, tiny, {"train": [f"{QUESTION} {ANSWER}"], "format": "lines"})
+    ours = lorakit.generate(adapter, QUESTION, temperature=0).texts
+    with serving(adapter, tmp_path) as post:
+        prompt = f"<|endoftext|>{QUESTION}"
+        assert post("tokenize", content=prompt, add_special=True)["tokens"] == prompts[-1]
+        assert [post("completion", prompt=prompt, temperature=0)["content"]] == ours == [f" {ANSWER}"]
+
+
+@pytest.mark.parametrize("name", ["pairs", "pairs-template", "roles", "people", "version-1"])
+def test_an_adapter_of_an_earlier_release_is_served(name, tmp_path, prompts):
+    """The template that its folder holds for pairs is one on which llama-server exits."""
+    adapter = shutil.copytree(FIXTURES / "v2/finished" / name, tmp_path / "adapter")
+    settings = adapter / "adapter_config.json"
+    settings.write_text(settings.read_text().replace("/fixture", (FIXTURES / "v2").as_posix()))
+    lorakit.chat(adapter, lines=[QUESTION], max_new_tokens=1)
+    with serving(adapter, tmp_path) as post:
+        assert served_prompt(post, EXCHANGE[:1]) == prompts[-1]
