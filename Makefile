@@ -3,11 +3,14 @@ PYTHON ?= python3
 BIN := .venv/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 DATA ?= data
 
-.PHONY: demo test test-real test-gpu test-versions test-windows test-arm test-install lint reference soak \
+.PHONY: demo test test-slow test-real test-gpu test-versions test-windows test-arm test-install lint reference soak \
 	benchmark benchmark-gpu
 
 demo test:
 	$(PYTHON) run.py $@
+
+test-slow:
+	$(PYTHON) run.py test -m 'slow and not real'
 
 test-real: .venv/.dev
 	$(BIN)/python -m pytest -m real

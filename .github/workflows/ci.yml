@@ -12,10 +12,6 @@ jobs:
     steps:
       - uses: actions/checkout@v5
       - uses: mamba-org/setup-micromamba@v2
-      - name: Install llama.cpp, which the GGUF tests compare with
-        run: |
-          micromamba create -y -p "$RUNNER_TEMP/llama" -c conda-forge 'llama.cpp=*=cpu*'
-          echo "$RUNNER_TEMP/llama/bin" >> "$GITHUB_PATH"
       - uses: actions/setup-python@v6
         with:
           python-version: "3.11"

@@ -1,4 +1,4 @@
-"""Every kind of template that lorakit writes, in the real llama-server: the same prompt, and the same answer."""
+"""Every kind of template that lorakit writes gives lorakit's prompt and answer in the real llama-server."""
 
 import json
 import shutil
