@@ -13,7 +13,7 @@ from contextlib import nullcontext, suppress
 from importlib.metadata import version
 from pkgutil import resolve_name
 from types import NoneType
-from typing import Any, Literal, NoReturn, TextIO, get_args, get_origin
+from typing import Any, NoReturn, TextIO, get_origin
 
 import docstring_parser
 import shtab
@@ -21,7 +21,7 @@ import shtab
 import lorakit
 from lorakit.console import harmless, no_warnings, showing_results, write
 from lorakit.display import show_json, show_result
-from lorakit.errors import Interrupted, RunError, UserError, alternatives, did_you_mean
+from lorakit.errors import Interrupted, RunError, UserError, alternatives, choices, did_you_mean
 from lorakit.recipe import TEMPLATE_KEYS
 from lorakit.recipe_file import (
     KEYS,
@@ -244,7 +244,7 @@ class _Value(argparse.Action):
         super().__init__(**options)
         self._kinds = alternatives(annotation)
         self._takes_list = list in map(get_origin, self._kinds)
-        words = [word for kind in self._kinds if get_origin(kind) is Literal for word in get_args(kind)]
+        words = choices(annotation)
         if bool in self._kinds:
             words += ["true", "false"]
         if words:

@@ -44,6 +44,8 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
 
 def checked(name: str, value: Any, annotation: Any) -> Any:
     """The value as that type, which text from a recipe or a flag is converted to: "2e-4" is a float."""
+    if isinstance(value, str) and value.strip().lower() in choices(annotation):
+        return value.strip().lower()  # People write AdamW and LoRA.
     # To Python, True is the number 1, but `epochs=True` is a mistake.
     if not isinstance(value, bool) or {bool, Any} & {*alternatives(annotation)}:
         with suppress(ValueError):  # pydantic's own message would quote the user's rows.
@@ -67,6 +69,13 @@ def validator(annotation: Any) -> Any:
 def alternatives(annotation: Any) -> tuple[Any, ...]:
     """The members of a union, or else the one type."""
     return get_args(annotation) if get_origin(annotation) in (Union, UnionType) else (annotation,)
+
+
+def choices(annotation: Any) -> list[str]:
+    """The words among the values that a type takes."""
+    return [
+        word for kind in alternatives(annotation) if get_origin(kind) is Literal for word in get_args(kind)
+    ]
 
 
 def in_words(annotation: Any) -> str:

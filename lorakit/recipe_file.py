@@ -32,6 +32,8 @@ MAX_BYTES = 2**20
 
 _KEY = re.compile(r"^[ \xa0]*(?:[\w.]+:|-)[ \xa0]*", re.MULTILINE)
 """A recipe pasted from a web page has no-break spaces here, which YAML would take for letters."""
+_FENCE = re.compile(r"^```\w*[ \t]*$", re.MULTILINE)
+"""And it may still be in its Markdown code block."""
 
 
 KEYS: dict[str, dataclasses.Field[Any]] = {
@@ -231,7 +233,7 @@ def _check_together(recipe: Recipe, given: Mapping[str, _Setting]) -> None:
 
 def _read_entries(path: Path) -> list[_Entry]:
     text = _KEY.sub(lambda key: key[0].replace("\xa0", " "), read_text(path, max_bytes=MAX_BYTES))
-    root = _compose(text, path)
+    root = _compose(_FENCE.sub("", text), path)
     if not isinstance(root, yaml.MappingNode):
         raise UserError(f"{path}: a recipe consists of `key: value` lines. `lorakit init DATA` writes one.")
     entries: dict[str, _Entry] = {}

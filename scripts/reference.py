@@ -4,10 +4,10 @@ import json
 import textwrap
 from argparse import Action, ArgumentParser
 from pathlib import Path
-from typing import Literal, get_args, get_origin
+from typing import get_args, get_origin
 
 from lorakit.cli import VERBS, build_parser
-from lorakit.errors import alternatives
+from lorakit.errors import alternatives, choices
 from lorakit.recipe_file import KEYS, SECTIONS, descriptions, recipe_schema
 
 ROOT = Path(__file__).parents[1]
@@ -55,12 +55,12 @@ def _section(name: str) -> str:
 def _key(key: str) -> str:
     default, kinds = KEYS[key].default, alternatives(KEYS[key].type)
     kinds = [get_args(kind)[0] if get_origin(kind) is list else kind for kind in kinds]
-    choices = [word for kind in kinds if get_origin(kind) is Literal for word in get_args(kind)]
+    words = [word for kind in kinds for word in choices(kind)]
     if isinstance(default, str | int | float) and default != "":
         key_and_default = f"{key}: {default if isinstance(default, str) else json.dumps(default)}"
     else:
         key_and_default = key
-    among = f" ({'/'.join(choices)})" if choices else ""
+    among = f" ({'/'.join(words)})" if words else ""
     return f"- `{key_and_default}`{among}. {descriptions()[key].replace('<', '&lt;')}\n"
 
 

@@ -118,6 +118,11 @@ def test_a_recipe_pasted_from_a_web_page_reads_the_same(load):
     assert (recipe.report.prompts, recipe.train.lr) == (["a\xa0b"], 1)
 
 
+def test_a_code_fence_and_the_case_of_a_choice_do_not_matter(load):
+    recipe = load("```yaml\r\ntrain: {optimizer: AdamW}\r\ndata: {text_column: Text}\r\n```\r\n")
+    assert (recipe.train.optimizer, recipe.data.text_column) == ("adamw", "Text")
+
+
 def test_a_printed_recipe_reads_back_the_same(load):
     recipe = load("train: {lr: 1e-5}\nreport: {prompts: ['null', \"a\\nb\", '# no']}\ndata: {train: a.txt}")
     assert load(dump_recipe(recipe)) == recipe
