@@ -2,7 +2,7 @@
 
 import difflib
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set, Sized
 from contextlib import suppress
 from functools import cache
 from types import NoneType, UnionType
@@ -46,6 +46,9 @@ def checked(name: str, value: Any, annotation: Any) -> Any:
     """The value as that type, which text from a recipe or a flag is converted to: "2e-4" is a float."""
     if isinstance(value, str) and value.strip().lower() in choices(annotation):
         return value.strip().lower()  # People write AdamW and LoRA.
+    origins = {get_origin(kind) for kind in alternatives(annotation)}
+    if Sequence in origins and (isinstance(value, Iterator | Set) or getattr(value, "ndim", 0) == 1):
+        value = list(value)  # A glob or a DataFrame's column is as good as a list.
     # To Python, True is the number 1, but `epochs=True` is a mistake.
     if not isinstance(value, bool) or {bool, Any} & {*alternatives(annotation)}:
         with suppress(ValueError):  # pydantic's own message would quote the user's rows.

@@ -2,7 +2,7 @@ import io
 import logging
 import os
 import sys
-from collections.abc import Sized
+from collections.abc import Sequence, Sized
 
 import numpy as np
 import pandas as pd
@@ -77,3 +77,12 @@ def test_a_command_converts_numbers_and_leaves_rows_as_they_are():
         echo("a.txt", ["secret"])
     with pytest.raises(UserError, match="Did you mean count"):
         echo("a.txt", cuont=1)
+
+
+@pytest.mark.parametrize("names", [iter(["a"]), {"a"}, pd.Series(["a"]), np.array(["a"])])
+def test_a_command_takes_what_is_as_good_as_a_list(names):
+    @command
+    def echo(names: Sequence[str]):
+        return names
+
+    assert echo(names) == ["a"]
