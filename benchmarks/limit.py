@@ -8,17 +8,17 @@ from typing import Any
 import torch
 
 from benchmarks.workloads import Row
-from lorakit.kernels.self_check import int8_obstacle
+from lorakit.fast.kernels.self_check import int8_obstacle
+from lorakit.model.files import find_model
 from lorakit.model.layers import block_layers, linear_weight
-from lorakit.model.load import skeleton
-from lorakit.model.source import resolve_source
+from lorakit.model.load import ModelSpec, meta_model
 from lorakit.recipe import ModelSection
 from lorakit.system.hardware import Hardware
 
 
 def product_limit(settings: dict[str, Any], rows: list[Row], hardware: Hardware) -> dict[str, float]:
     """Tokens a second, by model.quantize: each frozen layer forward and back, the head on learned tokens."""
-    model = skeleton(resolve_source(ModelSection(name=settings["model.name"])))
+    model = meta_model(ModelSpec(find_model(ModelSection(name=settings["model.name"]))))
     steps = len(rows) / settings["train.batch_size"]
     tokens = round(sum(len(row["labels"]) for row in rows) / steps)
     learned = round(sum(label != -100 for row in rows for label in row["labels"][1:]) / steps)
@@ -31,7 +31,7 @@ def product_limit(settings: dict[str, Any], rows: list[Row], hardware: Hardware)
         return lambda: (x @ weight.T)[0, 0].item()
 
     def as_integers(x: torch.Tensor, weight: torch.Tensor) -> Callable[[], object]:
-        from lorakit.kernels.compiled.int8 import Int8Matrix
+        from lorakit.fast.kernels.compiled.int8 import Int8Matrix
 
         matrix = Int8Matrix(weight)
         return lambda: matrix(x)

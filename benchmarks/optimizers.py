@@ -7,6 +7,7 @@ import argparse
 import json
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from statistics import fmean
@@ -17,15 +18,15 @@ from torch import Tensor
 
 from benchmarks.studies import arguments, print_table, tasks
 from benchmarks.workloads import GPT2, SMOLLM2
-from lorakit.adapter.saved import open_saved
+from lorakit.adapter.saved import new_tokens, open_saved
 from lorakit.data.prepare import prepare
+from lorakit.fast import patch_names
+from lorakit.model.load import ModelSpec, build_model, meta_model
 from lorakit.model.logprobs import token_logprobs
-from lorakit.model.patches import make_patches, patch_names
+from lorakit.model.lora import lora_config
+from lorakit.model.speedups import Speedups, patch
 from lorakit.recipe_file import load_recipe
-from lorakit.system.allocator import keep_freed_memory
-from lorakit.system.hardware import Hardware
 from lorakit.training.batches import BatchSampler, collator_for
-from lorakit.training.fit import choose_adapter, load_model
 from lorakit.training.optimizer import Muon
 from lorakit.training.schedule import lr_scheduler
 
@@ -44,19 +45,18 @@ RUNS = [
 class Study:
     def __init__(self, settings: dict[str, Any]) -> None:
         recipe = load_recipe(None, settings)
-        start = open_saved(recipe.model, allow_pickle=False)
+        start = open_saved(recipe.model)
         known = len(start.tokenizer)
         self.data = prepare(recipe, start.tokenizer, start.source.position_limit, start.template_config)
         new_ids = range(known, len(start.tokenizer))
-        self.recipe, _, lora = choose_adapter(recipe, start, new_ids)
-        hardware = Hardware(torch.device("cpu"), "fp32", approximate=True)
-        self.model = load_model(self.recipe, start, lora, self.data.template, new_ids, hardware, "int8")
-        self.patches = make_patches(self.model, hardware, patch_names())
+        spec = ModelSpec(start.source, new_tokens=new_tokens(self.data.template, new_ids), train=True)
+        spec = replace(spec, lora=lora_config(recipe.lora, meta_model(spec), new_ids))
+        self.recipe, self.model = recipe, build_model(spec, quantize="int8")
+        self.patches = patch(self.model, Speedups("fp32", patch_names()))
         self.collator = collator_for(start.tokenizer, packs=True)
         self.trained = {name: each for name, each in self.model.named_parameters() if each.requires_grad}
         self.first = {name: each.detach().clone() for name, each in self.trained.items()}
         self.a, self.b = ([p for n, p in self.trained.items() if f"lora_{each}" in n] for each in "AB")
-        keep_freed_memory()
 
     def run(self, kind: str, lr: float, steps: int, seed: int) -> float:
         """The held-out loss at the end. The seed decides A's start and the examples' order."""

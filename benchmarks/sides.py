@@ -215,8 +215,7 @@ def _main(file: Path) -> None:
     sys.path.insert(0, str(HERE))
     for name in [name for name in sys.modules if name.partition(".")[0] == "lorakit"]:
         del sys.modules[name]
-    from lorakit.system.hardware import choose_hardware
-    from lorakit.system.memory import peak_memory
+    from lorakit.system.hardware import choose_hardware, peak_memory
 
     result["peak_bytes"] = peak_memory(choose_hardware(settings["train.device"]))
     file.write_text(json.dumps(result))

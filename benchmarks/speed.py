@@ -15,12 +15,12 @@ from benchmarks.limit import product_limit
 from benchmarks.sides import HERE, ONLY_AVX2, Measurement, Side, measure
 from benchmarks.studies import print_table
 from benchmarks.workloads import NAMES, examples_for_peers, tokenized, workload
-from lorakit.model.load import skeleton
+from lorakit.model.files import find_model
+from lorakit.model.load import ModelSpec, meta_model
 from lorakit.model.lora import lora_config
-from lorakit.model.source import resolve_source
+from lorakit.model.memory import plan_memory
 from lorakit.recipe_file import load_recipe
 from lorakit.system.hardware import Hardware, choose_hardware
-from lorakit.training.sizing import choose_sizing
 
 OURS = [Side("lorakit", "lorakit"), Side("lorakit, int8", "lorakit", {"model.quantize": "int8"})]
 LEANEST = Side(
@@ -120,9 +120,9 @@ def compare(name: str, settings: dict, sides: list[Side], hardware: Hardware, ro
 
 def estimate(settings: dict, hardware: Hardware) -> int:
     recipe = load_recipe(None, settings)
-    layers = skeleton(resolve_source(recipe.model))
-    lora = lora_config(recipe.lora, layers, [])
-    return choose_sizing(recipe, hardware, layers, lora, tokenized(recipe).train.lengths).estimate
+    spec = ModelSpec(find_model(recipe.model), hardware.device, train=True)
+    spec = replace(spec, lora=lora_config(recipe.lora, meta_model(spec), []))
+    return plan_memory(spec, recipe.train, tokenized(recipe).train.lengths, recipe.model.quantize).estimate
 
 
 if __name__ == "__main__":

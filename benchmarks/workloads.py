@@ -12,7 +12,7 @@ from lorakit.data.prepare import TokenizedData, prepare
 from lorakit.data.records import Example
 from lorakit.data.template import TemplateConfig
 from lorakit.errors import UserError
-from lorakit.model.source import resolve_source
+from lorakit.model.files import find_model
 from lorakit.recipe import ModelSection, Recipe
 from lorakit.recipe_file import load_recipe
 from lorakit.training.batches import BatchSampler
@@ -60,7 +60,7 @@ def first_examples(recipe: Recipe, data: TokenizedData, steps: int) -> list[Exam
 
 
 def tokenized(recipe: Recipe) -> TokenizedData:
-    source = resolve_source(recipe.model)
+    source = find_model(recipe.model)
     return prepare(recipe, source.load_tokenizer(), source.position_limit, TemplateConfig())
 
 
@@ -72,7 +72,7 @@ def _row(example: Example) -> Row:
 def _large_model() -> str:
     """Where gpt2-large cannot be had, random weights of its shape: speed and memory hardly depend on them."""
     with suppress(UserError):
-        if resolve_source(ModelSection(name=GPT2_LARGE)).weight_files:
+        if find_model(ModelSection(name=GPT2_LARGE)).weight_files:
             return GPT2_LARGE
     folder = Path("adapters/random-gpt2-large").absolute()
     if not (folder / "tokenizer.json").exists():

@@ -1,5 +1,6 @@
 """What the tests of models and training share."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -7,14 +8,13 @@ import pytest
 import torch
 
 from lorakit.data.records import Example
-from lorakit.model.load import load_base, skeleton, turn_off_dropout
+from lorakit.fast import FUSED_HEAD, PACKING, SPARSE_HEAD, patch, patch_names
+from lorakit.model.files import find_model
+from lorakit.model.load import ModelSpec, build_model, meta_model
 from lorakit.model.logprobs import token_logprobs
-from lorakit.model.lora import add_lora, lora_config
-from lorakit.model.patches import FUSED_HEAD, PACKING, make_patches, patch_names
-from lorakit.model.source import resolve_source
-from lorakit.model.tokens import make_rows
+from lorakit.model.lora import lora_config
 from lorakit.recipe import LoraSection, ModelSection
-from lorakit.system.hardware import choose_hardware
+from lorakit.system.hardware import CPU, choose_hardware
 from lorakit.training.batches import collator_for
 
 EXACT = choose_hardware("cpu", "fp32")
@@ -24,16 +24,21 @@ needs_int8 = pytest.mark.skipif(
 )
 
 
+def base_spec(folder, **fields):
+    return ModelSpec(find_model(ModelSection(name=folder)), **fields)
+
+
+def lora_spec(folder, new_tokens=0, device=CPU, **lora):
+    spec = base_spec(folder, device=device, train=True)
+    first = len(spec.files.load_tokenizer())
+    ids = range(first, first + new_tokens)
+    config = lora_config(LoraSection(**lora), meta_model(spec), ids)
+    return replace(spec, new_tokens=dict.fromkeys(ids, ()), lora=config)
+
+
 def lora_model(folder, *, new_tokens=0, quantize="none", hardware=EXACT, **lora):
     """A peft model whose B matrices and token rows are not at their start, where most faults hide."""
-    source = resolve_source(ModelSection(name=folder))
-    first = len(source.load_tokenizer())
-    ids = list(range(first, first + new_tokens))
-    base = load_base(source, hardware, quantize)
-    make_rows(base, ids)
-    turn_off_dropout(base)
-    torch.manual_seed(0)
-    model = add_lora(base, lora_config(LoraSection(**lora), skeleton(source), ids))
+    model = build_model(lora_spec(folder, new_tokens, hardware.device, **lora), hardware.precision, quantize)
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             if "lora_B" in name or "trainable_tokens_delta" in name:
@@ -41,9 +46,9 @@ def lora_model(folder, *, new_tokens=0, quantize="none", hardware=EXACT, **lora)
     return model.eval()
 
 
-def all_patches(model, hardware=EXACT):
-    """Unchecked: the gate would drop a wrong patch, and its test would pass without it."""
-    return make_patches(model, hardware, patch_names())
+def all_patches(model, hardware=EXACT, sparse=False):
+    """Unchecked: the parity check would drop a wrong patch, and its test would pass without it."""
+    return patch(model, hardware, [name for name in patch_names() if sparse or name != SPARSE_HEAD])
 
 
 def random_examples(vocabulary, lengths=(9, 2, 31, 9, 9), seed=0):
@@ -91,14 +96,14 @@ def gradients(model, loss):
 
 
 def assert_near_stock_peft(
-    folder, hardware, quantize="none", checkpointing=False, cosine=0.995, slack=1, **lora
+    folder, hardware, quantize="none", checkpointing=False, cosine=0.995, slack=1, sparse=False, **lora
 ):
     reference = lora_model(folder, new_tokens=2, **lora)
     model = lora_model(folder, new_tokens=2, quantize=quantize, hardware=hardware, **lora)
     model.load_state_dict({n: p for n, p in reference.named_parameters() if p.requires_grad}, strict=False)
     if checkpointing:
         model.gradient_checkpointing_enable()
-    patches, examples = all_patches(model, hardware), random_examples(model.config.vocab_size)
+    patches, examples = all_patches(model, hardware, sparse), random_examples(model.config.vocab_size)
     model.train("dropout" not in lora)
     (loss, got), expected = (
         patched_loss_and_gradients(model, patches, examples),

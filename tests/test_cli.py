@@ -130,7 +130,7 @@ def test_print_config_shows_flags_over_the_recipe_over_the_defaults(run, work):
 )
 def test_a_mistake_is_one_line_before_any_weights_load(run, work, monkeypatch, flags, message):
     monkeypatch.chdir(work.folder)
-    monkeypatch.setattr("lorakit.training.fit.load_model", lambda *_: pytest.fail("weights were loaded"))
+    monkeypatch.setattr("lorakit.training.fit.build_model", lambda *_: pytest.fail("weights were loaded"))
     for name in ("empty.txt", "README.md"):
         Path(name).touch()
     status, out, err = run("fit", work.recipe, *flags.split())

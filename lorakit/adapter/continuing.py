@@ -2,23 +2,21 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from peft import LoraConfig, PeftModel, set_peft_model_state_dict
-from safetensors.torch import load_file
-from torch import Tensor, nn
+from peft import LoraConfig
+from torch import Tensor
 from transformers import PreTrainedModel
 
 from lorakit.adapter.options import Use, refusal
 from lorakit.adapter.saved import SavedModel
 from lorakit.errors import UserError
-from lorakit.model.load import Storage
-from lorakit.model.source import ADAPTER_WEIGHTS
-from lorakit.model.tokens import trainable_rows
+from lorakit.model.embeddings import trainable_rows
+from lorakit.model.load import ModelSpec, build_model
 from lorakit.recipe import LoraSection, Recipe
-from lorakit.system.hardware import Hardware, choose_hardware
+from lorakit.system.hardware import CPU
 
 _RELATIVE_TOLERANCE = 1e-4
 
@@ -40,26 +38,10 @@ def continued(
     return dataclasses.replace(recipe, lora=_shape(recipe.lora, config)), config
 
 
-def copy_weights(saved: SavedModel, model: PeftModel) -> None:
-    saved.check_tensor_names(model)
-    tensors = load_file(saved.folder / ADAPTER_WEIGHTS)
-    for name, parameter in model.named_parameters():
-        if ".trainable_tokens_delta." in name:
-            # The old tokens come first and keep what they learned.
-            key, rows = name.removesuffix(".default"), parameter.detach().cpu().clone()
-            old = tensors.get(key, rows[:0])
-            tensors[key] = torch.cat([old, rows[len(old) :]])
-    try:
-        set_peft_model_state_dict(model, tensors)
-    except RuntimeError as error:
-        raise saved.misfit("its tensors have other shapes") from error
-
-
-def check_start(saved: SavedModel, known_tokens: int, ours: Callable[[Hardware, Storage], nn.Module]) -> None:
+def check_start(saved: SavedModel, known_tokens: int, ours: ModelSpec) -> None:
     """Whether training starts from the very model that stock peft loads: in fp32, and in little memory."""
     ids = [*range(0, known_tokens, known_tokens // 4), *_token_ids(saved)[-12:]]
-    exact = choose_hardware("cpu", "fp32")
-    expected, got = (_logits(load(exact, "streamed"), ids)[:, :known_tokens] for load in (saved.load, ours))
+    expected, got = (_logits(spec, ids)[:, :known_tokens] for spec in (saved.spec(), ours))
     difference = float((got - expected).abs().max())
     if not difference <= _RELATIVE_TOLERANCE * max(1.0, float(expected.abs().max())):
         trait = f"would not start as the model that peft loads (logits differ by {difference:.3g})"
@@ -94,5 +76,6 @@ def _token_ids(saved: SavedModel) -> list[int]:
 
 
 @torch.no_grad()
-def _logits(model: nn.Module, ids: list[int]) -> Tensor:
+def _logits(spec: ModelSpec, ids: list[int]) -> Tensor:
+    model = build_model(dataclasses.replace(spec, device=CPU), quantize="streamed")
     return model.eval()(input_ids=torch.tensor([ids]), use_cache=False).logits[0]

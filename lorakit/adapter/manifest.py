@@ -9,7 +9,7 @@ from typing import Any, Literal, get_args
 from lorakit.data.template import TemplateConfig, Turns
 from lorakit.data.tokens import speaker_token
 from lorakit.errors import UserError
-from lorakit.model.source import ADAPTER_CONFIG, ModelSource, read_json, reading
+from lorakit.model.files import ADAPTER_CONFIG, ModelFiles, read_json, reading
 from lorakit.recipe import DATA_VERSION, FORMATS, ROW_KEYS
 from lorakit.system.disk import checksum
 from lorakit.system.file_names import MANIFEST
@@ -32,7 +32,7 @@ class Base:
     fingerprint: str | None
 
     @classmethod
-    def of(cls, source: ModelSource) -> "Base":
+    def of(cls, source: ModelFiles) -> "Base":
         return cls(source.name, source.revision, source.fingerprint)
 
 

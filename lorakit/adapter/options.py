@@ -9,7 +9,8 @@ from typing import Any
 from peft import LoraConfig
 
 from lorakit.errors import UserError
-from lorakit.model.source import ADAPTER_CONFIG
+from lorakit.model.files import ADAPTER_CONFIG
+from lorakit.model.lora import rewrites_base
 
 
 class Use(IntEnum):
@@ -86,11 +87,6 @@ def refusal(folder: Path, trait: str, use: Use, *, mergeable: bool = True) -> Us
         else "Use it as it is."
     )
     return UserError(f"{folder} {trait}, so it cannot be {_DONE[use]}. {remedy}")
-
-
-def rewrites_base(start: object) -> bool:
-    """PiSSA and OLoRA move a part of each weight into A and B, and peft takes it out again at every load."""
-    return str(start).lower().startswith(("pissa", "olora"))
 
 
 def _limit_of_start(start: object) -> tuple[Use, str] | None:

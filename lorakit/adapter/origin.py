@@ -9,7 +9,7 @@ from pathlib import Path
 from lorakit.adapter.manifest import Manifest, read_manifest
 from lorakit.console import notice
 from lorakit.errors import UserError
-from lorakit.model.source import read_json, reading
+from lorakit.model.files import read_json, reading
 from lorakit.system import disk
 from lorakit.system.file_names import MANIFEST, cache_folder
 

@@ -15,7 +15,7 @@ from safetensors import SafetensorError, safe_open
 from lorakit.adapter.manifest import Command, Manifest, NewerFormat, read_manifest
 from lorakit.console import notice
 from lorakit.errors import UserError
-from lorakit.model.source import ModelSource
+from lorakit.model.files import ModelFiles
 from lorakit.system import disk
 from lorakit.system.file_names import LOCK, MANIFEST, RUN_MARKER
 from lorakit.system.ledger import CARD, JOURNAL, RESERVED, Ledger, has_run, matching
@@ -91,7 +91,7 @@ def publishing(folder: Path) -> Iterator[Path]:
 
 @contextmanager
 def exporting(
-    folder: Path, command: Command, sources: Sequence[ModelSource], overwrite: bool
+    folder: Path, command: Command, sources: Sequence[ModelFiles], overwrite: bool
 ) -> Iterator[Path]:
     """All of the above, for what is made from stored weights."""
     check_writable(folder)
@@ -163,7 +163,7 @@ def staying(folder: Path, staging: Path) -> list[str]:
     return [name for name in _WRITTEN_ON if (staging / name).exists() and ledger.was_edited(name)]
 
 
-def _check_replaceable(folder: Path, command: Command, sources: Sequence[ModelSource]) -> None:
+def _check_replaceable(folder: Path, command: Command, sources: Sequence[ModelFiles]) -> None:
     """A merge or mix can be made again. A shared copy may be all that someone has of the weights."""
     earlier = published_manifest(folder)
     made_by = earlier and earlier.made_by

@@ -12,7 +12,7 @@ from lorakit.adapter.card import model_card
 from lorakit.adapter.manifest import Manifest
 from lorakit.console import no_bars
 from lorakit.data.template import Template
-from lorakit.model.source import ADAPTER_CONFIG, read_json
+from lorakit.model.files import ADAPTER_CONFIG, read_json
 from lorakit.system.ledger import CARD
 
 

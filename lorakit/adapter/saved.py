@@ -7,41 +7,39 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
-from peft import LoraConfig, PeftModel, get_peft_model_state_dict
+import torch
+from peft import LoraConfig
 from safetensors import safe_open
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedTokenizerBase
 
 from lorakit.adapter.manifest import Manifest
-from lorakit.adapter.options import Use, check_options, refusal, rewrites_base
+from lorakit.adapter.options import Use, check_options, refusal
 from lorakit.adapter.origin import read_with_origin
 from lorakit.adapter.output import check_published
 from lorakit.data.formats import template_for
 from lorakit.data.template import Template, TemplateConfig
 from lorakit.data.tokens import speaker_token
 from lorakit.errors import UserError
-from lorakit.model.layers import block_layers
-from lorakit.model.load import Storage, load_base, skeleton
-from lorakit.model.lora import keeping_layout_flag
-from lorakit.model.source import (
+from lorakit.model.files import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
-    ModelSource,
+    ModelFiles,
+    find_model,
     read_json,
     reading,
-    resolve_source,
 )
-from lorakit.model.support import offline
-from lorakit.model.tokens import make_rows, move_rows_towards
+from lorakit.model.layers import block_layers
+from lorakit.model.load import Model, ModelSpec, build_model, meta_model
 from lorakit.recipe import ModelSection
 from lorakit.system.file_names import MANIFEST
-from lorakit.system.hardware import Hardware
+from lorakit.system.hardware import CPU, Hardware
 
 
 @dataclass(frozen=True)
 class SavedModel:
     """An adapter or a whole model, with everything but the weights read and checked."""
 
-    source: ModelSource
+    source: ModelFiles
     manifest: Manifest | None
     tokenizer: PreTrainedTokenizerBase
     lora: LoraConfig | None
@@ -70,11 +68,6 @@ class SavedModel:
     def template(self) -> Template:
         return template_for(self.tokenizer, self.template_config)
 
-    @property
-    def tensor_names(self) -> list[str]:
-        with safe_open(self.folder / ADAPTER_WEIGHTS, "pt") as tensors:
-            return tensors.keys()
-
     def check_use(self, use: Use) -> None:
         """Refuses, before any weights load, an adapter that would come out wrong in this use."""
         if not self.lora:
@@ -82,85 +75,51 @@ class SavedModel:
         check_options(read_json(self.folder / ADAPTER_CONFIG), self.folder, use)
         if use < Use.TRAIN:
             return
-        base = skeleton(self.source)
+        base = meta_model(self.spec())
         ends = (base.get_input_embeddings(), base.get_output_embeddings())
         places = [f"{name}.lora_" for name in block_layers(base)]
         places += [f"{name}.token_adapter.trainable" for name, layer in base.named_modules() if layer in ends]
-        for name in (name.removeprefix("base_model.model.") for name in self.tensor_names):
+        for name in (name.removeprefix("base_model.model.") for name in self.source.adapter_tensor_names):
             if not name.startswith(tuple(places)):
                 trait = "holds more than LoRA on the blocks: whole layers, or target_modules outside them"
                 raise refusal(self.folder, f"{trait} ({name})", use)
 
-    def load(self, hardware: Hardware, quantize: Storage = "none") -> PeftModel | PreTrainedModel:
-        if quantize in ("int8", "nf4") and self.lora and rewrites_base(self.lora.init_lora_weights):
-            raise UserError(
-                f"{self.folder} rewrites its base when it loads (init_lora_weights), which needs float "
-                "weights. Do not quantize it, or run `lorakit merge` on it first."
-            )
-        base = load_base(self.source, hardware, quantize)
-        make_rows(base, range(self.source.vocab_size, len(self.tokenizer)))
-        return self._attach(base) if self.lora else base
+    def spec(self, device: torch.device = CPU) -> ModelSpec:
+        """The model as it is saved."""
+        return ModelSpec(self.source, device, len(self.tokenizer), lora=self.lora)
 
-    @property
-    def has_original(self) -> bool:
-        return bool(self.lora or (self.manifest and self.manifest.base))
+    def load(self, hardware: Hardware) -> Model:
+        """A GGUF folder overrides this."""
+        return build_model(self.spec(hardware.device))
 
-    def load_original(self, hardware: Hardware, storage: Storage = "none") -> PreTrainedModel | None:
+    def original_spec(self, device: torch.device = CPU) -> ModelSpec | None:
         """The base as it was before the first step, added tokens included, if there is one."""
         if self.lora:
-            source = replace(self.source, adapter=None)
+            files = replace(self.source, adapter=None)
         elif base := self.manifest and self.manifest.base:
             trusted = self.source.trust_remote_code
-            source = resolve_source(
+            files = find_model(
                 ModelSection(name=base.name, revision=base.revision, trust_remote_code=trusted)
             )
         else:
             return None
-        model = load_base(source, hardware, storage)
-        add_token_rows(model, self.template, range(len(source.load_tokenizer()), len(self.tokenizer)))
-        return model
-
-    def _attach(self, base: PreTrainedModel) -> PeftModel:
-        with offline(), keeping_layout_flag(self.lora), warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".*adapter keys")
-            try:
-                model = PeftModel.from_pretrained(base, str(self.folder), config=self.lora)
-            except (IndexError, KeyError, RuntimeError, TypeError, ValueError) as error:
-                raise self.misfit(" ".join(str(error).split())[:300]) from error
-        self.check_tensor_names(model)
-        return model.eval()
-
-    def check_tensor_names(self, model: PeftModel) -> None:
-        """peft would leave missing layers untrained, and pass over those that have no place."""
-        stored = {name for name in self.tensor_names if ".lora_" in name}
-        needed = {
-            name for name in get_peft_model_state_dict(model, save_embedding_layers=False) if ".lora_" in name
-        }
-        if unmatched := sorted(stored ^ needed):
-            raise self.misfit(f"{len(unmatched)} tensors have no counterpart, such as {unmatched[0]}")
-
-    def misfit(self, cause: str) -> UserError:
-        return UserError(
-            f"{self.folder} does not fit the base model {self.source.name} ({cause}). "
-            f"Set base_model_name_or_path in its {ADAPTER_CONFIG} to the model that it was trained on."
-        )
+        new_ids = range(len(files.load_tokenizer()), len(self.tokenizer))
+        return ModelSpec(files, device, len(self.tokenizer), new_tokens(self.template, new_ids))
 
 
-def add_token_rows(base: PreTrainedModel, template: Template, new_ids: Sequence[int]) -> None:
-    """Give the base an embedding row for each of the template's tokens, as training starts with them."""
+def new_tokens(template: Template, new_ids: Sequence[int]) -> dict[int, list[int]]:
+    """For a ModelSpec. A speaker's row starts near the tokens that spell the name."""
     tokenizer = template.tokenizer
-    rows = base.config.get_text_config().vocab_size
-    make_rows(base, sorted({*new_ids, *range(rows, len(tokenizer.pretrained))}))
     names = {tokenizer.added_ids[speaker_token(name)]: f" {name}" for name in template.config.speakers}
-    move_rows_towards(base, {id_: tokenizer.encode([names[id_]])[0] for id_ in new_ids if id_ in names})
+    return {id_: tokenizer.encode([names[id_]])[0] if id_ in names else [] for id_ in new_ids}
 
 
 def open_named(name: str | os.PathLike[str], trust_remote_code: bool) -> SavedModel:
     return open_saved(ModelSection(name=os.fspath(name), trust_remote_code=trust_remote_code))
 
 
-def open_saved(section: ModelSection, *, allow_pickle: bool = False) -> SavedModel:
-    source = resolve_source(section, allow_pickle=allow_pickle)
+def open_saved(section: ModelSection) -> SavedModel:
+    source = find_model(section)
     folder = source.named_folder
     check_published(folder)
     manifest = read_with_origin(folder)
@@ -171,11 +130,11 @@ def open_saved(section: ModelSection, *, allow_pickle: bool = False) -> SavedMod
         raise UserError(f"{folder}: its tokenizer lacks the token {min(lost)}. Copy the whole folder again.")
     trained_on = manifest.base.fingerprint if manifest and manifest.base and source.adapter else None
     if trained_on and trained_on != source.fingerprint:
-        raise saved.misfit(f"its weights are not those that {MANIFEST} records")
+        raise source.misfit(f"its weights are not those that {MANIFEST} records")
     return saved
 
 
-def _read_lora(source: ModelSource) -> LoraConfig:
+def _read_lora(source: ModelFiles) -> LoraConfig:
     folder = source.named_folder
     settings = read_json(folder / ADAPTER_CONFIG)
     # Before peft sees them: with megatron_config set, it imports whatever module the file names.

@@ -23,8 +23,7 @@ if TYPE_CHECKING:
     from lorakit.data.dataset import Split
     from lorakit.data.prepare import TokenizedData
     from lorakit.evaluation.task import Task
-    from lorakit.model.patches.gate import Load
-    from lorakit.system.hardware import Hardware
+    from lorakit.model.load import ModelSpec
 
 
 @command
@@ -112,20 +111,22 @@ def evaluate(
 
     if quantize != "none" and not task:
         notice("No prompts are answered, so --quantize is not used. Name some --metrics.")
-    measure = partial(_measure, prepared, hardware, quantize, task, train)
+    measure = partial(_measure, prepared, quantize, task, train)
 
-    own = measure(saved.load, os.fspath(model))
+    own = measure(saved.spec(hardware.device), os.fspath(model))
     base = None if saved.manifest else own  # A model that lorakit knows nothing about is its own base.
     try:
-        if saved.has_original:
-            base = measure(saved.load_original, "the base model")
+        if original := saved.original_spec(hardware.device):
+            base = measure(original, "the base model")
     except UserError as error:
         notice(f"The base model was not measured. {error}")
     scores, answers = task.score(own.texts, base and base.texts) if task else (Scores(), [])
     if held_out.has_rejected:
         start = dpo_reference(saved, notice)
         reference = (
-            _measure(prepared, hardware, "none", None, None, start.load, "the reference") if start else base
+            _measure(prepared, "none", None, None, start.spec(hardware.device), "the reference")
+            if start
+            else base
         )
         beta = (saved.manifest.section("dpo") if saved.manifest else {}).get("beta", DpoSection.beta)
         scores = preference_scores(
@@ -160,31 +161,30 @@ class _Measured(NamedTuple):
 
 def _measure(
     data: "TokenizedData",
-    hardware: "Hardware",
     quantize: Quantize,
     task: "Task | None",
     train: "Split | None",
-    load: "Load",
+    spec: "ModelSpec",
     who: str,
 ) -> _Measured:
     from lorakit.evaluation.loss import scored
     from lorakit.evaluation.memorization import copied_share
-    from lorakit.generation.quantized import load_quantized
-    from lorakit.model.patches.gate import choose_patches
-    from lorakit.training.arithmetic import samples_from
-    from lorakit.training.batches import MicroBatchSize, collator_for
+    from lorakit.model.load import build_model
+    from lorakit.model.speedups import choose_speedups, load_for_generation, patch
+    from lorakit.training.batches import MicroBatchSize, collator_for, parity_sample
     from lorakit.training.dpo import PairCollator
 
     held_out, template = data.validation or data.train, data.template
     texts = []
     if task and quantize != "none":
-        texts = task.answer(load_quantized(load, template, hardware, quantize), who)
+        texts = task.answer(load_for_generation(spec, quantize), who)
         gc.collect()  # One model in memory at a time.
-    model = load(hardware, "none")
+    speedups = choose_speedups(spec, parity_sample(held_out), "fp32")
+    model = build_model(spec)
     if task and quantize == "none":
         texts = task.answer(model, who)
     copied = copied_share(model, train.dataset, template.end_id) if train else None
-    patches = choose_patches(model, hardware, samples_from(held_out)[0])
+    patches = patch(model, speedups)
     collator = collator_for(template.tokenizer.pretrained, packs=patches.packs)
     batches = MicroBatchSize().collate(
         held_out.dataset, PairCollator(collator) if held_out.has_rejected else collator

@@ -8,7 +8,7 @@ from lorakit.commands import command
 from lorakit.recipe_file import load_recipe
 from lorakit.results import DryRunResult, FitResult
 from lorakit.rows import Data
-from lorakit.system.garbage import rare_collections
+from lorakit.system.allocator import rare_collections
 
 Source = Data | None
 Callbacks = Sequence[Any] | None

@@ -62,18 +62,11 @@ def weights(
     model: Model, saved: "SavedModel", device: Device, quantize: Quantize = "none", scale: float = 1
 ) -> "PeftModel | PreTrainedModel":
     """Those in memory, or else those of `saved`."""
-    from lorakit.console import notice
-    from lorakit.export.update import load_scaled
-    from lorakit.generation.quantized import load_quantized
-    from lorakit.model.placement import place
+    from lorakit.export.update import scaled_spec
+    from lorakit.model.speedups import choose_device, load_for_generation
 
     if not isinstance(model, LoadedModel):
-        hardware = place(device, "fp32", quantize, notice)
-        if quantize == "none":
-            return load_scaled(saved, hardware, scale)
-        return load_quantized(
-            lambda where, kept: load_scaled(saved, where, scale, kept), saved.template, hardware, quantize
-        )
+        return load_for_generation(scaled_spec(saved, choose_device(device, quantize), scale), quantize)
     changes = {
         "device": device not in ("auto", model[0].device.type),
         "quantize": quantize not in ("none", model.quantize),

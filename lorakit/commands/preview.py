@@ -97,17 +97,17 @@ def _prepare(recipe: Recipe) -> "TokenizedData":
     from lorakit.adapter.versions import with_data_version
     from lorakit.data.prepare import prepare
     from lorakit.data.template import TemplateConfig
-    from lorakit.model.source import resolve_source
+    from lorakit.model.files import find_model
     from lorakit.system.file_names import MANIFEST
 
-    recipe, model = with_data_version(recipe), resolve_source(recipe.model)
+    recipe, model = with_data_version(recipe), find_model(recipe.model)
     if not (model.adapter or (model.folder / MANIFEST).exists() or is_half_published(model.folder)):
         # A plain base has nothing more to check, and importing peft would cost 2 s and 100 MiB.
         return prepare(recipe, model.load_tokenizer(), model.position_limit, TemplateConfig())
 
     from lorakit.adapter.saved import open_saved
 
-    start = open_saved(recipe.model, allow_pickle=True)
+    start = open_saved(recipe.model)
     return prepare(recipe, start.tokenizer, start.source.position_limit, start.template_config)
 
 

@@ -102,14 +102,14 @@ def _public_base(saved: "SavedModel", hub_id: str | None, *, is_pushed: bool) ->
     """The base as others can find it. An adapter needs the very weights that it was trained on."""
     from lorakit.adapter.manifest import Base
     from lorakit.export.public import public_base
-    from lorakit.model.source import resolve_source
+    from lorakit.model.files import find_model
     from lorakit.recipe import ModelSection
 
     source, base = saved.source, saved.manifest.base if saved.manifest else None
     if saved.lora:
         base = Base.of(source)
     if hub_id:
-        named = resolve_source(ModelSection(name=hub_id))
+        named = find_model(ModelSection(name=hub_id))
         if not base or named.fingerprint != base.fingerprint:
             raise UserError(f"--base: {hub_id} is not the model that training started from. Check the id.")
         return Base(hub_id, named.revision, named.fingerprint)
@@ -161,13 +161,17 @@ def _probe(
 def _given_away(
     saved: "SavedModel", values: list["PrivateValue"], recipe: Recipe, device: Device
 ) -> list["PrivateValue"]:
+    from lorakit.model.load import build_model
     from lorakit.privacy.extraction import drawn_out
     from lorakit.system.hardware import choose_hardware
 
     hardware = choose_hardware(device, "fp32")
     hits = drawn_out(saved.load(hardware), saved.template, values, recipe) if values else []
     # Any model goes on from "New" to "York". That is no leak, unlike a number that an earlier run taught.
-    if (words := [hit for hit in hits if hit.kind == "word"]) and (original := saved.load_original(hardware)):
+    if (words := [hit for hit in hits if hit.kind == "word"]) and (
+        spec := saved.original_spec(hardware.device)
+    ):
+        original = build_model(spec)
         common = drawn_out(original, saved.template, words, recipe)
         hits = [hit for hit in hits if hit not in common]
     return hits

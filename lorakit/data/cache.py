@@ -13,9 +13,9 @@ import tokenizers
 
 from lorakit.data.sources.opening import Source
 from lorakit.errors import UserError
+from lorakit.system.allocator import rare_collections
 from lorakit.system.disk import locked
 from lorakit.system.file_names import cache_folder
-from lorakit.system.garbage import rare_collections
 
 LIMIT_GB = 5
 

@@ -11,7 +11,7 @@ from typing import Any
 from lorakit.adapter.manifest import Manifest, read_manifest
 from lorakit.display import short_names
 from lorakit.errors import UserError
-from lorakit.model.source import reading
+from lorakit.model.files import reading
 from lorakit.recipe import Recipe
 from lorakit.results import Answer, ComparedRun, CompareResult, FitResult
 from lorakit.system.file_names import ANSWERS, MANIFEST, METRICS

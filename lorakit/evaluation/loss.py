@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from lorakit.data.records import Example
 from lorakit.data.tokenizer import SafeTokenizer
 from lorakit.model.logprobs import Batch, token_logprobs
-from lorakit.model.patches import Patches
+from lorakit.model.speedups import Patches
 from lorakit.results import perplexity
 from lorakit.system import processes
 

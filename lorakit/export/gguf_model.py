@@ -10,15 +10,14 @@ from lorakit.adapter.output import check_published
 from lorakit.adapter.saved import SavedModel
 from lorakit.export.gguf_file import GGUFFile
 from lorakit.export.gguf_vocabulary import added_tokens, read_vocabulary
-from lorakit.model.load import Storage
-from lorakit.model.source import ModelSource, reading
+from lorakit.model.files import ModelFiles, reading
 from lorakit.system.hardware import Hardware
 from lorakit.system.ledger import GGUF
 
 _VOCABULARY = [f"tokenizer.ggml.{key}" for key in ("tokens", "token_type", "merges", "scores")]
 
 
-class _Source(ModelSource):
+class _Source(ModelFiles):
     @cached_property
     def file(self) -> GGUFFile:
         with reading(self.folder / GGUF, "settings"):
@@ -37,14 +36,14 @@ class _Source(ModelSource):
 class _Model(SavedModel):
     source: _Source
 
-    def load(self, hardware: Hardware, quantize: Storage = "none") -> PreTrainedModel:
+    def load(self, hardware: Hardware) -> PreTrainedModel:
         with reading(self.folder / GGUF, "weights"):
             return self.source.file.model().to(hardware.device)
 
 
 def open_gguf(folder: Path, trust_remote_code: bool) -> SavedModel:
     check_published(folder)
-    source = _Source(str(folder), None, folder, trust_remote_code, False)
+    source = _Source(str(folder), None, folder, trust_remote_code)
     return _Model(source, read_with_origin(folder), source.load_tokenizer(), None)
 
 

@@ -18,7 +18,8 @@ from lorakit.export.gguf_prompt import Prompting
 from lorakit.export.gguf_vocabulary import SENTENCEPIECE, splitter_of
 from lorakit.export.modelfile import MODELFILE, modelfile
 from lorakit.export.public import finish_export
-from lorakit.model.support import check_float
+from lorakit.model.files import check_float
+from lorakit.model.load import build_model
 from lorakit.system.hardware import DTYPES, choose_hardware
 from lorakit.system.ledger import GGUF
 
@@ -85,7 +86,9 @@ def write_merged(saved: SavedModel, format: str, dtype: str, folder: Path) -> Co
     quantize = manifest.section("model").get("quantize")
     if not saved.lora or quantize not in ("int8", "nf4"):
         return Comparison(difference, None, rounding)
-    return Comparison(difference, _divergence(_logits(saved.load(exact, quantize), ids), merged), rounding)
+    return Comparison(
+        difference, _divergence(_logits(build_model(saved.spec(), quantize=quantize), ids), merged), rounding
+    )
 
 
 def _repeat_rope_settings(file: Path) -> None:

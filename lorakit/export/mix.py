@@ -20,12 +20,11 @@ from lorakit.data.template import TemplateConfig
 from lorakit.errors import UserError
 from lorakit.export.public import finish_export
 from lorakit.export.update import Factors, Update, check_additive, read_update
+from lorakit.model.embeddings import split_rows
 from lorakit.model.layers import layer_kind
-from lorakit.model.load import load_base
+from lorakit.model.load import ModelSpec, build_model
 from lorakit.model.lora import add_lora, lora_config
-from lorakit.model.tokens import make_rows, split_rows
 from lorakit.recipe import LoraSection
-from lorakit.system.hardware import choose_hardware
 from lorakit.system.text_file import Notify
 
 
@@ -129,8 +128,7 @@ def _common_config(parts: Sequence[Part], notify: Notify) -> TemplateConfig:
 @torch.no_grad()
 def _as_adapter(update: Update, first: SavedModel, tokenizer: PreTrainedTokenizerBase) -> PeftModel:
     source, rank = first.source, _rank(update)
-    base = load_base(source, choose_hardware("cpu", "fp32"))
-    make_rows(base, range(source.vocab_size, len(tokenizer)))
+    base = build_model(ModelSpec(source, vocab_size=len(tokenizer)))
     shape = LoraSection(rank=rank, alpha=rank, targets=sorted({*map(layer_kind, update.layers)}))
     ids = tokenizer.convert_tokens_to_ids(list(update.rows))
     with torch.random.fork_rng(devices=[]):

@@ -9,7 +9,7 @@ from lorakit.adapter.manifest import Base, Manifest
 from lorakit.adapter.origin import remember_origin
 from lorakit.adapter.save import describe
 from lorakit.data.template import Template
-from lorakit.model.source import ADAPTER_CONFIG
+from lorakit.model.files import ADAPTER_CONFIG
 from lorakit.recipe import COLUMN_KEYS
 from lorakit.system import disk
 from lorakit.system.ledger import ALLOWED, GGUF, matching

@@ -11,7 +11,7 @@ from lorakit.adapter.output import staying
 from lorakit.adapter.save import copy_files
 from lorakit.adapter.saved import SavedModel
 from lorakit.export.public import make_public
-from lorakit.model.source import ADAPTER_CONFIG, read_json
+from lorakit.model.files import ADAPTER_CONFIG, read_json
 from lorakit.privacy.scrub import Scrubber
 from lorakit.privacy.values import KINDS, PrivateValue, comparable
 from lorakit.recipe import COLUMN_KEYS

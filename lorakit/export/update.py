@@ -1,6 +1,6 @@
 """An adapter as what it adds to its base: a low-rank term for each layer, and rows for its tokens."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -11,9 +11,8 @@ from torch import Tensor
 from lorakit.adapter.options import Use
 from lorakit.adapter.saved import SavedModel
 from lorakit.errors import UserError
-from lorakit.model.load import Storage
-from lorakit.model.tokens import rows_in_place, split_rows
-from lorakit.system.hardware import Hardware, choose_hardware
+from lorakit.model.embeddings import rows_in_place, split_rows
+from lorakit.model.load import ModelSpec, build_model
 
 MAX_WEIGHT = 1000
 
@@ -44,23 +43,19 @@ def check_additive(saved: SavedModel) -> None:
     saved.check_use(Use.WEIGHT)
 
 
-def load_scaled(saved: SavedModel, hardware: Hardware, scale: float, storage: Storage = "none") -> PeftModel:
+def scaled_spec(saved: SavedModel, device: torch.device, scale: float) -> ModelSpec:
     """Added tokens keep their rows, or the model would no longer know them. At 0, nothing trained is left."""
-    if scale == 1:
-        return saved.load(hardware, storage)
-    check_additive(saved)
-    if scale == 0:
-        return saved.load_original(hardware, storage)
-    model = saved.load(hardware, storage)
-    for layer in _lora_layers(model).values():
-        layer.scale_layer(scale)
-    return model
+    if scale != 1:
+        check_additive(saved)
+    if scale == 0 and (original := saved.original_spec(device)):
+        return original
+    return replace(saved.spec(device), scale=scale)
 
 
 @torch.no_grad()
 def read_update(saved: SavedModel) -> Update:
     """Through peft, which knows each layer's scale: rsLoRA, and ranks and alphas that vary by layer."""
-    model = saved.load(choose_hardware("cpu", "fp32"))
+    model = build_model(saved.spec())
     layers = {
         name: Factors(layer.lora_A["default"].weight.data, layer.lora_B["default"].weight * scale)
         for name, layer in _lora_layers(model).items()

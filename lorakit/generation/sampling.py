@@ -21,8 +21,8 @@ from transformers import (
 from lorakit.data.records import Prompt
 from lorakit.data.template import Template
 from lorakit.errors import UserError
+from lorakit.model.embeddings import rows_in_place
 from lorakit.model.layers import Replacement, replaced
-from lorakit.model.tokens import rows_in_place
 
 _BATCH_BYTES = 2**30
 """More rows make each product more efficient, and take more memory."""

@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 
-import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
@@ -61,17 +60,6 @@ def is_plain_linear(layer: nn.Module) -> bool:
 def linear_weight(layer: nn.Linear | Conv1D) -> Tensor:
     """As (outputs, inputs)."""
     return layer.weight.T if isinstance(layer, Conv1D) else layer.weight
-
-
-def hold_in(layer: nn.Module, dtype: torch.dtype, device: torch.device) -> None:
-    """Keeps a frozen layer in 16 bits. It still works outside autocast, where it takes and gives fp32."""
-
-    def widen(_: nn.Module, inputs: object, output: Tensor) -> Tensor:
-        return output if torch.is_autocast_enabled(device.type) else output.float()
-
-    layer.to(dtype).to(device)
-    layer.register_forward_pre_hook(lambda _, inputs: inputs[0].to(dtype))
-    layer.register_forward_hook(widen)
 
 
 def layer_kind(layer_name: str) -> str:

@@ -26,7 +26,7 @@ class PackedRow:
     ids: NDArray[np.int64]
     lengths: list[int]
     shared: list[int]
-    """How many tokens each example takes over from the one before it: see patches/prefixes.py."""
+    """How many tokens each example takes over from the one before it: see fast/attention.py."""
     learned: NDArray[np.int64]
     """The places whose next token is learned."""
 
@@ -47,6 +47,12 @@ def token_logprobs(model: nn.Module, batch: Batch, head: Head = softmax_head) ->
 def to_device(values: Tensor | NDArray[Any], like: nn.Module | Tensor) -> Tensor:
     device = (like if isinstance(like, Tensor) else next(like.parameters())).device
     return torch.as_tensor(values).to(device, non_blocking=device.type == "cuda")
+
+
+def common_length(one: NDArray[Any], other: NDArray[Any]) -> int:
+    """How many tokens two examples both begin with."""
+    both = min(len(one), len(other))
+    return int(np.append(one[:both] != other[:both], True).argmax())
 
 
 def _forward_padded(model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor, list[int]]:

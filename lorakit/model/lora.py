@@ -9,19 +9,23 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from peft import LoraConfig, PeftModel, get_peft_model
+import torch
+from huggingface_hub import constants
+from peft import LoraConfig, PeftModel, get_peft_model, get_peft_model_state_dict, set_peft_model_state_dict
+from peft.tuners.lora import LoraLayer
+from safetensors.torch import load_file
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from lorakit.errors import UserError, did_you_mean
-from lorakit.model.layers import block_layers, layer_kind, outside_text
-from lorakit.model.support import offline
-from lorakit.model.tokens import trainable_rows
+from lorakit.model.embeddings import trainable_rows
+from lorakit.model.files import ADAPTER_WEIGHTS, ModelFiles
+from lorakit.model.layers import block_layers, layer_kind, outside_text, replaced
 from lorakit.recipe import LoraSection
 
 
 def lora_config(section: LoraSection, float_base: PreTrainedModel, token_ids: Sequence[int]) -> LoraConfig:
-    """The adapter's settings. A skeleton will do for `float_base`, so that mistakes surface early."""
+    """The adapter's settings. A meta model will do for `float_base`, so that mistakes surface early."""
     layers = block_layers(float_base)
     kinds = sorted({layer_kind(name) for name in layers})
     for target in section.targets:
@@ -47,18 +51,69 @@ def lora_config(section: LoraSection, float_base: PreTrainedModel, token_ids: Se
 
 def add_lora(base: PreTrainedModel, config: LoraConfig, revision: str | None = None) -> PeftModel:
     """Freezes the base, and wraps each targeted layer in one that has A and B."""
-    with offline(), keeping_layout_flag(config):
+    with offline(), _keeping_layout_flag(config):
         return get_peft_model(base, config, revision=revision)
 
 
+def load_adapter(base: PreTrainedModel, files: ModelFiles, config: LoraConfig, scale: float) -> PeftModel:
+    """The saved adapter, frozen, just as stock peft loads it. `scale` weights its update."""
+    with offline(), _keeping_layout_flag(config), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*adapter keys")
+        try:
+            model = PeftModel.from_pretrained(base, str(files.adapter), config=config)
+        except (IndexError, KeyError, RuntimeError, TypeError, ValueError) as error:
+            raise files.misfit(" ".join(str(error).split())[:300]) from error
+    _check_tensor_names(model, files)
+    for layer in model.modules():
+        if isinstance(layer, LoraLayer):
+            layer.scale_layer(scale)
+    return model.eval()
+
+
+def copy_adapter(model: PeftModel, files: ModelFiles) -> None:
+    """Starts a new adapter from the saved one's weights. The new one may have rows for more tokens."""
+    _check_tensor_names(model, files)
+    tensors = load_file(files.named_folder / ADAPTER_WEIGHTS)
+    for name, param in model.named_parameters():
+        if ".trainable_tokens_delta." in name:
+            # The old tokens come first and keep what they learned.
+            key, rows = name.removesuffix(".default"), param.detach().cpu().clone()
+            old = tensors.get(key, rows[:0])
+            tensors[key] = torch.cat([old, rows[len(old) :]])
+    try:
+        set_peft_model_state_dict(model, tensors)
+    except RuntimeError as error:
+        raise files.misfit("its tensors have other shapes") from error
+
+
+def rewrites_base(start: object) -> bool:
+    """PiSSA and OLoRA move a part of each weight into A and B, and peft takes it out again at every load."""
+    return str(start).lower().startswith(("pissa", "olora"))
+
+
 @contextmanager
-def keeping_layout_flag(config: LoraConfig) -> Iterator[None]:
+def offline(wanted: bool = True) -> Iterator[None]:
+    """Merely importing bitsandbytes, or GPT-Neo's code, would ask the Hub for native kernels."""
+    with replaced([(constants, "HF_HUB_OFFLINE", wanted or constants.HF_HUB_OFFLINE)]):
+        yield
+
+
+@contextmanager
+def _keeping_layout_flag(config: LoraConfig) -> Iterator[None]:
     """peft flips fan_in_fan_out to suit quantized layers, and warns. The saved flag is for the float base."""
     flag = config.fan_in_fan_out
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "fan_in_fan_out")
         yield
     config.fan_in_fan_out = flag
+
+
+def _check_tensor_names(model: PeftModel, files: ModelFiles) -> None:
+    """peft would leave missing layers untrained, and pass over those that have no place."""
+    needed = get_peft_model_state_dict(model, save_embedding_layers=False)
+    unmatched = sorted(name for name in {*files.adapter_tensor_names} ^ {*needed} if ".lora_" in name)
+    if unmatched:
+        raise files.misfit(f"{len(unmatched)} tensors have no counterpart, such as {unmatched[0]}")
 
 
 def _is_named(layer_name: str, target: str) -> bool:

@@ -1,21 +1,29 @@
-"""How much memory a run will take. Its test holds the terms to the tensors of a real step."""
+"""How much memory a run will take, and the micro-batch that fits. A test holds the terms to a real step."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
+import numpy as np
+from numpy.typing import NDArray
 from peft import LoraConfig
 from peft.tuners.tuners_utils import check_target_module_exists
 from peft.utils.other import get_pattern_key
 from transformers import PreTrainedModel
 
-from lorakit.kernels.head_logprobs import CHUNK
+from lorakit.console import size
+from lorakit.errors import UserError
 from lorakit.model.layers import block_layers, linear_weight
-from lorakit.model.patches import FUSED_HEAD, FUSED_INT8, FUSED_LORA, PACKING
-from lorakit.model.quantize import uses_int8_kernel
-from lorakit.recipe import Quantize
-from lorakit.system.hardware import Hardware
+from lorakit.model.load import ModelSpec, meta_model
+from lorakit.model.quantize import kernel_obstacle
+from lorakit.model.speedups import FUSED_HEAD, FUSED_INT8, FUSED_LORA, PACKING, SHARED_PREFIXES, Speedups
+from lorakit.recipe import Quantize, TrainSection
+from lorakit.system.hardware import Hardware, available_memory, choose_hardware
 
+HEAD_CHUNK = 256
+"""The positions that the fused head takes at a time. Their logits take 51 MB with GPT-2's vocabulary."""
+_FASTEST_TOKENS = {"cpu": 1024, "mps": 4096, "cuda": 16384}
+"""Beyond this many tokens at once, a micro-batch costs memory and gains no speed."""
 _LIBRARIES = 660 * 2**20
 """Python with torch, transformers, peft, numba and a tokenizer loaded."""
 _GAPS = 1.35
@@ -24,10 +32,76 @@ _HEADROOM = 1.08
 
 
 @dataclass(frozen=True)
-class Footprint:
+class MemoryPlan:
+    tokens: int
+    """The most in a micro-batch."""
+    examples: int | None
+    """The most in a micro-batch, if the user set that."""
+    shares_prompts: bool
+    """Whether a prompt's beginning that neighbours share counts once."""
+    gradient_checkpointing: bool
+    estimate: int
+    available: int
+
+
+def plan_memory(
+    spec: ModelSpec,
+    train: TrainSection,
+    lengths: NDArray[np.int32],
+    quantize: Quantize = "none",
+    speedups: Speedups | None = None,
+    earlier_tokens: int = 0,
+    available: int | None = None,
+) -> MemoryPlan:
+    """The fastest way that fits. A resumed run keeps its `earlier_tokens` if it can, to round alike.
+
+    Without `speedups` it counts on all of them, so that it refuses, before any weights load, only what cannot
+    fit. Afterwards it is given those in use, and what was `available` before.
+    """
+    if speedups:
+        hardware, patches = Hardware(spec.device, speedups.precision), speedups.patches
+    else:
+        hardware = choose_hardware(spec.device.type, train.precision)
+        patches = [PACKING, FUSED_HEAD, FUSED_LORA, FUSED_INT8]
+    available = available or available_memory(spec.device)
+
+    longest_first = np.sort(lengths)[::-1]
+    longest, examples = int(longest_first[0]), None
+    if train.micro_batch_size:
+        examples = min(train.micro_batch_size, train.batch_size, len(longest_first))
+        limits = [examples * longest]
+    else:
+        step_tokens = int(longest_first[: train.batch_size].sum())
+        fastest = min(earlier_tokens or _FASTEST_TOKENS[spec.device.type], step_tokens)
+        halves = (fastest >> shift for shift in range(fastest.bit_length()))
+        limits = [*(tokens for tokens in halves if tokens > longest), longest]
+    # On a GPU, attention spreads the row out again, and takes as much memory as ever.
+    shares = SHARED_PREFIXES in patches and spec.device.type == "cpu" and not examples
+
+    estimate = MemoryEstimate(meta_model(spec), hardware, quantize, spec.lora, patches, longest)
+    modes = [False, True] if train.gradient_checkpointing is None else [train.gradient_checkpointing]
+    plans = [
+        MemoryPlan(tokens, examples, shares, mode, estimate.peak(tokens, mode), available)
+        for mode in modes
+        for tokens in limits
+    ]
+    fitting = [plan for plan in plans if plan.estimate <= available]
+    insisted = train.micro_batch_size and train.gradient_checkpointing is not None
+    if fitting or insisted:
+        return (fitting or plans)[0]
+    raise UserError(
+        f"This run needs about {size(plans[-1].estimate)} of memory, and {size(available)} is free. "
+        f"{_remedy(estimate, available)} "
+        "To try regardless, set both train.micro_batch_size and train.gradient_checkpointing."
+    )
+
+
+@dataclass(frozen=True)
+class MemoryEstimate:
     """A model and the way that it is trained."""
 
-    skeleton: PreTrainedModel
+    model: PreTrainedModel
+    """Without its weights."""
     hardware: Hardware
     quantize: Quantize
     lora: LoraConfig | None
@@ -47,8 +121,8 @@ class Footprint:
 
     def passing(self, tokens: int, checkpointing: bool) -> float:
         """The tensors that live only while a micro-batch goes forward and back."""
-        config = self.skeleton.config.get_text_config()
-        vocabulary, width = self.skeleton.get_output_embeddings().weight.shape
+        config = self.model.config.get_text_config()
+        vocabulary, width = self.model.get_output_embeddings().weight.shape
         depth = config.num_hidden_layers
         per_block = self._kept_per_token() / depth
         if PACKING not in self.patches and getattr(config, "_attn_implementation", "eager") == "eager":
@@ -58,7 +132,7 @@ class Footprint:
         blocks = tokens * (2 * per_block + depth * width * 4 if checkpointing else (depth + 0.5) * per_block)
 
         if FUSED_HEAD in self.patches:
-            head = min(tokens, CHUNK) * vocabulary * 4
+            head = min(tokens, HEAD_CHUNK) * vocabulary * 4
         else:
             # All logits, their softmax and the gradient of each; and two more, as such large blocks leave
             # large gaps. For added tokens, peft copies the head too.
@@ -75,9 +149,9 @@ class Footprint:
 
     def _kept_per_token(self) -> float:
         """The backward pass keeps about as many numbers as the block layers take in and give out."""
-        lora, config = self.lora, self.skeleton.config.get_text_config()
+        lora, config = self.lora, self.model.config.get_text_config()
         numbers = sum(map(sum, self._shapes.values()))
-        for name, parameter in self.skeleton.named_parameters():
+        for name, parameter in self.model.named_parameters():
             if "experts" in name and parameter.dim() == 3:
                 numbers += getattr(config, "num_experts_per_tok", len(parameter)) * sum(parameter.shape[1:])
             elif name.endswith("A_log"):  # A recurrent layer, such as Mamba's, keeps its states.
@@ -87,10 +161,10 @@ class Footprint:
                 )
 
         is_fused = FUSED_LORA in self.patches and lora and not (lora.use_dora or lora.lora_dropout)
-        size = 4.0 if self.hardware.precision == "fp32" else 2.9  # Norms stay in fp32.
+        itemsize = 4.0 if self.hardware.precision == "fp32" else 2.9  # Norms stay in fp32.
         if self._integer_kernel and is_fused:
-            size = 1.6 if FUSED_INT8 in self.patches else 2.4
-        kept = numbers * size
+            itemsize = 1.6 if FUSED_INT8 in self.patches else 2.4
+        kept = numbers * itemsize
         if lora:
             # Dropout keeps its mask and a copy of the input; DoRA, the layer's output with and without LoRA.
             per_input, per_output = 6 * bool(lora.lora_dropout), 8 * lora.use_dora
@@ -100,21 +174,19 @@ class Footprint:
         return kept
 
     def _weights(self) -> float:
-        size = self.hardware.dtype.itemsize
+        itemsize = self.hardware.dtype.itemsize
         quantized = {"int8": 1, "nf4": 0.57}
-        per_weight = quantized.get(self.quantize, size if self.lora else 4)
+        per_weight = quantized.get(self.quantize, itemsize if self.lora else 4)
         # The int8 head adds a byte for each weight, and takes two off the embedding.
         is_int8 = self._integer_kernel and FUSED_HEAD in self.patches
-        head_copy = self.skeleton.get_output_embeddings().weight.numel() * (1 - 2 if is_int8 else size % 4)
+        head_copy = self.model.get_output_embeddings().weight.numel() * (1 - 2 if is_int8 else itemsize % 4)
         return self._in_blocks * per_weight + self._others * 4 + head_copy
 
     def _learning(self) -> int:
         """A gradient and up to two averages for each trained weight."""
         if not (lora := self.lora):
             # The head has its gradient made three times before the sum.
-            return (
-                self.skeleton.num_parameters() * 12 + self.skeleton.get_output_embeddings().weight.numel() * 8
-            )
+            return self.model.num_parameters() * 12 + self.model.get_output_embeddings().weight.numel() * 8
         ranks = {
             name: lora.rank_pattern.get(get_pattern_key(lora.rank_pattern, name), lora.r)
             for name in self._targets
@@ -124,7 +196,7 @@ class Footprint:
     @cached_property
     def _shapes(self) -> dict[str, tuple[int, ...]]:
         """Each block layer's outputs and inputs."""
-        return {name: linear_weight(layer).shape for name, layer in block_layers(self.skeleton).items()}
+        return {name: linear_weight(layer).shape for name, layer in block_layers(self.model).items()}
 
     @cached_property
     def _targets(self) -> dict[str, tuple[int, ...]]:
@@ -138,8 +210,24 @@ class Footprint:
 
     @property
     def _others(self) -> int:
-        return self.skeleton.num_parameters() - self._in_blocks
+        return self.model.num_parameters() - self._in_blocks
 
     @property
     def _integer_kernel(self) -> bool:
-        return uses_int8_kernel(self.quantize, self.hardware, self.skeleton.config)
+        return not kernel_obstacle(self.quantize, self.hardware.device, self.model.config)
+
+
+def _remedy(estimate: MemoryEstimate, available: int) -> str:
+    """The mildest change that would fit."""
+    changes = {"train.micro_batch_size: 1 and train.gradient_checkpointing: true": estimate}
+    if estimate.lora:
+        kinds: list[Quantize] = ["int8", "nf4"]
+        changes |= {f"model.quantize: {kind}": replace(estimate, quantize=kind) for kind in kinds}
+    else:
+        changes["train.method: lora"] = replace(estimate, lora=LoraConfig(target_modules=".*"))
+    lengths = [n for n in (512, 256, 128, 64) if n < estimate.longest]
+    changes |= {f"data.max_length: {n}": replace(estimate, longest=n) for n in lengths}
+    for change, changed in changes.items():
+        if (needed := changed.peak(changed.longest, checkpointing=True)) <= available:
+            return f"With {change}, it would need {size(needed)}."
+    return "No setting makes it fit: close other programs, or choose a smaller model.name."

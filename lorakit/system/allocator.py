@@ -1,10 +1,13 @@
-"""What the process takes from the operating system, and what it gives back."""
+"""The memory that the process takes from the operating system, and what it gives back."""
 
 import ctypes
+import gc
 import mmap
 import os
 import platform
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -64,3 +67,14 @@ def discard(tensor: Tensor) -> None:
     length = (tensor.data_ptr() + tensor.nbytes - first) // mmap.PAGESIZE * mmap.PAGESIZE
     if length > 0:
         ctypes.CDLL(None).madvise(ctypes.c_void_p(first), ctypes.c_size_t(length), mmap.MADV_DONTNEED)
+
+
+@contextmanager
+def rare_collections() -> Iterator[None]:
+    """Imports and records make many objects and few cycles, and each collection may walk all of torch."""
+    usual = gc.get_threshold()
+    gc.set_threshold(100_000)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*usual)

@@ -12,8 +12,8 @@ from transformers import PreTrainedTokenizerBase
 
 from lorakit.data.dataset import Split
 from lorakit.data.records import Example, sides
-from lorakit.model.logprobs import Batch
-from lorakit.model.patches.prefixes import common_length
+from lorakit.model.logprobs import Batch, common_length
+from lorakit.model.speedups import SAMPLE_SIZE
 from lorakit.system import processes
 from lorakit.training.collator import PackingCollator, PaddingCollator
 
@@ -22,6 +22,12 @@ Collator = Callable[[list[Any]], Batch]
 
 def collator_for(tokenizer: PreTrainedTokenizerBase, *, packs: bool) -> Collator:
     return PackingCollator(tokenizer) if packs else PaddingCollator(tokenizer)
+
+
+def parity_sample(split: Split) -> list[Any]:
+    """The ids of the longest examples, for `choose_speedups`."""
+    longest_first = np.argsort(-split.lengths, kind="stable")
+    return [split.dataset[int(index)]["input_ids"] for index in longest_first[:SAMPLE_SIZE]]
 
 
 @dataclass(frozen=True)

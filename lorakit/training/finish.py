@@ -19,19 +19,18 @@ from lorakit.display.report import render_report
 from lorakit.display.verdict import verdict
 from lorakit.errors import RunError
 from lorakit.evaluation.preferences import with_preferences
-from lorakit.model.source import ModelSource
+from lorakit.model.files import ModelFiles
 from lorakit.recipe import Recipe
 from lorakit.results import Answer, FitResult
 from lorakit.system.disk import explaining_full_disk, write_whole
 from lorakit.system.file_names import ANSWERS, REPORT, RESULTS
-from lorakit.system.hardware import Hardware
+from lorakit.system.hardware import Hardware, peak_memory
 from lorakit.system.ledger import Ledger
-from lorakit.system.memory import peak_memory
 from lorakit.training.resume import Run
 from lorakit.training.scoring import Scoring
 
 
-def new_manifest(recipe: Recipe, source: ModelSource, data: TokenizedData) -> Manifest:
+def new_manifest(recipe: Recipe, source: ModelFiles, data: TokenizedData) -> Manifest:
     return Manifest(
         base=None if recipe.train.method == "scratch" else Base.of(source),
         template=data.template.config,
@@ -57,7 +56,7 @@ def finish(
     if step is None:
         raise RunError(f"{checkpoints.path(state.step)} changed under the run. Run the same command again.")
     peak_bytes = peak_memory(hardware)
-    scores, answers = scoring.of(checkpoints.path(step), hardware, state.arithmetic.get("patches", ()))
+    scores, answers = scoring.of(checkpoints.path(step), state.arithmetic.get("patches", ()))
     if data.validation and data.validation.has_rejected:
         scores = with_preferences(scores, state.measures(step), state.measures(0), len(data.validation))
     result = FitResult(

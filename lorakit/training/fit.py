@@ -1,36 +1,41 @@
 """A run from start to end: data, model, trainer, adapter. Whatever can be refused is, before weights load."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 
 import torch
-from peft import LoraConfig, PeftModel
-from transformers import PreTrainedModel, TrainerCallback
+from transformers import TrainerCallback
 
 from lorakit.adapter import continuing
 from lorakit.adapter.save import describe_checkpoint
-from lorakit.adapter.saved import SavedModel, add_token_rows, open_saved
+from lorakit.adapter.saved import SavedModel, new_tokens, open_saved
 from lorakit.console import notice
+from lorakit.data.dataset import Split
 from lorakit.data.prepare import prepare
-from lorakit.data.template import Template
 from lorakit.display import TrainingProgress
 from lorakit.evaluation.task import task_for
-from lorakit.model.load import Storage, load_base, new_gpt2, skeleton, turn_off_dropout
-from lorakit.model.lora import add_lora, lora_config
-from lorakit.model.placement import place
-from lorakit.model.support import check_float
+from lorakit.model.files import check_float
+from lorakit.model.load import ModelSpec, build_model, meta_model, scratch_config
+from lorakit.model.lora import lora_config
+from lorakit.model.memory import MemoryPlan, plan_memory
+from lorakit.model.speedups import Speedups, choose_device, choose_speedups, patch
 from lorakit.recipe import Recipe
 from lorakit.results import DryRunResult, FitResult
 from lorakit.system import processes
-from lorakit.system.hardware import Hardware
-from lorakit.system.memory import explaining_exhausted_memory, limit_threads
+from lorakit.system.hardware import choose_hardware, explaining_exhausted_memory, limit_threads
 from lorakit.system.signals import StopRequest
 from lorakit.training import callbacks, timing
 from lorakit.training.arguments import check_environment, trackers, training_arguments
-from lorakit.training.arithmetic import load_checked
-from lorakit.training.batches import BatchSampler, Collator, StepLoader, collator_for
+from lorakit.training.batches import (
+    BatchSampler,
+    Collator,
+    MicroBatchSize,
+    StepLoader,
+    collator_for,
+    parity_sample,
+)
 from lorakit.training.finish import finish, new_manifest
 from lorakit.training.objectives import objective_for
 from lorakit.training.plan import show_plan
@@ -38,7 +43,7 @@ from lorakit.training.resume import Run, check_output, new_state, open_run
 from lorakit.training.samples import Samples, write_samples
 from lorakit.training.schedule import ResumeSchedule
 from lorakit.training.scoring import Scoring
-from lorakit.training.sizing import choose_sizing
+from lorakit.training.state import RunState
 from lorakit.training.trainer import LoraTrainer
 from lorakit.training.user_callbacks import UserCallbacks
 from lorakit.training.user_collator import UserCollator
@@ -54,11 +59,13 @@ def fit(
     data_collator: Collator | None = None,
 ) -> FitResult | DryRunResult:
     limit_threads()
-    hardware = place(recipe.train.device, recipe.train.precision, recipe.model.quantize, notice)
+    hardware = choose_hardware(
+        choose_device(recipe.train.device, recipe.model.quantize).type, recipe.train.precision
+    )
     check_environment(recipe.report.to)
 
     # 1. What training starts from: its tokenizer and its shape, but no weights yet.
-    start = open_saved(recipe.model, allow_pickle=True)
+    start = open_saved(recipe.model)
     check_output(recipe.output, start.source, writing=not dry_run)
 
     # 2. The data, as token ids with a loss mask. It may add tokens, such as a chat's speakers.
@@ -68,12 +75,11 @@ def fit(
     notice(*data.notices)
 
     # 3. What is trained, on which examples in each step, and by which loss.
-    recipe, layers, lora = choose_adapter(recipe, start, new_ids)
-    load = partial(load_model, recipe, start, lora, data.template, new_ids)
+    recipe, spec = choose_model(recipe, start, hardware.device, new_tokens(data.template, new_ids))
     sampler = BatchSampler(len(data.train), recipe.train.batch_size, recipe.train.seed)
     recipe = replace(recipe, train=replace(recipe.train, objective=data.objective))
     objective = objective_for(recipe)
-    scoring = Scoring(task_for(data, recipe.report.metrics), recipe.model, load)
+    scoring = Scoring(task_for(data, recipe.report.metrics), recipe.model, spec)
     manifest = new_manifest(recipe, start.source, data)
     user_collator = UserCollator(data_collator, data, start)
     wanted = new_state(recipe, start.source, data, objective, user_collator.identity, len(sampler))
@@ -85,14 +91,12 @@ def fit(
             return run.result
         if not run.state.is_complete:
             # 5. The model, with every speed-up that trains as fp32 does, and a micro-batch that fits.
-            #    `load_checked` calls `load_model` below. `patches` holds that model and its speed-ups.
-            if lora and start.lora:
-                continuing.check_start(start, known_tokens, load)
-            size = partial(
-                choose_sizing, recipe, skeleton=layers, lora=lora, lengths=data.train.padded_lengths
-            )
-            patches, sizing = load_checked(recipe, hardware, start.source, data, run.state, load, size)
-            model, hardware = patches.model, patches.hardware
+            if spec.lora and start.lora:
+                continuing.check_start(start, known_tokens, spec)
+            speedups, sizing = choose_plan(recipe, spec, data.train, run.state)
+            model = build_model(spec, speedups.precision, recipe.model.quantize)
+            patches = patch(model, speedups)
+            hardware = patches.hardware
             if sizing.gradient_checkpointing:
                 model.gradient_checkpointing_enable()
             collator = user_collator.before(collator_for(start.tokenizer, packs=patches.packs))
@@ -102,7 +106,12 @@ def fit(
             trainer = LoraTrainer(
                 model,
                 training_arguments(recipe, hardware, run.folder, run.state.total_steps),
-                loader=StepLoader(data.train, sampler, sizing.micro_batch_size, collator),
+                loader=StepLoader(
+                    data.train,
+                    sampler,
+                    MicroBatchSize(sizing.tokens, sizing.examples, sizing.shares_prompts),
+                    collator,
+                ),
                 eval_dataset=data.validation.dataset if data.validation else None,
                 objective=objective,
                 patches=patches,
@@ -111,7 +120,7 @@ def fit(
             samples = partial(write_samples, model, data.template, data.sample_prompts, recipe, hardware)
             forecast = partial(timing.forecast, trainer, data, samples)
             deadline = timing.fit_into_budget(trainer, run, forecast, began, enforced=not dry_run)
-            show_plan(recipe, hardware, data, trainer, layers, sizing, len(new_ids))
+            show_plan(recipe, hardware, data, trainer, meta_model(spec), sizing, len(new_ids))
             if dry_run:
                 return timing.dry_run_result(forecast(), recipe.train, run.state, sizing, hardware)
             describe = partial(describe_checkpoint, manifest, data.template)
@@ -125,48 +134,35 @@ def fit(
         )
 
 
-def choose_adapter(
-    recipe: Recipe, start: SavedModel, new_ids: Sequence[int]
-) -> tuple[Recipe, PreTrainedModel, LoraConfig | None]:
-    """The recipe with the adapter's real shape, the model without weights, and LoRA's settings if any."""
+def choose_model(
+    recipe: Recipe, start: SavedModel, device: torch.device, new_rows: dict[int, list[int]]
+) -> tuple[Recipe, ModelSpec]:
+    """The recipe with the adapter's real shape, and the model to train."""
+    spec = ModelSpec(start.source, device, len(start.tokenizer), new_rows, train=True, seed=recipe.train.seed)
     if recipe.train.method == "scratch":
-        with torch.device("meta"):
-            return recipe, new_gpt2(recipe.scratch, start.tokenizer), None
-    layers = skeleton(start.source)
+        return recipe, replace(spec, scratch=scratch_config(recipe.scratch, start.tokenizer))
+    layers, lora = meta_model(spec), None
     if recipe.train.method == "full":
         check_float(start.source, "train.method: full")
     if start.lora:
-        recipe, lora = continuing.continued(recipe, start, layers, new_ids)
-        return recipe, layers, lora
-    return (
-        recipe,
-        layers,
-        lora_config(recipe.lora, layers, new_ids) if recipe.train.method == "lora" else None,
+        recipe, lora = continuing.continued(recipe, start, layers, list(new_rows))
+    elif recipe.train.method == "lora":
+        lora = lora_config(recipe.lora, layers, list(new_rows))
+    return recipe, replace(spec, lora=lora)
+
+
+def choose_plan(recipe: Recipe, spec: ModelSpec, data: Split, state: RunState) -> tuple[Speedups, MemoryPlan]:
+    """Every speed-up that trains as fp32 does, and a micro-batch that fits. `state` keeps both."""
+    train, quantize, tokens = recipe.train, recipe.model.quantize, state.micro_batch_tokens
+    # This refuses what cannot fit before any weights load.
+    available = plan_memory(spec, train, data.padded_lengths, quantize, None, tokens).available
+    stored = state.arithmetic if state.step else None
+    speedups = processes.on_first(
+        lambda: choose_speedups(spec, parity_sample(data), train.precision, quantize, stored)
     )
-
-
-def load_model(
-    recipe: Recipe,
-    start: SavedModel,
-    lora: LoraConfig | None,
-    template: Template,
-    new_ids: Sequence[int],
-    hardware: Hardware,
-    storage: Storage,
-) -> PeftModel | PreTrainedModel:
-    if recipe.train.method == "scratch":
-        torch.manual_seed(recipe.train.seed)
-        model = new_gpt2(recipe.scratch, start.tokenizer).to(hardware.device)
-    else:
-        model = load_base(start.source, hardware, storage if lora else "none", is_frozen=bool(lora))
-        add_token_rows(model, template, new_ids)
-    turn_off_dropout(model)
-    if lora:
-        torch.manual_seed(recipe.train.seed)
-        model = add_lora(model, lora, start.source.revision)
-        if start.lora:
-            continuing.copy_weights(start, model)
-    return model
+    memory = plan_memory(spec, train, data.padded_lengths, quantize, speedups, tokens, available)
+    state.arithmetic, state.micro_batch_tokens = asdict(speedups), memory.tokens
+    return speedups, memory
 
 
 def train(

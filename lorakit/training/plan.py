@@ -9,12 +9,12 @@ from transformers import PreTrainedModel
 from lorakit.console import aligned, counted, notice, size
 from lorakit.data.prepare import TokenizedData
 from lorakit.display.preview import data_facts
-from lorakit.model.patches import FUSED_HEAD, PACKING, Patches
-from lorakit.model.quantize import describe_quantization, has_int8_kernel
+from lorakit.model.memory import MemoryPlan
+from lorakit.model.quantize import describe_backend, has_int8_kernel
+from lorakit.model.speedups import FUSED_HEAD, PACKING, Patches
 from lorakit.recipe import LoraSection, Recipe, TrainSection
 from lorakit.system import processes
 from lorakit.system.hardware import Hardware
-from lorakit.training.sizing import Sizing
 from lorakit.training.trainer import LoraTrainer
 
 _ENOUGH_STEPS = 50
@@ -26,12 +26,16 @@ def show_plan(
     data: TokenizedData,
     trainer: LoraTrainer,
     skeleton: PreTrainedModel,
-    sizing: Sizing,
+    sizing: MemoryPlan,
     new_tokens: int,
 ) -> None:
     train, quantize, count = recipe.train, recipe.model.quantize, processes.count()
     new_model = "a new GPT-2, with the tokenizer of " if train.method == "scratch" else ""
-    base = "" if quantize == "none" else f"; base in {describe_quantization(quantize, hardware)}"
+    base = (
+        ""
+        if quantize == "none"
+        else f"; base in {quantize}, {describe_backend(quantize, hardware.device, skeleton.config)}"
+    )
     steps, objective = trainer.args.max_steps, trainer.objective
     epochs = "1 epoch" if steps == len(trainer.loader) else f"{steps / len(trainer.loader):.3g} epochs"
     notice(
@@ -119,9 +123,8 @@ def _parameters(model: nn.Module, skeleton: PreTrainedModel) -> str:
     return f"{trainable:,} trainable of {total:,} ({trainable / total:.2%})"
 
 
-def _memory(sizing: Sizing) -> str:
-    micro = sizing.micro_batch_size
-    each = counted(micro.examples, "example") if micro.examples else f"up to {micro.tokens:,} tokens"
+def _memory(sizing: MemoryPlan) -> str:
+    each = counted(sizing.examples, "example") if sizing.examples else f"up to {sizing.tokens:,} tokens"
     checkpointing = ", with gradient checkpointing" if sizing.gradient_checkpointing else ""
     needed = f"about {size(sizing.estimate)} of {size(sizing.available)} free"
     return f"{needed}, in micro-batches of {each}{checkpointing}"

@@ -14,7 +14,7 @@ from lorakit.adapter.output import check_writable, damaged_file, holds_model, on
 from lorakit.console import notice
 from lorakit.data.prepare import TokenizedData
 from lorakit.errors import Interrupted, UserError
-from lorakit.model.source import ModelSource
+from lorakit.model.files import ModelFiles
 from lorakit.recipe import Recipe, TrainSection
 from lorakit.results import FitResult
 from lorakit.system import processes
@@ -82,7 +82,7 @@ class Run:
         )
 
 
-def check_output(output: str, source: ModelSource, *, writing: bool) -> None:
+def check_output(output: str, source: ModelFiles, *, writing: bool) -> None:
     """Writing the output replaces its files and checkpoints, so they cannot be what the run stands on."""
     if writing:
         check_writable(Path(output))
@@ -94,7 +94,7 @@ def check_output(output: str, source: ModelSource, *, writing: bool) -> None:
 
 def new_state(
     recipe: Recipe,
-    source: ModelSource,
+    source: ModelFiles,
     data: TokenizedData,
     objective: Objective,
     collator: str | None,

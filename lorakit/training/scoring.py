@@ -4,51 +4,41 @@ Both models are loaded afresh. So scoring cannot touch the result, and a resumed
 """
 
 import gc
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
-
-from torch import nn
 
 from lorakit.adapter.saved import open_saved
 from lorakit.console import notice
 from lorakit.errors import RunError, UserError
 from lorakit.evaluation.task import Task
-from lorakit.model.load import Storage
-from lorakit.model.patches import GENERATION_PATCHES, make_patches
+from lorakit.model.load import ModelSpec
+from lorakit.model.speedups import load_for_generation
 from lorakit.recipe import ModelSection
 from lorakit.results import Answer, Scores
-from lorakit.system.hardware import Hardware
-from lorakit.system.memory import explaining_exhausted_memory
+from lorakit.system.hardware import explaining_exhausted_memory
 
 
 @dataclass(frozen=True)
 class Scoring:
     task: Task | None
     model: ModelSection
-    load_untrained: Callable[[Hardware, Storage], nn.Module]
+    untrained: ModelSpec
 
-    def of(
-        self, checkpoint: Path, hardware: Hardware, patches: Collection[str]
-    ) -> tuple[Scores, list[Answer]]:
-        """`patches` are those that the gate let the run use."""
+    def of(self, checkpoint: Path, patches: Collection[str]) -> tuple[Scores, list[Answer]]:
+        """`patches` are those that the parity check let the run use."""
         if not self.task:
             return Scores(), []
-        exact, quantize = Hardware(hardware.device, "fp32"), self.model.quantize
-        allowed = [name for name in GENERATION_PATCHES if name in patches and quantize != "none"]
 
-        def answers(task: Task, model: nn.Module, who: str) -> list[str]:
-            return task.answer(make_patches(model, exact, allowed).model, who)
+        def answers(task: Task, spec: ModelSpec, who: str) -> list[str]:
+            gc.collect()  # One model in memory at a time.
+            return task.answer(load_for_generation(spec, self.model.quantize, patches), who)
 
         try:
             with explaining_exhausted_memory():
-                gc.collect()  # One model in memory at a time.
-                before = answers(self.task, self.load_untrained(exact, quantize), "the model before training")
-                gc.collect()
-                saved = open_saved(
-                    replace(self.model, name=str(checkpoint), revision=None), allow_pickle=True
-                )
-                after = answers(self.task, saved.load(exact, quantize), "the trained model")
+                before = answers(self.task, self.untrained, "the model before training")
+                saved = open_saved(replace(self.model, name=str(checkpoint), revision=None))
+                after = answers(self.task, saved.spec(self.untrained.device), "the trained model")
         except (RunError, UserError) as error:
             cause = str(error).partition(". ")[0].rstrip(".")
             notice(f"{cause}. So the result is saved without scores: `lorakit eval` can measure them.")

@@ -8,13 +8,12 @@ from dataclasses import dataclass
 
 from lorakit.console import duration, notice
 from lorakit.data.prepare import TokenizedData
+from lorakit.model.memory import MemoryPlan
 from lorakit.recipe import TrainSection
 from lorakit.results import DryRunResult
 from lorakit.system import processes
-from lorakit.system.hardware import Hardware
-from lorakit.system.memory import peak_memory
+from lorakit.system.hardware import Hardware, peak_memory
 from lorakit.training.resume import Run
-from lorakit.training.sizing import Sizing
 from lorakit.training.state import RunState
 from lorakit.training.trainer import LoraTrainer
 
@@ -101,7 +100,7 @@ def fit_into_budget(
 
 
 def dry_run_result(
-    expected: Forecast, train: TrainSection, state: RunState, sizing: Sizing, hardware: Hardware
+    expected: Forecast, train: TrainSection, state: RunState, sizing: MemoryPlan, hardware: Hardware
 ) -> DryRunResult:
     steps = state.total_steps
     if train.max_minutes:

@@ -19,7 +19,7 @@ from transformers import Trainer, TrainingArguments
 from lorakit.adapter.save import save_weights
 from lorakit.evaluation.loss import held_out_means
 from lorakit.model.logprobs import Batch, to_device, token_logprobs
-from lorakit.model.patches import Patches
+from lorakit.model.speedups import Patches
 from lorakit.recipe import TrainSection
 from lorakit.system import processes
 from lorakit.training.batches import StepLoader

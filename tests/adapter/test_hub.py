@@ -15,7 +15,7 @@ import lorakit
 from lorakit.adapter.card import model_card
 from lorakit.adapter.manifest import Base, Manifest
 from lorakit.data.template import Template, TemplateConfig
-from lorakit.model.source import resolve_source
+from lorakit.model.files import find_model
 from lorakit.recipe import ModelSection
 from tests.runs import python
 
@@ -90,7 +90,7 @@ def test_a_download_that_keeps_being_cut_says_so(tmp_path, monkeypatch):
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
         monkeypatch.setattr(
-            "lorakit.model.source.snapshot_download", partial(snapshot_download, endpoint=address)
+            "lorakit.model.files.snapshot_download", partial(snapshot_download, endpoint=address)
         )
         monkeypatch.setattr("time.sleep", lambda _: None)
         with pytest.raises(lorakit.RunError, match=r"download of someone/adapter broke off.*same command"):
@@ -111,10 +111,10 @@ def test_weights_that_were_never_fetched_are_not_said_to_be_lacking(tiny, tmp_pa
 def test_a_pinned_commit_that_transformers_cached_opens_offline(tiny, tmp_path, monkeypatch):
     snapshot = shutil.copytree(tiny, tmp_path / "models--someone--base/snapshots" / COMMIT)
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
-    source = resolve_source(ModelSection(name="someone/base", revision=COMMIT))
+    source = find_model(ModelSection(name="someone/base", revision=COMMIT))
     assert source.weight_files == [snapshot / "model.safetensors"]
     with pytest.raises(lorakit.UserError, match="not in the cache, and the Hub cannot be reached"):
-        resolve_source(ModelSection(name="someone/base", revision="2" * 40))
+        find_model(ModelSection(name="someone/base", revision="2" * 40))
 
 
 def test_the_card_has_the_hubs_metadata(tokenizer):

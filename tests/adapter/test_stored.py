@@ -74,22 +74,23 @@ def test_a_missing_tokenizer_is_refused(adapter):
         lorakit.load(adapter)
 
 
-def test_pickles_are_not_opened_unasked(adapter, tiny, tmp_path, work, monkeypatch):
+def test_pickles_are_not_opened_unasked(adapter, tiny, tmp_path, work):
     (adapter / "adapter_model.safetensors").rename(adapter / "adapter_model.bin")
     with pytest.raises(UserError, match="pickle"):
         lorakit.load(adapter)
     old = shutil.copytree(tiny, tmp_path / "old", ignore=shutil.ignore_patterns("*.safetensors"))
     torch.save(weights(tiny), old / "pytorch_model.bin")
-    work.fit(model={"name": old})
-    assert lorakit.evaluate(work.output).base_perplexity  # What fit has opened needs no flag.
-    monkeypatch.setenv("LORAKIT_CACHE", str(tmp_path / "on another machine"))
-    for folder in (old, work.output):
+    with pytest.raises(UserError, match=r"pickle.*model\.trust_remote_code"):
+        work.fit(model={"name": old})
+    work.fit(model={"name": old, "trust_remote_code": True})
+    for command, folder in (
+        (lorakit.load, old),
+        (lorakit.evaluate, work.output),
+        (lorakit.merge, work.output),
+    ):
         with pytest.raises(UserError, match=r"pickle.*--trust_remote_code"):
-            lorakit.load(folder)
+            command(folder)
     assert lorakit.merge(work.output, trust_remote_code=True).max_logit_difference < 1e-4
-    torch.save({**weights(tiny), "changed": torch.ones(1)}, old / "pytorch_model.bin")
-    with pytest.raises(UserError, match=r"pickle.*--trust_remote_code"):
-        lorakit.load(old)
 
 
 def test_a_models_own_code_is_not_run_unasked(tiny, tmp_path):

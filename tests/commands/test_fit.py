@@ -6,7 +6,7 @@ from transformers import AutoModelForCausalLM
 
 import lorakit
 from lorakit import UserError
-from lorakit.system.hardware import Hardware, choose_hardware
+from lorakit.system.hardware import choose_hardware
 from tests.runs import NAMES, assert_same_weights, lines, metrics, weights
 
 NO_EVAL = {"eval_fraction": 0}
@@ -67,12 +67,12 @@ def test_added_tokens_cost_their_own_rows_in_adapter_and_checkpoints(trained):
 @pytest.mark.parametrize("precision", ["fp16", "bf16"])
 def test_trainable_weights_stay_fp32_under_half_precision(work, precision, monkeypatch):
     models = []
-    monkeypatch.setattr("lorakit.training.fit.place", lambda *_: Hardware(torch.device("cpu"), precision))
+    monkeypatch.setattr("lorakit.system.hardware._native_precisions", lambda _: [precision, "fp32"])
     monkeypatch.setattr(
         "lorakit.training.fit.LoraTrainer", lambda model, *_, **__: models.append(model) or 1 / 0
     )
     with pytest.raises(ZeroDivisionError):
-        work.fit(tokens={"add": NAMES})
+        work.fit(tokens={"add": NAMES}, train={"precision": precision})
     [model] = models
     trainable = {name: each.dtype for name, each in model.named_parameters() if each.requires_grad}
     assert any("trainable_tokens" in name for name in trainable)

@@ -5,7 +5,7 @@ import lorakit
 from lorakit import UserError
 from lorakit.console import harmless, showing_results
 from lorakit.generation.sampling import Sampling, TextStream, continue_ids
-from lorakit.model.tokens import rows_in_place
+from lorakit.model.embeddings import rows_in_place
 from tests.models import lora_model
 from tests.runs import NAMES, lines
 

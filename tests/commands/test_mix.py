@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 import lorakit
 from lorakit import UserError
 from lorakit.cli import main
-from lorakit.model.tokens import rows_in_place, split_rows
+from lorakit.model.embeddings import rows_in_place, split_rows
 from tests.runs import Workspace, lines, snapshot
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(fan_in_fan_out|save_embedding_layers|tie_word_embeddings)")

@@ -2,8 +2,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from lorakit.kernels.head_logprobs import Rows, head_logprobs
-from lorakit.kernels.heads import HalfHead, Head, Int8Head, SparseHead
+from lorakit.fast.kernels.head_logprobs import Rows, head_logprobs
+from lorakit.fast.kernels.heads import HalfHead, Head, Int8Head, SparseHead
 from tests.kernels.errors import error, worst_error
 from tests.models import needs_int8
 

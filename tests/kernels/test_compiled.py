@@ -4,16 +4,16 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from lorakit.kernels.self_check import float_obstacle, int8_obstacle
+from lorakit.fast.kernels.self_check import float_obstacle, int8_obstacle
 from tests.kernels.errors import error, worst_error
 
 try:
-    from lorakit.kernels.compiled import int8, softmax
-    from lorakit.kernels.compiled.activations import activation
-    from lorakit.kernels.compiled.attention import attention
-    from lorakit.kernels.compiled.int8_linear import Int8Layers, Int8Linear, Lora
-    from lorakit.kernels.compiled.norm import norm
-    from lorakit.kernels.compiled.rotary import rotate
+    from lorakit.fast.kernels.compiled import int8, softmax
+    from lorakit.fast.kernels.compiled.activations import activation
+    from lorakit.fast.kernels.compiled.attention import attention
+    from lorakit.fast.kernels.compiled.int8_linear import Int8Layers, Int8Linear, Lora
+    from lorakit.fast.kernels.compiled.norm import norm
+    from lorakit.fast.kernels.compiled.rotary import rotate
 except NotImplementedError as lack:
     pytest.skip(str(lack), allow_module_level=True)
 
@@ -155,7 +155,7 @@ def test_large_queries_and_keys_are_not_kept_in_fp16(monkeypatch):
         )
 
     assert error() == 0
-    monkeypatch.setattr("lorakit.kernels.compiled.attention._LARGEST_NARROWED", torch.inf)
+    monkeypatch.setattr("lorakit.fast.kernels.compiled.attention._LARGEST_NARROWED", torch.inf)
     assert error() > 0.1
 
 

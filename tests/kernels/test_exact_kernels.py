@@ -3,10 +3,10 @@ import torch
 import torch.nn.functional as F
 from transformers.models.llama.modeling_llama import rotate_half
 
-from lorakit.kernels.head_logprobs import CHUNK, Rows, head_logprobs
-from lorakit.kernels.heads import Head
-from lorakit.kernels.lora_linear import lora_linear
-from lorakit.kernels.rotary import rotate
+from lorakit.fast.kernels.head_logprobs import HEAD_CHUNK, Rows, head_logprobs
+from lorakit.fast.kernels.heads import Head
+from lorakit.fast.kernels.lora_linear import lora_linear
+from lorakit.fast.kernels.rotary import rotate
 
 
 def leaves(*shapes):
@@ -31,7 +31,7 @@ REDUCTIONS = pytest.mark.parametrize(
 
 
 @REDUCTIONS
-@pytest.mark.parametrize("positions", [1, CHUNK, 2 * CHUNK + 7])
+@pytest.mark.parametrize("positions", [1, HEAD_CHUNK, 2 * HEAD_CHUNK + 7])
 def test_head_logprobs_with_added_rows(positions, reduce):
     hidden, values = leaves((positions, 13), (3, 13))
     weight, ids, targets = torch.randn(37, 13), torch.tensor([36, 4, 35]), torch.randint(37, (positions,))
@@ -42,8 +42,8 @@ def test_head_logprobs_with_added_rows(positions, reduce):
 
 @REDUCTIONS
 def test_head_logprobs_with_a_trained_head(reduce):
-    hidden, weight = leaves((CHUNK + 1, 13), (37, 13))
-    targets = torch.randint(37, (CHUNK + 1,))
+    hidden, weight = leaves((HEAD_CHUNK + 1, 13), (37, 13))
+    targets = torch.randint(37, (HEAD_CHUNK + 1,))
     plain = -F.cross_entropy(hidden @ weight.T, targets, reduction="none")
     assert_twins(reduce(head_logprobs(hidden, Head(weight), targets)), reduce(plain), (hidden, weight))
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from lorakit.kernels import packed_attention as module
-from lorakit.kernels.packed_attention import packed_attention
+from lorakit.fast.kernels import packed_attention as module
+from lorakit.fast.kernels.packed_attention import packed_attention
 
 LAYOUTS = {
     "one": ((5,), (0,)),

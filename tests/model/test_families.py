@@ -8,16 +8,16 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
-from lorakit.kernels.compiled.int8_linear import Int8Linear
-from lorakit.model.patches import make_patches, patch_names
-from lorakit.model.patches.check import sample_rows
-from lorakit.model.patches.gate import Gate
+from lorakit.fast import SPARSE_HEAD, patch, patch_names
+from lorakit.fast.kernels.compiled.int8_linear import Int8Linear
+from lorakit.fast.parity import ParityCheck, sample_rows
 from lorakit.system.hardware import Hardware
 from tests.families import BOTH, FAMILIES, FUSES, PACKS
 from tests.models import (
     EXACT,
     gradients,
     lora_model,
+    lora_spec,
     needs_int8,
     patched_loss_and_gradients,
     random_examples,
@@ -38,9 +38,10 @@ def reference(save_random_model):
         for example in examples:
             example["input_ids"][1] = example["input_ids"][-1]  # So an added token is read, too.
         loss = stock_loss(model, examples)
-        gate = Gate(lambda *_: model, sample_rows(each["input_ids"] for each in examples))
+        check = ParityCheck(lora_spec(folder, 2), [sample_rows(each["input_ids"] for each in examples)])
+        names = [name for name in patch_names() if name != SPARSE_HEAD]
         expected = gradients(model, loss)
-        return folder, examples, loss.item(), expected, gate.judge(EXACT, "none", patch_names()).patches
+        return folder, examples, loss.item(), expected, check.run(EXACT, "none", names).patches
 
     return reference
 
@@ -49,7 +50,7 @@ def reference(save_random_model):
     ("hardware", "quantize", "tolerance"),
     [
         pytest.param(EXACT, "none", 1e-4, id="fp32"),
-        pytest.param(EXACT, "streamed", 1e-4, id="streamed"),  # The gate's reference.
+        pytest.param(EXACT, "streamed", 1e-4, id="streamed"),  # The parity check's reference.
         pytest.param(BF16, "none", 0.06, id="bf16"),
         pytest.param(EXACT, "int8", 0.08, id="int8", marks=needs_int8),
     ],
@@ -58,7 +59,7 @@ def reference(save_random_model):
 def test_loss_and_gradients_equal_stock_pefts(reference, family, hardware, quantize, tolerance):
     folder, examples, expected_loss, expected, allowed = reference(family)
     model = lora_model(folder, new_tokens=2, quantize=quantize, hardware=hardware)
-    patches = make_patches(model, hardware, allowed)
+    patches = patch(model, hardware, allowed)
     loss, got = patched_loss_and_gradients(model.train(), patches, examples)
 
     is_too_old = family == "gptj" and not model.is_backend_compatible()  # As in transformers 5.17.

@@ -6,7 +6,8 @@ import torch
 
 import lorakit
 from lorakit.errors import UserError
-from lorakit.model import placement
+from lorakit.fast import race
+from lorakit.model.speedups import choose_device
 from lorakit.system import cards
 from lorakit.system.hardware import choose_hardware, gpu_obstacle
 
@@ -47,10 +48,12 @@ def pretend(monkeypatch):
 
 @pytest.mark.parametrize(("name", "capability", "precision", "builds"), CARDS, ids=[row[0] for row in CARDS])
 @pytest.mark.parametrize("build", [CU126, CU130], ids=["cu126", "cu130"])
-def test_a_card_is_taken_only_if_torch_has_code_for_it(pretend, name, capability, precision, builds, build):
+def test_a_card_is_taken_only_if_torch_has_code_for_it(
+    pretend, name, capability, precision, builds, build, caplog
+):
     pretend(name, capability, build)
-    said = []
-    hardware = placement.place("auto", "auto", "none", said.append)
+    caplog.set_level("INFO", "lorakit")
+    hardware, said = choose_hardware(choose_device("auto").type), caplog.messages
     if build in builds:
         assert (hardware.device.type, hardware.precision, said) == ("cuda", precision, [])
         return
@@ -98,33 +101,32 @@ def test_fit_and_doctor_give_the_same_advice(pretend, work, capsys):
 
 def test_doctor_names_what_keeps_the_kernels_from_running(pretend, monkeypatch):
     pretend()
-    monkeypatch.setattr("lorakit.kernels.self_check.int8_obstacle", lambda: "LLVM is broken")
+    monkeypatch.setattr("lorakit.fast.kernels.self_check.int8_obstacle", lambda: "LLVM is broken")
     [problem] = lorakit.doctor().problems
     assert "LLVM is broken" in problem and "pip install" in problem
 
 
 @pytest.mark.parametrize("faster", ["cpu", "mps"])
-def test_a_mac_takes_the_faster_device_and_keeps_to_it(pretend, faster, monkeypatch, tmp_path):
+def test_a_mac_takes_the_faster_device_and_keeps_to_it(pretend, faster, monkeypatch, tmp_path, caplog):
     pretend(mps=True)
+    caplog.set_level("INFO", "lorakit")
     monkeypatch.setenv("LORAKIT_CACHE", str(tmp_path))
-    said = []
     for seconds in (lambda device, _: 1 + (device != faster), lambda device, _: 1 + (device == faster)):
-        monkeypatch.setattr(placement, "layer_seconds", seconds)
-        assert placement.place("auto", "auto", "int8", said.append).device.type == faster
-    assert bool(said) == (faster == "cpu")
-    assert placement.place("mps", "auto", "int8", said.append).device.type == "mps"
+        monkeypatch.setattr(race, "layer_seconds", seconds)
+        assert choose_device("auto", "int8").type == faster
+    assert ("Using the CPU" in caplog.text) == (faster == "cpu")
+    assert choose_device("mps", "int8").type == "mps"
 
 
 @pytest.mark.parametrize("in_int8", [False, True])
 def test_the_timing_runs_on_the_cpu(in_int8):
-    assert placement.layer_seconds("cpu", in_int8) > 0
+    assert race.layer_seconds("cpu", in_int8) > 0
 
 
 @pytest.mark.parametrize(("native", "precision"), [(False, "fp32"), (True, "bf16")])
 def test_a_cpu_gets_bf16_only_if_it_has_it(pretend, native, precision):
     pretend(avx512_bf16=native)
-    assert (choose_hardware().precision, choose_hardware().approximate) == (precision, True)
-    assert not choose_hardware(precision="fp32").approximate
+    assert choose_hardware().precision == precision
 
 
 @pytest.mark.parametrize("card", [(), ("T4", (7, 5), CU130)])

@@ -8,19 +8,19 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from transformers import GPT2Config, GPT2LMHeadModel
 
-from lorakit.model.load import skeleton
+from lorakit.fast import patch_names
+from lorakit.model.load import meta_model
 from lorakit.model.lora import lora_config
-from lorakit.model.memory import Footprint
-from lorakit.model.patches import patch_names
-from lorakit.model.quantize import IntegerKernel
-from lorakit.model.source import resolve_source
-from lorakit.recipe import LoraSection, ModelSection
-from lorakit.system import memory
+from lorakit.model.memory import MemoryEstimate
+from lorakit.model.quantize import kernel_obstacle
+from lorakit.recipe import LoraSection
+from lorakit.system import hardware
 from lorakit.system.hardware import Hardware
 from tests.families import FAMILIES
 from tests.models import (
     EXACT,
     all_patches,
+    base_spec,
     lora_model,
     needs_int8,
     patched_loss_and_gradients,
@@ -53,19 +53,19 @@ def test_a_container_is_shared_among_its_processes(tmp_path, monkeypatch, files)
     for name, content in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{content}\n")
-    monkeypatch.setattr(memory, "_CGROUPS", tmp_path)
-    monkeypatch.setattr(memory, "_MEMBERSHIP", tmp_path / "self")
+    monkeypatch.setattr(hardware, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(hardware, "_MEMBERSHIP", tmp_path / "self")
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
-    free = memory.available_memory(EXACT) - psutil.Process().memory_info().rss
+    free = hardware.available_memory(EXACT.device) - psutil.Process().memory_info().rss
     assert free == pytest.approx(100 * MIB, abs=5 * MIB)
 
     chosen = []
     monkeypatch.setattr(torch, "get_num_threads", lambda: 64)
     monkeypatch.setattr(torch, "set_num_threads", chosen.append)
     monkeypatch.setenv("OMP_NUM_THREADS", "7")
-    memory.limit_threads()
+    hardware.limit_threads()
     monkeypatch.delenv("OMP_NUM_THREADS")
-    memory.limit_threads()
+    hardware.limit_threads()
     assert chosen == [2]
 
 
@@ -75,10 +75,10 @@ def test_every_saving_lowers_the_estimate():
 
     def estimate(hardware=EXACT, quantize="none", train_all=False, tokens=512, checkpointing=False):
         lora = None if train_all else lora_config(LoraSection(), large, [])
-        return Footprint(large, hardware, quantize, lora, patch_names(), 256).peak(tokens, checkpointing)
+        return MemoryEstimate(large, hardware, quantize, lora, patch_names(), 256).peak(tokens, checkpointing)
 
     assert estimate(train_all=True) > estimate()
-    assert IntegerKernel().obstacle("int8", EXACT) or estimate() > estimate(quantize="int8")
+    assert kernel_obstacle("int8", EXACT.device, None) or estimate() > estimate(quantize="int8")
     on_gpu = partial(estimate, hardware=Hardware(torch.device("cuda"), "bf16"))
     assert on_gpu() > on_gpu(quantize="int8") > on_gpu(quantize="nf4")
     assert estimate() > estimate(tokens=256) > estimate(checkpointing=True)
@@ -131,9 +131,9 @@ def test_the_estimate_covers_the_tensors_of_a_step(save_random_model, family, sh
         example["loss_mask"][:] = True
     with LiveTensors() as tensors:
         patched_loss_and_gradients(model.train(), patches, examples)
-    layers, quantize = skeleton(resolve_source(ModelSection(name=folder))), settings.get("quantize", "none")
-    footprint = Footprint(layers, EXACT, quantize, model.active_peft_config, patches.names, length)
-    assert 0.8 < footprint.passing(3 * length, checkpointing=False) / tensors.peak < 2.1
+    layers, quantize = meta_model(base_spec(folder)), settings.get("quantize", "none")
+    estimate = MemoryEstimate(layers, EXACT, quantize, model.active_peft_config, patches.names, length)
+    assert 0.8 < estimate.passing(3 * length, checkpointing=False) / tensors.peak < 2.1
 
 
 def test_a_run_is_sized_by_the_paths_that_it_gets(save_random_model, work):

@@ -4,18 +4,17 @@ import pytest
 import torch
 from peft import PeftModel
 
+from lorakit.fast.head import INT8_HEAD, SPARSE_HEAD
 from lorakit.generation.sampling import Sampling, continue_ids
 from lorakit.model import quantize as quantizing
 from lorakit.model.layers import block_layers
-from lorakit.model.load import load_base
-from lorakit.model.patches.head import INT8_HEAD, SPARSE_HEAD
-from lorakit.model.source import resolve_source
-from lorakit.recipe import ModelSection
+from lorakit.model.load import build_model
 from lorakit.system.hardware import Hardware
 from tests.models import (
     EXACT,
     all_patches,
     assert_near_stock_peft,
+    base_spec,
     gradients,
     lora_model,
     needs_int8,
@@ -25,11 +24,11 @@ from tests.models import (
 )
 
 CPU = torch.device("cpu")
-AUTO, BF16 = Hardware(CPU, "fp32", approximate=True), Hardware(CPU, "bf16")
+BF16 = Hardware(CPU, "bf16")
 
 
 def load(folder, hardware=EXACT, quantize="none"):
-    return load_base(resolve_source(ModelSection(name=folder)), hardware, quantize)
+    return build_model(base_spec(folder), hardware.precision, quantize)
 
 
 @needs_int8
@@ -46,9 +45,7 @@ def load(folder, hardware=EXACT, quantize="none"):
 )
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_int8(tiny, options, precision):
-    model, patches = assert_near_stock_peft(
-        tiny, Hardware(CPU, precision, approximate=True), "int8", **options
-    )
+    model, patches = assert_near_stock_peft(tiny, Hardware(CPU, precision), "int8", sparse=True, **options)
     assert {INT8_HEAD, SPARSE_HEAD} <= set(patches.names)
     assert quantizing.has_int8_kernel(model)
 
@@ -65,13 +62,13 @@ def test_int8_on_linear_layers_of_odd_width_saved_in_16_bits(save_random_model, 
 @pytest.mark.filterwarnings("ignore:fan_in_fan_out")
 def test_an_int8_model_moves_generates_saves_and_loads(tiny, tmp_path):
     model, ids = lora_model(tiny, quantize="int8").to(CPU), torch.tensor([[1, 2, 3]])
-    all_patches(model, AUTO)
+    all_patches(model, sparse=True)
     assert model.generate(input_ids=ids, min_new_tokens=2, max_new_tokens=2).shape == (1, 5)
     logits = model.requires_grad_(False)(ids).logits
     model.save_pretrained(tmp_path, save_embedding_layers=False)
     again = PeftModel.from_pretrained(load(tiny, quantize="int8"), tmp_path)
     again.load_adapter(tmp_path, "default")
-    all_patches(again, AUTO)
+    all_patches(again, sparse=True)
     assert torch.equal(again(ids).logits, logits)
     on_float = PeftModel.from_pretrained(load(tiny), tmp_path)(ids).logits
     assert (on_float - logits).norm() < 0.04 * logits.norm()
@@ -80,7 +77,7 @@ def test_an_int8_model_moves_generates_saves_and_loads(tiny, tmp_path):
 @needs_int8
 def test_each_text_in_int8_is_written_with_the_weights_of_that_moment(tiny):
     model, ids, logits = lora_model(tiny, quantize="int8"), [[1, 2, 3]], []
-    patches = all_patches(model, AUTO)
+    patches = all_patches(model, sparse=True)
     model.get_base_model().register_forward_hook(lambda _, inputs, out: logits.append(out.logits[0, -1]))
     for _ in range(2):
         continue_ids(model, ids, Sampling(max_new_tokens=1), [0], print)
@@ -99,9 +96,9 @@ def test_nf4_still_trains_after_an_evaluation_on_a_cpu_with_bf16(tiny, monkeypat
 
 
 def test_bitsandbytes_steps_in_and_says_why(tiny, monkeypatch):
-    monkeypatch.setattr(quantizing, "int8_obstacle", lambda: "too slow")
+    monkeypatch.setattr("lorakit.fast.kernels.self_check.int8_obstacle", lambda: "too slow")
     assert load(tiny, quantize="int8").is_loaded_in_8bit
-    assert quantizing.describe_quantization("int8", EXACT) == "int8, bitsandbytes (too slow)"
+    assert quantizing.describe_backend("int8", CPU) == "bitsandbytes (too slow)"
 
 
 @pytest.mark.parametrize("options", [{}, {"variant": "dora"}, {"targets": ["attn.c_proj"]}])
@@ -112,12 +109,12 @@ def test_bf16_stores_frozen_layers_in_16_bits(tiny, options):
     assert model(torch.tensor([[1, 2, 3]])).logits.dtype == torch.float32
 
 
-@pytest.mark.parametrize(("hardware", "limit"), [(AUTO, 1e-4), (BF16, 0.05)])
+@pytest.mark.parametrize(("hardware", "limit"), [(EXACT, 1e-4), (BF16, 0.05)])
 def test_full_fine_tuning_keeps_fp32_weights_and_a_dense_gradient(tiny, hardware, limit):
-    model = load(tiny, hardware)
+    model = build_model(base_spec(tiny, train=True), hardware.precision)
     examples = random_examples(model.config.vocab_size)
     expected = gradients(model, stock_loss(model, examples))
-    patches = all_patches(model, hardware)
+    patches = all_patches(model, hardware, sparse=True)
     for name, got in patched_loss_and_gradients(model, patches, examples)[1].items():
         assert got.dtype == torch.float32
         assert (got - expected[name]).norm() < limit * expected[name].norm(), name

@@ -6,15 +6,15 @@ import torch
 from transformers import AutoTokenizer
 
 from benchmarks.arithmetic import MODELS
-from lorakit.model.patches import patch_names
-from lorakit.model.patches.check import sample_rows
-from lorakit.model.patches.gate import Gate, admit
-from lorakit.model.tokens import split_rows
+from lorakit.fast import SPARSE_HEAD, patch, patch_names
+from lorakit.fast.parity import ParityCheck, sample_rows
+from lorakit.model.embeddings import split_rows
 from lorakit.system.hardware import Hardware
 from tests.models import (
     EXACT,
     gradients,
     lora_model,
+    lora_spec,
     needs_int8,
     patched_loss_and_gradients,
     stock_loss,
@@ -22,7 +22,7 @@ from tests.models import (
 
 pytestmark = pytest.mark.real
 CPU = torch.device("cpu")
-# Short, as a CPU without bf16 emulates it. The gate sees the first two, and the test the others.
+# Short, as a CPU without bf16 emulates it. The parity check sees the first two, and the test the others.
 TEXTS = [
     "The ferry leaves at noon, unless the wind turns north again.",
     "She kept the receipts in a tin box.",
@@ -60,11 +60,11 @@ def reference(request):
         pytest.param(EXACT, "int8", 0.02, 0.4, id="int8", marks=needs_int8),
     ],
 )
-def test_what_the_gate_admits_equals_stock_peft(reference, hardware, quantize, loss_limit, gradient_limit):
+def test_what_the_check_admits_equals_stock_peft(reference, hardware, quantize, loss_limit, gradient_limit):
     name, rows, examples, expected_loss, expected = reference
-    gate = Gate(lambda *settings: load(name, *settings), rows)
-    verdict = gate.judge(hardware, quantize, patch_names())
-    patches = admit(gate, verdict, hardware, quantize)
+    names = [name for name in patch_names() if name != SPARSE_HEAD]
+    verdict = ParityCheck(lora_spec(name, 1), [rows], may_step_down=False).run(hardware, quantize, names)
+    patches = patch(load(name, hardware, quantize), hardware, verdict.patches)
     loss, got = patched_loss_and_gradients(patches.model, patches, examples)
     ours, theirs = (torch.cat([each[key].flatten() for key in expected]) for each in (got, expected))
     error = float((ours - theirs).norm() / theirs.norm())

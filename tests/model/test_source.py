@@ -32,10 +32,10 @@ class UnlistedCommit(NoSuchRepository):
 
 RESOLVE = """
 from lorakit.errors import UserError
-from lorakit.model.source import resolve_source
+from lorakit.model.files import find_model
 from lorakit.recipe import ModelSection
 try:
-    print(resolve_source(ModelSection(name="someone/gpt3")).revision)
+    print(find_model(ModelSection(name="someone/gpt3")).revision)
 except UserError as error:
     print(error)
 """

@@ -4,16 +4,14 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 
-from lorakit.model.load import load_base
-from lorakit.model.source import resolve_source
-from lorakit.recipe import ModelSection
-from tests.models import EXACT
+from lorakit.model.load import build_model
+from tests.models import base_spec
 
 IDS = torch.tensor([[1, 2, 3]])
 
 
 def load(folder, storage):
-    return load_base(resolve_source(ModelSection(name=folder)), EXACT, storage)
+    return build_model(base_spec(folder), quantize=storage)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux says what is mapped")

@@ -11,7 +11,6 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 import lorakit
 from lorakit import UserError
-from lorakit.model import quantize
 from tests.families import FAMILIES
 from tests.models import gradients, lora_model, random_examples, stock_loss
 from tests.runs import NAMES, weights
@@ -78,7 +77,7 @@ def test_a_base_in_bitsandbytes_form_trains_and_is_named_where_floats_are_needed
 
 
 def test_dora_trains_on_the_int8_of_bitsandbytes(tiny, monkeypatch):
-    monkeypatch.setattr(quantize, "int8_obstacle", lambda: "no kernel here")
+    monkeypatch.setattr("lorakit.fast.kernels.self_check.int8_obstacle", lambda: "no kernel here")
     models = [lora_model(tiny, variant="dora", quantize=kind) for kind in ("int8", "none")]
     assert models[0].is_loaded_in_8bit
     got, expected = (

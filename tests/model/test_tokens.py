@@ -2,7 +2,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from lorakit.model.tokens import make_rows, trainable_rows
+from lorakit.model.embeddings import make_rows, trainable_rows
 
 
 @pytest.mark.parametrize("tied", [True, False])

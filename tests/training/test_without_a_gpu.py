@@ -15,14 +15,11 @@ from torch.utils._pytree import tree_leaves
 from transformers import TrainerCallback
 
 from lorakit.model.layers import block_layers
-from lorakit.model.load import load_base
-from lorakit.model.source import resolve_source
-from lorakit.recipe import ModelSection
+from lorakit.model.load import build_model
 from lorakit.system import hardware as hardware_module
-from lorakit.system.hardware import Hardware
 from lorakit.training.optimizer import Muon
 from lorakit.training.trainer import LoraTrainer
-from tests.models import all_patches, lora_model, patched_loss_and_gradients, random_examples
+from tests.models import all_patches, base_spec, lora_model, patched_loss_and_gradients, random_examples
 from tests.runs import NAMES, metrics, weights
 
 META, aten = torch.device("meta"), torch.ops.aten
@@ -48,8 +45,8 @@ def test_a_step_stays_on_its_device_and_reads_nothing_back(family, trains_head, 
     model = lora_model(request.getfixturevalue(family), new_tokens=0 if trains_head else 2)
     if trains_head:
         model.get_output_embeddings().requires_grad_()
-    monkeypatch.setattr("lorakit.kernels.self_check.float_obstacle", lambda: "as on a GPU")
-    monkeypatch.setattr("lorakit.model.patches.head._head_is_plain", lambda _: True)  # It needs values.
+    monkeypatch.setattr("lorakit.fast.kernels.self_check.float_obstacle", lambda: "as on a GPU")
+    monkeypatch.setattr("lorakit.fast.head._head_is_plain", lambda _: True)  # It needs values.
     for each in [*model.parameters(), *model.buffers()]:
         moved = each.to(META)
         torch.utils.swap_tensors(
@@ -76,7 +73,7 @@ def test_weights_reach_the_device_in_their_final_type(tiny):
             sent.append(result.numel() * result.element_size())
 
     with Watching(note):
-        model = load_base(resolve_source(ModelSection(name=tiny)), Hardware(META, "bf16"), is_frozen=True)
+        model = build_model(base_spec(tiny, device=META), "bf16")
     assert {layer.weight.dtype for layer in block_layers(model).values()} == {torch.bfloat16}
     assert model.get_input_embeddings().weight.dtype == torch.float32
     assert {each.device for each in model.parameters()} == {META}
@@ -87,7 +84,7 @@ def test_weights_reach_the_device_in_their_final_type(tiny):
 @pytest.mark.parametrize("optimizer", ["adamw", "muon"])
 def test_the_host_waits_once_a_step(work, optimizer, monkeypatch):
     """All that stems from the model counts as on the device. Reading it waits, unless nothing was queued."""
-    monkeypatch.setattr("lorakit.kernels.self_check.float_obstacle", lambda: "as on a GPU")
+    monkeypatch.setattr("lorakit.fast.kernels.self_check.float_obstacle", lambda: "as on a GPU")
     on_device, waits, queued = torch.utils.weak.WeakIdKeyDictionary(), [], []
 
     def read(tensor):

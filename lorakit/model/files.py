@@ -1,0 +1,306 @@
+"""Finding a model's files, in a folder or on the Hub, and reading all of it but the weights."""
+
+import hashlib
+import json
+import logging
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from huggingface_hub import constants, snapshot_download
+from huggingface_hub.errors import (
+    HfHubHTTPError,
+    HFValidationError,
+    HTTPError,
+    LocalEntryNotFoundError,
+    OfflineModeIsEnabled,
+)
+from safetensors import SafetensorError, safe_open
+
+from lorakit.console import no_bars
+from lorakit.errors import RunError, UserError
+from lorakit.recipe import ModelSection, Quantize
+from lorakit.system.file_names import MANIFEST
+
+if TYPE_CHECKING:
+    import torch
+    from transformers import PreTrainedConfig, PreTrainedTokenizerBase
+
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+_SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "*.model", ADAPTER_WEIGHTS]
+_MAX_JSON_BYTES = 16 * 2**20
+_HOW_TO_TRUST = "pass --trust_remote_code (in a recipe, model.trust_remote_code: true)"
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    """A base model, and the adapter that lies on it if one was named."""
+
+    name: str
+    """The base's Hub id, or its absolute folder."""
+    revision: str | None
+    """The base's commit, if it is on the Hub."""
+    folder: Path
+    trust_remote_code: bool
+    adapter: Path | None = None
+
+    @property
+    def named_folder(self) -> Path:
+        """The folder of what the user named."""
+        return self.adapter or self.folder
+
+    @cached_property
+    def config(self) -> "PreTrainedConfig":
+        from transformers import AutoConfig
+
+        with reading(self.name, "config.json"):
+            return AutoConfig.from_pretrained(self.folder, trust_remote_code=self.trust_remote_code)
+
+    @property
+    def position_limit(self) -> int | None:
+        return getattr(self.config.get_text_config(), "max_position_embeddings", None)
+
+    @property
+    def vocab_size(self) -> int:
+        """The base's embedding rows. A model that also reads images keeps its text settings a level down."""
+        return self.config.get_text_config().vocab_size
+
+    def load_tokenizer(self) -> "PreTrainedTokenizerBase":
+        from transformers import AutoTokenizer
+
+        folder = self.named_folder if (self.named_folder / "tokenizer_config.json").exists() else self.folder
+        with reading(folder, "tokenizer"):
+            tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=self.trust_remote_code)
+        # Without its files a tokenizer still loads, empty, and encodes every text as nothing.
+        if not tokenizer("a", add_special_tokens=False).input_ids:
+            raise UserError(f"{folder} has no tokenizer files. Save the model's tokenizer beside it.")
+        return tokenizer
+
+    @cached_property
+    def weight_files(self) -> list[Path]:
+        """The base's weights, downloaded if need be."""
+        for pattern in ("model*.safetensors", "pytorch_model*.bin"):
+            if self.revision and not any(self.folder.glob("model.safetensors")):
+                if not (any(self.folder.glob(pattern)) or constants.HF_HUB_OFFLINE):
+                    # A first download may take minutes. Python prints this on stderr.
+                    logging.getLogger(__name__).warning("Fetching %s of %s from the Hub.", pattern, self.name)
+                _download(self.name, self.revision, [pattern])
+            if files := sorted(self.folder.glob(pattern)):
+                break
+        else:
+            if self.revision:  # When the Hub fails, the library gives whatever the cache holds.
+                raise UserError(
+                    f"{self.name} has no weights (model.safetensors) in the cache, and the Hub gave none. "
+                    "Check the connection (HF_HUB_OFFLINE must be unset), or name a whole model."
+                )
+            raise UserError(f"{self.name} has no weights (model.safetensors). Name a whole model.")
+        if files[0].suffix == ".bin" and not self.trust_remote_code:
+            raise UserError(
+                f"{self.name} has its weights only as a pickle ({files[0].name}), which can hold code. "
+                f"If you trust it, {_HOW_TO_TRUST}."
+            )
+        return files
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Tells bases apart by a row of every matrix, whatever the tensors are called or split into."""
+        samples: set[bytes] = set()
+        for file in self.weight_files:
+            if file.suffix == ".bin":
+                samples.add(_digest(file))
+                continue
+            with reading(file, "weights"), safe_open(file, "pt") as tensors:
+                slices = map(tensors.get_slice, tensors.keys())
+                samples.update(s[0].float().numpy().tobytes() for s in slices if len(s.get_shape()) == 2)
+        return hashlib.sha256(b"".join(sorted(samples))).hexdigest()[:16]
+
+    @property
+    def identity(self) -> str:
+        """Tells apart the adapters of one base too."""
+        if not self.adapter:
+            return self.fingerprint
+        weights = (self.adapter / ADAPTER_WEIGHTS).read_bytes()
+        return f"{self.fingerprint}-{hashlib.sha256(weights).hexdigest()[:16]}"
+
+    @property
+    def adapter_tensor_names(self) -> list[str]:
+        with safe_open(self.named_folder / ADAPTER_WEIGHTS, "pt") as tensors:
+            return tensors.keys()
+
+    def misfit(self, cause: str) -> UserError:
+        """The error for an adapter that was trained on another base."""
+        return UserError(
+            f"{self.named_folder} does not fit the base model {self.name} ({cause}). "
+            f"Set base_model_name_or_path in its {ADAPTER_CONFIG} to the model that it was trained on."
+        )
+
+
+def find_model(section: ModelSection) -> ModelFiles:
+    """The files of what `section` names. From the Hub, it fetches all but the base's weights."""
+    model = _locate(section)
+    if (model.folder / ADAPTER_CONFIG).exists():
+        return replace(_locate_base(model), adapter=model.folder)
+    return _whole_model(model)
+
+
+def saved_quantization(model: ModelFiles) -> Quantize:
+    """What the files hold. Of all quantized forms, only that of bitsandbytes can be trained on."""
+    saved = getattr(model.config, "quantization_config", None)
+    if not saved:
+        return "none"
+    if saved.get("quant_method", "bitsandbytes") == "bitsandbytes":
+        if saved.get("load_in_4bit"):
+            return "nf4"
+        if saved.get("load_in_8bit"):
+            return "int8"
+    raise UserError(
+        f"{model.name} is saved in a quantized form ({saved.get('quant_method', 'MLX or the like')}) that "
+        "lorakit does not read. Name the float model that it was made from; model.quantize saves the memory."
+    )
+
+
+def check_float(model: ModelFiles, purpose: str) -> None:
+    if saved_quantization(model) != "none":
+        where = "in its place"
+        if model.adapter:
+            where = f"as base_model_name_or_path in {ADAPTER_CONFIG}"
+            if (model.adapter / MANIFEST).exists():
+                where += f", and set base.fingerprint in {MANIFEST} to null"
+        raise UserError(
+            f"{model.name} is saved in bitsandbytes form, and {purpose} needs float weights. "
+            f"Name the float model that it was made from {where}."
+        )
+
+
+def saved_dtype(model: ModelFiles) -> "torch.dtype":
+    """Loaded in this type, the weights are only mapped, and take no memory until they are read."""
+    import torch
+
+    file = model.weight_files[0]
+    if file.suffix != ".safetensors":
+        return torch.float32
+    with reading(file, "weights"), safe_open(file, "pt") as tensors:
+        kinds = {tensors.get_slice(name).get_dtype() for name in tensors.keys()}  # noqa: SIM118
+    return torch.float32 if "F32" in kinds else torch.bfloat16 if "BF16" in kinds else torch.float16
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """One of a model folder's small JSON files."""
+    with reading(path, "JSON"):
+        if path.stat().st_size > _MAX_JSON_BYTES:
+            raise ValueError(f"it is larger than {_MAX_JSON_BYTES // 2**20} MiB")
+        content = json.loads(path.read_bytes())
+        if not isinstance(content, dict):
+            raise ValueError("it is not an object")
+        return content
+
+
+@contextmanager
+def reading(where: object, what: str) -> Iterator[None]:
+    """Turn the many ways in which libraries reject a model's file into one error that names it."""
+    try:
+        yield
+    except Exception as error:
+        # tokenizers raises a bare Exception.
+        rejections = (OSError, ValueError, TypeError, KeyError, RecursionError, SafetensorError)
+        if not isinstance(error, rejections) and type(error) is not Exception:
+            raise
+        if "trust_remote_code" in str(error):
+            raise UserError(
+                f"{where} needs to run Python code that comes with it. If you trust it, {_HOW_TO_TRUST}."
+            ) from error
+        if kind := re.search(r"model type `(.+?)` but Transformers does not recognize", str(error)):
+            raise UserError(
+                f"{where} is a {kind[1]} model, which transformers does not know yet: upgrade transformers."
+            ) from error
+        cause = str(error).partition("\n")[0]
+        raise UserError(
+            f"{where}: cannot read the {what} ({cause}). If it is damaged or cut short, get a fresh copy."
+        ) from error
+
+
+def _digest(file: Path) -> bytes:
+    with reading(file, "weights"), file.open("rb") as opened:
+        return hashlib.file_digest(opened, "sha256").digest()
+
+
+def _locate(section: ModelSection) -> ModelFiles:
+    name, trusted = section.name, section.trust_remote_code
+    path = Path(name).expanduser()
+    if path.is_dir():
+        return ModelFiles(str(path.resolve()), None, path.resolve(), trusted)
+    if path.is_absolute() or name.startswith(".") or (path.parent.is_dir() and path.parent != Path()):
+        raise UserError(f"There is no model folder at {name}. Check the path, or give a Hub id.")
+    folder = _download(name, section.revision, [*_SMALL_FILES, "*.py"] if trusted else _SMALL_FILES)
+    return ModelFiles(name, folder.name, folder, trusted)
+
+
+def _locate_base(adapter: ModelFiles) -> ModelFiles:
+    file = adapter.folder / ADAPTER_CONFIG
+    config = read_json(file)
+    if not config.get("peft_type"):
+        maker = "mlx-lm's" if "lora_parameters" in config else "another tool's"
+        raise UserError(
+            f"{adapter.folder} is no peft adapter: its {ADAPTER_CONFIG} has no peft_type, and looks like "
+            f"{maker}. Fuse it into a whole model with that tool, and name that model."
+        )
+    name, revision = config.get("base_model_name_or_path"), config.get("revision")
+    if not name or not isinstance(name, str) or not isinstance(revision, str | None):
+        raise UserError(f"{file} names no base model. Set base_model_name_or_path in it.")
+    section = ModelSection(name=name, revision=revision, trust_remote_code=adapter.trust_remote_code)
+    try:
+        return _whole_model(_locate(section))
+    except UserError as error:
+        raise UserError(f"{file}: cannot get the base model (base_model_name_or_path). {error}") from error
+
+
+def _whole_model(model: ModelFiles) -> ModelFiles:
+    if not (model.folder / "config.json").exists():
+        unfinished = any(model.folder.glob("run/checkpoint-*"))
+        advice = "Its run is unfinished: finish it, or name a folder in run/." if unfinished else ""
+        raise UserError(
+            f"{model.name} is neither a model nor an adapter: it has no config.json or {ADAPTER_CONFIG}. "
+            + (advice or "Name the folder that holds one of them.")
+        )
+    return model
+
+
+@no_bars()
+def _download(name: str, revision: str | None, patterns: Sequence[str]) -> Path:
+    snapshot = partial(
+        snapshot_download, name, revision=revision, allow_patterns=list(patterns), ignore_patterns="*/*"
+    )
+    try:
+        return Path(snapshot())
+    except (HTTPError, OSError, HFValidationError) as error:
+        if not isinstance(error, HFValidationError):
+            # The library may ask the Hub for a commit's list of files, though the cache has them all.
+            # And if the Hub names a newer commit and then fails, it seeks only that one in the cache.
+            with suppress(LocalEntryNotFoundError):
+                return Path(snapshot(local_files_only=True))
+        raise _not_downloaded(name, revision, error) from error
+
+
+def _not_downloaded(name: str, revision: str | None, error: Exception) -> Exception:
+    answer = getattr(error, "response", getattr(error.__cause__, "response", None))
+    if isinstance(error, HFValidationError) or getattr(answer, "status_code", None) in (401, 403, 404):
+        at = f" at revision {revision}" if revision else ""
+        return UserError(
+            f"{name} is not a folder, and the Hub has no such model{at} that you may read. "
+            "Check the name; for a private or gated model, run `hf auth login`."
+        )
+    if isinstance(error, HfHubHTTPError | LocalEntryNotFoundError | OfflineModeIsEnabled):
+        return UserError(
+            f"{name} is not in the cache, and the Hub cannot be reached. "
+            "Connect once to download it (HF_HUB_OFFLINE must be unset), or name a model folder."
+        )
+    cause = str(error).strip().partition("\n")[0] or type(error).__name__
+    return RunError(
+        f"The download of {name} broke off ({cause}). Check the connection and the free disk space, and "
+        "run the same command again."
+    )
