@@ -190,7 +190,7 @@ def _add_arguments(parser: _Parser, verb: str) -> None:
     for place, (name, parameter) in enumerate(inspect.signature(function).parameters.items()):
         is_required = parameter.default is parameter.empty
         if place == 0:
-            is_list = Sequence in map(get_origin, alternatives(parameter.annotation))
+            is_list = any(get_origin(kind) is Sequence for kind in alternatives(parameter.annotation))
             parser.usage = f"%(prog)s {name.upper()}{'...' if is_list else ''} [flags]"
             count = "+" if is_list else None if is_required else "?"
             action: Any = parser.add_argument(
@@ -243,7 +243,7 @@ class _Value(argparse.Action):
     def __init__(self, *, annotation: Any, **options: Any) -> None:
         super().__init__(**options)
         self._kinds = alternatives(annotation)
-        self._takes_list = list in map(get_origin, self._kinds)
+        self._takes_list = any(get_origin(kind) is list for kind in self._kinds)
         words = choices(annotation)
         if bool in self._kinds:
             words += ["true", "false"]

@@ -13,7 +13,7 @@ import sys
 from collections.abc import Iterator, Mapping
 from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple, get_origin
+from typing import Any, NamedTuple, cast, get_origin
 
 from ruamel import yaml
 from ruamel.yaml.error import MarkedYAMLError
@@ -326,7 +326,7 @@ def recipe_schema() -> dict[str, Any]:
         name: closed | {"description": descriptions()[name], "properties": {}} for name in SECTIONS
     }
     for key, declared in KEYS.items():
-        entry = validator(declared.type).json_schema() | {"description": descriptions()[key]}
+        entry = validator(cast(Any, declared.type)).json_schema() | {"description": descriptions()[key]}
         if declared.default is not dataclasses.MISSING:
             entry["default"] = declared.default
         if allowed := declared.metadata.get("range"):

@@ -4,6 +4,7 @@ import math
 import sys
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from rich.console import Console
 from rich.text import Text
@@ -61,7 +62,7 @@ def show_preview(
             screen.print(_marked(spans, coloured))
 
 
-def show_replaced(replaced: Counter[tuple[str, str]]) -> None:
+def show_replaced(replaced: Counter[tuple[Any, str]]) -> None:
     """Each value that scrubbing replaced, with its kind, so that one which is no secret is seen."""
     for kind in sorted({kind for kind, _ in replaced}):
         counts = {value: count for (its_kind, value), count in replaced.most_common() if its_kind == kind}

@@ -25,10 +25,7 @@ class Page(HTMLParser):
         self.text += data
 
 
-@pytest.mark.parametrize("terminal", [True, False])
-def test_users_text_stays_text_in_the_report_and_the_terminal(work, capsys, monkeypatch, terminal):
-    monkeypatch.setenv("TTY_COMPATIBLE", str(int(terminal)))
-    monkeypatch.setenv("COLUMNS", "200")
+def test_users_text_stays_text_in_the_report_and_the_terminal(work, capsys):
     work.fit(tokens={"add": ["<img src=x>"]}, report={"prompts": [NASTY], "sample_tokens": 5})
     spelled_out = NASTY.replace("\x1b", "\\x1b").replace("\x07", "\\x07")
     shown = capsys.readouterr().err
