@@ -128,6 +128,8 @@ class DataSection:
     """The files' encoding, such as cp1252. Default: detected."""
     delimiter: str | None = None
     """What separates a table's cells: one character, or the word tab. Default: detected."""
+    header: Literal["auto"] | bool = "auto"
+    """Whether a table starts with its columns' names. Without them, they are called column 1, column 2."""
     sheet: str | None = None
     """The sheet of an Excel workbook. Default: the first with the wanted columns."""
     config: str | None = None

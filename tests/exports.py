@@ -1,17 +1,16 @@
-"""The messengers' readers, called with paths and recipe keys."""
+"""The messengers' readers with the times and chats that `preview --records` does not print."""
 
-from lorakit.data import messengers
-from lorakit.data.sources.source import ChatExport
+from lorakit.chats import apps
 from lorakit.data.tally import Tally
 from lorakit.recipe import DataSection
 
 
 def read_exports(paths, **keys):
-    return messengers.read_exports(map(ChatExport, paths), DataSection(**keys), Tally())
+    return apps.read(paths, DataSection(**keys), Tally())
 
 
 def recognise_export(path, **keys):
-    return messengers.recognise_export(path, DataSection(**keys))
+    return apps.recognise(path, DataSection(**keys))
 
 
 def dropped(export):

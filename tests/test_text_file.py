@@ -2,20 +2,19 @@ import codecs
 import gzip
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from lorakit.errors import UserError
-from lorakit.system import text_file
-from lorakit.system.text_file import read_text, stream_lines
+from lorakit.system.text_file import TextFile, read_text
 
 TEXT = "Zoë said “hi”\n\nand paid 5 € at the café\n"
 
 
 @pytest.fixture
 def read(tmp_path):
-    def read(content, **options):
+    def read(content, encoding=None, **options):
         (tmp_path / "a.txt").write_bytes(content)
+        if encoding:
+            return "".join(TextFile(tmp_path / "a.txt", encoding).text())
         return read_text(tmp_path / "a.txt", **{"max_bytes": 2**22, **options})
 
     return read
@@ -63,14 +62,16 @@ def test_an_accent_far_into_the_file_decides_the_encoding(read):
     ("content", "options", "message"),
     [
         ("é é\né\n".encode() + b"\xff\n", {}, "line 3: byte 0xff is not valid utf-8"),
+        ("é\n".encode() * 500_000 + b"\xff", {}, "line 500001: byte 0xff"),
         (b"PK\x03\x04 sheet", {}, "Excel"),
         (bytes(range(256)) * 4, {}, "binary data"),
-        (gzip.compress(b"hello" * 100, mtime=0)[:-10], {}, "gzip file is damaged"),
+        (gzip.compress(b"hello" * 100, mtime=0)[:-10], {}, "packed file is damaged"),
         (b"hello", {"max_bytes": 4}, "limit of 4 bytes"),
         (gzip.compress(b"a" * 1000, mtime=0), {"max_bytes": 999}, "limit of 999 bytes"),
         (b"hello", {"encoding": "zip"}, "not an encoding"),
         (b"hello!", {"encoding": "utf-16"}, "not (valid )?utf-16"),  # Python 3.13 names the byte.
     ],
+    ids=range(9),
 )
 def test_refusals_give_the_cause(read, content, options, message):
     with pytest.raises(UserError, match=message):
@@ -83,13 +84,9 @@ def test_what_is_not_a_file_is_refused(tmp_path, name, message):
         read_text(tmp_path / name, max_bytes=10)
 
 
-@given(st.text("aé😀\r\n\x0c\u2028"), st.sampled_from(["utf-8", "utf-16"]), st.integers(4, 9))
-def test_lines_do_not_depend_on_where_chunks_end(tmp_path_factory, text, encoding, chunk_bytes):
-    path = tmp_path_factory.getbasetemp() / "chunks.txt"
-    path.write_bytes(text.encode(encoding))
-    with pytest.MonkeyPatch.context() as patch, path.open(encoding=encoding) as reference:
-        patch.setattr(text_file, "CHUNK_BYTES", chunk_bytes)
-        assert list(stream_lines(path, encoding)) == list(reference)
+def test_only_line_ends_end_lines(tmp_path):
+    (tmp_path / "a.txt").write_bytes("a\x0cb\u2028c\r\nd\re".encode())
+    assert list(TextFile(tmp_path / "a.txt").lines()) == ["a\x0cb\u2028c\n", "d\n", "e"]
 
 
 @pytest.mark.parametrize("text", ["a naïve idea", "Anaïs,3\nBo,2", "½ cup of sugar", "5 µg dose"])

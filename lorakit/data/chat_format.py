@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from lorakit.chats import apps as chat_apps
 from lorakit.data import columns, split
 from lorakit.data.chat_template import SpeakerTemplate
 from lorakit.data.dialogues import count_idle_words
@@ -19,7 +20,6 @@ from lorakit.data.messengers import (
     Export,
     People,
     hold_out_latest,
-    read_exports,
     read_role_rows,
     split_conversations,
     summarise,
@@ -157,7 +157,11 @@ def scrubbed(
 
 def _export(sources: Sequence[Source], data: DataSection, tally: Tally) -> Export:
     exports = [source for source in sources if isinstance(source, ChatExport)]
-    export = read_exports(exports, data, tally) if exports else Export(data, tally, role_based=True)
+    if tables := [source.table for source in exports if source.table]:
+        rows = (row for table in tables for row in table.rows(tally))
+        return chat_apps.read_rows(rows, tables[0].name, data, tally)
+    paths = [source.path for source in exports]
+    export = chat_apps.read(paths, data, tally) if paths else Export(data, tally, role_based=True)
     for table in (source for source in sources if isinstance(source, Table)):
         read_role_rows(table.rows(tally), table.name, export)
     if not export.messages:

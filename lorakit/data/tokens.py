@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from tokenizers import AddedToken
 
-from lorakit.data.sources.speakers import read_speakers
+from lorakit.data.sources.tables import read_speakers
 from lorakit.data.tally import Tally
 from lorakit.errors import UserError
 from lorakit.recipe import TokensSection

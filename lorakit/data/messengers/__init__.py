@@ -4,11 +4,9 @@ The steps, in order: read_exports, People.apply, Scrubber.scrub_messages, split_
 hold_out_latest.
 """
 
+from lorakit.chats.export import Export
 from lorakit.data.messengers.conversations import hold_out_latest, split_conversations
-from lorakit.data.messengers.export import Export
-from lorakit.data.messengers.files import export_files
 from lorakit.data.messengers.people import People
-from lorakit.data.messengers.reader import read_exports, recognise_export, recognise_file
 from lorakit.data.messengers.roles import ROLES, read_role_rows
 from lorakit.data.messengers.summary import summarise
 
@@ -16,12 +14,8 @@ __all__ = [
     "ROLES",
     "Export",
     "People",
-    "export_files",
     "hold_out_latest",
-    "read_exports",
     "read_role_rows",
-    "recognise_export",
-    "recognise_file",
     "split_conversations",
     "summarise",
 ]

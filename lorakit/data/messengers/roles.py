@@ -3,30 +3,13 @@
 from collections.abc import Iterable
 from typing import Any
 
-from lorakit.data.messengers.export import Drop, Entry, Export, Said, parsed
-from lorakit.data.messengers.files import ExportFile
-from lorakit.data.messengers.json_chats import json_keys
-from lorakit.data.messengers.tables import read_table
+from lorakit.chats.export import Drop, Entry, Export, Said, parsed
 from lorakit.data.records import Row
 
 ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "developer": "system"}
 """What chat templates call the speakers that these formats name otherwise."""
 
 _TOOLS = ("tool", "function", "function_call", "observation")
-
-
-def recognises_openai(head: str) -> bool:
-    keys = json_keys(head)
-    return {"role", "content"} <= keys and _has_turns(keys)
-
-
-def recognises_sharegpt(head: str) -> bool:
-    keys = json_keys(head)
-    return {"from", "value"} <= keys and _has_turns(keys)
-
-
-def read(file: ExportFile, export: Export) -> None:
-    read_role_rows(read_table(file, export), str(file.path), export)
 
 
 def read_role_rows(rows: Iterable[Row], source: str, export: Export) -> None:
@@ -38,10 +21,6 @@ def read_role_rows(rows: Iterable[Row], source: str, export: Export) -> None:
             entries.insert(0, Said("system", system, learned=False))
         numbered = ((row.origin.line, entry) for entry in entries)
         export.add(source, f"{row.origin.source}#{number}", numbered, row.origin.unit)
-
-
-def _has_turns(keys: set[str]) -> bool:
-    return bool(keys & {"messages", "conversations"}) and not {"prompt", "completion"} <= keys
 
 
 def _parse(turn: dict[str, Any]) -> Entry:

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from lorakit.data.messengers.export import is_dated
+from lorakit.chats.export import is_dated
 from lorakit.data.records import Message
 from lorakit.results import ChatFacts
 

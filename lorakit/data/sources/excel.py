@@ -5,48 +5,49 @@ import itertools
 import re
 from collections.abc import Iterator
 from decimal import ROUND_HALF_UP, Decimal, localcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 from lorakit.data.columns import KNOWN_NAMES, named_columns
 from lorakit.data.records import Origin, Row
-from lorakit.data.sources import grid
-from lorakit.data.sources.grid import Cells
-from lorakit.data.sources.packed import parsing, refuse_huge
+from lorakit.data.sources.files import parsing, refuse_huge_zip
+from lorakit.data.sources.tables import TITLE_ROWS, Cells, filled, matches, named_rows
 from lorakit.data.tally import Tally
 from lorakit.errors import UserError, did_you_mean
 from lorakit.recipe import DataSection
-from lorakit.system.text_file import TextFile
+from lorakit.system.text_file import TextFile, open_bytes
 
 SAMPLE_ROWS = 100
-MAX_MERGED_CELLS = 1_000_000
 
 # Such as 0.00, #,##0 "kg", 00000, 0% and $0.00. Fractions and exponents do not match.
 _NUMBER_FORMAT = re.compile(r'((?:"[^"]*"|[^#0?"])*)([#,]*)(0+)(?:\.(0*)(#*))?((?:"[^"]*"|[^#0?",])*)')
 _MERGED = re.compile(rb'mergeCell ref="([A-Z]+\d+:[A-Z]+\d+)"')
 
 
+class SheetRow(NamedTuple):
+    number: int
+    cells: Cells
+    is_hidden: bool
+    """By hand or by a filter."""
+
+
 def read_workbook(file: TextFile, data: DataSection, tally: Tally) -> Iterator[Row]:
     import openpyxl
 
-    with file.path.open("rb") as raw:
+    with open_bytes(file.path) as binary:
         with parsing(file.path, "Excel file"):
-            refuse_huge(file.path)
-            # It gives a formula or its last result. Only both tell an empty cell from one never computed.
-            book, formulas = (
-                openpyxl.load_workbook(raw, read_only=True, data_only=only) for only in (True, False)
-            )
+            refuse_huge_zip(file.path, binary)
+            book = openpyxl.load_workbook(binary, read_only=True, data_only=True)
 
-        def cells_of(name: str, tally: Tally) -> Iterator[Cells]:
-            rows = _cells(book[name], formulas[name], tally)
+        def rows_of(name: str, tally: Tally) -> Iterator[SheetRow]:
+            rows = _sheet_rows(book[name], tally)
             while True:
                 with parsing(file.path, "Excel file"):
                     if not (batch := list(itertools.islice(rows, SAMPLE_ROWS))):
                         return
                 yield from batch
 
-        names = [sheet.title for sheet in book.worksheets]
-        tops = {name: list(itertools.islice(cells_of(name, Tally()), SAMPLE_ROWS)) for name in names}
-        if not (samples := {name: top for name, top in tops.items() if any(map(grid.filled, top))}):
+        tops = {sheet.title: _sample(rows_of(sheet.title, Tally())) for sheet in book.worksheets}
+        if not (samples := {name: top for name, top in tops.items() if top}):
             return
         name = _chosen_sheet(file, book, samples, data)
         if others := [repr(other) for other in samples if other != name]:
@@ -55,15 +56,31 @@ def read_workbook(file: TextFile, data: DataSection, tally: Tally) -> Iterator[R
                 "data.sheet names another."
             )
             tally.dropped["sheets that were not read"] += len(others)
-        width, source = max(map(len, samples[name])), f"{file.path}, sheet {name}"
-        rows = (
-            (_padded(cells, width), Origin(source, number, "row"))
-            for number, cells in enumerate(cells_of(name, tally), 1)
-            if grid.filled(cells)
-        )
-        yield from grid.named_rows(
-            rows, [_padded(cells, width) for cells in samples[name]], file.name, data, tally
-        )
+
+        width, source, hidden = max(map(len, samples[name])), f"{file.path}, sheet {name}", set()
+
+        def cells() -> Iterator[tuple[Cells, Origin]]:
+            for row in rows_of(name, tally):
+                if row.is_hidden:  # It may still be the header.
+                    hidden.add(row.number)
+                yield _padded(row.cells, width), Origin(source, row.number, "row")
+
+        sample = [row and _padded(row, width) for row in samples[name]]
+        for row in named_rows(cells(), sample, file.name, data, tally):
+            if row.origin.line in hidden:
+                tally.dropped["rows that are hidden or filtered out"] += 1
+            else:
+                yield row
+
+
+def _sample(rows: Iterator[SheetRow]) -> list[Cells]:
+    """The top of a sheet, with [] wherever rows are empty."""
+    sample: list[Cells] = []
+    last = 0
+    for row in itertools.islice(rows, SAMPLE_ROWS):
+        sample += [row.cells] if row.number == last + 1 else [[], row.cells]
+        last = row.number
+    return sample
 
 
 def _chosen_sheet(file: TextFile, book: Any, samples: dict[str, list[Cells]], data: DataSection) -> str:
@@ -78,55 +95,72 @@ def _chosen_sheet(file: TextFile, book: Any, samples: dict[str, list[Cells]], da
         return data.sheet
 
     def promise(name: str) -> tuple[bool, int, int]:
-        top, wanted = samples[name][: grid.MAX_TITLE_ROWS], named_columns(data) or KNOWN_NAMES
-        matches = max(grid.matches(cells, wanted) for cells in top)
-        return (
-            book[name].sheet_state == "visible",
-            matches,
-            0 if matches else sum(map(grid.filled, samples[name])),
+        found = max(
+            matches(cells, named_columns(data) or KNOWN_NAMES) for cells in samples[name][:TITLE_ROWS]
         )
+        return book[name].sheet_state == "visible", found, 0 if found else sum(map(filled, samples[name]))
 
     return max(samples, key=promise)
 
 
-def _cells(sheet: Any, formulas: Any, tally: Tally) -> Iterator[Cells]:
-    """Every row, up to its last cell with content."""
-    merged, above = _merged_with_the_cell_above(sheet), list[str]()
-    sheet.reset_dimensions()  # Some programs write a false size.
-    formulas.reset_dimensions()
-    for number, (row, typed) in enumerate(zip(sheet.rows, formulas.rows, strict=True), 1):
-        cells = []
-        for cell, formula in zip(row, typed, strict=True):
-            failed = cell.data_type == "e" or (formula.data_type, cell.data_type, cell.value) == (
-                "f",
-                "n",
-                None,
-            )
-            if failed:
+def _sheet_rows(sheet: Any, tally: Tally) -> Iterator[SheetRow]:
+    """The rows with content, each up to its last cell with content."""
+    merges = _vertical_merges(sheet)
+    spanning: dict[int, tuple[int, str]] = {}  # By column: the last row of a merge, and its text.
+    last = 0
+    for number, texts, is_hidden in _stored_rows(sheet, tally):
+        if number <= last:
+            raise ValueError(f"row {number} of the sheet {sheet.title} is stored after row {last}")
+        last = number
+        # A label that spans several rows belongs to each, but is stored in the first.
+        spanning = {column: span for column, span in spanning.items() if span[0] >= number}
+        spanning |= {column: (end, texts.get(column, "")) for column, end in merges.get(number, ())}
+        texts |= {column: text for column, (_, text) in spanning.items() if text}
+        cells = [texts.get(column, "") for column in range(1, max(texts, default=0) + 1)]
+        if filled(cells):
+            yield SheetRow(number, cells, is_hidden)
+
+
+def _stored_rows(sheet: Any, tally: Tally) -> Iterator[tuple[int, dict[int, str], bool]]:
+    """Each row's number, its texts by column, and whether it is hidden.
+
+    openpyxl's public way to stream fills in every missing row and cell, and does not say what is hidden.
+    """
+    from openpyxl.cell.read_only import ReadOnlyCell
+    from openpyxl.worksheet._reader import FORMULA_TAG, WorkSheetParser
+
+    class Parser(WorkSheetParser):
+        def parse_cell(self, element: Any) -> tuple[int, str]:
+            cell = ReadOnlyCell(sheet, **super().parse_cell(element))
+            is_missing = cell.data_type == "n" and cell.value is None
+            if cell.data_type == "e" or (is_missing and element.find(FORMULA_TAG) is not None):
                 tally.counted["Cells with an error or a formula never computed, taken as empty"] += 1
-            cells.append("" if failed or cell.value is None else _shown(cell.value, cell.number_format))
-        for column in merged.get(number, ()):
-            cells = _padded(cells, column + 1)
-            cells[column] = _padded(above, column + 1)[column]
-        while cells and not cells[-1]:
-            cells.pop()
-        yield (above := cells)
+                return cell.column, ""
+            has_style = cell._style_id in range(
+                len(book._cell_styles)
+            )  # Some programs name one that they lack.
+            return cell.column, _shown(cell.value, cell.number_format if has_style else "General")
+
+    book = sheet.parent
+    with sheet._get_source() as xml:
+        parser = Parser(
+            xml, sheet._shared_strings, True, book.epoch, book._date_formats, book._timedelta_formats
+        )
+        for number, cells in parser.parse():
+            is_hidden = parser.row_dimensions.pop(str(number), {}).get("hidden") in ("1", "true")
+            yield number, {column: text for column, text in cells if text}, is_hidden
 
 
-def _merged_with_the_cell_above(sheet: Any) -> dict[int, list[int]]:
-    """Row to columns. A label that spans several rows belongs to each, but is stored in the first."""
+def _vertical_merges(sheet: Any) -> dict[int, list[tuple[int, int]]]:
+    """By first row: the column and the last row. They are stored below the rows, too late for streaming."""
     from openpyxl.utils import range_boundaries
 
-    merged: dict[int, list[int]] = {}
-    with sheet._get_source() as xml:  # When it streams, openpyxl has no other way to the merged cells.
-        ranges = _MERGED.findall(xml.read())
-    spans = [range_boundaries(each.decode()) for each in ranges]
-    if sum(last - first for _, first, _, last in spans) > MAX_MERGED_CELLS:
-        raise ValueError(f"more than the limit of {MAX_MERGED_CELLS:,} cells are merged")
-    for column, first, _, last in spans:
-        for number in range(first + 1, last + 1):
-            merged.setdefault(number, []).append(column - 1)
-    return merged
+    merges: dict[int, list[tuple[int, int]]] = {}
+    with sheet._get_source() as xml:
+        for cell_range in _MERGED.findall(xml.read()):
+            column, first, _, last = range_boundaries(cell_range.decode())
+            merges.setdefault(first, []).append((column, last))
+    return merges
 
 
 def _padded(cells: Cells, width: int) -> Cells:
@@ -135,6 +169,8 @@ def _padded(cells: Cells, width: int) -> Cells:
 
 def _shown(value: object, number_format: str) -> str:
     """Dates are ISO 8601, as their look in Excel depends on the computer's region."""
+    if value is None:
+        return ""
     if isinstance(value, bool):
         return str(value).upper()
     if isinstance(value, int | float):
@@ -161,9 +197,8 @@ def _number(value: Decimal, number_format: str) -> str:
     before, grouping, whole, decimals, optional, after = parts.groups("")
     percent = "%" in re.sub(r'"[^"]*"|\\.', "", before + after)
     with localcontext(rounding=ROUND_HALF_UP):
-        digits = (
-            f"{abs(value) * (100 if percent else 1):{',' * (',' in grouping)}.{len(decimals + optional)}f}"
-        )
+        thousands = "," if "," in grouping else ""
+        digits = f"{abs(value) * (100 if percent else 1):{thousands}.{len(decimals + optional)}f}"
     left, _, right = digits.partition(".")
     digits = f"{left.zfill(len(whole))}.{right.rstrip('0').ljust(len(decimals), '0')}".removesuffix(".")
-    return re.sub(r'["\\]', "", f"{'-' * (value < 0)}{before}{digits}{after}").strip()
+    return re.sub(r'["\\]', "", f"{'-' if value < 0 else ''}{before}{digits}{after}").strip()

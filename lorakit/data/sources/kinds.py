@@ -2,15 +2,15 @@
 
 from collections.abc import Callable, Iterator
 from importlib.util import find_spec
-from pathlib import PurePath
 from typing import NamedTuple
 
 from lorakit.data.records import Row
-from lorakit.data.sources.arrow_rows import read_parquet
-from lorakit.data.sources.delimited import read_delimited
-from lorakit.data.sources.documents import read_html, read_pdf, read_word
+from lorakit.data.sources.arrow import read_parquet
+from lorakit.data.sources.documents import read_html, read_pdf, read_subtitles, read_word
 from lorakit.data.sources.excel import read_workbook
-from lorakit.data.sources.json_rows import read_json
+from lorakit.data.sources.files import suffix_of
+from lorakit.data.sources.json import read_json
+from lorakit.data.sources.tables import read_csv
 from lorakit.data.tally import Tally
 from lorakit.recipe import DataSection
 from lorakit.system.text_file import TextFile
@@ -42,7 +42,7 @@ class Kind(NamedTuple):
 PLAIN_TEXT = Kind((".txt", ".text", ".md"))
 KINDS = [
     PLAIN_TEXT,
-    Kind((".csv", ".tsv"), read_delimited),
+    Kind((".csv", ".tsv"), read_csv),
     Kind((".json", ".jsonl", ".ndjson"), read_json),
     Kind((".parquet",), read_parquet, is_binary=True, magic=(b"PAR1\x15",)),
     Kind((".xlsx", ".xlsm"), read_workbook, is_binary=True, extra="excel", modules=("openpyxl",)),
@@ -51,6 +51,7 @@ KINDS = [
     ),
     Kind((".docx",), text=read_word, is_binary=True, extra="documents", modules=("mammoth", "inscriptis")),
     Kind((".html", ".htm", ".xhtml"), text=read_html, extra="documents", modules=("inscriptis",)),
+    Kind((".srt", ".vtt"), text=read_subtitles),
 ]
 
 
@@ -64,5 +65,5 @@ def kind_of(file: TextFile, data: DataSection) -> Kind:
     return next(by_content, kinds_by_suffix(data).get(suffix_of(file.path), PLAIN_TEXT))
 
 
-def suffix_of(path: PurePath) -> str:
-    return PurePath(path.name.lower().removesuffix(".gz")).suffix
+def folder_suffixes(data: DataSection) -> dict[str, str | None]:
+    return {suffix: kind.missing for suffix, kind in kinds_by_suffix(data).items()}

@@ -7,12 +7,12 @@ from typing import Literal
 
 from lorakit.data.columns import CHAT_NAMES, holds_messages, holds_pairs, named_columns, names_pairs
 from lorakit.data.records import plain
-from lorakit.data.sources import arrow_rows, memory, splits
-from lorakit.data.sources.delimited import read_delimited, starts_with_header
-from lorakit.data.sources.json_rows import looks_like_json, read_json
-from lorakit.data.sources.kinds import Reader, kind_of, suffix_of
-from lorakit.data.sources.paths import expand
+from lorakit.data.sources import arrow, memory, splits
+from lorakit.data.sources.files import expand, suffix_of
+from lorakit.data.sources.json import looks_like_json, read_json
+from lorakit.data.sources.kinds import Reader, folder_suffixes, kind_of
 from lorakit.data.sources.source import ChatExport, Document, PlainFile, Source, Table
+from lorakit.data.sources.tables import read_csv, starts_with_header
 from lorakit.data.tally import Tally
 from lorakit.errors import UserError
 from lorakit.recipe import DataSection
@@ -84,7 +84,7 @@ def _listed(names: str | list[str]) -> list[str]:
 def _require_splits(names: str | list[str], key: str) -> None:
     """A data set that was saved without splits would give all its rows for any that is asked for."""
     for name in _listed(names):
-        if not looks_like_hub_id(name) and arrow_rows.has_no_splits(Path(name)):
+        if not looks_like_hub_id(name) and arrow.has_no_splits(Path(name)):
             raise UserError(
                 f"{name}: this data set has no splits. Remove {key}, or save it as a DatasetDict."
             )
@@ -95,7 +95,11 @@ def _holds_chats(names: list[str], data: DataSection, opener: Opener) -> bool:
     if data.speaker_column or named_columns(data):
         return bool(data.speaker_column)
     local = [Path(name) for name in names if name != IN_MEMORY and not looks_like_hub_id(name)]
-    paths = [path for each in local for path in ([each] if each.exists() else expand(each, data, Tally()))]
+    paths = [
+        path
+        for each in local
+        for path in ([each] if each.exists() else expand(each, folder_suffixes(data), Tally()))
+    ]
     exports = (path for path in paths if _is_export(opener(path), data))
     if (export := next(exports, None)) and export != paths[0]:
         raise UserError(
@@ -112,21 +116,23 @@ def _is_export(file: PlainFile, data: DataSection) -> bool:
 
 
 def _app(file: TextFile, data: DataSection) -> str | None:
-    from lorakit.data.messengers import recognise_export, recognise_file
+    from lorakit.chats import apps
 
-    if file.path.is_dir() or suffix_of(file.path) == ".zip" or file.start.startswith(b"PK\x03\x04"):
-        return recognise_export(file.path, data)
-    return recognise_file(file, data)
+    return apps.recognise(file.path, data)
 
 
 def _holds_roles(file: PlainFile, data: DataSection) -> bool:
     """A training set with roles looks like an export, but is read as a table."""
     if data.version == 1 or data.speaker_column or data.text_column or suffix_of(file.path) == ".zip":
         return False
-    if (app := _app(file, data)) not in (None, "table"):
-        return app in ("OpenAI messages", "ShareGPT")
+    if _app(file, data) not in (None, "table"):
+        return False
     try:
-        first = PlainFile(expand(file.path, data, Tally())[0], data.encoding) if file.path.is_dir() else file
+        first = (
+            PlainFile(expand(file.path, folder_suffixes(data), Tally())[0], data.encoding)
+            if file.path.is_dir()
+            else file
+        )
         source = _open_file(first, data, Tally(), "any")
         return isinstance(source, Table) and _is_training_set(source, data)
     except UserError:
@@ -150,14 +156,16 @@ def _open_all(
     wants_splits = bool(data.config or (data.eval_split and not data.eval) or data.split != "train")
     for name in names:
         path = Path(name)
-        is_saved_dataset = path.is_dir() and (wants_splits or arrow_rows.is_dataset_folder(path))
+        is_saved_dataset = path.is_dir() and (wants_splits or arrow.is_dataset_folder(path))
         if name == IN_MEMORY:
             table = memory.open_rows(name, "the held-out rows" if name is data.eval else "the data in memory")
             sources.append(_chat_or_table(table, data, wants))
         elif is_saved_dataset or looks_like_hub_id(name):
             sources.append(_chat_or_table(_open_dataset(name, split, data), data, wants))
         else:
-            paths += [path] if wants == "export" and path.is_dir() else expand(path, data, tally)
+            paths += (
+                [path] if wants == "export" and path.is_dir() else expand(path, folder_suffixes(data), tally)
+            )
     unique = dict.fromkeys(paths)
     tally.counted["Files that were named twice and read once"] += len(paths) - len(unique)
     return [*sources, *(_open_file(opener(path), data, tally, wants) for path in unique)]
@@ -165,7 +173,7 @@ def _open_all(
 
 def _chat_or_table(table: Table, data: DataSection, wants: Wanted) -> Source:
     """A table that is no text file shows only by its first row that it has speakers."""
-    from lorakit.data.messengers.speaker_table import find_columns
+    from lorakit.chats.table import find_columns
 
     may_guess = data.format == "auto" and data.version != 1 and not named_columns(data)
     if not ((wants == "export" or may_guess) and table.first_row) or _is_training_set(table, data):
@@ -176,10 +184,10 @@ def _chat_or_table(table: Table, data: DataSection, wants: Wanted) -> Source:
 
 
 def _open_dataset(name: str, split: str, data: DataSection) -> Table:
-    dataset = arrow_rows.load_split(name, data.config, split)
+    dataset = arrow.load_split(name, data.config, split)
     files = tuple(Path(each["filename"]) for each in dataset.cache_files)
     label = f"{name} ({split})"
-    return Table(label, files, lambda _: arrow_rows.read_dataset(dataset, label))
+    return Table(label, files, lambda _: arrow.read_dataset(dataset, label))
 
 
 def _open_file(file: PlainFile, data: DataSection, tally: Tally, wants: Wanted) -> Source:
@@ -211,10 +219,10 @@ def _text_reader(
         tally.remark(f"{path.name} holds JSON, and was read as that.")
         return read_json
     if by_suffix or wants_table:
-        return by_suffix or read_delimited
-    if starts_with_header(head, named_columns(data)):
+        return by_suffix or read_csv
+    if starts_with_header(file, named_columns(data)):
         tally.remark(f"{path.name} starts with a header, so it was read as a table.")
-        return read_delimited
+        return read_csv
     if data.text_column:
         tally.remark(f"{path.name} has no column {data.text_column!r}, so it was read as plain text.")
     return None

@@ -91,9 +91,9 @@ class ChatExport:
 
     @cached_property
     def files(self) -> tuple[Path, ...]:
-        from lorakit.data.messengers import export_files
+        from lorakit.chats import apps
 
-        return self.table.files if self.table else tuple(export_files(self.path))
+        return self.table.files if self.table else tuple(apps.files(self.path))
 
     @property
     def identity(self) -> str:

@@ -4,8 +4,9 @@ import re
 from collections import defaultdict
 from pathlib import Path
 
-from lorakit.data.sources.arrow_rows import is_dataset_folder
-from lorakit.data.sources.paths import expand
+from lorakit.data.sources.arrow import is_dataset_folder
+from lorakit.data.sources.files import expand
+from lorakit.data.sources.kinds import folder_suffixes
 from lorakit.data.tally import Tally
 from lorakit.errors import UserError
 from lorakit.recipe import DataSection
@@ -59,7 +60,7 @@ def _splits(name: str, data: DataSection, tally: Tally) -> Splits:
     ):
         return {}
     try:
-        files = expand(path, data, passed_over := Tally())
+        files = expand(path, folder_suffixes(data), passed_over := Tally())
     except UserError:
         return {}  # It may be a messenger's export. If not, opening it gives this error.
     root = next(folder for folder in (path, *path.parents) if folder.is_dir())

@@ -1,8 +1,7 @@
 import pytest
 
-from lorakit.data.sources.opening import training_sources
 from lorakit.data.tally import Tally
-from lorakit.recipe import DataSection
+from tests import reading
 
 
 @pytest.fixture
@@ -21,11 +20,10 @@ def save(tmp_path):
 
 
 @pytest.fixture
-def rows(save, tally):
-    """The cells of each row of a file with this content."""
+def read(save):
+    return lambda name, content, **keys: reading.preview(save(name, content), **keys)
 
-    def rows(name, content, **keys):
-        [table] = training_sources(DataSection(train=save(name, content), **keys), tally)
-        return [row.cells for row in table.rows(tally)]
 
-    return rows
+@pytest.fixture
+def rows(save):
+    return lambda name, content, **keys: reading.rows(save(name, content), **keys)

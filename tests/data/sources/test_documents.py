@@ -4,20 +4,13 @@ import zipfile
 
 import pytest
 
-from lorakit.data.formats import open_data
-from lorakit.data.sources import kinds
 from lorakit.errors import UserError
-from lorakit.recipe import DataSection
+from tests.reading import preview
 
 
 @pytest.fixture
-def text(save, tally):
-    def text(name, content=None, **keys):
-        data = DataSection(train=name if content is None else save(name, content), **keys)
-        format_, sources = open_data(data, tally)
-        return "".join(record.text for record in format_.records(sources, data, tally))
-
-    return text
+def text(read):
+    return lambda name, content: "".join(read(name, content).texts)
 
 
 def pdf(*pages):
@@ -44,13 +37,33 @@ def run(text):
     return f'<w:r><w:t xml:space="preserve">{text}</w:t></w:r>'
 
 
-def test_a_pdf_without_its_running_heads_and_empty_pages(text, tally):
+def test_a_pdf_without_its_running_heads_and_empty_pages(read):
     pages = [["My Book", line, f"Page {n}"] for n, line in enumerate(["Owls hunt.", "Bees dance.", "Ok."], 5)]
     pages[0].insert(1, "A light-")
     pages[0].insert(2, "house.")
-    assert text("no-extension", pdf(*pages, [])) == "A lighthouse.\nOwls hunt.\nBees dance.\nOk.\n"
-    assert list(tally.dropped.values()) == [1, 6]
-    assert "Format: text" in tally.notices()[0] and "no text on page 4" in tally.notices()[1]
+    found = read("no-extension", pdf(*pages, []))
+    assert found.texts == ["A lighthouse.\nOwls hunt.\nBees dance.\nOk.\n"]
+    assert list(found.dropped.values()) == [1, 6]
+    assert "no text on page 4" in found.told
+
+
+@pytest.mark.parametrize("heading", ["Question {}", "Day {}: the coast", "Exercise {} of 9", "Aufgabe {}.1"])
+def test_numbered_headings_stay_though_they_rise_with_the_pages(text, heading):
+    pages = [[heading.format(n), "Why is it so?", f"Seite {n}"] for n in range(1, 5)]
+    assert text("a.pdf", pdf(*pages)).splitlines() == [line for page in pages for line in page[:2]]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.srt", "1\n0:00:00,1 --> 0:00:03,9\n<i>Ann: 1 < 2?</i>\n\n2\n0:00:04,1 --> 0:00:07,9\n7\nowls\n"),
+        ("a.vtt", "WEBVTT\n\n0:00.1 --> 0:03.9 line:0\n<v Ann>1 &lt; 2?\n\n0:04.1 --> 0:07.9\n7\nowls"),
+    ],
+)  # fmt: skip
+def test_subtitles_are_their_speech(read, name, content):
+    found = read(name, content)
+    assert found.texts == ["Ann: 1 < 2?\n7\nowls\n"]
+    assert found.dropped == {"time stamps of subtitles": 2}
 
 
 def test_lines_that_only_differ_by_a_number_are_no_running_heads(text):
@@ -72,13 +85,13 @@ def test_footnotes_come_last(text):
     assert text("a.docx", docx(body, notes)).split() == ["Owls[1]", "1.", "Birds."]
 
 
-def test_a_web_page_is_what_a_reader_reads(text, tally):
+def test_a_web_page_is_what_a_reader_reads(read):
     page = """<?xml version="1.0" encoding="utf-8"?><html><head><title>t</title><style>p{}</style></head>
     <nav>Home</nav><h1>Owls</h1><script>x()</script><p><b>T</b>hey hunt<!-- no --> &amp;
     fly.<img src="a.png"></p><pre>if a:\n    b()</pre><footer>Imprint</footer>"""
-    assert text("a.html", page) == "Owls\n\nThey hunt & fly.\n\nif a:\n    b()\n"
-    assert tally.dropped == {"menus and footers of web pages": 2, "pictures": 1}
-    assert text("a.html", page, version=1, format="text") == page
+    found = read("a.html", page)
+    assert found.texts == ["Owls\n\nThey hunt & fly.\n\nif a:\n    b()\n"]
+    assert found.dropped == {"menus and footers of web pages": 2, "pictures": 1}
 
 
 def test_long_cells_are_not_mixed_and_deep_text_is_not_lost(text):
@@ -108,18 +121,12 @@ def test_refusals(text, name, content, message):
         text(name, content)
 
 
-def test_a_missing_extra_is_named(text, save, tally, tmp_path, monkeypatch):
+def test_a_missing_extra_is_named(save, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "pypdfium2", None)
     save("a.pdf", pdf(["Owls hunt."]))
     with pytest.raises(UserError, match=r"a\.pdf: .* pip install \"lorakit\[documents\]\""):
-        text(str(tmp_path))
+        preview(tmp_path)
     save("b.txt", "Bees dance.")
-    assert text(str(tmp_path)) == "Bees dance."
-    assert "lorakit[documents]" in tally.notices()[0] and tally.dropped == {"files that need an extra": 1}
-
-
-def test_a_new_kind_of_file_is_one_line(text, save, tmp_path, monkeypatch):
-    backwards = kinds.Kind((".rev",), text=lambda file, tally: file.head[::-1])
-    monkeypatch.setattr(kinds, "KINDS", [*kinds.KINDS, backwards])
-    save("a.rev", "slwo")
-    assert text(str(tmp_path)) == "owls\n"
+    found = preview(tmp_path)
+    assert found.texts == ["Bees dance."]
+    assert "lorakit[documents]" in found.told and found.dropped == {"files that need an extra": 1}

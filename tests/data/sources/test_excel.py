@@ -1,12 +1,12 @@
 import io
+import zipfile
 from datetime import date, datetime, time, timedelta
 
 import openpyxl
 import pytest
 
-from lorakit.data.formats import open_data
 from lorakit.errors import UserError
-from lorakit.recipe import DataSection
+from tests.reading import zipped
 
 PAIRS = [("prompt", "completion"), ("Zoë?", "two\nlines"), ("agent", "007")]
 ROWS = [dict(zip(PAIRS[0], each, strict=True)) for each in PAIRS[1:]]
@@ -63,14 +63,15 @@ def test_a_table_below_a_title_and_beside_an_empty_column(rows):
     assert rows("a.XLSX", workbook(a=moved)) == ROWS
 
 
-def test_one_sheet_is_read_and_the_others_are_named(rows, tally):
+def test_one_sheet_is_read_and_the_others_are_named(rows, read):
     def hide(book):
         book["Old"].sheet_state = "hidden"
 
     content = workbook(hide, Notes=[["Read me"]], Old=[PAIRS[0], ("a", "b")], Data=PAIRS, Empty=[])
     assert rows("a.xlsx", content) == ROWS
-    assert "'Data' is read, and not 'Notes', 'Old'" in tally.notices()[0]
-    assert tally.dropped == {"sheets that were not read": 2}
+    found = read("a.xlsx", content)
+    assert "'Data' is read, and not 'Notes', 'Old'" in found.told
+    assert found.dropped == {"sheets that were not read": 2}
     assert rows("a.xlsx", content, sheet="Old") == [{"prompt": "a", "completion": "b"}]
     with pytest.raises(UserError, match="Did you mean Data"):
         rows("a.xlsx", content, sheet="data")
@@ -81,10 +82,56 @@ def test_a_label_merged_over_rows_belongs_to_each(rows):
     assert [row["completion"] for row in rows("a.xlsx", content)] == [*["two\nlines"] * 3, ""]
 
 
-def test_errors_and_formulas_without_a_result_are_counted(rows, tally):
-    content = workbook(a=[PAIRS[0], ("a", "=1+1"), ("b", "#N/A")])
-    assert [row["completion"] for row in rows("a.xlsx", content)] == ["", ""]
-    assert tally.notices() == ["Cells with an error or a formula never computed, taken as empty: 2."]
+def test_errors_and_formulas_without_a_result_are_counted(read):
+    found = read("a.xlsx", workbook(a=[*PAIRS[:2], ("a", "=1+1"), ("b", "#N/A")]))
+    assert found.texts == PAIRS[1:2]
+    assert "Cells with an error or a formula never computed, taken as empty: 2." in found.told
+
+
+def test_hidden_rows_are_left_out_and_counted(read):
+    def hide(book):
+        book["a"].row_dimensions[1].hidden = book["a"].row_dimensions[2].hidden = True
+
+    found = read("a.xlsx", workbook(hide, a=PAIRS))
+    assert found.texts == PAIRS[2:]
+    assert found.dropped == {"rows that are hidden or filtered out": 1}
+
+
+def test_a_title_with_a_note_at_the_far_right_is_no_header(rows):
+    table = [
+        ("Returns", None, "printed today"),
+        ("Complaint", "Week", "Remedy"),
+        ("it is worn", 1, "a new one"),
+    ]
+    assert rows("a.xlsx", workbook(a=table)) == [
+        {"Complaint": "it is worn", "Week": "1", "Remedy": "a new one"}
+    ]
+
+
+def with_row(xml):
+    """As a program may write it, after the last row of PAIRS."""
+    with zipfile.ZipFile(io.BytesIO(workbook(a=PAIRS))) as archive:
+        members = {name: archive.read(name) for name in archive.namelist()}
+    sheet = "xl/worksheets/sheet1.xml"
+    return zipped(members | {sheet: members[sheet].replace(b"</sheetData>", f"{xml}</sheetData>".encode())})
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        '<row r="4"><c><v>1</v></c><c s="55"><v>2</v></c></row>',
+        '<row r="4"><c><v>1</v></c><c><v>2</v></c><c r="XFD4" s="0"/></row>',
+        '<row r="9999999999"><c><v>1</v></c><c><v>2</v></c></row>',
+    ],
+    ids=["a style that it lacks", "an empty cell in the last column", "a far row"],
+)
+def test_odd_rows_are_read(read, row):
+    assert read("a.xlsx", with_row(row)).texts == [*PAIRS[1:], ("1", "2")]
+
+
+def test_a_row_out_of_order_is_refused(read):
+    with pytest.raises(UserError, match="row 5 of the sheet a is stored after row 9"):
+        read("a.xlsx", with_row('<row r="9"><c><v>1</v></c></row><row r="5"><c><v>1</v></c></row>'))
 
 
 def test_refusals(rows, monkeypatch):
@@ -94,18 +141,15 @@ def test_refusals(rows, monkeypatch):
         rows("a.xls", b"\xd0\xcf\x11\xe0 old")
     with pytest.raises(UserError, match=r"sheet a, row 104: 3 cells, but the header has 2"):
         rows("a.xlsx", workbook(a=[*PAIRS, *[("a", "b")] * 100, ("a", "b", "c")]))
-    monkeypatch.setattr("lorakit.data.sources.packed.MAX_MARKUP_BYTES", 100)
+    monkeypatch.setattr("lorakit.data.sources.files.MAX_WHOLE_BYTES", 100)
     with pytest.raises(UserError, match="unpacks beyond the limit"):
         rows("a.xlsx", workbook(a=PAIRS))
 
 
-def test_a_sheet_with_speakers_is_a_chat(save, tally):
+def test_a_sheet_with_speakers_is_a_chat(read):
     said = [
         ("Sender", "Message", "Date"),
         ("Bo", 2, datetime(2025, 1, 1, 10)),
         ("Ann", "1?", datetime(2025, 1, 1, 9)),
     ]
-    data = DataSection(train=save("a.xlsx", workbook(a=said)))
-    format_, sources = open_data(data, tally)
-    [chat] = format_.records(sources, data, tally)
-    assert [(message.speaker, message.text) for message in chat.messages] == [("Ann", "1?"), ("Bo", "2")]
+    assert read("a.xlsx", workbook(a=said)).texts == [("Ann", "1?"), ("Bo", "2")]

@@ -74,7 +74,7 @@ def time_of(header: re.Match[str], order: Order) -> datetime | None:
     return day + timedelta(0, hour % 24 * 3600 + minute * 60 + second)
 
 
-def choose_order(dates: Sequence[Date], month_first: bool, version: int | None) -> tuple[Order, bool]:
+def choose_order(dates: Sequence[Date], month_first: bool) -> tuple[Order, bool]:
     """The order of the fields, and whether it is a guess. `month_first` breaks a tie.
 
     The best has the fewest impossible dates, then the fewest steps back, then the shortest span.
@@ -83,9 +83,11 @@ def choose_order(dates: Sequence[Date], month_first: bool, version: int | None) 
     if not month_first:
         orders.reverse()
     orders.append("year/month/day")
-    if version != 1 and any(len(date[0]) == 4 and not _day(date, orders[-1]) for date in dates):
-        orders.append("year/day/month")  # So rare that it is tried only where the usual order fails.
     scores = {order: _implausibility(_day(date, order) for date in dates) for order in orders}
+    # This one is so rare that it must explain dates which no other order can.
+    rare = _implausibility(_day(date, "year/day/month") for date in dates)
+    if rare[0] < min(scores.values())[0]:
+        return "year/day/month", False
     best = min(orders, key=scores.__getitem__)
     rivals = [order for order in orders[:2] if order != best and scores[order][0] == scores[best][0]]
     return best, any(_day(date, rival) != _day(date, best) for rival in rivals for date in dates)

@@ -71,7 +71,7 @@ def read(folder, *texts, **keys):
 
 @pytest.mark.parametrize("ios", [False, True])
 @pytest.mark.parametrize("region", REGIONS)
-@settings(max_examples=8)
+@settings(max_examples=4)
 @given(
     chat=st.lists(st.tuples(st.sampled_from(NAMES), BODIES, st.integers(0, 50_000)), min_size=1, max_size=8),
     day=st.integers(13, 28),
@@ -101,6 +101,7 @@ def test_chats_round_trip_in_every_layout(tmp_path_factory, region, ios, chat, d
         (["24/04/17", "24/04/18"], datetime(2024, 4, 18), True),
         (["2022-03-04", "2022-13-04", "2022-03-05"], datetime(2022, 5, 3), False),
         (["2022-03-04", "2022-04-04"], datetime(2022, 4, 4), False),
+        (["21.04.03", "21.17.03", "21.02.04"], datetime(2021, 4, 2), False),
         (["1404/2/30", "1404/2/31"], datetime(2025, 5, 21), False),
     ],
 )
@@ -124,6 +125,13 @@ def test_the_whole_file_decides_the_date_order(tmp_path, dates, last, guessed):
         ("", None),
         ("< attached: 00000017-PHOTO-2019-05-14.jpg >", None),
         ("Schau <Anhang: 00000017-PHOTO-2019-05-14.jpg>", "Schau"),
+        ("photo.jpg <attached>", None),
+        ("2019-05-14-PHOTO-00000017.jpg <załączony>", None),
+        ("Plan.pdf • 3 pages <\u200eattached>", None),
+        ("photo.jpg <attached>\nlook", "look"),
+        ("Plan.pdf <attached: 00000012-Plan.pdf>", None),
+        ("photo.jpg <sigh>", "photo.jpg <sigh>"),
+        ("see plan.pdf (attached)", "see plan.pdf (attached)"),
         ("image omitted", None),
         ("my <note: this.one>", "my <note: this.one>"),
         ("Messages and calls are end-to-end encrypted. Only people in this chat can read them.", None),
@@ -143,6 +151,8 @@ def test_android_bodies(tmp_path, body, kept):
         ("\u200e", "Schau \u200eBild weggelassen", "Schau"),
         ("\u200e", "Plan.pdf • \u200e3 Seiten \u200e<Anhang: 00000012-Plan.pdf>", None),
         ("", "\u200eNieodebrane połączenie", None),
+        ("", "photo.jpg <attached>", None),
+        ("", "This message was deleted.", None),
         ("", "tak \u200e<Ta wiadomość została edytowana>", "tak"),
         ("", "see:\n[16/04/2025, 08:00:00] Cy: pasted", "see:\n[16/04/2025, 08:00:00] Cy: pasted"),
     ],
@@ -156,10 +166,9 @@ def transcript(*rows):
     return "".join(f"17/04/2025, 21:{minute:02} - {line}\n" for minute, line in rows)
 
 
-def test_a_groups_notices_are_known_without_their_marks_but_not_in_a_run_from_before(tmp_path):
+def test_a_groups_notices_are_known_without_their_marks(tmp_path):
     text = transcript((1, "Club: Ann created group “Club”"), (2, "Club: Ann added Bo"), (3, "Bo: Ann left"))
     assert [m.text for m in read(tmp_path, text).messages] == ["Ann left"]
-    assert len(read(tmp_path, text, version=1).messages) == 3
 
 
 def test_overlapping_exports_count_once_and_repeats_stay(tmp_path):

@@ -1,15 +1,15 @@
 """Any table with a column for the speaker and one for the text."""
 
+import itertools
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from datetime import datetime
 
-from lorakit.data.messengers.export import Entry, Export, Said, from_epoch, from_iso, oldest_first, parsed
-from lorakit.data.messengers.files import ExportFile
-from lorakit.data.messengers.tables import possible_headers, read_table
+from lorakit.chats.export import Entry, Export, ExportFile, Said, from_epoch, from_iso, oldest_first, parsed
 from lorakit.data.records import Row, plain
-from lorakit.data.sources.source import Table
+from lorakit.data.sources.json import json_keys, read_json
+from lorakit.data.sources.tables import column_names, read_csv
 from lorakit.errors import UserError
 from lorakit.recipe import DataSection
 
@@ -48,30 +48,51 @@ def find_columns(names: Collection[str], data: DataSection, surely_chat: bool) -
     return (speaker, text) if speaker and text and (surely_chat or is_likely) else None
 
 
-def recognises(data: DataSection, surely_chat: bool, head: str) -> bool:
-    return any(find_columns(names, data, surely_chat) for names in possible_headers(head, data.delimiter))
+def is_table(file: ExportFile, data: DataSection, surely_chat: bool = False) -> bool:
+    return bool(find_columns(_names(file, data), data, surely_chat))
 
 
 def read(file: ExportFile, export: Export) -> None:
-    for names in possible_headers(file.head, export.data.delimiter):
-        if columns := find_columns(names, export.data, surely_chat=True):
-            _read_rows(read_table(file, export, columns[1]), names, columns, str(file.path), export)
-            return
+    names = _names(file, export.data)
+    columns = find_columns(names, export.data, surely_chat=True)
+    assert columns, "only recognised files are read"
+    _read_rows(read_table(file, export, columns[1]), names, columns, str(file.path), export)
 
 
-def read_opened(table: Table, export: Export) -> None:
-    """A sheet, a data set or rows from memory, whose cells may be numbers and dates."""
-    rows = (
+def read_rows(rows: Iterator[Row], source: str, export: Export) -> None:
+    """Of a sheet, a data set or rows from memory, whose cells may be numbers and dates."""
+    texts = (
         Row({plain(name): "" if cell is None else str(cell) for name, cell in row.cells.items()}, row.origin)
-        for row in table.rows(export.tally)
+        for row in rows
     )
-    names = list(map(plain, table.first_row.cells)) if table.first_row else []
-    if not (columns := find_columns(names, export.data, surely_chat=True)):
+    if (first := next(texts, None)) is None:
+        return
+    if not (columns := find_columns(first.cells, export.data, surely_chat=True)):
         raise UserError(
-            f"{table.name}: a chat needs a speaker and a text, and the columns are {', '.join(names[:30])}. "
+            f"{source}: a chat needs a speaker and a text, and the columns are {first.listed()}. "
             "Set data.speaker_column and data.text_column."
         )
-    _read_rows(rows, names, columns, table.name, export)
+    _read_rows(itertools.chain([first], texts), first.cells, columns, source, export)
+
+
+def header_of(file: ExportFile, wanted: Iterable[str], delimiter: str | None = None) -> set[str]:
+    """The plain names of a CSV file's columns, or of JSON's keys."""
+    return set(map(plain, json_keys(file.head))) or column_names(file, frozenset(wanted), delimiter)
+
+
+def read_table(file: ExportFile, export: Export, text_column: str | None = None) -> Iterator[Row]:
+    """The rows, with plain names for their columns. `text_column` helps to find the header."""
+    reader = read_json if json_keys(file.head) else read_csv
+    data = DataSection(text_column=text_column, delimiter=export.data.delimiter, header=export.data.header)
+    for row in reader(file, data, export.tally):
+        yield Row({plain(name): cell for name, cell in row.cells.items()}, row.origin)
+
+
+def _names(file: ExportFile, data: DataSection) -> set[str]:
+    named = [plain(name) for name in (data.speaker_column, data.text_column) if name]
+    if data.header is False:
+        return set(named)
+    return header_of(file, [*_SPEAKERS, *_TEXTS, *named], data.delimiter)
 
 
 def _read_rows(
@@ -80,7 +101,7 @@ def _read_rows(
     (speaker, text), time, chat = columns, _first(_TIMES, names), _first(_CHATS, names)
     if not (export.data.speaker_column and export.data.text_column):
         export.tally.remark(f"The speaker is in the column {speaker!r}, and the text in {text!r}.")
-    used = {speaker, text, time, chat, *["time"] * (time == "date")}
+    used = {speaker, text, time, chat, "time" if time == "date" else time}
     unused: dict[str, None] = {}
 
     def parse(cells: dict[str, str]) -> Said:

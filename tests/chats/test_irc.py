@@ -68,7 +68,3 @@ def test_the_date_comes_from_the_path_or_is_not_made_up(save):
 )
 def test_other_text_is_not_claimed(save, text):
     assert recognise_export(save(text, "a.txt")) is None
-
-
-def test_a_run_from_before_read_it_as_lines(save):
-    assert recognise_export(save("[00:40] <ann> hi\n"), version=1) is None

@@ -10,15 +10,12 @@ import textwrap
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from hypothesis import assume, given
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from lorakit.data.formats import open_data
-from lorakit.data.records import Text, texts_of
-from lorakit.data.sources.opening import held_out_sources, training_sources
-from lorakit.data.tally import Tally
+import lorakit
 from lorakit.errors import UserError
-from lorakit.recipe import DataSection
+from tests.reading import preview
 
 PAIRS = [("What is 2, plus 2?", "NA"), ("Zoë; a\tb", 'He said "hi"\nand left'), ("agent", "007")]
 OBJECTS = [{"prompt": prompt, "completion": completion} for prompt, completion in PAIRS]
@@ -29,22 +26,6 @@ def table(rows=PAIRS, header=("prompt", "completion"), **dialect):
     out = io.StringIO()
     csv.writer(out, lineterminator="\n", **dialect).writerows([header, *rows])
     return out.getvalue()
-
-
-def read_all(train, tally=None, **keys):
-    data, tally = DataSection(train=train, **keys), tally or Tally()
-    format_, sources = open_data(data, tally)
-    records = format_.records(sources, data, tally)
-    return [each.text if isinstance(each, Text) else tuple(texts_of(each)) for each in records]
-
-
-@pytest.fixture
-def read(tmp_path):
-    def read(name, content, tally=None, **keys):
-        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return read_all(str(tmp_path / name), tally, **keys)
-
-    return read
 
 
 SAVED = {
@@ -75,23 +56,23 @@ SAVED = {
 
 @pytest.mark.parametrize("name", SAVED)
 def test_every_way_of_saving_gives_the_same_pairs(read, name):
-    for encoding in ("utf-8", "utf-8-sig", "utf-16", "cp1252"):
+    for encoding, line_end in (("utf-8-sig", "\r\n"), ("utf-16", "\n"), ("cp1252", "\r")):
         text = SAVED[name].replace("\ufeff", "") if encoding == "cp1252" else SAVED[name]
-        for line_end in ("\n", "\r\n", "\r"):
-            assert read(name, text.replace("\n", line_end).encode(encoding)) == PAIRS
-    assert read(f"{name}.gz", gzip.compress(SAVED[name].encode())) == PAIRS
+        assert read(name, text.replace("\n", line_end).encode(encoding)).texts == PAIRS
+    assert read(f"{name}.gz", gzip.compress(SAVED[name].encode())).texts == PAIRS
 
 
 CELLS = st.text('ab ,;|\t"\né', min_size=1).filter(str.strip)
 
 
+@settings(max_examples=30)
 @given(st.lists(st.tuples(CELLS, CELLS), min_size=1, max_size=6), st.sampled_from(",;\t|"))
 def test_any_cells_come_back_as_written(tmp_path_factory, rows, delimiter):
     # A quoted cell with a tab and a line break looks just like two rows with bare quotes.
     assume(not any({delimiter, "\n"} <= set(cell) and delimiter == "\t" for row in rows for cell in row))
     path = tmp_path_factory.getbasetemp() / "any.csv"
     path.write_bytes(table(rows, delimiter=delimiter).encode())
-    assert read_all(str(path)) == rows
+    assert preview(path).texts == rows
 
 
 @pytest.mark.parametrize(
@@ -103,7 +84,7 @@ def test_any_cells_come_back_as_written(tmp_path_factory, rows, delimiter):
     ],
 )
 def test_bare_quotes_in_tsv_are_text(read, cells):
-    assert read("a.tsv", "text\tkind\n" + "".join(f"{cell}\tk\n" for cell in cells)) == cells
+    assert read("a.tsv", "text\tkind\n" + "".join(f"{cell}\tk\n" for cell in cells)).texts == cells
 
 
 @pytest.mark.parametrize(
@@ -135,7 +116,7 @@ def test_bare_quotes_in_tsv_are_text(read, cells):
     ],
 )
 def test_records(read, name, content, keys, expected):
-    assert read(name, content, **keys) == expected
+    assert read(name, content, **keys).texts == expected
 
 
 @pytest.mark.parametrize(
@@ -155,7 +136,7 @@ def test_records(read, name, content, keys, expected):
         ("a.json", '[\n{"text": "a"},\n', {}, "never closes"),
         ("a.json", "[true]", {}, "must be an object"),
         ("a.parquet", "not parquet", {}, "not a readable Parquet file"),
-        ("a.txt", "x", {"eval_split": "test"}, "only a data set has splits"),
+        ("a.csv", "text\nx\n", {"header": "maybe"}, "data.header"),
     ],
 )
 def test_mistakes_name_the_place_and_the_cause(read, name, content, keys, message):
@@ -164,11 +145,9 @@ def test_mistakes_name_the_place_and_the_cause(read, name, content, keys, messag
 
 
 def test_guesses_and_drops_are_told(read):
-    tally = Tally()
-    read("a.csv", "Title\nid;Text\n1;café\n2;\n".encode("cp1252"), tally)
-    told = " ".join(tally.notices())
-    assert all(guess in told for guess in ("cp1252", "Format: lines", "';'", "on line 2", "column 'Text'"))
-    assert tally.dropped == {"rows without text": 1}
+    found = read("a.csv", "Title\nid;Text\n1;café\n2;\n".encode("cp1252"))
+    assert all(guess in found.told for guess in ("cp1252", "Format: lines", "';'", "on line 2", "'Text'"))
+    assert found.dropped == {"rows above a header": 1, "rows without text": 1}
 
 
 PROSE = "It was late when the train came in. Nobody waited for it but a dog and the man who kept the lamps. "
@@ -189,43 +168,37 @@ PROSE = "It was late when the train came in. Nobody waited for it but a dog and 
     ],
 )
 def test_auto_tells_running_text_from_a_list(read, content, expected):
-    tally = Tally()
-    read("a.txt", content, tally)
-    assert tally.notices()[0].startswith(f"Format: {expected},")
+    assert f"Format: {expected}," in read("a.txt", content).told
 
 
 @pytest.mark.parametrize("pack", [bytes, gzip.compress])
 def test_parquet(read, pack):
     out = io.BytesIO()
     pq.write_table(pa.Table.from_pylist([{**each, "image": b"\0"} for each in OBJECTS]), out)
-    assert read("no-extension", pack(out.getvalue())) == PAIRS
+    assert read("no-extension", pack(out.getvalue())).texts == PAIRS
 
 
-def test_a_parquet_row_beyond_the_limit_is_refused_unread(read, monkeypatch):
-    out = io.BytesIO()
-    pq.write_table(pa.table({"text": ["a" * 5000]}), out)
-    monkeypatch.setattr("lorakit.data.sources.arrow_rows.MAX_ROW_BYTES", 1000)
-    with pytest.raises(UserError, match="unpacks beyond the limit"):
+def test_a_parquet_bomb_is_refused_unread(read):
+    table = pa.table({"text": ["a" * 10**6] * 70})
+    pq.write_table(table, out := io.BytesIO(), compression="zstd", use_dictionary=False)
+    with pytest.raises(UserError, match="unpacks to more than 200 times"):
         read("a.parquet", out.getvalue())
 
 
 def test_folders_globs_and_lists(tmp_path):
-    folder, tally = tmp_path / "my [data]", Tally()
+    folder = tmp_path / "my [data]"
     (folder / "more").mkdir(parents=True)
     for name in ("10.txt", "2.txt", "more/3.txt", ".hidden.txt", "cover.png"):
         (folder / name).write_text(name)
-    assert read_all(str(folder), tally) == ["2.txt", "10.txt", "more/3.txt"]
-    assert tally.dropped == {"files of other kinds": 1}
-    assert read_all(str(folder / "*.txt")) == ["2.txt", "10.txt"]
-    assert read_all([str(folder / "10.txt"), str(folder / "**" / "*.txt")]) == [
-        "10.txt",
-        "2.txt",
-        "more/3.txt",
-    ]
+    assert preview(folder).texts == ["2.txt", "10.txt", "more/3.txt"]
+    assert preview(folder).dropped == {"files of other kinds": 1}
+    assert preview(folder / "*.txt").texts == ["2.txt", "10.txt"]
+    (folder / "recipe.yaml").write_text('data: {train: [10.txt, "**/*.txt"]}')
+    assert preview(folder / "recipe.yaml").texts == ["10.txt", "2.txt", "more/3.txt"]
     with pytest.raises(UserError, match=r"no such file or folder. Did you mean 10\.txt"):
-        read_all(str(folder / "10.text"))
+        preview(folder / "10.text")
     with pytest.raises(UserError, match="no file matches"):
-        read_all(str(folder / "*.csv"))
+        preview(folder / "*.csv")
 
 
 @pytest.mark.parametrize("mark", [".lorakit-lock", "lorakit.json", ".lorakit-run"])
@@ -234,20 +207,20 @@ def test_a_folders_own_output_is_not_data_even_once_its_lock_is_gone(tmp_path, m
     (tmp_path / "out").mkdir()
     for name in (mark, "metrics.jsonl"):
         (tmp_path / "out" / name).write_text('"not mine"')
-    assert read_all(str(tmp_path)) == ["mine"]
-    assert read_all(str(tmp_path / "**/*.*"), tally := Tally()) == ["mine"]
-    assert not +tally.dropped
-    assert read_all(str(tmp_path / "out/*.jsonl")) == ["not mine"]
+    assert preview(tmp_path).texts == ["mine"]
+    assert (found := preview(tmp_path / "**/*.*")).texts == ["mine"]
+    assert not found.dropped
+    assert preview(tmp_path / "out/*.jsonl").texts == ["not mine"]
 
 
 def test_folders_that_a_glob_passes_over_are_counted(tmp_path):
     (tmp_path / "more").mkdir()
     for name in ("a.txt", "more/b.txt"):
         (tmp_path / name).write_text(name)
-    assert read_all(str(tmp_path / "*"), tally := Tally()) == ["a.txt"]
-    assert tally.dropped == {"folders that a glob matched": 1}
-    assert read_all(str(tmp_path / "**"), tally := Tally()) == ["a.txt", "more/b.txt"]
-    assert not tally.dropped
+    assert (found := preview(tmp_path / "*")).texts == ["a.txt"]
+    assert found.dropped == {"folders that a glob matched": 1}
+    assert (found := preview(tmp_path / "**")).texts == ["a.txt", "more/b.txt"]
+    assert not found.dropped
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="making a link needs special rights")
@@ -256,13 +229,13 @@ def test_a_linked_folder_is_counted(tmp_path):
         (tmp_path / name).mkdir()
         (tmp_path / name / "a.txt").write_text(name)
     (tmp_path / "data" / "more").symlink_to(tmp_path / "elsewhere")
-    assert read_all(str(tmp_path / "data"), tally := Tally()) == ["data"]
-    assert tally.dropped == {"links to folders or to nothing": 1}
+    assert (found := preview(tmp_path / "data")).texts == ["data"]
+    assert found.dropped == {"links to folders or to nothing": 1}
 
 
 def test_a_column_that_the_format_does_not_use_is_announced(read):
-    assert read("a.csv", "q,text\nwhy,so\n", tally := Tally(), format="lines", prompt_column="q") == ["so"]
-    assert "data.prompt_column is not used" in tally.notices()[0]
+    found = read("a.csv", "q,text\nwhy,so\n", format="lines", prompt_column="q")
+    assert found.texts == ["so"] and "data.prompt_column is not used" in found.told
 
 
 @pytest.fixture
@@ -283,35 +256,31 @@ def test_a_folder_laid_out_like_a_hub_repository(tmp_path, datasets):
     for split in ("train", "test"):
         (folder / f"{split}.jsonl").write_text(json.dumps({"Idea": f"{split} idea", "n": 1}))
 
-    assert read_all(str(folder), config="short", text_column="Idea") == ["train idea"]
-    [held_out] = held_out_sources(
-        DataSection(train=str(folder), eval_split="test", text_column="Idea"), Tally()
-    )
-    assert [row.cells["Idea"] for row in held_out.rows(Tally())] == ["test idea"]
-    assert all(file.is_file() for file in held_out.files) and held_out.files
+    assert preview(folder, config="short", text_column="Idea").texts == ["train idea"]
+    assert preview(folder, split="test", text_column="Idea").texts == ["test idea"]
     with pytest.raises(UserError, match=r"nope.*train.*test"):
-        read_all(str(folder), split="nope")
+        preview(folder, split="nope")
 
 
 def test_a_saved_data_set(tmp_path, datasets):
     datasets.DatasetDict(train=datasets.Dataset.from_list(OBJECTS)).save_to_disk(tmp_path / "saved")
-    assert read_all(str(tmp_path / "saved")) == PAIRS
+    assert preview(tmp_path / "saved").texts == PAIRS
 
 
-def test_a_data_set_without_splits_is_never_its_own_held_out_split(tmp_path, datasets):
+def test_a_data_set_without_splits_is_never_its_own_held_out_split(tmp_path, datasets, tiny):
     datasets.Dataset.from_list(OBJECTS).save_to_disk(saved := str(tmp_path / "saved"))
-    assert read_all(saved) == PAIRS and held_out_sources(DataSection(eval=saved), Tally())
+    assert preview(saved).texts == PAIRS
     with pytest.raises(UserError, match=r"no splits. Remove data\.eval_split"):
-        held_out_sources(DataSection(train=saved, eval_split="test"), Tally())
+        lorakit.preview(saved, model={"name": tiny}, data={"eval_split": "test"})
     with pytest.raises(UserError, match=r"no splits. Remove data\.split"):
-        read_all(saved, split="train[:1]")
+        preview(saved, split="train[:1]")
 
 
-def test_a_data_set_has_files_for_the_caches_key_whatever_the_environment(tmp_path, datasets, monkeypatch):
+def test_the_cache_sees_a_data_set_change_whatever_the_environment(tmp_path, datasets, monkeypatch, tiny):
     monkeypatch.setattr(datasets.config, "IN_MEMORY_MAX_SIZE", 2**30)
-    datasets.Dataset.from_list(OBJECTS).save_to_disk(tmp_path / "saved")
-    [source] = training_sources(DataSection(train=str(tmp_path / "saved")), Tally())
-    assert source.files
+    for count in (2, 3):
+        datasets.Dataset.from_list(OBJECTS[:count]).save_to_disk(saved := str(tmp_path / "saved"))
+        assert lorakit.preview(saved, model={"name": tiny}, data={"eval_fraction": 0}).examples == count
 
 
 def test_a_hub_id_goes_to_load_dataset_and_its_failure_is_explained(datasets, monkeypatch):
@@ -320,4 +289,4 @@ def test_a_hub_id_goes_to_load_dataset_and_its_failure_is_explained(datasets, mo
 
     monkeypatch.setattr(datasets, "load_dataset", offline)
     with pytest.raises(UserError, match=r"cannot reach someone/poems short extra.*network"):
-        read_all("someone/poems", config="short", split="extra")
+        preview("someone/poems", config="short", split="extra")

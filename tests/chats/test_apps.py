@@ -1,4 +1,3 @@
-import io
 import json
 import zipfile
 from datetime import datetime
@@ -6,13 +5,15 @@ from pathlib import Path
 
 import pytest
 
-from lorakit.data.messengers import files
+from lorakit.cli import main
 from lorakit.errors import UserError
 from tests.exports import dropped, read_exports, recognise_export
+from tests.reading import preview, zipped
 
 SAMPLES = Path(__file__).parent / "samples"
 EXPORTS = sorted(path for path in SAMPLES.glob("*_*.*") if ".expected" not in path.name)
-EXPORTS.append(SAMPLES / "sharegpt.json")
+ROLES = [SAMPLES / "sharegpt.json", SAMPLES / "openai_messages.jsonl"]
+EXPORTS.remove(ROLES[1])
 CHAT = "17/04/2025, 21:05 - Ann: hi\n17/04/2025, 21:06 - Bo: hello\n"
 
 
@@ -22,14 +23,6 @@ def records(export):
 
 def expected(sample):
     return [json.loads(line) for line in sample.with_suffix(".expected.jsonl").read_bytes().splitlines()]
-
-
-def zipped(members):
-    buffer = io.BytesIO()
-    with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED) as archive:
-        for name, content in members.items():
-            archive.writestr(name, content if isinstance(content, str | bytes) else json.dumps(content))
-    return buffer.getvalue()
 
 
 @pytest.fixture
@@ -45,12 +38,16 @@ def save(tmp_path):
 @pytest.mark.parametrize("sample", EXPORTS, ids=lambda path: path.name)
 def test_samples_give_their_expected_messages(sample, save):
     nameless = save(sample.read_bytes())
-    export = read_exports([nameless])
-    assert records(export) == expected(sample)
-    assert export.apps == [recognise_export(nameless)]
-    assert sample.name.split("_")[0].removesuffix(".json") in export.apps[0].lower()
-    assert export.role_based == sample.name.startswith(("openai", "sharegpt"))
-    assert "malformed" not in dropped(export)
+    found = preview(nameless)
+    assert found.records == expected(sample)
+    assert sample.name.split("_")[0] in recognise_export(nameless).lower()
+    assert "malformed" not in found.told
+
+
+@pytest.mark.parametrize("sample", ROLES, ids=lambda path: path.name)
+def test_training_sets_with_roles_are_no_exports(sample):
+    assert recognise_export(sample) is None
+    assert preview(sample).records == expected(sample)
 
 
 @pytest.mark.parametrize("sample", sorted(SAMPLES.glob("*.zip")), ids=lambda path: path.name)
@@ -86,7 +83,7 @@ def test_other_data_is_not_claimed(content, save):
         ("<!DOCTYPE html>\n<html>", r'(?s)no messages.*"<!DOCTYPE html>".*To export a chat'),
         ("17/04/2025, 21:05 - Ann: <Media omitted>", r"WhatsApp, and had 1 messages \(media without a"),
         ((SAMPLES / "telegram_group.json").read_bytes()[:2000], "not valid JSON.*export the chat again"),
-        (zipped({"_chat.txt": CHAT})[:-30], "damaged or incomplete"),
+        (zipped({"_chat.txt": CHAT})[:-30], "not a readable zip"),
         (zipped({"photo.jpg": "x"}), "holds no .txt"),
     ],
     ids=range(5),
@@ -96,11 +93,9 @@ def test_unusable_files_say_what_to_do(content, message, save):
         read_exports([save(content)])
 
 
-@pytest.mark.parametrize(("limit", "message"), [("MAX_MEMBERS", "1 files"), ("MAX_TEXT_BYTES", "1 bytes")])
-def test_zips_have_limits(limit, message, save, monkeypatch):
-    monkeypatch.setattr(files, limit, 1)
-    with pytest.raises(UserError, match=f"more than {message}"):
-        read_exports([save(zipped({"a.txt": CHAT, "b.txt": CHAT}))])
+def test_a_zip_bomb_is_refused_unread(save):
+    with pytest.raises(UserError, match="unpacks to more than 200 times"):
+        preview(save(zipped({"a.txt": CHAT, "b.txt": bytes(2**26)}), "a.zip"))
 
 
 def test_zips_are_opened_two_deep(save):
@@ -181,23 +176,64 @@ def test_slack_channels_stay_apart_and_markup_is_expanded(save):
     assert len({message.chat for message in export.messages}) == 2
 
 
-def test_only_the_assistants_weighted_turns_are_learned(save):
-    turns = [
-        {"role": "system", "content": "be brief"},
-        {"role": "user", "content": "hi"},
-        {"role": "assistant", "content": None, "tool_calls": [{}]},
-        {"role": "tool", "content": "42"},
-        {"role": "assistant", "content": "bad", "weight": 0},
-        {"role": "assistant", "content": "good"},
-    ]
-    export = read_exports([save(json.dumps({"messages": turns}))])
+def test_chatgpt_gives_the_branch_that_was_shown_last(save):
+    def node(parent, role, text):
+        return {"parent": parent, "message": {"author": {"role": role}, "content": {"parts": [text]}}}
+
+    mapping = {
+        "root": {"parent": None, "message": None},
+        "q": node("root", "user", "Why is it flat?"),
+        "new": node("q", "assistant", "Old yeast."),
+        "old": node("q", "assistant", "No idea."),
+    }
+    export = read_exports([save([{"create_time": 1.7e9, "mapping": mapping, "current_node": "new"}])])
     assert [(m.text, m.learned) for m in export.messages] == [
-        ("be brief", False),
-        ("hi", False),
-        ("bad", False),
-        ("good", True),
+        ("Why is it flat?", False),
+        ("Old yeast.", True),
     ]
-    assert dropped(export) == {"tool call or result": 2}
+    assert dropped(export) == {"edited or answered again": 1}
+
+
+MAILBOX = """From ann@example.org Mon Mar  1 09:00:00 2021
+From: Ann Lee <ann@example.org>
+Date: Mon, 1 Mar 2021 09:00:00 +0100
+Message-ID: <1@example.org>
+Content-Type: text/plain; charset=iso-8859-1
+Content-Transfer-Encoding: quoted-printable
+
+At the caf=E9? Write to desk@example.org.
+
+>From noon on.
+--=20
+Ann, 1 High Street
+
+From bo@example.org Thu Mar  4 09:00:00 2021
+From: Bo <bo@example.org>
+Date: Thu, 4 Mar 2021 09:00:00 +0100
+In-Reply-To: <1@example.org>
+
+Yes.
+
+On 1 March 2021, Ann Lee wrote:
+> At the café?
+"""
+
+
+def test_a_mailbox_is_what_people_wrote(save):
+    export = read_exports([save(MAILBOX)])
+    assert [(m.speaker, m.text) for m in export.messages] == [
+        ("Ann Lee", "At the café? Write to desk@example.org.\n\nFrom noon on."),
+        ("Bo", "Yes."),
+    ]
+    assert {(m.chat, m.time) for m in export.messages} == {("mail:<1@example.org>", datetime(2021, 3, 1, 8))}
+
+
+@pytest.mark.parametrize("name", ["a.mbox", "Inbox"])
+def test_a_mailbox_is_scrubbed_by_default(save, tiny, capsys, name):
+    path = save(MAILBOX.replace("From: Bo <bo@example.org>", "From: bo@example.org"), name)
+    assert main(["preview", str(path), "--model.name", tiny, "--data.eval_fraction", "0", "--examples"]) == 0
+    examples = capsys.readouterr().out
+    assert "Yes." in examples and "desk@" not in examples and "bo@" not in examples
 
 
 def test_a_table_with_times_and_chats(save):
@@ -223,7 +259,5 @@ def test_a_chat_among_stories_does_not_make_the_folder_a_chat(save, tmp_path):
     save("Once upon a time.", "story.md")
     with pytest.raises(UserError, match=r"chats and other text, such as story\.md"):
         read_exports([tmp_path])
-    for keys in ({"format": "chat"}, {"version": 1}):
-        export = read_exports([tmp_path], **keys)
-        assert dropped(export) == {"files that hold no chat": 2}
-        assert "Columns that a chat does not use: 'mood'." in export.tally.notices()
+    found = preview(tmp_path, format="chat")
+    assert found.dropped == {"files that hold no chat": 2} and "'mood'" in found.told

@@ -1,0 +1,1 @@
+"""People's messages: the messengers' exports, and keeping what is private out of the model."""

@@ -1,0 +1,290 @@
+"""WhatsApp's text export, from Android or iOS."""
+
+import itertools
+import re
+from collections.abc import Iterator
+from datetime import datetime
+from typing import NamedTuple
+
+from lorakit.chats.export import LOG_LEVEL, Drop, Entry, Export, ExportFile, Said
+from lorakit.chats.whatsapp_dates import (
+    DIRECTION_MARKS,
+    Order,
+    Shape,
+    choose_order,
+    date_of,
+    find_header,
+    shape_of,
+    time_of,
+)
+from lorakit.recipe import DataSection
+from lorakit.system.text_file import stream_bytes
+
+MARK = "\u200e"
+"""Invisible, and put before what the app wrote. Old versions, editors and copying leave it out."""
+
+_MOST_TITLE_LINES = 3
+_SPEAKER = re.compile(r"(.{1,200}?):(?: |$)", re.MULTILINE)
+_WITHOUT_MARKS = str.maketrans("", "", DIRECTION_MARKS)
+
+
+class _Passage(NamedTuple):
+    """A line with a header, and the lines up to the next."""
+
+    number: int
+    header: re.Match[str]
+    time: datetime
+    lines: list[str]
+
+
+def recognises(file: ExportFile, data: DataSection) -> bool:
+    """It starts with a header, and headers are mostly followed by a name. Logs and diaries fail that."""
+    first = _first_header(file.head)
+    if first is None:
+        return False
+    headers = [header for header in map(find_header, file.head[: 2**16].split("\n")) if header]
+    names = [name[1] for header in headers if (name := _SPEAKER.match(header.string, header.end()))]
+    people = [name for name in names if not LOG_LEVEL.search(name)]
+    return 2 * len(people) > len(names) and (5 * len(people) >= len(headers) or len(people) > 20)
+
+
+def read(file: ExportFile, export: Export) -> None:
+    first = _first_header(file.head)
+    assert first, "only recognised files are read"
+    shape = shape_of(first)
+    headers = (header for _, _, header, is_sure in _lines(file, shape) if header and is_sure)
+    dates = [date for date, _ in itertools.groupby(map(date_of, headers))]
+    order, guessed = choose_order(
+        dates, month_first=shape.slash == "/" and first["after"].strip() in ("AM", "PM")
+    )
+    if guessed:
+        export.tally.remark(
+            f"{file.place.name}: the dates fit more than one order, and were read as {order}."
+        )
+    bodies = Bodies()
+    export.add(file, str(file.path), _entries(file, shape, order, bodies))
+    file.attachments = bodies.attachments
+
+
+def _first_header(head: str) -> re.Match[str] | None:
+    lines = itertools.islice(filter(str.strip, head.split("\n")), _MOST_TITLE_LINES + 1)
+    return next(filter(None, map(find_header, lines)), None)
+
+
+def _entries(file: ExportFile, shape: Shape, order: Order, bodies: "Bodies") -> Iterator[tuple[int, Entry]]:
+    passages: list[_Passage] = []
+    for number, line, header, is_sure in _lines(file, shape):
+        if header and (time := time_of(header, order)):
+            if is_sure:
+                yield from (_entry(passage, bodies) for passage in _fold_pastes(file, passages, until=time))
+                passages = []
+            passages.append(_Passage(number, header, time, [line]))
+        elif passages:
+            passages[-1].lines.append(line)
+        elif line.strip():
+            yield number, Drop.PREAMBLE
+    yield from (_entry(passage, bodies) for passage in _fold_pastes(file, passages, until=datetime.max))
+
+
+def _fold_pastes(file: ExportFile, passages: list[_Passage], until: datetime) -> list[_Passage]:
+    """All but the first may have been pasted. One whose time fits its place only lost its line end."""
+    kept = passages[:1]
+    for passage in passages[1:]:
+        if kept[-1].time <= passage.time <= until:
+            kept.append(passage)
+        else:
+            kept[-1].lines.extend(passage.lines)
+            file.notify(f"{file.place.name}: some lines look like messages, but were read as pasted text.")
+    return kept
+
+
+def _entry(passage: _Passage, bodies: "Bodies") -> tuple[int, Entry]:
+    number, header, time, lines = passage
+    text = "".join(lines)
+    named = _SPEAKER.match(text, header.end())
+    if named is None or (not header["bracket"] and _has_open_quote(named[1])):
+        return number, Drop.NOTICE
+    body = text[named.end() :].rstrip(" \t\n")
+    speaker = named[1].translate(_WITHOUT_MARKS)
+    typed = bodies.typed(speaker, body, is_ios=bool(header["bracket"]), is_marked=text.startswith(MARK))
+    return number, typed if isinstance(typed, Drop) else Said(speaker, typed, time)
+
+
+def _has_open_quote(name: str) -> bool:
+    """A notice that quotes a group's title with a colon in it looks like a message, but for this."""
+    return len(re.findall('["“”„«»「」]', name)) % 2 == 1
+
+
+def _lines(file: ExportFile, shape: Shape) -> Iterator[tuple[int, str, re.Match[str] | None, bool]]:
+    """Each line's number, text and header, and whether the line before it surely ended a message."""
+    # iOS ends a message with CRLF, and a line inside one with LF.
+    has_crlf = shape.bracket and re.search(rb"\r\n(?:\xe2\x80\x8e)?\[", file.start)
+    sure = itertools.chain([True], _crlf_ends(file)) if has_crlf else itertools.repeat(True)
+    for number, (line, is_sure) in enumerate(zip(file.lines(), sure, strict=False), 1):
+        header = find_header(line)
+        yield number, line, header if header and shape_of(header) == shape else None, is_sure
+
+
+def _crlf_ends(file: ExportFile) -> Iterator[bool]:
+    """Whether each line ends with CRLF, which decoding hides."""
+    rest = b""
+    for chunk in stream_bytes(file.path):
+        *lines, rest = (rest + chunk).splitlines(keepends=True)
+        yield from (line.endswith(b"\r\n") for line in lines)
+
+
+# What a person typed, and what the app wrote around it.
+
+_DELETED = {
+    phrase.casefold()
+    for phrases in (
+        ("This message was deleted", "You deleted this message"),
+        ("Diese Nachricht wurde gelöscht", "Du hast diese Nachricht gelöscht"),
+        ("Se eliminó este mensaje", "Este mensaje fue eliminado", "Eliminaste este mensaje"),
+        ("Ce message a été supprimé", "Vous avez supprimé ce message"),
+        ("Questo messaggio è stato eliminato", "Hai eliminato questo messaggio"),
+        ("Mensagem apagada", "Esta mensagem foi apagada", "Você apagou esta mensagem"),
+        ("Dit bericht is verwijderd", "Je hebt dit bericht verwijderd"),
+        ("Данное сообщение удалено", "Вы удалили данное сообщение"),
+        ("Bu mesaj silindi", "Bu mesajı sildiniz"),
+    )
+    for phrase in phrases
+}
+_EDITED_PHRASES = (
+    "This message was edited",
+    "Diese Nachricht wurde bearbeitet",
+    "Se editó este mensaje",
+    "Ce message a été modifié",
+    "Questo messaggio è stato modificato",
+    "Mensagem editada",
+    "Esta mensagem foi editada",
+    "Dit bericht is bewerkt",
+    "Сообщение изменено",
+    "Bu mesaj düzenlendi",
+)
+_EDITED = re.compile(rf" ?(?:{MARK}?<(?:{'|'.join(_EDITED_PHRASES)})\.?>|(?<=.){MARK}<[^<>:\d]{{4,60}}>)\Z")
+_CALLS = ("null", "Missed voice call", "Missed video call")
+_MENTION = re.compile("@\u2068([^\u2069\n]{1,100})\u2069")
+_LOCATION = re.compile(r"[^:\n]{1,30}: ?https://maps\.google\.com/\?q=-?[\d.]+,-?[\d.]+|live location shared")
+# In any language: a title in capitals, and options in capitals that end with their votes.
+_POLL = re.compile(rf"{MARK}?(\w+) ?:\n(?:.*\n)+?{MARK}?(\w+) ?: .*\([^()\d]*\d[^()]*\)\s*")
+_EVENT = re.compile(r"EVENT: .+\n(?:.*\n)*?Event [A-Za-z ]+: ")
+
+# A phrase, unlike <3, <sigh> and <a href="">. Chinese and Japanese phrases have no space.
+_LEFT_OUT = re.compile(rf"{MARK}?<(?=[^>]*[ \u0e00-\uffff])[^<>\d=/\"]{{2,40}}>")
+_OMITTED = re.compile(
+    rf"{MARK}[\w ]+ omitted\Z|\A(?:image|video|audio|sticker|GIF|document|Contact card) omitted\Z"
+)
+# Either `caption <label: name>`, or `name (label)` or `name <label>` and a caption.
+_ATTACHMENTS = (
+    re.compile(
+        r"(?P<caption>(?s:.*?))(?P<mark>\u200e?)< ?(?P<label>[^<>:\n]{2,30}): ?(?P<file>[^<>\n]+?) ?>"
+    ),
+    re.compile(
+        r"(?P<mark>\u200e?)(?P<file>.+\.\w{2,5})(?: • .{1,30})? "
+        r"\u200e?[(<]\u200e?(?P<label>[^()<>\d\n]{2,40})[)>] *"
+        r"(?:\n(?P<caption>(?s:.*)))?"
+    ),
+)
+_APP_FILE_NAME = re.compile(r"[A-Z]{3}-\d{8}-WA\d+\.\w+|\d{8}-.+|[\d-]{10}-[A-Z]+-\d{8}\.\w+")
+_DOCUMENT = re.compile(r".+\.(?:pdf|docx?|xlsx?|pptx?|od[tsp]|txt|csv|json|rtf|zip|vcf|epub|apk|ics)", re.I)
+_LABELS = (
+    "file attached", "Datei angehängt", "archivo adjunto", "fichier joint", "file allegato",
+    "arquivo anexado", "bestand bijgevoegd", "файл добавлен", "dosya ekli",
+)  # fmt: skip
+# People type these in round brackets, so they count in angle brackets only.
+_SHORT_LABELS = ("attached", "angehängt", "Anhang", "adjunto", "pièce jointe", "allegato", "anexado")
+_END_TO_END = (
+    "end-to-end|Ende-zu-Ende|extremo a extremo|bout en bout|ponta a ponta|ponto a ponto|сквозным|uçtan uca"
+)
+_ENCRYPTED = re.compile(
+    r"(?:Messages|Nachrichten|Los mensajes|Les messages|I messaggi|As mensagens|Berichten|Сообщения|Mesajlar)"
+    rf" [^.?!\n]{{0,120}}(?:{_END_TO_END})(?:[^?!\n]*(?:WhatsApp|this chat|Tap )[^?!\n]*| encryption\.)"
+)
+_GROUP_CREATED = re.compile(r'(?!I ).{1,100} created (?:this group|group ["“].+["”])')
+
+
+class Bodies:
+    """Cleans the message bodies of one transcript, and collects the names of its attachments."""
+
+    def __init__(self) -> None:
+        self.attachments: set[str] = set()
+        self._labels = {*_LABELS}
+        self._have_typed: set[str] = set()
+        self._group: str | None = None
+
+    def typed(self, speaker: str, body: str, *, is_ios: bool, is_marked: bool) -> str | Drop:
+        """`is_marked` says that the line starts with the mark."""
+        body = _EDITED.sub("", body) if body.endswith(">") else body
+        if stand_in := _stand_in(body):
+            return stand_in
+        caption = self._beside_attachment(body)
+        if caption is None:
+            caption = _beside_omitted(body, is_ios, is_marked)
+        if caption is not None:
+            return _plain(caption) or Drop.MEDIA
+        if not is_ios and body in _CALLS:
+            return Drop.CALL
+        is_notice = is_ios and body.startswith(MARK) and not body.startswith(f"{MARK}@")
+        return Drop.NOTICE if is_notice or self._is_unmarked_notice(speaker, _plain(body)) else _plain(body)
+
+    def _beside_attachment(self, body: str) -> str | None:
+        """The caption, if the body has an attachment. People type such things too, so it needs evidence."""
+        forms = _ATTACHMENTS if ">" in body or ")" in body else ()
+        if not (found := next(filter(None, (form.fullmatch(body) for form in forms)), None)):
+            return None
+        file, label, caption = found["file"], found["label"], (found["caption"] or "").strip(f"{MARK} \n")
+        if _APP_FILE_NAME.fullmatch(file):
+            self._labels.add(label)  # So it is learned in any language.
+        first, _, rest = caption.partition("\n")
+        name = first.partition(" • ")[0].rstrip(" ")
+        repeats_name = bool(name) and (
+            name == file.rpartition(".")[0] or file == name or file.endswith(f"-{name}")
+        )
+        is_known = label in self._labels or (label in _SHORT_LABELS and f"({label})" not in body)
+        if not (found["mark"] or f"<{MARK}" in body or is_known or repeats_name):
+            return None
+        self.attachments.add(file)
+        is_document = found.re is _ATTACHMENTS[0] or file.startswith("DOC-")
+        return rest if repeats_name or (is_document and _names_document(first)) else caption
+
+    def _is_unmarked_notice(self, speaker: str, text: str) -> bool:
+        """A group's notices have the group for a speaker. The encryption notice is a first message."""
+        if not self._have_typed and _GROUP_CREATED.fullmatch(text):
+            self._group = speaker
+        if speaker == self._group or (speaker not in self._have_typed and _ENCRYPTED.fullmatch(text)):
+            return True
+        self._have_typed.add(speaker)
+        return False
+
+
+def _beside_omitted(body: str, is_ios: bool, is_marked: bool) -> str | None:
+    """The caption, if the body says that media was left out of the export."""
+    first, _, rest = body.partition("\n")
+    if not is_ios and _LEFT_OUT.fullmatch(first.rstrip(" ")):
+        return rest
+    caption, mark, phrase = body.rpartition(MARK)
+    # A line with a mention is marked too, and what follows its last mark is no short phrase.
+    is_phrase = is_ios and is_marked and mark and re.fullmatch(r"[^@\n\u2068\u2069]{2,40}", phrase)
+    if is_phrase or (body.endswith("omitted") and _OMITTED.search(body)):
+        return "" if _names_document(caption) else caption
+    return None
+
+
+def _names_document(caption: str) -> bool:
+    """As in "Plan.pdf • 3 pages"."""
+    return f"• {MARK}" in caption or bool(_DOCUMENT.fullmatch(caption.partition(" • ")[0].strip()))
+
+
+def _stand_in(body: str) -> Drop | None:
+    """Only a whole body counts, because people quote these phrases too."""
+    bare = body.lstrip(MARK)
+    if bare.rstrip(". ").casefold() in _DELETED:
+        return Drop.DELETED
+    poll = _POLL.fullmatch(bare)
+    is_poll = poll and poll[1].isupper() and poll[2].isupper()
+    return Drop.POLL if is_poll or _LOCATION.fullmatch(bare) or _EVENT.match(bare) else None
+
+
+def _plain(text: str) -> str:
+    return (_MENTION.sub(r"@\1", text) if "@" in text else text).strip(f"{MARK} \n")

@@ -1,0 +1,138 @@
+"""Typed tables: Parquet files, data set folders and Hub data sets.
+
+Their rows come out as they would from the JSON Lines file that they were made of.
+"""
+
+import itertools
+import json
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from lorakit.console import no_bars
+from lorakit.data.records import Origin, Row
+from lorakit.data.tally import Tally
+from lorakit.errors import UserError
+from lorakit.recipe import DataSection
+from lorakit.system.text_file import TextFile, open_bytes, refuse_bomb, stream_bytes
+
+if TYPE_CHECKING:
+    from datasets import Dataset
+
+BATCH_ROWS = 32
+
+
+class ClassLabel(int):
+    """Is written as its name. A template may test it as either: `label == 1` or `label == "positive"`."""
+
+    name: str
+    __hash__ = int.__hash__
+
+    def __str__(self) -> str:
+        return self.name
+
+    __repr__ = __str__
+
+    def __eq__(self, other: object) -> bool:
+        return other in (self.name, int(self))
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+
+def read_parquet(file: TextFile, data: DataSection, tally: Tally) -> Iterator[Row]:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    with open_bytes(file.path) as binary:
+        try:
+            table = pq.ParquetFile(binary)
+            groups = map(table.metadata.row_group, range(table.num_row_groups))
+            refuse_bomb(file.path, binary.seek(0, 2), sum(group.total_byte_size for group in groups))
+            saved = json.loads((table.schema_arrow.metadata or {}).get(b"huggingface", "{}"))
+            features = saved.get("info", {}).get("features")
+            yield from _rows(table.iter_batches(BATCH_ROWS), features, str(file.path))
+        except (pa.ArrowException, OSError, OverflowError, ValueError) as error:
+            raise UserError(
+                f"{file.path}: not a readable Parquet file ({error}). Save or fetch it again."
+            ) from None
+
+
+def read_dataset(dataset: "Dataset", name: str) -> Iterator[Row]:
+    return _rows(dataset.with_format("arrow").iter(BATCH_ROWS), dataset.features.to_dict(), name)
+
+
+def is_dataset_folder(folder: Path) -> bool:
+    """Whether `datasets` saved the folder, or it is a copy of a data set's Hub repository."""
+    card = folder / "README.md"
+    head = next(stream_bytes(card), b"") if card.is_file() else b""
+    return _is_saved(folder) or bool(re.search(rb"^(configs|dataset_info):", head, re.MULTILINE))
+
+
+def has_no_splits(folder: Path) -> bool:
+    """Whether `datasets` saved a lone Dataset here, and not a DatasetDict."""
+    return (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file()
+
+
+def load_split(name: str, config: str | None, split: str) -> "Dataset":
+    import datasets
+
+    # Kept in memory, as HF_DATASETS_IN_MEMORY_MAX_SIZE asks, it would have no files for the cache's key.
+    try:
+        with no_bars():
+            if not (Path(name).is_absolute() and _is_saved(Path(name))):
+                return datasets.load_dataset(name, config, split=split, keep_in_memory=False)
+            saved = datasets.load_from_disk(name, keep_in_memory=False)
+        if isinstance(saved, datasets.DatasetDict) and split not in saved:
+            raise ValueError(f"there is no split {split!r}, only {', '.join(saved)}")
+        return saved[split] if isinstance(saved, datasets.DatasetDict) else saved
+    except Exception as error:  # The library raises a dozen unrelated types.
+        cause = str(error.__cause__ or error).strip().partition("\n\n")[0].rstrip(".")
+        no_file = "" if Path(name).exists() else "no such file, and "
+        raise UserError(
+            f"{name}: {no_file}it did not load as a data set ({cause}). "
+            "Check the name, data.config, data.split, data.eval_split and the network."
+        ) from error
+
+
+def _is_saved(folder: Path) -> bool:
+    return (folder / "dataset_dict.json").is_file() or has_no_splits(folder)
+
+
+def _rows(batches: Iterable[Any], features: dict[str, Any] | None, source: str) -> Iterator[Row]:
+    numbers = itertools.count(1)
+    for batch in batches:
+        columns = [(field.name, field.type, (features or {}).get(field.name)) for field in batch.schema]
+        # One by one, since a batch of pictures or sounds can be large.
+        for index in range(batch.num_rows):
+            [row] = batch.slice(index, 1).to_pylist()
+            cells = {name: _decoded(row[name], arrow_type, feature) for name, arrow_type, feature in columns}
+            yield Row(cells, Origin(source, next(numbers), "row"))
+
+
+def _decoded(value: Any, arrow_type: Any, feature: Any) -> Any:
+    """`feature` is what `datasets` has saved about the value, if anything."""
+    feature = {"feature": feature[0]} if isinstance(feature, list) else feature or {}
+    if isinstance(value, bytes):
+        return b""  # A picture or a sound stays as an empty placeholder.
+    if isinstance(value, str) and getattr(arrow_type, "extension_name", "") == "arrow.json":
+        return json.loads(value)
+    if isinstance(value, int) and feature.get("_type") == "ClassLabel":
+        if not 0 <= value < len(feature["names"]):
+            return None  # -1 stands for "no label".
+        label = ClassLabel(value)
+        label.name = feature["names"][value]
+        return label
+    if isinstance(value, dict):
+        # Arrow gives every object the keys of all the others, with null.
+        return {
+            field.name: _decoded(value[field.name], field.type, feature.get(field.name))
+            for field in getattr(arrow_type, "storage_type", arrow_type)
+            if value[field.name] is not None
+        }
+    if isinstance(value, list) and hasattr(arrow_type, "key_type"):
+        return {str(key): _decoded(item, arrow_type.item_type, None) for key, item in value}
+    if isinstance(value, list) and hasattr(arrow_type, "value_field"):
+        return [_decoded(item, arrow_type.value_type, feature.get("feature")) for item in value]
+    return value

@@ -1,0 +1,361 @@
+"""Cells in rows and columns: CSV and TSV as people save them, and where any table has its header.
+
+Every cell stays the text that was typed.
+"""
+
+import csv
+import itertools
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from lorakit.data.columns import KNOWN_NAMES, named_columns
+from lorakit.data.records import Origin, Row, plain
+from lorakit.data.tally import Tally
+from lorakit.errors import UserError
+from lorakit.recipe import DataSection
+from lorakit.system.text_file import MAX_RECORD_CHARACTERS, TextFile, refuse_larger
+
+Cells = list[str]
+
+DELIMITERS = ",\t;|"
+TITLE_ROWS = 20
+"""How far down a header is looked for."""
+
+_NAME = re.compile(r"[^\W\d][\w ()./-]{0,40}")
+_SPEAKER = ("name", "user", "username", "user name", "speaker", "author", "sender", "display name", "message")
+_SPEAKER_NAMES = frozenset(name + plural for name in _SPEAKER for plural in ("", "s"))
+
+
+def read_csv(file: TextFile, data: DataSection, tally: Tally) -> Iterator[Row]:
+    dialect = _detect_dialect(file, data.delimiter, named_columns(data), tally)
+    yield from named_rows(dialect.rows(file), dialect.sample(file), file.name, data, tally)
+
+
+def column_names(file: TextFile, wanted: frozenset[str], delimiter: str | None = None) -> set[str]:
+    """The plain names in the header of what may be a CSV file. It costs only the file's start."""
+    sample = _best_dialect(file, delimiter, wanted).sample(file)
+    position = find_header(sample, wanted)
+    return set() if position is None else {plain(cell.strip(' "')) for cell in sample[position]}
+
+
+def starts_with_header(file: TextFile, named: frozenset[str]) -> bool:
+    """Whether a file that is not called a table begins like one, as Excel's "Unicode Text" does."""
+    if named and (named & column_names(file, named) or "\t" in "".join(_head_lines(file)[:TITLE_ROWS])):
+        return True
+    # Without a name from the recipe, only the very first line may say so: prose has such words too.
+    first = [cell.strip('"') for cell in re.split(f"[{DELIMITERS}]", file.head.partition("\n")[0])]
+    are_words = all(re.fullmatch(r"\w*( \w+)?", cell) for cell in first)
+    return len(first) > 1 and are_words and matches(first, KNOWN_NAMES) > 0
+
+
+def read_speakers(path: Path, encoding: str | None, tally: Tally) -> list[str]:
+    """The names in the first column of a table, with or without a header."""
+    refuse_larger(path)
+    file = TextFile(path, encoding, tally.remark)
+    dialect = _detect_dialect(file, None, _SPEAKER_NAMES, Tally())
+    sample, rows = dialect.sample(file), [cells for cells, _ in dialect.rows(file)]
+    if not rows:
+        start = 0
+    else:
+        # A row is skipped on good evidence only: a spare token does no harm, and a missing one does.
+        top = _table_top(sample, _SPEAKER_NAMES)
+        above, cells = sample[top - 1] if top else [], sample[top]
+        is_header = matches(cells, _SPEAKER_NAMES) and not any(map(str.isdigit, cells))
+        is_apart = not above or above[0].startswith("# ") or (is_header and filled(cells) > 1)
+        start = sum(map(bool, sample[:top])) + bool(is_header) if is_apart else 0
+    if start:
+        tally.remark(f"{path.name}: the rows above {start + 1} were skipped as a title or header.")
+    # A sheet's table need not start in column A.
+    column = min((next(i for i, cell in enumerate(row) if cell.strip()) for row in rows[start:]), default=0)
+    if not (names := [cells[column].strip() for cells in rows[start:] if cells[column].strip()]):
+        raise UserError(f"{path}: lists no speakers. Put one name in the first column of each row.")
+    return names
+
+
+# The header. A `sample` is the top of a table, in which an empty row is [].
+
+
+def named_rows(
+    rows: Iterator[tuple[Cells, Origin]], sample: list[Cells], name: str, data: DataSection, tally: Tally
+) -> Iterator[Row]:
+    """Gives the cells of a CSV file or a sheet their columns' names. `rows` has no empty rows."""
+    if not any(sample):
+        return
+    named = named_columns(data)
+    position = find_header(sample, named, data.header)
+    header: Cells = []
+    has_index = False
+    if position is None:
+        width = _usual_width(sample)
+        names = ["text"] if width == 1 and "column 1" not in named else numbered_columns(width)
+        if data.header == "auto":
+            tally.remark(f"{name} has no header, it seems, so every row is data. data.header overrides that.")
+    else:
+        above = sum(map(bool, sample[:position]))
+        header, origin = next(itertools.islice(rows, above, None))
+        names = _distinct_names(header, named or KNOWN_NAMES, origin)
+        if above:
+            tally.remark(
+                f"{name}: the header is on {origin.unit} {origin.line}. What is above it was skipped."
+            )
+            tally.dropped["rows above a header"] += above
+        if data.header == "auto" and not matches(header, named | KNOWN_NAMES):
+            shown = ", ".join(names)[:80]
+            tally.remark(f"{name}: {shown!r} is taken as the header. If it is data, set data.header: false.")
+        has_index = plain(names[0]) not in named and _has_index(sample[position:])
+        if has_index:
+            tally.remark(f"{name}: the first column only numbers the rows, and is left out.")
+
+    for cells, origin in rows:
+        if cells == header and len(names) > 1:
+            tally.dropped["repeated header rows"] += 1
+            continue
+        if filled(cells[len(names) :]):
+            raise UserError(
+                f"{origin}: {len(cells)} cells, but the {'header' if header else 'table'} has {len(names)}. "
+                "Name every column. In a CSV file, put quotes around a cell that holds the delimiter, or set "
+                "data.delimiter."
+            )
+        if len(cells) < len(names):
+            tally.counted["Rows with fewer cells than the header, whose last cells were taken as empty"] += 1
+        columns = enumerate(zip(names, itertools.chain(cells, itertools.repeat("")), strict=False), 1)
+        kept = itertools.islice(columns, has_index, None)
+        yield Row({key or f"column {n}": cell for n, (key, cell) in kept if key or cell.strip()}, origin)
+
+
+def find_header(sample: list[Cells], named: frozenset[str], header: bool | str = "auto") -> int | None:
+    """The row that names the columns, if any. `named` are the columns that the recipe asks for."""
+    if header is False or not any(sample):
+        return None
+    top = _table_top(sample, named)
+    cells = sample[top]
+    if header is True or matches(cells, named):
+        return top
+    if matches(cells, KNOWN_NAMES):  # Unless it is a label beside a sentence: "Why not?", "question".
+        labels = {row[-1] for row in sample[top + 1 :] if row and row != cells}
+        return None if cells[-1] in labels and _kind(cells[0] or "-") == "sentence" else top
+    if named:  # Columns that are asked for by their place have no names.
+        by_place = dict(zip(numbered_columns(len(cells)), cells, strict=True))
+        return None if all(by_place.get(name, "").strip() for name in named) else top
+    return None if len(cells) == 1 or is_data(sample[top:]) else top
+
+
+def is_data(table: list[Cells]) -> bool:
+    """Whether the first row is like those below it: by a shared label, numbers or sentences."""
+    first, *body = filter(None, table)
+    body = [cells for cells in body if cells != first]
+    if first == [str(number) for number in range(len(first))]:  # What pandas calls unnamed columns.
+        return False
+    kinds = set()
+    for index, cell in enumerate(first):
+        column = [cells[index] for cells in body if cells[index:] and cells[index].strip()]
+        if cell in column:
+            return True
+        if cell.strip():
+            kinds.add((_kind(cell), Counter(map(_kind, column or [cell])).most_common(1)[0][0]))
+    has_name_above_values = not kinds.isdisjoint({("name", "number"), ("name", "sentence")})
+    # A form's questions are sentences above sentences too, but it has "Timestamp" above the times.
+    return ("number", "number") in kinds or (("sentence", "sentence") in kinds and not has_name_above_values)
+
+
+def _table_top(sample: list[Cells], named: frozenset[str]) -> int:
+    """Where the table starts, below any title: at the wanted names, or else at its first full row."""
+    places = [place for place, cells in enumerate(sample) if cells][:TITLE_ROWS]
+    best = max(places, key=lambda place: (matches(sample[place], named), filled(sample[place])))
+    if matches(sample[best], named):
+        return best
+    width, most_filled = _usual_width(sample), max(map(filled, sample))
+
+    def names_every_column(place: int) -> bool:
+        names = sum(bool(_NAME.fullmatch(cell)) for cell in sample[place])
+        return names + _has_index(sample[place:]) >= most_filled > 1
+
+    def known(place: int) -> int:
+        return matches(sample[place], KNOWN_NAMES)
+
+    # A header's corner is empty where the rows' labels have no name.
+    full = [place for place in places if filled(sample[place]) + (not sample[place][0]) > 1]
+    full = [place for place in full if len(sample[place]) >= width > 1]
+    top = (full or places)[0]
+    for place in places:
+        # Below a header all is data, even "question,answer". Only an empty row lets a second table start.
+        if place > top and names_every_column(top) and all(sample[top:place]):
+            continue
+        is_complete = names_every_column(place) and not is_data(sample[place:] + sample[top + 1 : place])
+        if known(place) > known(top):
+            # Below a full row, a lone known name is more likely a cell that says "text".
+            if known(place) > 1 or is_complete or not full or place < full[0]:
+                top = place
+        elif (
+            is_complete and not known(top) and top == (full or places)[0] < place and not all(sample[top][1:])
+        ):
+            top = place  # What came first has gaps: it is a title with a note beside it.
+    return top
+
+
+def _kind(cell: str) -> str:
+    if not any(map(str.isalpha, cell)):
+        return "number"
+    is_name = len(cell) <= 40 and len(cell.split()) <= 4 and cell.strip()[-1] not in ".!?。！？"
+    return "name" if is_name else "sentence"
+
+
+def _usual_width(sample: list[Cells]) -> int:
+    return Counter(len(cells) for cells in reversed(sample) if cells).most_common(1)[0][0]
+
+
+def _has_index(table: list[Cells]) -> bool:
+    """pandas and R write the rows' numbers first, in a column without a name."""
+    header, *body = filter(None, table)
+    numbers = [cells[0] for cells in body[:TITLE_ROWS] if cells != header]
+    return header[0] in ("", "Unnamed: 0") and bool(numbers) and all(map(str.isdigit, numbers))
+
+
+def _distinct_names(header: Cells, wanted: frozenset[str], origin: Origin) -> list[str]:
+    """Of two columns with the same name, the earlier counts as having none."""
+    names = [name.strip() for name in header]
+    for name, count in Counter(map(plain, names)).items():
+        if count > 1 and name in wanted:
+            raise UserError(f"{origin}: {count} columns are called {name!r}. Rename all but one.")
+    last = {name: index for index, name in enumerate(names)}
+    return [name if last[name] == index else "" for index, name in enumerate(names)]
+
+
+def numbered_columns(count: int) -> list[str]:
+    return [f"column {number}" for number in range(1, count + 1)]
+
+
+def filled(cells: Cells) -> int:
+    """How many cells are not blank."""
+    return sum(bool(cell.strip()) for cell in cells)
+
+
+def matches(cells: Cells, names: frozenset[str]) -> int:
+    return len(names.intersection(plain(cell.strip(' "')) for cell in cells if len(cell) < 200))
+
+
+# CSV.
+
+
+@dataclass(frozen=True)
+class Dialect:
+    delimiter: str
+    quoted: bool = True
+    spaced: bool = False
+    """Whether a space follows each delimiter."""
+    skipped_lines: int = 0
+
+    def sample(self, file: TextFile) -> list[Cells]:
+        return [
+            cells if _has_content(cells) else [] for cells in self._reader(_head_lines(file), strict=False)
+        ]
+
+    def rows(self, file: TextFile) -> Iterator[tuple[Cells, Origin]]:
+        """Every row that is not empty, with the line on which it starts."""
+        characters = 0
+
+        def lines() -> Iterator[str]:
+            nonlocal characters
+            for line in file.lines():
+                if (characters := characters + len(line)) > MAX_RECORD_CHARACTERS:
+                    raise UserError(
+                        f"{origin}: a row passes the limit of {MAX_RECORD_CHARACTERS:,} characters. "
+                        "Look for a quote that never closes, or split the row."
+                    )
+                yield line
+
+        reader = self._reader(lines(), strict=True)
+        while True:
+            origin, characters = Origin(str(file.path), self.skipped_lines + reader.line_num + 1), 0
+            try:
+                cells = next(reader, None)
+            except csv.Error:
+                raise UserError(
+                    f"{origin}: a quote does not close at the end of its cell. "
+                    'Inside a quoted cell, write a quote as "".'
+                ) from None
+            if cells is None:
+                return
+            if _has_content(cells):
+                yield cells, origin
+
+    def _reader(self, lines: Iterable[str], *, strict: bool) -> Any:
+        csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARACTERS))
+        return csv.reader(
+            itertools.islice(lines, self.skipped_lines, None),
+            delimiter=self.delimiter,
+            quoting=csv.QUOTE_MINIMAL if self.quoted else csv.QUOTE_NONE,
+            skipinitialspace=self.spaced,
+            strict=strict,
+        )
+
+
+def _detect_dialect(file: TextFile, delimiter: str | None, named: frozenset[str], tally: Tally) -> Dialect:
+    dialect = _best_dialect(file, delimiter, named)
+    if not any(sample := dialect.sample(file)):
+        return dialect
+    is_guess = not delimiter and not dialect.skipped_lines
+    if is_guess and dialect.delimiter != _usual_delimiter(file) and max(map(len, sample)) > 1:
+        tally.remark(f"{file.name}: cells are split at {dialect.delimiter!r}. data.delimiter overrides that.")
+    header = sample[_table_top(sample, named)]
+    if len(header) > 1 and all(name.startswith(" ") for name in header[1:]):
+        dialect = replace(dialect, spaced=True)
+    if dialect.delimiter == "\t" and _has_bare_quotes(file, dialect, len(header)):
+        tally.remark(f"{file.name}: its quotes do not enclose cells, so they were kept as text.")
+        dialect = replace(dialect, quoted=False)
+    return dialect
+
+
+def _best_dialect(file: TextFile, delimiter: str | None, named: frozenset[str]) -> Dialect:
+    def fit(dialect: Dialect) -> tuple[int, bool, float]:
+        """How well a delimiter explains the file: by names, then by columns, then by evenness."""
+        if not any(sample := dialect.sample(file)):
+            return 0, False, 0
+        table = list(filter(None, sample[_table_top(sample, named) :]))
+        evenness = sum(len(cells) == len(table[0]) for cells in table) / len(table)
+        return matches(table[0], named or KNOWN_NAMES), len(table[0]) > 1, evenness
+
+    declared = re.match(r'"?sep=(.)"?[,;\t]*$', file.head, re.IGNORECASE | re.MULTILINE)
+    options = (
+        _checked(delimiter) if delimiter else declared[1] if declared else _usual_delimiter(file) + DELIMITERS
+    )
+    return max((Dialect(option, skipped_lines=bool(declared)) for option in dict.fromkeys(options)), key=fit)
+
+
+def _usual_delimiter(file: TextFile) -> str:
+    return "\t" if re.search(r"\.(tsv|tab|txt)\b", file.name, re.IGNORECASE) else ","
+
+
+def _has_bare_quotes(file: TextFile, dialect: Dialect, width: int) -> bool:
+    """Scripts write TSV with no quoting at all, and spreadsheets quote it like CSV."""
+    uneven = stray_quote = multiline = swallows_row = False
+    for cells, _ in replace(dialect, quoted=False).rows(file):
+        uneven |= len(cells) not in (1, width)
+        stray_quote |= any('"' in cell and not cell.lstrip().startswith('"') for cell in cells)
+    try:
+        for cells, _ in dialect.rows(file):
+            multiline |= any("\n" in cell for cell in cells)
+            swallows_row |= any("\n" in cell and cell.count("\t") >= width - 1 > 0 for cell in cells)
+    except UserError:
+        return True
+    return not uneven and (swallows_row if multiline else stray_quote)
+
+
+def _head_lines(file: TextFile) -> list[str]:
+    return [line[0] for line in itertools.islice(re.finditer(r"[^\n]*\n|[^\n]+", file.head), 500)]
+
+
+def _has_content(cells: Cells) -> bool:
+    """Empty rows have none, nor has the code fence that comes with a chat model's answer."""
+    return bool(filled(cells)) and cells not in (["```"], ["```csv"], ["```tsv"])
+
+
+def _checked(delimiter: str) -> str:
+    delimiter = "\t" if delimiter.lower() in ("tab", "\\t") else delimiter
+    if len(delimiter) != 1 or delimiter in '"\r\n':
+        raise UserError(f"data.delimiter: {delimiter!r} cannot split cells. Give one character, or tab.")
+    return delimiter
