@@ -19,7 +19,7 @@ from lorakit.data.template import TemplateConfig
 from lorakit.errors import UserError
 from lorakit.recipe import ChatSection, DataSection, Recipe
 
-SAMPLES = Path(__file__).parent / "messengers" / "samples"
+SAMPLES = Path(__file__).parents[1] / "chats" / "samples"
 EXPORTS = sorted(
     path for path in SAMPLES.iterdir() if path.name[0].islower() and ".expected" not in path.name
 )
@@ -165,7 +165,7 @@ def test_the_cache_follows_the_settings_and_holds_no_private_value(tmp_path, tin
     assert "[email]" in summaries and "7946 " not in summaries and "example.org" not in summaries
     assert chat(scrub=False).speakers == {"+44 20 7946 0123": 3}
     assert chat(private_words=["write"]).replaced == {"phone": 1, "email": 3, "word": 3}
-    monkeypatch.setattr(chat_format, "read_exports", None)
+    monkeypatch.setattr(chat_format.chat_apps, "read", None)
     assert chat().replaced == {"phone": 1, "email": 3}
 
 

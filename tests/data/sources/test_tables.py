@@ -44,7 +44,7 @@ def test_the_header_is_found_and_no_cell_is_lost(rows, content, expected):
         [("Good night.", "Bonne nuit."), ("I am cold.", "J'ai froid."), ("Sit down.", "Assieds-toi.")],
         [("7", "owl"), ("12", "question"), ("3", "fox")],
         [("Why is it so?", "question"), ("It is so.", "statement"), ("Why not?", "question")],
-        [("Why is it so?", "ask"), ("It is so.", "say"), ("why", "question"), ("so", "question")],
+        [("Why is it so?", "ask"), ("It is so.", "say"), ("Is it?", "question"), ("why", "question")],
     ],
 )
 @pytest.mark.parametrize("name", ["a.tsv", "a.json"])
