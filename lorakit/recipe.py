@@ -21,13 +21,13 @@ PREFERENCE_OBJECTIVES = ("dpo",)
 """Their examples have a rejected answer too. `auto` takes the first for data that has such answers."""
 
 METRICS = {
-    "exact_match": "lorakit.evaluation.metrics:exact_match",
-    "f1_macro": "lorakit.evaluation.metrics:f1_macro",
-    "bleu": "lorakit.evaluation.metrics:bleu",
-    "bleu_uncased": "lorakit.evaluation.metrics:bleu_uncased",
-    "chrf": "lorakit.evaluation.metrics:chrf",
-    "rouge_l": "lorakit.evaluation.metrics:rouge_l",
-    "valid_json": "lorakit.evaluation.metrics:valid_json",
+    "exact_match": "lorakit.inference.metrics:exact_match",
+    "f1_macro": "lorakit.inference.metrics:f1_macro",
+    "bleu": "lorakit.inference.metrics:bleu",
+    "bleu_uncased": "lorakit.inference.metrics:bleu_uncased",
+    "chrf": "lorakit.inference.metrics:chrf",
+    "rouge_l": "lorakit.inference.metrics:rouge_l",
+    "valid_json": "lorakit.inference.metrics:valid_json",
 }
 
 Quantize = Literal["none", "int8", "nf4"]

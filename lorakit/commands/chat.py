@@ -60,10 +60,10 @@ def chat(
         lines = text.removesuffix("\n").split("\n") if text else []
 
     from lorakit.generation.dialogue import Dialogue, template_for_talking, with_system
-    from lorakit.generation.sampling import Sampling
     from lorakit.generation.session import Cast, Session
+    from lorakit.inference.generate import GenerationConfig
 
-    sampling = Sampling(max_new_tokens, temperature, top_p, seed)
+    sampling = GenerationConfig(max_new_tokens, temperature, top_p, seed)
     saved = opened(model, trust_remote_code)
     if not (template := template_for_talking(saved.template, saved.tokenizer)):
         raise UserError(

@@ -10,9 +10,9 @@ from statistics import fmean
 from typing import TYPE_CHECKING, NamedTuple
 
 from lorakit.commands import command
-from lorakit.console import Progress, counted, notice
+from lorakit.console import Progress, notice
 from lorakit.errors import UserError
-from lorakit.generation.predictions import check_output, write_predictions
+from lorakit.inference.predictions import check_output, write_predictions
 from lorakit.recipe import Device, DpoSection, FormatName, Quantize
 from lorakit.results import EvalResult, Scores, perplexity
 from lorakit.rows import Data
@@ -72,7 +72,7 @@ def evaluate(
         device: auto takes cuda, then mps, then cpu.
         trust_remote_code: Let the model run its own code, or load from a pickle.
     """
-    from lorakit.evaluation.scores import checked_metrics
+    from lorakit.inference.metrics import checked_metrics
 
     metrics = None if metrics is None else checked_metrics(metrics)
     if predictions:
@@ -134,7 +134,6 @@ def evaluate(
         )
     if predictions:
         write_predictions(Path(predictions), answers)
-        notice(f"Wrote {counted(len(answers), 'answer')} to {predictions}.")
     loss = fmean(own.losses)
     total_bytes = sum(byte_count(each, template.tokenizer) for each in held_out.dataset)
     return EvalResult(

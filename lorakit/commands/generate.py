@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from lorakit.commands import command
-from lorakit.commands.load import Model, opened, weights
-from lorakit.console import counted, notice, shows_results, write
+from lorakit.commands.load import Model, check_weight, opened, weights
+from lorakit.console import notice, shows_results, write
 from lorakit.errors import UserError
-from lorakit.generation import predictions
+from lorakit.inference import predictions
 from lorakit.recipe import Device, Quantize
 from lorakit.results import GenerateResult
 from lorakit.rows import Data
@@ -66,13 +66,12 @@ def generate(
     if output:
         predictions.check_output(Path(output))
 
-    from lorakit.export.update import check_weight
     from lorakit.generation import questions
     from lorakit.generation.dialogue import template_for_talking, with_system
-    from lorakit.generation.sampling import Sampling, continue_texts
+    from lorakit.inference.generate import GenerationConfig, generate_texts
 
     check_weight(scale, "scale")
-    sampling = Sampling(
+    sampling = GenerationConfig(
         max_new_tokens, temperature, top_p, seed, num_beams=num_beams, repetition_penalty=repetition_penalty
     )
     saved = opened(model, trust_remote_code)
@@ -89,11 +88,10 @@ def generate(
 
     loaded = weights(model, saved, device, quantize, scale)
     streaming = shows_results() and len(asked) == 1
-    texts = continue_texts(loaded, template, asked, sampling, notice, write if streaming else None)
+    texts = generate_texts(loaded, template, asked, sampling, write if streaming else None)
     answered = [{"prompt": each.text, "prediction": text} for each, text in zip(asked, texts, strict=True)]
     if output:
         predictions.write_predictions(Path(output), answered)
-        notice(f"Wrote {counted(len(texts), 'answer')} to {output}.")
     if streaming:
         write("\n")
     elif not output:

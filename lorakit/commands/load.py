@@ -1,6 +1,7 @@
 """lorakit.load: an adapter or model as peft's and transformers' own objects."""
 
 import os
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from lorakit.commands import command
@@ -12,6 +13,8 @@ if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
     from lorakit.adapter.saved import SavedModel
+
+MAX_WEIGHT = 1000
 
 
 class LoadedModel(tuple["PeftModel | PreTrainedModel", "PreTrainedTokenizerBase"]):
@@ -52,6 +55,20 @@ def load(
     return loaded
 
 
+def check_weight(weight: float, what: str) -> None:
+    if not abs(weight) <= MAX_WEIGHT:
+        raise UserError(f"{what} must be a number from -{MAX_WEIGHT} to {MAX_WEIGHT}, not {weight}.")
+
+
+def check_additive(saved: "SavedModel") -> None:
+    """Only a sum of low-rank terms can be weighted. Anything else would come out wrong without a sign."""
+    from lorakit.adapter.options import Use
+
+    if saved.lora is None:
+        raise UserError(f"{saved.folder} is a whole model, so there is no update to weight. Name an adapter.")
+    saved.check_use(Use.WEIGHT)
+
+
 def opened(model: Model, trust_remote_code: bool) -> "SavedModel":
     from lorakit.adapter.saved import open_named
 
@@ -62,11 +79,15 @@ def weights(
     model: Model, saved: "SavedModel", device: Device, quantize: Quantize = "none", scale: float = 1
 ) -> "PeftModel | PreTrainedModel":
     """Those in memory, or else those of `saved`."""
-    from lorakit.export.update import scaled_spec
     from lorakit.model.speedups import choose_device, load_for_generation
 
     if not isinstance(model, LoadedModel):
-        return load_for_generation(scaled_spec(saved, choose_device(device, quantize), scale), quantize)
+        where = choose_device(device, quantize)
+        if scale != 1:
+            check_additive(saved)
+        # Added tokens keep their rows, or the model would no longer know them. At 0, nothing trained is left.
+        original = saved.original_spec(where) if scale == 0 else None
+        return load_for_generation(original or replace(saved.spec(where), scale=scale), quantize)
     changes = {
         "device": device not in ("auto", model[0].device.type),
         "quantize": quantize not in ("none", model.quantize),

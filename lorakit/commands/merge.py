@@ -1,6 +1,7 @@
 """lorakit merge: from an adapter to a standalone model."""
 
 import os
+import pkgutil
 from pathlib import Path
 from typing import Literal
 
@@ -32,20 +33,22 @@ def merge(
         overwrite: Replace an earlier merge in that folder, once the new one is whole.
         trust_remote_code: Let the base model run its own code, or load from a pickle.
     """
-    if format not in ("hf", "gguf"):
-        raise UserError(f"format must be hf or gguf, not {format!r}.")
-    dtype = _SPELLINGS.get(dtype.lower(), dtype.lower())
-    if dtype not in ("fp32", "fp16", "bf16", *(["q8_0"] if format == "gguf" else [])):
-        raise UserError(f"dtype must be fp32, fp16, bf16 or, with --format gguf, q8_0. It is {dtype!r}.")
+    from lorakit.export import FORMATS
+
+    chosen, dtype = FORMATS[format], _SPELLINGS.get(dtype.lower(), dtype.lower())
+    if dtype not in chosen.dtypes:
+        raise UserError(
+            f"With --format {format}, dtype must be one of {', '.join(chosen.dtypes)}, not {dtype!r}."
+        )
 
     from lorakit.adapter.output import exporting
     from lorakit.adapter.saved import open_named
-    from lorakit.export.merge import check_mergeable, write_merged
+    from lorakit.export.merge import write_merged
 
     saved = open_named(adapter, trust_remote_code)
-    check_mergeable(saved, format, dtype)
+    exporter = pkgutil.resolve_name(chosen.exporter)(saved, dtype)
     is_local = Path(adapter).expanduser().is_dir()
     named = saved.folder if is_local else Path("adapters", Path(adapter).name)
-    folder = Path(output or f"{named}-{'gguf' if format == 'gguf' else 'merged'}").expanduser().resolve()
+    folder = Path(output or f"{named}-{chosen.folder_suffix}").expanduser().resolve()
     with exporting(folder, "merge", [saved.source], overwrite) as staging:
-        return MergeResult(output=str(folder), **write_merged(saved, format, dtype, staging)._asdict())
+        return MergeResult(output=str(folder), **write_merged(exporter, staging))

@@ -1,14 +1,17 @@
 """lorakit mix: several adapters as one."""
 
+import logging
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from lorakit.commands import command
-from lorakit.console import notice
+from lorakit.commands.load import check_additive, check_weight
 from lorakit.errors import UserError
 from lorakit.results import MixResult
+
+logger = logging.getLogger(__name__)
 
 
 @command
@@ -37,17 +40,18 @@ def mix(
     from lorakit.adapter.output import exporting
     from lorakit.adapter.saved import open_named
     from lorakit.export.mix import Part, check_mixable, write_mix
-    from lorakit.export.update import check_weight
 
     for name, weight in weighted:
         check_weight(weight, f"The weight of {name}")
     parts = [Part(open_named(name, trust_remote_code), weight) for name, weight in weighted]
+    for part in parts:
+        check_additive(part.adapter)
     check_mixable(parts)
     for name in (name for name, weight in weighted if not weight):
-        notice(f"{name} has the weight 0, so it is left out, with its tokens.")
+        logger.info(f"{name} has the weight 0, so it is left out, with its tokens.")
     folder = Path(output).expanduser().resolve()
     with exporting(folder, "mix", [adapter.source for adapter, _ in parts], overwrite) as staging:
-        rank, error = write_mix([part for part in parts if part.weight], rank, staging, notice)
+        rank, error = write_mix([part for part in parts if part.weight], rank, staging)
     return MixResult(output=str(folder), rank=rank, relative_error=error)
 
 

@@ -88,7 +88,7 @@ def _open(name: str | os.PathLike[str], trust_remote_code: bool) -> tuple["Saved
 
     folder = Path(name).expanduser().resolve()
     if (folder / GGUF).exists():
-        from lorakit.export.gguf_model import open_gguf
+        from lorakit.export.gguf import open_gguf
 
         saved = open_gguf(folder, trust_remote_code)
     else:

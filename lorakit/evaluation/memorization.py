@@ -8,7 +8,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from lorakit.data.records import Example
-from lorakit.generation.sampling import Sampling, continue_ids
+from lorakit.inference.generate import GenerationConfig, generate
 
 SPAN = 8
 """So many tokens in a row, about six words, count as copied. Shorter runs recur in any text."""
@@ -21,7 +21,7 @@ def copied_share(model: Any, train: Sequence[Example], end_id: int) -> float:
     """Starts the model on the openings of training examples, and looks its greedy text up in all of them."""
     picked = np.random.default_rng(0).choice(len(train), min(PROMPTS, len(train)), replace=False)
     prompts = [_opening(train[int(index)]) for index in picked]
-    continuations = continue_ids(model, prompts, Sampling(NEW_TOKENS), [end_id], notify=lambda _: None)
+    continuations = generate(model, prompts, GenerationConfig(NEW_TOKENS), [end_id], quiet=True)
     # The end of the prompt counts towards a span, so that a short answer can be a copy too.
     texts = [[*prompt[1 - SPAN :], *new] for prompt, new in zip(prompts, continuations, strict=True)]
     written = {span for text in texts for span in _spans(np.array(text))}

@@ -10,8 +10,7 @@ from torch import Tensor
 
 from lorakit.adapter.saved import SavedModel, open_named
 from lorakit.errors import UserError
-from lorakit.evaluation.metrics import mean_of
-from lorakit.evaluation.scores import interval
+from lorakit.inference.metrics import interval, mean_of
 from lorakit.results import Scores
 
 _SHARES = ("preference_accuracy", "chosen_likelier")

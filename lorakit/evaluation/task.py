@@ -16,8 +16,8 @@ from lorakit.data.split import text_group
 from lorakit.data.template import AnswerTemplate
 from lorakit.data.tokenizer import batched
 from lorakit.errors import UserError
-from lorakit.evaluation.scores import checked_metrics, interval, scorer_for
-from lorakit.generation.sampling import Sampling, continue_ids
+from lorakit.inference.generate import GenerationConfig, generate
+from lorakit.inference.metrics import checked_metrics, interval, scorer_for
 from lorakit.results import Answer, Scores
 
 UNASKED_PROMPTS = 200
@@ -35,15 +35,13 @@ class Task:
     questions: list[Question]
     template: AnswerTemplate
     metrics: list[str]
-    sampling: Sampling
+    sampling: GenerationConfig
     has_labels: bool
 
     def answer(self, model: Any, who: str) -> list[str]:
         limit, prompts = self.sampling.max_new_tokens, [question.prompt for question in self.questions]
         notice(f"Answering {counted(len(prompts), 'held-out prompt')} with {who}.")
-        new = continue_ids(
-            model, [each.ids for each in prompts], self.sampling, self.template.stop_ids, notice
-        )
+        new = generate(model, [each.ids for each in prompts], self.sampling, self.template.stop_ids)
         if cut := sum(len(ids) == limit for ids in new):
             notice(f"Answers that had not ended after {counted(limit, 'token')}, and were cut: {cut:,}")
         texts = map(self.template.decode_continuation, (each.text for each in prompts), new)
@@ -108,7 +106,7 @@ def task_for(
         )
         questions = [questions[n * len(questions) // UNASKED_PROMPTS] for n in range(UNASKED_PROMPTS)]
     limit = longest + longest // 4 + 1 if max_new_tokens is None else max_new_tokens
-    return Task(questions, template, names, Sampling(limit, num_beams=num_beams), labelled)
+    return Task(questions, template, names, GenerationConfig(limit, num_beams=num_beams), labelled)
 
 
 def has_labels(split: Split, template: AnswerTemplate) -> bool:

@@ -2,93 +2,115 @@
 
 import dataclasses
 import json
+from abc import ABC, abstractmethod
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from lorakit.adapter.manifest import Base, Manifest
 from lorakit.adapter.options import Use
 from lorakit.adapter.save import save_weights
 from lorakit.adapter.saved import SavedModel, open_named
-from lorakit.console import notice
+from lorakit.data.template import Template
 from lorakit.errors import RunError, UserError
-from lorakit.export.gguf_prompt import Prompting
-from lorakit.export.gguf_vocabulary import SENTENCEPIECE, splitter_of
-from lorakit.export.modelfile import MODELFILE, modelfile
+from lorakit.export.gguf_tokenizer import SENTENCEPIECE, pre_tokenizer_name
+from lorakit.export.ollama import MAX_CONTEXT, MODELFILE, modelfile
+from lorakit.export.prompts import LlamaCppPrompts
 from lorakit.export.public import finish_export
 from lorakit.model.files import check_float
 from lorakit.model.load import build_model
-from lorakit.system.hardware import DTYPES, choose_hardware
-from lorakit.system.ledger import GGUF
+from lorakit.system.hardware import DTYPES
 
-_OLLAMA_CONTEXT = 8192
-"""At most. Ollama sets aside memory for all of it."""
 _PROBE = "It was late, and the train had not come. She wrote: see you at 9, don't wait up!"
 _RELATIVE_TOLERANCE = 1e-4
 _MAX_ROUNDING_DIVERGENCE = 0.25
 
 
-class Comparison(NamedTuple):
-    max_logit_difference: float
-    quantized_divergence: float | None
-    rounding_divergence: float | None
+class Exporter(ABC):
+    """Writes a whole model in one format."""
+
+    weights: str
+    """Where in its folder Ollama finds the model."""
+
+    def __init__(self, saved: SavedModel, dtype: str) -> None:
+        self.saved, self.dtype = saved, dtype
+        check_float(saved.source, "merging")
+        saved.check_use(Use.MERGE)
+        self.check()
+        is_sentencepiece = pre_tokenizer_name(saved.tokenizer) == SENTENCEPIECE
+        self.prompts = LlamaCppPrompts(saved.template, is_sentencepiece=is_sentencepiece)
+
+    @abstractmethod
+    def check(self) -> None:
+        """Refuse what the format cannot hold, before any weights load."""
+
+    @abstractmethod
+    def write(self, model: PreTrainedModel, folder: Path) -> None: ...
+
+    @abstractmethod
+    def read(self, folder: Path) -> PreTrainedModel:
+        """What was written, in fp32."""
 
 
-def check_mergeable(saved: SavedModel, format: str, dtype: str) -> None:
-    check_float(saved.source, "merging")
-    saved.check_use(Use.MERGE)
-    if format == "gguf":
-        from lorakit.export.gguf_file import check_exportable
+class TransformersExporter(Exporter):
+    weights = "."
 
-        check_exportable(saved, dtype)
-    elif saved.lora is None:
-        raise UserError(
-            f"{saved.source.name} is a whole model already, so there is nothing to merge. Name an adapter."
-        )
+    def check(self) -> None:
+        if self.saved.lora is None:
+            raise UserError(
+                f"{self.saved.name} is a whole model already, so there is nothing to merge. Name an adapter."
+            )
+
+    def write(self, model: PreTrainedModel, folder: Path) -> None:
+        save_weights(model.to(DTYPES[self.dtype]), folder)
+        _repeat_rope_settings(folder / "config.json")
+        save_tokenizer(self.saved.template, folder)
+
+    def read(self, folder: Path) -> PreTrainedModel:
+        return build_model(open_named(folder, self.saved.source.trust_remote_code).spec())
 
 
-def write_merged(saved: SavedModel, format: str, dtype: str, folder: Path) -> Comparison:
-    """The base is always loaded as float: merging into 8-bit weights rounds much of the training away."""
-    exact, ids = choose_hardware("cpu", "fp32"), _probe_ids(saved)
-    model = saved.load(exact)
+def write_merged(exporter: Exporter, folder: Path) -> dict[str, Any]:
+    """Returns the figures of a MergeResult."""
+    saved, dtype = exporter.saved, exporter.dtype
+    ids = _probe_ids(saved)
+    model = build_model(saved.spec())  # Never quantized: that would round much of the training away.
     expected = _logits(model, ids)
     model = model.merge_and_unload() if saved.lora else model
     _check_exact(_logits(model, ids), expected)  # Before rounding, which would hide a wrong merge.
+    exporter.write(model, folder)
+    del model
+
     source = saved.source
-    manifest = saved.manifest or Manifest(Base(source.name, source.revision, None), saved.template_config)
-    manifest = dataclasses.replace(manifest, run={}, made_by="merge")
-    prompting = Prompting(saved.template, is_sentencepiece=splitter_of(saved.tokenizer) == SENTENCEPIECE)
-    context = min(source.position_limit or _OLLAMA_CONTEXT, _OLLAMA_CONTEXT)
-    if text := modelfile(GGUF if format == "gguf" else ".", saved.template, context, notice, prompting.spell):
+    context = min(source.position_limit or MAX_CONTEXT, MAX_CONTEXT)
+    if text := modelfile(exporter.weights, saved.template, context, exporter.prompts.as_sent):
         (folder / MODELFILE).write_bytes(text.encode())
-    if format == "gguf":
-        from lorakit.export.gguf_file import GGUFFile, write_gguf
+    manifest = saved.manifest or Manifest(Base(source.name, source.revision, None), saved.template_config)
+    finish_export(folder, dataclasses.replace(manifest, run={}, made_by="merge"), saved.template)
 
-        write_gguf(model, saved, prompting, dtype, folder / GGUF, notice)
-        del model
-        finish_export(folder, manifest, saved.template)
-        merged = _logits(GGUFFile(folder / GGUF).model(), ids)
-    else:
-        save_weights(model.to(DTYPES[dtype]), folder)
-        _repeat_rope_settings(folder / "config.json")
-        saved.tokenizer.save_pretrained(folder)
-        del model
-        finish_export(folder, manifest, saved.template)
-        merged = _logits(open_named(folder, source.trust_remote_code).load(exact), ids)
-
-    difference, rounding = (merged - expected).abs().max().item(), None
+    merged, rounding, quantized = _logits(exporter.read(folder), ids), None, None
     if dtype == "fp32":
         _check_exact(merged, expected)
     else:
         rounding = _checked_rounding(merged, expected, dtype)
     quantize = manifest.section("model").get("quantize")
-    if not saved.lora or quantize not in ("int8", "nf4"):
-        return Comparison(difference, None, rounding)
-    return Comparison(
-        difference, _divergence(_logits(build_model(saved.spec(), quantize=quantize), ids), merged), rounding
-    )
+    if saved.lora and quantize in ("int8", "nf4"):
+        quantized = _divergence(_logits(build_model(saved.spec(), quantize=quantize), ids), merged)
+    return {
+        "max_logit_difference": (merged - expected).abs().max().item(),
+        "rounding_divergence": rounding,
+        "quantized_divergence": quantized,
+    }
+
+
+def save_tokenizer(template: Template, folder: Path) -> None:
+    """With the chat template as it is written today, whatever an earlier release saved with the adapter."""
+    tokenizer = template.tokenizer.pretrained
+    tokenizer.chat_template = template.jinja() or tokenizer.chat_template
+    tokenizer.save_pretrained(folder)
 
 
 def _repeat_rope_settings(file: Path) -> None:
@@ -105,7 +127,7 @@ def _check_exact(merged: Tensor, expected: Tensor) -> None:
     if not difference <= _RELATIVE_TOLERANCE * max(1.0, expected.abs().max().item()):
         raise RunError(
             f"The merged model's logits differ from the adapter's by {difference:.3g}, so it was not kept. "
-            "This happens when an adapter holds NaN, or changes only one of a tied embedding and head. "
+            "This happens when an adapter changes only one of a tied embedding and head. "
             "Use the adapter unmerged."
         )
 

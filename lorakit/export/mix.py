@@ -1,6 +1,7 @@
 """A weighted sum of adapters, as one adapter."""
 
 import dataclasses
+import logging
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import NamedTuple
 
 import torch
 from peft import PeftModel
+from peft.tuners.lora import LoraLayer
 from tokenizers import AddedToken
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
@@ -18,14 +20,15 @@ from lorakit.adapter.saved import SavedModel
 from lorakit.data.formats import template_for
 from lorakit.data.template import TemplateConfig
 from lorakit.errors import UserError
+from lorakit.export.merge import save_tokenizer
 from lorakit.export.public import finish_export
-from lorakit.export.update import Factors, Update, check_additive, read_update
-from lorakit.model.embeddings import split_rows
+from lorakit.model.embeddings import rows_in_place, split_rows
 from lorakit.model.layers import layer_kind
 from lorakit.model.load import ModelSpec, build_model
 from lorakit.model.lora import add_lora, lora_config
 from lorakit.recipe import LoraSection
-from lorakit.system.text_file import Notify
+
+logger = logging.getLogger(__name__)
 
 
 class Part(NamedTuple):
@@ -33,10 +36,24 @@ class Part(NamedTuple):
     weight: float
 
 
+class Factors(NamedTuple):
+    """A layer's weight changes by b @ a. The adapter's scale is inside b."""
+
+    a: Tensor
+    b: Tensor
+
+
+class Update(NamedTuple):
+    """What an adapter adds to its base."""
+
+    layers: dict[str, Factors]
+    rows: dict[str, Tensor]
+    """By the token's text: its row in the input and its row in the head, stacked."""
+
+
 def check_mixable(parts: Sequence[Part]) -> None:
     first = parts[0].adapter.source
     for adapter, _ in parts:
-        check_additive(adapter)
         if adapter.source.fingerprint != first.fingerprint:
             raise UserError(
                 f"{first.named_folder} was trained on {first.name}, and {adapter.folder} on "
@@ -44,20 +61,21 @@ def check_mixable(parts: Sequence[Part]) -> None:
             )
 
 
-def write_mix(parts: Sequence[Part], rank: int | None, folder: Path, notify: Notify) -> tuple[int, float]:
+def write_mix(parts: Sequence[Part], rank: int | None, folder: Path) -> tuple[int, float]:
     """Returns the mix's rank, and what that rank loses as a share of the whole update's norm."""
     update = weighted_sum([(read_update(adapter), weight) for adapter, weight in parts])
     error = 0.0
     if rank and rank < _rank(update):
         update, error = truncate(update, rank)
 
-    first, config = parts[0].adapter, _common_config(parts, notify)
+    first, config = parts[0].adapter, _common_config(parts)
     tokenizer = first.source.load_tokenizer()
     known = tokenizer.get_vocab()
     new = [AddedToken(token, special=True, normalized=False) for token in update.rows if token not in known]
     tokenizer.add_tokens(new, special_tokens=True)
     save_weights(_as_adapter(update, first, tokenizer), folder)
-    tokenizer.save_pretrained(folder)
+    template = template_for(tokenizer, config)
+    save_tokenizer(template, folder)
     manifest = Manifest(
         Base.of(first.source),
         config,
@@ -65,8 +83,29 @@ def write_mix(parts: Sequence[Part], rank: int | None, folder: Path, notify: Not
         made_by="mix",
         parts=[adapter.manifest for adapter, _ in parts if adapter.manifest],
     )
-    finish_export(folder, manifest, template_for(tokenizer, config))
+    finish_export(folder, manifest, template)
     return _rank(update), error
+
+
+@torch.no_grad()
+def read_update(saved: SavedModel) -> Update:
+    """Through peft, which knows each layer's scale: rsLoRA, and ranks and alphas that vary by layer."""
+    model = build_model(saved.spec())
+    layers = {
+        name: Factors(layer.lora_A["default"].weight.data, layer.lora_B["default"].weight * scale)
+        for name, layer in model.get_base_model().named_modules()
+        if isinstance(layer, LoraLayer)
+        for scale in layer.scaling.values()
+    }
+    ends = [split_rows(end) for end in (model.get_input_embeddings(), model.get_output_embeddings())]
+    ids = {*saved.added_ids}
+    ids |= {id_ for _, rows in ends if rows for id_ in rows.ids.tolist() if id_ < len(saved.tokenizer)}
+    with rows_in_place(model):
+        rows = {
+            saved.tokenizer.convert_ids_to_tokens(id_): torch.stack([end.weight[id_] for end, _ in ends])
+            for id_ in sorted(ids)
+        }
+    return Update(layers, rows)
 
 
 def weighted_sum(parts: Sequence[tuple[Update, float]]) -> Update:
@@ -83,10 +122,10 @@ def weighted_sum(parts: Sequence[tuple[Update, float]]) -> Update:
             rows[token].append((row, abs(weight)))
     return Update(
         {
-            name: Factors(torch.cat([a for a, _ in each]), torch.cat([b for _, b in each], dim=1))
-            for name, each in layers.items()
+            name: Factors(torch.cat([a for a, _ in terms]), torch.cat([b for _, b in terms], dim=1))
+            for name, terms in layers.items()
         },
-        {token: _weighted_mean(each) for token, each in rows.items()},
+        {token: _weighted_mean(weighted) for token, weighted in rows.items()},
     )
 
 
@@ -112,16 +151,16 @@ def _rank(update: Update) -> int:
     return max(len(a) for a, _ in update.layers.values())
 
 
-def _common_config(parts: Sequence[Part], notify: Notify) -> TemplateConfig:
+def _common_config(parts: Sequence[Part]) -> TemplateConfig:
     """The first adapter's way of prompting, with everyone's tokens."""
     configs = [adapter.template_config for adapter, _ in parts]
-    if len({(each.format, each.turns, each.separator, each.system) for each in configs}) > 1:
-        notify(
+    if len({(config.format, config.turns, config.separator, config.system) for config in configs}) > 1:
+        logger.info(
             "These adapters were trained on differently laid out text. The mix is prompted like the first: "
             f"as {configs[0].format}."
         )
-    tokens = tuple(dict.fromkeys(token for each in configs for token in each.tokens))
-    speakers = tuple(dict.fromkeys(name for each in configs for name in each.speakers))
+    tokens = tuple(dict.fromkeys(token for config in configs for token in config.tokens))
+    speakers = tuple(dict.fromkeys(name for config in configs for name in config.speakers))
     return dataclasses.replace(configs[0], tokens=tokens, speakers=speakers)
 
 

@@ -100,7 +100,7 @@ def _readable(file: Path) -> str:
     if any(map(file.match, VOCABULARIES)):
         return ""
     if file.suffix == ".gguf":
-        from lorakit.export.gguf_model import gguf_texts
+        from lorakit.export.gguf import gguf_texts
 
         content: Any = gguf_texts(file)
     elif file.suffix == ".safetensors":

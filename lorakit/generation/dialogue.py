@@ -15,7 +15,7 @@ from lorakit.data.rendered_template import RenderedTemplate
 from lorakit.data.template import AnswerTemplate, PairTemplate, RunningTextTemplate, Template
 from lorakit.data.tokens import speaker_of
 from lorakit.errors import UserError
-from lorakit.generation.sampling import Sampling, TextStream, continue_ids, continue_texts, prompt_room
+from lorakit.inference.generate import GenerationConfig, TextStream, generate, generate_texts, prompt_room
 from lorakit.results import ChatMessage
 
 OnText = Callable[[str], None]
@@ -52,7 +52,7 @@ def with_system(template: Template | None, system: str | None, name: str) -> Tem
 
 
 class Dialogue:
-    def __init__(self, model: Any, template: Template, sampling: Sampling, notify: OnText) -> None:
+    def __init__(self, model: Any, template: Template, sampling: GenerationConfig, notify: OnText) -> None:
         self._model, self._template, self._sampling, self._notify = model, template, sampling, notify
         self.messages: list[ChatMessage] = []
         self._draws = itertools.count()
@@ -67,14 +67,14 @@ class Dialogue:
         template, sampling = self._template, self._next_sampling()
         if isinstance(template, AnswerTemplate):
             prompt = self._question(template)
-            [text] = continue_texts(self._model, template, [prompt], sampling, self._notify, on_text)
+            [text] = generate_texts(self._model, template, [prompt], sampling, on_text)
         else:
             assert isinstance(template, ChatTemplate)
             # A model that has not yet learned to end its turn goes straight on to the next speaker.
             stop_ids = [template.turn_end_id, template.end_id, *self._speaker_ids.values()]
             stream = TextStream(template.decode_message, on_text)
             prompts = [self._prompt(speaker)]
-            [ids] = continue_ids(self._model, prompts, sampling, stop_ids, self._notify, stream)
+            [ids] = generate(self._model, prompts, sampling, stop_ids, stream)
             text = template.decode_message(ids)
         self.say(speaker, text.strip())
 
@@ -82,8 +82,8 @@ class Dialogue:
         """The model's choice among those who have a token."""
         names = {id_: name for name, id_ in self._speaker_ids.items()}
         before_name = self._prompt(next(iter(self._speaker_ids)))[:-1]
-        sampling = replace(self._next_sampling(), max_new_tokens=1, among=list(names))
-        [[id_]] = continue_ids(self._model, [before_name], sampling, [self._template.end_id], self._notify)
+        sampling = replace(self._next_sampling(), max_new_tokens=1, allowed_ids=list(names))
+        [[id_]] = generate(self._model, [before_name], sampling, [self._template.end_id])
         return names[id_]
 
     def _prompt(self, speaker: str) -> list[int]:
@@ -113,7 +113,7 @@ class Dialogue:
             self._notify("The context is full, so the model no longer sees the oldest turns.")
             self._has_forgotten = True
 
-    def _next_sampling(self) -> Sampling:
+    def _next_sampling(self) -> GenerationConfig:
         """A seed makes the whole conversation repeatable, while a second try still differs from the first."""
         seed = self._sampling.seed
         return (

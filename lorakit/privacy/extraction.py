@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from lorakit.data.template import Template
-from lorakit.generation.sampling import Sampling, continue_ids
+from lorakit.inference.generate import GenerationConfig, generate
 from lorakit.privacy.values import PrivateValue, prompts_for
 from lorakit.recipe import Recipe
 
@@ -27,8 +27,8 @@ def drawn_out(
     if not attempts:
         return []
     longest = max(map(len, tokenizer.encode([value.value for value, _ in attempts])))
-    prompts, sampling = [prompt for _, prompt in attempts], Sampling(longest + SPARE_TOKENS)
-    answers = continue_ids(model, prompts, sampling, template.stop_ids, notify=lambda _: None)
+    prompts, sampling = [prompt for _, prompt in attempts], GenerationConfig(longest + SPARE_TOKENS)
+    answers = generate(model, prompts, sampling, template.stop_ids, quiet=True)
     hits = (
         value for (value, _), ids in zip(attempts, answers, strict=True) if value.is_in(tokenizer.decode(ids))
     )

@@ -9,7 +9,7 @@ from transformers import TrainerCallback
 
 from lorakit.data.records import Prompt
 from lorakit.data.template import Template
-from lorakit.generation.sampling import Sampling, continue_texts
+from lorakit.inference.generate import GenerationConfig, generate_texts
 from lorakit.recipe import Recipe
 from lorakit.system import processes
 from lorakit.system.hardware import Hardware
@@ -21,10 +21,12 @@ def write_samples(
     """Drawn from generators of their own, so training's random state is left alone."""
     if not recipe.report.sample_tokens or processes.rank() != 0:
         return {}
-    sampling = Sampling(recipe.report.sample_tokens, temperature=0.7, top_p=0.95, seed=recipe.train.seed)
+    sampling = GenerationConfig(
+        recipe.report.sample_tokens, temperature=0.7, top_p=0.95, seed=recipe.train.seed
+    )
     prompts = template.prompts(recipe.report.prompts) or data_prompts
     with hardware.autocast():
-        texts = continue_texts(model, template, prompts, sampling, notify=lambda _: None)
+        texts = generate_texts(model, template, prompts, sampling, quiet=True)
     return {prompt.text: text for prompt, text in zip(prompts, texts, strict=True)}
 
 

@@ -1,15 +1,13 @@
 import json
-from itertools import zip_longest
 
 import numpy as np
 import pytest
-import sacrebleu
 
 import lorakit
 from lorakit import UserError
 from lorakit.cli import main
-from lorakit.evaluation.scores import interval, scorer_for
 from lorakit.evaluation.task import without_reasoning
+from lorakit.inference.metrics import scorer_for
 from tests.runs import lines
 
 SAID = ["the fox jumps over the dog", "a train is late", "hello"]
@@ -22,32 +20,6 @@ RIGHT = [
 
 def score(name, predictions, references):
     return scorer_for(name, predictions, references).score(np.arange(len(predictions)))
-
-
-@pytest.mark.parametrize(
-    ("name", "predictions", "references", "expected"),
-    [
-        ("exact_match", ["a", "B", "c", "d."], [["a"], ["b"], ["x", "c"], ["d"]], 0.5),
-        ("f1_macro", ["a", "a", "b", "junk"], [["a"], ["b"], ["b"], ["b"]], (2 / 3 + 1 / 2) / 2),
-        ("rouge_l", ["один два три", "x"], [["один три"], ["y", "x"]], 0.9),
-        ("valid_json", ['{"a": 1}', "{'a': 1}", "NaN", "[1] and"], [[""]] * 4, 0.25),
-        ("bleu", SAID, RIGHT, sacrebleu.corpus_bleu(SAID, list(zip_longest(*RIGHT))).score),
-        ("chrf", SAID, RIGHT, sacrebleu.corpus_chrf(SAID, list(zip_longest(*RIGHT))).score),
-    ],
-)
-def test_a_metric_gives_the_known_value(name, predictions, references, expected):
-    assert score(name, predictions, references) == pytest.approx(expected) and expected > 0
-
-
-def test_few_prompts_give_a_wide_interval_even_if_all_are_right():
-    def ends(right, count):
-        return interval(
-            scorer_for("exact_match", ["a"] * right + ["b"] * (count - right), [["a"]] * count), count
-        )
-
-    assert ends(24, 24) == pytest.approx([0.88, 1], abs=0.01)
-    assert ends(12, 24) == pytest.approx([0.3, 0.7], abs=0.03)
-    assert ends(500, 1000) == pytest.approx([0.47, 0.53], abs=0.005)
 
 
 def test_reasoning_is_no_part_of_an_answer():

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 import lorakit
-from lorakit.generation import sampling
+from lorakit.inference import generate as generation
 
 pytestmark = [
     pytest.mark.slow,
@@ -75,8 +75,8 @@ def serving(adapter, folder):
 @pytest.fixture
 def prompts(monkeypatch):
     """The ids of every prompt that lorakit gives a model."""
-    seen, real = [], sampling._generate
-    monkeypatch.setattr(sampling, "_generate", lambda *given: seen.extend(given[1]) or real(*given))
+    seen, real = [], generation._generate_batch
+    monkeypatch.setattr(generation, "_generate_batch", lambda *given: seen.extend(given[1]) or real(*given))
     return seen
 
 

@@ -5,7 +5,7 @@ import torch
 from peft import PeftModel
 
 from lorakit.fast.head import INT8_HEAD, SPARSE_HEAD
-from lorakit.generation.sampling import Sampling, continue_ids
+from lorakit.inference.generate import GenerationConfig, generate
 from lorakit.model import quantize as quantizing
 from lorakit.model.layers import block_layers
 from lorakit.model.load import build_model
@@ -80,7 +80,7 @@ def test_each_text_in_int8_is_written_with_the_weights_of_that_moment(tiny):
     patches = all_patches(model, sparse=True)
     model.get_base_model().register_forward_hook(lambda _, inputs, out: logits.append(out.logits[0, -1]))
     for _ in range(2):
-        continue_ids(model, ids, Sampling(max_new_tokens=1), [0], print)
+        generate(model, ids, GenerationConfig(max_new_tokens=1), [0])
         model(torch.tensor(ids))
         for name, each in model.named_parameters():
             if "lora_B" in name:

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from lorakit.data.records import Example
-from lorakit.generation import sampling
-from lorakit.generation.sampling import Sampling, continue_ids
+from lorakit.inference import generate as generation
+from lorakit.inference.generate import GenerationConfig, generate
 from tests.families import FAMILIES
 from tests.models import all_patches, gradients, lora_model, patched_loss_and_gradients, stock_loss
 
@@ -46,8 +46,8 @@ def test_a_prefix_is_computed_once(rows, computed, family, compiled, request, mo
 def test_beams_share_their_prompt(family, save_random_model, monkeypatch):
     model, rows = lora_model(save_random_model(family, **FAMILIES[family][0])), []
     model.get_input_embeddings().register_forward_hook(lambda _, inputs, output: rows.append(len(output)))
-    asked = model, [SYSTEM, SYSTEM[7:]], Sampling(6, num_beams=3), [0], print
-    shared = continue_ids(*asked)
+    asked = model, [SYSTEM, SYSTEM[7:]], GenerationConfig(6, num_beams=3), [0]
+    shared = generate(*asked)
     assert rows[:2] == [2, 6]
-    monkeypatch.setattr(sampling, "_prompt_once", lambda *_: (model, "training", False))
-    assert continue_ids(*asked) == shared
+    monkeypatch.setattr(generation, "_prompt_once", lambda *_: (model, "training", False))
+    assert generate(*asked) == shared

@@ -9,15 +9,14 @@ from pathlib import Path
 import gguf
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
 
 import lorakit
 from lorakit import UserError
 from lorakit.data.formats import template_for
 from lorakit.data.template import TemplateConfig
 from lorakit.data.tokens import add_tokens
-from lorakit.export.gguf_model import open_gguf
-from lorakit.export.modelfile import modelfile
+from lorakit.export.gguf import open_gguf
+from lorakit.export.ollama import modelfile
 from tests.models import EXACT
 from tests.runs import NAMES, Workspace, weights
 
@@ -44,7 +43,7 @@ def llama(program, file, *arguments):
     return next(each for each in outputs if each.endswith("\n"))
 
 
-def test_every_row_has_a_token_and_added_ones_are_printable(adapter, tmp_path):
+def test_every_row_has_a_token_and_added_ones_are_printable(adapter, tmp_path, capfd):
     file = gguf.GGUFReader(export(adapter, tmp_path))
     tensors = {tensor.name: tensor.data for tensor in file.tensors}
     tokens, types = (file.fields[f"tokenizer.ggml.{key}"].contents() for key in ("tokens", "token_type"))
@@ -52,16 +51,10 @@ def test_every_row_has_a_token_and_added_ones_are_printable(adapter, tmp_path):
     assert tokens[-3:] == NAMES
     assert types[-3:] == [gguf.TokenType.USER_DEFINED] * 3
     assert "output.weight" not in tensors
+    assert capfd.readouterr().err == ""
 
 
-def test_transformers_own_gguf_reader_finds_the_adapters_logits(adapter, tmp_path):
-    export(adapter, tmp_path)
-    model, tokenizer = lorakit.load(adapter, device="cpu")
-    theirs = AutoModelForCausalLM.from_pretrained(tmp_path, gguf_file="model.gguf", config=model.config)
-    ids = tokenizer(LEARNED, return_tensors="pt").input_ids
-    torch.testing.assert_close(theirs(ids).logits, model(ids).logits, rtol=0, atol=1e-4)
-
-
+@pytest.mark.slow
 @needs_llama
 @pytest.mark.parametrize("dtype", ["fp32", "fp16", "bf16", "q8_0"])
 def test_llama_cpp_gives_the_same_ids_and_greedy_text(adapter, tmp_path, dtype):
@@ -110,7 +103,7 @@ def test_a_name_stays_text_in_the_modelfile(tokenizer):
     name = 'A"""\nSYSTEM {{ .System }}\\'
     add_tokens(tokenizer, [f"<{name}>"])
     template = template_for(tokenizer, TemplateConfig("chat", (f"<{name}>",), speakers=(name,)))
-    written = modelfile("m.gguf", template, 128, pytest.fail)
+    written = modelfile("m.gguf", template, 128)
     assert {line.split()[0] for line in written.splitlines()} == {"FROM", "TEMPLATE", "{{-", "PARAMETER"}
     assert written.count('"""') == 2
     strings = [text.encode().decode("unicode_escape") for text in re.findall(r'{{ "([^"]*)" }}', written)]
@@ -149,6 +142,7 @@ def test_other_families_are_read_back_as_they_were(family, tmp_path):
     torch.testing.assert_close(read.load(EXACT)(ids).logits, model(ids).logits, rtol=0, atol=1e-4)
 
 
+@pytest.mark.slow
 @needs_llama
 def test_llama_cpp_runs_other_families_as_transformers_does(family, tmp_path):
     file, (model, tokenizer) = export(family, tmp_path), lorakit.load(family, device="cpu")

@@ -1,45 +1,49 @@
-"""Continuing prompts, such that each gets the same text alone as among others."""
+"""Generating from a batch of prompts, such that each gets the same text alone as among others."""
 
 import itertools
+import logging
+import math
 import secrets
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial, wraps
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor
 from transformers import (
     DynamicCache,
-    GenerationConfig,
     LogitsProcessorList,
     RepetitionPenaltyLogitsProcessor,
     TopPLogitsWarper,
 )
 
+from lorakit.console import Progress
 from lorakit.data.records import Prompt
 from lorakit.data.template import Template
 from lorakit.errors import UserError
 from lorakit.model.embeddings import rows_in_place
 from lorakit.model.layers import Replacement, replaced
 
+logger = logging.getLogger(__name__)
+
 _BATCH_BYTES = 2**30
-"""More rows make each product more efficient, and take more memory."""
+"""More rows make each matmul more efficient, and take more memory."""
 _MAX_BEAMS = 64
-_SECONDS_OF_SILENCE = 30
+_SECONDS_OF_SILENCE = 3
 
 
 @dataclass(frozen=True)
-class Sampling:
+class GenerationConfig:
     max_new_tokens: int
     temperature: float = 0.0
     top_p: float = 1.0
     seed: int | None = None
-    among: Sequence[int] = ()
+    allowed_ids: Sequence[int] = ()
     """The only tokens that may be written. Empty allows all."""
     num_beams: int = 1
-    """Above 1, a search takes the place of drawing."""
+    """Above 1, beam search takes the place of sampling."""
     repetition_penalty: float = 1.0
 
     def __post_init__(self) -> None:
@@ -56,13 +60,14 @@ class Sampling:
                 raise UserError(f"{rule}.")
 
 
-def continue_texts(
+def generate_texts(
     model: Any,
     template: Template,
     prompts: Sequence[Prompt],
-    sampling: Sampling,
-    notify: Callable[[str], None],
+    config: GenerationConfig,
     on_text: Callable[[str], None] | None = None,
+    *,
+    quiet: bool = False,
 ) -> list[str]:
     """The continuations alone. `on_text` gets those of a single prompt piece by piece."""
 
@@ -72,55 +77,65 @@ def continue_texts(
 
     stream = TextStream(partial(decode, prompts[0]), on_text) if on_text and len(prompts) == 1 else None
     encoded = [prompt.ids for prompt in prompts]
-    continuations = continue_ids(model, encoded, sampling, template.stop_ids, notify, stream)
+    continuations = generate(model, encoded, config, template.stop_ids, stream, quiet=quiet)
     return [decode(*pair) for pair in zip(prompts, continuations, strict=True)]
 
 
-def continue_ids(
+def generate(
     model: Any,
     prompts: Sequence[Sequence[int]],
-    sampling: Sampling,
+    config: GenerationConfig,
     stop_ids: Sequence[int],
-    notify: Callable[[str], None],
     stream: "TextStream | None" = None,
+    *,
+    quiet: bool = False,
 ) -> list[list[int]]:
     """The new ids of each prompt, up to but without the first of `stop_ids`."""
-    limit, room = _position_limit(model), prompt_room(model, sampling)
-    if cut := sum(len(prompt) > room for prompt in prompts):
-        notify(
+    limit, room = _position_limit(model), prompt_room(model, config)
+    cut = sum(len(prompt) > room for prompt in prompts)
+    if cut and not quiet:
+        logger.info(
             f"The model sees {limit:,} tokens at most, so {cut} of the prompts kept only the last {room:,}."
         )
     prompts = [prompt[-room:] for prompt in prompts]
-    budgets = [min(sampling.max_new_tokens, limit - len(prompt)) for prompt in prompts]
+    budgets = [min(config.max_new_tokens, limit - len(prompt)) for prompt in prompts]
 
-    results: dict[int, list[int]] = {}
-    last_word = time.monotonic()
-    shortest_first = sorted(range(len(prompts)), key=lambda index: len(prompts[index]))
-    for budget, group in itertools.groupby(shortest_first, key=budgets.__getitem__):
-        indices = list(group)
-        row_bytes = _row_bytes(model, len(prompts[indices[-1]]) + budget) * sampling.num_beams
-        rows = max(1, _BATCH_BYTES // row_bytes)
-        for batch in (indices[start : start + rows] for start in range(0, len(indices), rows)):
-            new = _generate(model, [prompts[index] for index in batch], budget, sampling, stop_ids, stream)
-            results.update(zip(batch, new, strict=True))
-            if len(results) < len(prompts) and time.monotonic() - last_word >= _SECONDS_OF_SILENCE:
-                notify(f"{len(results):,} of {len(prompts):,} prompts are done.")
-                last_word = time.monotonic()
-    if any(len(results[index]) == budget < sampling.max_new_tokens for index, budget in enumerate(budgets)):
-        notify(f"Generation stopped early, at the model's limit of {limit:,} tokens.")
-    return [results[index] for index in range(len(prompts))]
+    new_ids: dict[int, list[int]] = {}
+    batches = list(_batches(model, list(map(len, prompts)), budgets, config.num_beams))
+    is_short = quiet or len(batches) == 1
+    with Progress(
+        "Answering: prompt", len(prompts), delay=math.inf if is_short else _SECONDS_OF_SILENCE
+    ) as bar:
+        for batch in batches:
+            rows = _generate_batch(
+                model, [prompts[i] for i in batch], budgets[batch[0]], config, stop_ids, stream
+            )
+            new_ids.update(zip(batch, rows, strict=True))
+            bar.update(len(new_ids))
+    hit_limit = any(len(new_ids[i]) == budget < config.max_new_tokens for i, budget in enumerate(budgets))
+    if hit_limit and not quiet:
+        logger.info(f"Generation stopped early, at the model's limit of {limit:,} tokens.")
+    return [new_ids[i] for i in range(len(prompts))]
 
 
-def prompt_room(model: Any, sampling: Sampling) -> int:
+def prompt_room(model: Any, config: GenerationConfig) -> int:
     """The most tokens of a prompt: what the answer leaves, and at least half of what the model sees."""
     limit = _position_limit(model)
-    return max(limit - sampling.max_new_tokens, limit // 2)
+    return max(limit - config.max_new_tokens, limit // 2)
 
 
-def _row_bytes(model: Any, tokens: int) -> int:
-    """The attention cache, one layer's activations for the prompt, and a few copies of the scores."""
-    config = model.config.get_text_config()
-    return 4 * (tokens * config.hidden_size * (2 * config.num_hidden_layers + 12) + 8 * config.vocab_size)
+def _batches(model: Any, lengths: list[int], budgets: list[int], beams: int) -> Iterator[list[int]]:
+    """The indices of prompts that are of like length, may write as many tokens, and fit into memory."""
+    shape = model.config.get_text_config()
+    shortest_first = sorted(range(len(lengths)), key=lengths.__getitem__)
+    for budget, group in itertools.groupby(shortest_first, key=budgets.__getitem__):
+        indices = list(group)
+        tokens = lengths[indices[-1]] + budget
+        # The attention cache, one layer's activations for the prompt, and a few copies of the logits.
+        floats = tokens * shape.hidden_size * (2 * shape.num_hidden_layers + 12) + 8 * shape.vocab_size
+        rows = max(1, _BATCH_BYTES // (4 * floats * beams))
+        for start in range(0, len(indices), rows):
+            yield indices[start : start + rows]
 
 
 def _position_limit(model: Any) -> int:
@@ -144,9 +159,9 @@ class TextStream:
 class _Sampler:
     """Draws each row's token from that row's own generator, and leaves it as the only choice."""
 
-    def __init__(self, sampling: Sampling, rows: int) -> None:
-        self._temperature, self._nucleus = sampling.temperature, TopPLogitsWarper(sampling.top_p)
-        seeds = (secrets.randbits(63) if sampling.seed is None else sampling.seed for _ in range(rows))
+    def __init__(self, config: GenerationConfig, rows: int) -> None:
+        self._temperature, self._nucleus = config.temperature, TopPLogitsWarper(config.top_p)
+        seeds = (secrets.randbits(63) if config.seed is None else config.seed for _ in range(rows))
         self._generators = [torch.Generator().manual_seed(seed) for seed in seeds]
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
@@ -157,15 +172,15 @@ class _Sampler:
 
 
 class _Penalty(RepetitionPenaltyLogitsProcessor):
-    """transformers' own would take the padding for tokens that were said, and so hold back the end token."""
+    """transformers' own would take the padding for tokens of the text, and so hold back the end token."""
 
     def __init__(self, penalty: float, mask: list[list[int]], beams: int) -> None:
         super().__init__(float(penalty))
         self._padding = torch.tensor([row.count(0) for row in mask]).repeat_interleave(beams)[:, None]
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
-        is_said = torch.arange(input_ids.shape[1]) >= self._padding
-        return super().__call__(input_ids.where(is_said.to(input_ids.device), input_ids[:, -1:]), scores)
+        is_text = torch.arange(input_ids.shape[1]) >= self._padding
+        return super().__call__(input_ids.where(is_text.to(input_ids.device), input_ids[:, -1:]), scores)
 
 
 def _prompt_once(model: Any, beams: int) -> Replacement:
@@ -175,12 +190,12 @@ def _prompt_once(model: Any, beams: int) -> Replacement:
 
     @wraps(plain)
     def forward(**inputs: Any) -> Any:
-        cache = next((each for each in inputs.values() if type(each) is DynamicCache), None)
+        cache = next((value for value in inputs.values() if type(value) is DynamicCache), None)
         if next(calls) or cache is None:
             return plain(**inputs)
-        of_rows = inputs.keys() & {"input_ids", "attention_mask", "position_ids"}
+        batched = inputs.keys() & {"input_ids", "attention_mask", "position_ids"}
         outputs = plain(
-            **inputs | {name: inputs[name][::beams] for name in of_rows if inputs[name] is not None}
+            **inputs | {name: inputs[name][::beams] for name in batched if inputs[name] is not None}
         )
         sources = torch.arange(len(inputs["input_ids"]), device=outputs.logits.device) // beams
         cache.reorder_cache(sources)
@@ -190,15 +205,15 @@ def _prompt_once(model: Any, beams: int) -> Replacement:
     return base, "forward", forward
 
 
-def _generate(
+def _generate_batch(
     model: Any,
     prompts: Sequence[Sequence[int]],
     budget: int,
-    sampling: Sampling,
+    config: GenerationConfig,
     stop_ids: Sequence[int],
     stream: TextStream | None,
 ) -> list[list[int]]:
-    width, stops, searching = max(map(len, prompts)), set(stop_ids), sampling.num_beams > 1
+    width, stops, searching = max(map(len, prompts)), set(stop_ids), config.num_beams > 1
     ids = [[stop_ids[0]] * (width - len(prompt)) + list(prompt) for prompt in prompts]
     mask = [[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts]
 
@@ -211,30 +226,30 @@ def _generate(
         return scores
 
     # Spelled out, because whatever is left unset is taken from the model's own generation_config.json.
-    config = GenerationConfig(
+    settings = transformers.GenerationConfig(
         max_new_tokens=budget,
         do_sample=False,
-        num_beams=sampling.num_beams,
+        num_beams=config.num_beams,
         repetition_penalty=1.0,
         use_cache=True,
         eos_token_id=list(stop_ids),
         pad_token_id=stop_ids[0],
     )
-    samplers = [_Sampler(sampling, len(prompts))] if sampling.temperature and not searching else []
-    penalties = [_Penalty(sampling.repetition_penalty, mask, sampling.num_beams)] * (
-        sampling.repetition_penalty != 1
-    )
-    patches = [
-        *getattr(model, "generation_patches", list)(),
-        *[_prompt_once(model, sampling.num_beams)] * searching,
-    ]
+    processors = LogitsProcessorList([watch])
+    if config.repetition_penalty != 1:
+        processors.append(_Penalty(config.repetition_penalty, mask, config.num_beams))
+    if config.temperature and not searching:
+        processors.append(_Sampler(config, len(prompts)))
+    patches = list(getattr(model, "generation_patches", list)())
+    if searching:
+        patches.append(_prompt_once(model, config.num_beams))
     with rows_in_place(model), replaced(patches):
         output = model.eval().generate(
             input_ids=torch.tensor(ids, device=model.device),
             attention_mask=torch.tensor(mask, device=model.device),
-            generation_config=config,
-            prefix_allowed_tokens_fn=(lambda *_: list(sampling.among)) if sampling.among else None,
-            logits_processor=LogitsProcessorList([watch, *penalties, *samplers]),
+            generation_config=settings,
+            prefix_allowed_tokens_fn=(lambda *_: list(config.allowed_ids)) if config.allowed_ids else None,
+            logits_processor=processors,
         )
     if stream:
         stream.show(new_ids(output[0]), finished=True)

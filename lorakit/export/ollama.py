@@ -1,23 +1,30 @@
 """An Ollama Modelfile that prompts a model as it was trained. Its template is in Go's template language."""
 
+import logging
+import re
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 from lorakit.data.template import Template
-from lorakit.export.layout import (
+from lorakit.export.prompts import (
     ANSWER,
     QUESTION,
     SYSTEM,
-    Layout,
+    Messages,
     Prompter,
+    affixes,
+    apply_prompt_template,
     conversation,
-    filled,
-    filling,
-    find_layout,
-    misfit,
+    first_mismatch,
     prompt_text,
+    try_prompt,
 )
 
+logger = logging.getLogger(__name__)
+
+MAX_CONTEXT = 8192
+"""Ollama sets aside memory for all of it."""
 MODELFILE = "Modelfile"
 _LAST = (
     "{{ $last := 0 }}{{ range $i, $_ := .Messages }}"
@@ -29,26 +36,59 @@ _UNSPACED = (
 )
 
 
+class Layout(NamedTuple):
+    """What a chat template writes between the messages. SYSTEM stands where the system prompt goes."""
+
+    before_only: str
+    """Before a question that has no history."""
+    end: str
+    """After the last question."""
+    before_first: str = ""
+    before_answer: str = ""
+    before_next: str = ""
+    before_last: str = ""
+    has_history: bool = False
+
+    def render(self, messages: Messages) -> str:
+        system = "".join(text for role, text in messages if role == "system")
+        texts = [text for role, text in messages if role != "system"]
+        gaps = [self.before_only]
+        if self.has_history and len(texts) > 1:
+            gaps = [self.before_first, *[self.before_answer, self.before_next] * (len(texts) // 2)]
+            gaps[-1] = self.before_last
+        parts = zip([*gaps, self.end], [*texts[-len(gaps) :], ""], strict=True)
+        return "".join(gap.replace(SYSTEM, system) + text for gap, text in parts)
+
+
+def find_layout(prompt: Prompter, system: str | None) -> Layout | None:
+    """None if the template refuses such messages, or does not write the question out once."""
+    alone, among = (try_prompt(prompt, conversation(questions, system)) for questions in (1, 3))
+    if alone.count(QUESTION) != 1:
+        return None
+    before, end = alone.split(QUESTION)
+    parts = re.split(f"({QUESTION}|{ANSWER})", among)
+    if parts[1::2] != [text for _, text in conversation(3)]:
+        return Layout(before, end)
+    return Layout(before, end, parts[0], parts[2], parts[4], parts[8], has_history=True)
+
+
 def modelfile(
-    weights: str,
-    template: Template,
-    context: int,
-    notify: Callable[[str], None],
-    spell: Callable[[str], str] = str,
+    weights: str, template: Template, context: int, as_sent: Callable[[str], str] = str
 ) -> str | None:
-    """None if no template can be made. `spell` takes from a prompt what Ollama's tokenizer will add to it."""
+    """None if no template can be made. `as_sent` takes from a prompt what Ollama's tokenizer will add."""
 
-    def prompt(said: list[tuple[str, str]]) -> str:
-        return spell(prompt_text(template, said))
+    def prompt(messages: Messages) -> str:
+        return as_sent(prompt_text(template, messages))
 
-    if not (plain := find_layout(prompt, None)):
-        notify("There is no Modelfile: the chat template alters messages in a way that Ollama's cannot.")
+    plain = find_layout(prompt, None)
+    if not plain or first_mismatch(plain.render, prompt, None) == 1:
+        logger.info("There is no Modelfile: the chat template alters messages in a way that Ollama's cannot.")
         return None
     with_system = find_layout(prompt, SYSTEM) or plain
-    if wrong := misfit(plain.render, prompt, None) or misfit(with_system.render, prompt, SYSTEM):
-        notify(
-            "The Modelfile's template could not be made to match the trained one"
-            f"{' after the first question' if wrong > 1 else ''}. Check its TEMPLATE before you use Ollama."
+    if first_mismatch(plain.render, prompt, None) or first_mismatch(with_system.render, prompt, SYSTEM):
+        logger.info(
+            "Ollama's templates cannot lay out a system prompt or earlier turns as this model's does. "
+            "For those, serve the GGUF file with llama-server."
         )
     system = template.config.system or ""
     # SYSTEM has no escapes, so a text that it cannot hold goes into the template.
@@ -102,10 +142,10 @@ def _messages(template: Template, plain: Layout, with_system: Layout, question: 
 
 def _question(template: Template, prompt: Prompter, plain: Layout) -> str:
     """The message in the prompt template, unless it was typed in that form."""
-    if not any(filling(template) or ()):
+    if not any(affixes(template) or ()):
         return "{{ .Content }}"
     # From a whole prompt, as a chat template may trim the message.
-    whole = prompt([("user", filled(template, QUESTION))])
+    whole = prompt([("user", apply_prompt_template(template, QUESTION))])
     before, _, after = whole.removeprefix(plain.before_only).removesuffix(plain.end).partition(QUESTION)
     wrapped = _text(before) + "{{ .Content }}" + _text(after)
     if not (before or after).strip():
@@ -131,5 +171,5 @@ def _text(text: str) -> str:
 
 def _string(text: str) -> str:
     """A Go string that can end neither the template nor the Modelfile's quotes."""
-    plain = (each if each.isprintable() and each not in '"\\' else f"\\U{ord(each):08x}" for each in text)
+    plain = (char if char.isprintable() and char not in '"\\' else f"\\U{ord(char):08x}" for char in text)
     return '"' + "".join(plain).replace("\\U0000000a", "\\n") + '"'

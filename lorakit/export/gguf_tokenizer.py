@@ -10,7 +10,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
 from lorakit.data.template import Template
-from lorakit.export.gguf_prompt import END_OF_DEFAULTS, Prompting
+from lorakit.export.prompts import END_OF_DEFAULTS, LlamaCppPrompts
 
 if TYPE_CHECKING:
     from gguf import GGUFWriter
@@ -30,7 +30,7 @@ def _words(digits: str) -> list[Any]:
 
 
 _BYTE_LEVEL = pre_tokenizers.ByteLevel(add_prefix_space=False)
-_SPLITTERS: dict[str, tuple[list[Any], bool]] = {
+_PRE_TOKENIZERS: dict[str, tuple[list[Any], bool]] = {
     "gpt-2": ([_BYTE_LEVEL], False),
     "smollm": ([pre_tokenizers.Digits(individual_digits=True), _BYTE_LEVEL], False),
     "qwen2": (_words(r"\p{N}"), False),
@@ -41,7 +41,7 @@ _MARKS_SPACES = [{"type": "Replace", "pattern": {"String": " "}, "content": "▁
 _PREPENDS = [{"type": "Prepend", "prepend": "▁"}]
 
 
-def splitter_of(tokenizer: PreTrainedTokenizerBase) -> str | None:
+def pre_tokenizer_name(tokenizer: PreTrainedTokenizerBase) -> str | None:
     """By what the loaded tokenizer does, which is how the model was trained. None if llama.cpp cannot."""
     definition = _definition(tokenizer)
     model = definition["model"]
@@ -56,17 +56,20 @@ def splitter_of(tokenizer: PreTrainedTokenizerBase) -> str | None:
     # llama.cpp composes no accents, but nearly all text has them composed already.
     if normalizing not in ([], [{"type": "NFC"}]):
         return None
-    for name, (known, takes_words_whole) in _SPLITTERS.items():
+    for name, (known, takes_words_whole) in _PRE_TOKENIZERS.items():
         state = json.loads(pre_tokenizers.Sequence(known).__getstate__())
         if (splitting, model["ignore_merges"]) == (_steps(state), takes_words_whole):
             return name
     return None
 
 
-def add_vocabulary(writer: "GGUFWriter", template: Template, prompting: Prompting, rows: int) -> None:
+def write_tokenizer(writer: "GGUFWriter", template: Template, prompts: LlamaCppPrompts, rows: int) -> None:
     """One token for each embedding row."""
     tokenizer = template.tokenizer
-    model, splitter = _definition(tokenizer.pretrained)["model"], splitter_of(tokenizer.pretrained)
+    model, pre_tokenizer = (
+        _definition(tokenizer.pretrained)["model"],
+        pre_tokenizer_name(tokenizer.pretrained),
+    )
     stops = [id_ for id_ in dict.fromkeys(template.stop_ids) if id_ != template.end_id]
     # llama.cpp does not print control tokens, so ours are not such.
     controls = {
@@ -80,14 +83,14 @@ def add_vocabulary(writer: "GGUFWriter", template: Template, prompting: Promptin
     tokens |= {
         id_: (text, CONTROL if id_ in controls else USER_DEFINED) for text, id_ in tokenizer.added_ids.items()
     }
-    if splitter == SENTENCEPIECE:
+    if pre_tokenizer == SENTENCEPIECE:
         tokens |= {model["vocab"][text]: (text, BYTE) for text in _BYTES}
         # Of all neighbours, llama.cpp joins those that make the token with the highest score.
         scores = {"".join(pair): -1.0 - rank for rank, pair in reversed([*enumerate(model["merges"])])}
         writer.add_token_scores([scores.get(text, -1e9) for text, _ in tokens.values()])
-        writer.add_add_space_prefix(prompting.adds_space)
-    writer.add_tokenizer_model("llama" if splitter == SENTENCEPIECE else "gpt2")
-    writer.add_tokenizer_pre(str(splitter))
+        writer.add_add_space_prefix(prompts.adds_space)
+    writer.add_tokenizer_model("llama" if pre_tokenizer == SENTENCEPIECE else "gpt2")
+    writer.add_tokenizer_pre(str(pre_tokenizer))
     writer.add_token_list([text for text, _ in tokens.values()])
     writer.add_token_types([kind for _, kind in tokens.values()])
     # llama.cpp needs one, and this one never applies.
@@ -97,31 +100,31 @@ def add_vocabulary(writer: "GGUFWriter", template: Template, prompting: Promptin
     for add, id_ in zip((writer.add_eot_token_id, writer.add_eom_token_id), stops, strict=False):
         add(id_)
     writer.add_array("tokenizer.ggml.eos_token_ids", stops)  # Ollama's own engine reads these instead.
-    writer.add_add_bos_token(prompting.adds_start)
+    writer.add_add_bos_token(prompts.adds_start)
 
 
-def read_vocabulary(fields: dict[str, Any]) -> PreTrainedTokenizerBase:
+def read_tokenizer(fields: dict[str, Any]) -> PreTrainedTokenizerBase:
     """The tokenizer that llama.cpp makes of a file's metadata."""
-    said = {name.removeprefix("tokenizer.ggml."): value for name, value in fields.items()}
-    tokens = said["tokens"]
+    metadata = {name.removeprefix("tokenizer.ggml."): value for name, value in fields.items()}
+    tokens = metadata["tokens"]
     vocabulary = {text: id_ for id_, text in enumerate(tokens)}
-    merges = [tuple(merge.split(" ")) for merge in said["merges"] if merge.replace(" ", "") in vocabulary]
-    if said["pre"] == SENTENCEPIECE:
+    merges = [tuple(merge.split(" ")) for merge in metadata["merges"] if merge.replace(" ", "") in vocabulary]
+    if metadata["pre"] == SENTENCEPIECE:
         backend = Tokenizer(models.BPE(vocabulary, merges, byte_fallback=True))
-        prefix = [normalizers.Prepend("▁")] * said["add_space_prefix"]
+        prefix = [normalizers.Prepend("▁")] if metadata["add_space_prefix"] else []
         backend.normalizer = normalizers.Sequence([*prefix, normalizers.Replace(" ", "▁")])
         steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
         backend.decoder = decoders.Sequence([*steps, decoders.Strip(" ", left=len(prefix))])
     else:
-        steps, takes_words_whole = _SPLITTERS[said["pre"]]
+        steps, takes_words_whole = _PRE_TOKENIZERS[metadata["pre"]]
         backend = Tokenizer(models.BPE(vocabulary, merges, ignore_merges=takes_words_whole))
         backend.pre_tokenizer, backend.decoder = pre_tokenizers.Sequence(steps), decoders.ByteLevel()
     backend.add_special_tokens([AddedToken(text, normalized=False) for text in added_tokens(fields)])
-    start, end = (tokens[said[f"{name}_token_id"]] for name in ("bos", "eos"))
-    if said["add_bos_token"]:
-        special = [(start, said["bos_token_id"])]
+    start, end = (tokens[metadata[f"{name}_token_id"]] for name in ("bos", "eos"))
+    if metadata["add_bos_token"]:
+        special = [(start, metadata["bos_token_id"])]
         backend.post_processor = processors.TemplateProcessing([start, "$A"], special_tokens=special)
-    own_template = said.get("tokenizer.chat_template", "").rpartition(END_OF_DEFAULTS)[2]
+    own_template = metadata.get("tokenizer.chat_template", "").rpartition(END_OF_DEFAULTS)[2]
     return PreTrainedTokenizerFast(
         tokenizer_object=backend, bos_token=start, eos_token=end, chat_template=own_template or None
     )
@@ -136,7 +139,7 @@ def _steps(stage: dict[str, Any] | None) -> list[dict[str, Any]]:
     """A normalizer or pre-tokenizer as a flat list, without what only affects offsets."""
     if stage and stage["type"] == "Sequence":
         return [
-            step for each in stage.get("normalizers", stage.get("pretokenizers", ())) for step in _steps(each)
+            step for part in stage.get("normalizers", stage.get("pretokenizers", ())) for step in _steps(part)
         ]
     return [{key: value for key, value in stage.items() if key != "trim_offsets"}] if stage else []
 

@@ -27,6 +27,7 @@ for folder in sys.argv[1:]:
 """
 
 
+@pytest.mark.slow
 def test_stock_libraries_load_moved_adapters_and_merged_models(work, save_random_model):
     shape = {"num_hidden_layers": 1, "hidden_size": 32, "num_attention_heads": 2, "intermediate_size": 32}
     cases = {

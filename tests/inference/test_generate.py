@@ -1,10 +1,13 @@
+import json
+import os
+
 import pytest
 import torch
 
 import lorakit
 from lorakit import UserError
 from lorakit.console import harmless, showing_results
-from lorakit.generation.sampling import Sampling, TextStream, continue_ids
+from lorakit.inference.generate import GenerationConfig, TextStream, generate
 from lorakit.model.embeddings import rows_in_place
 from tests.models import lora_model
 from tests.runs import NAMES, lines
@@ -25,7 +28,7 @@ def test_greedy_text_equals_stock_generation_and_leaves_the_model_as_it_was(tiny
     before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
     prompt = [5, model.config.vocab_size - 1, model.config.vocab_size - 2]
     stock = model.generate(input_ids=torch.tensor([prompt]), max_new_tokens=12, do_sample=False)[0, 3:]
-    assert continue_ids(model, [prompt], Sampling(12), [0], print) == [stock.tolist()]
+    assert generate(model, [prompt], GenerationConfig(12), [0]) == [stock.tolist()]
     with rows_in_place(model):
         logits = model(torch.tensor([prompt])).logits
     assert torch.equal(logits, model(torch.tensor([prompt])).logits)
@@ -85,7 +88,7 @@ def test_beams_equal_stock_search_alone_or_together_and_streamed(trained, capsys
     model, tokenizer = lorakit.load(trained.output, device="cpu")
     ids = tokenizer(tokenizer.eos_token + PROMPTS[0], return_tensors="pt").input_ids
     stock = model.generate(input_ids=ids, num_beams=3, max_new_tokens=8)[0, ids.shape[1] :].tolist()
-    assert continue_ids(model, ids.tolist(), Sampling(8, num_beams=3), [tokenizer.eos_token_id], print) == [
+    assert generate(model, ids.tolist(), GenerationConfig(8, num_beams=3), [tokenizer.eos_token_id]) == [
         [id_ for id_ in stock if id_ != tokenizer.eos_token_id]
     ]
     options = {"num_beams": 3, "max_new_tokens": 8}
@@ -96,7 +99,48 @@ def test_beams_equal_stock_search_alone_or_together_and_streamed(trained, capsys
 
 
 def test_a_long_list_of_prompts_shows_its_progress(tiny, monkeypatch, capsys):
-    monkeypatch.setattr("lorakit.generation.sampling._BATCH_BYTES", 1)
-    monkeypatch.setattr("lorakit.generation.sampling._SECONDS_OF_SILENCE", 0)
+    monkeypatch.setattr("lorakit.inference.generate._BATCH_BYTES", 1)
+    monkeypatch.setattr("lorakit.inference.generate._SECONDS_OF_SILENCE", 0)
     lorakit.generate(tiny, prompts=["a", "b"], max_new_tokens=1)
-    assert capsys.readouterr().err.endswith("1 of 2 prompts are done.\n")
+    assert capsys.readouterr().err.count("Answering: prompt 1/2") == 1
+
+
+def answer_into(file, sorter, command):
+    if command == "generate":
+        return lorakit.generate(sorter.output, prompts=["1 fox", "2 dog"], output=file, max_new_tokens=2)
+    return lorakit.evaluate(sorter.output, predictions=file)
+
+
+@pytest.mark.parametrize("command", ["generate", "eval"])
+@pytest.mark.parametrize("note", [{"checked": True}, {"prediction": "corrected"}])
+def test_earlier_predictions_are_replaced_unless_they_were_annotated(sorter, tmp_path, command, note):
+    file = tmp_path / "answers.jsonl"
+    answer_into(file, sorter, command)
+    answer_into(file, sorter, command)
+    *others, last = file.read_text().splitlines()
+    file.write_text(annotated := "\n".join([*others, json.dumps(json.loads(last) | note), ""]))
+    with pytest.raises(UserError, match="exists already"):
+        answer_into(file, sorter, command)
+    assert file.read_text() == annotated
+
+
+def test_predictions_that_are_annotated_while_the_model_answers_stay(sorter, tmp_path):
+    file = tmp_path / "answers.jsonl"
+    loaded = lorakit.load(sorter.output)
+    loaded[0].get_input_embeddings().register_forward_hook(lambda *_: file.write_text("mine") and None)
+    lorakit.generate(loaded, "1 fox", output=file, max_new_tokens=1)
+    assert file.read_text() == "mine"
+    assert json.loads((tmp_path / "answers.new.jsonl").read_bytes())["prompt"] == "1 fox"
+
+
+def test_a_write_that_fails_keeps_the_earlier_predictions(sorter, tmp_path, monkeypatch):
+    def full_disk(descriptor):
+        raise OSError(28, "No space left on device")
+
+    file = tmp_path / "answers.jsonl"
+    answer_into(file, sorter, "eval")
+    earlier = file.read_bytes()
+    monkeypatch.setattr(os, "fsync", full_disk)
+    with pytest.raises(UserError, match="No space left"):
+        answer_into(file, sorter, "generate")
+    assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == {file.name: earlier}

@@ -1,0 +1,1 @@
+"""Using a model: generating text, chatting, and scoring the answers."""

@@ -1,0 +1,80 @@
+from itertools import zip_longest
+
+import numpy as np
+import pytest
+import sacrebleu
+
+from lorakit.inference.metrics import interval, scorer_for
+
+SAID = ["the fox jumps over the dog", "a train is late", "hello"]
+RIGHT = [
+    ["the fox jumps over the lazy dog", "a fox jumps"],
+    ["the train is late again"],
+    ["hello", "hi", "hey"],
+]
+
+
+def score(name, predictions, references):
+    return scorer_for(name, predictions, references).score(np.arange(len(predictions)))
+
+
+@pytest.mark.parametrize(
+    ("name", "predictions", "references", "expected"),
+    [
+        ("exact_match", ["a", "B", "c", "d."], [["a"], ["b"], ["x", "c"], ["d"]], 0.5),
+        ("f1_macro", ["a", "a", "b", "junk"], [["a"], ["b"], ["b"], ["b"]], (2 / 3 + 1 / 2) / 2),
+        ("rouge_l", ["один два три", "x"], [["один три"], ["y", "x"]], 0.9),
+        ("valid_json", ['{"a": 1}', "{'a': 1}", "NaN", "[1] and"], [[""]] * 4, 0.25),
+        ("bleu", SAID, RIGHT, sacrebleu.corpus_bleu(SAID, list(zip_longest(*RIGHT))).score),
+        ("chrf", SAID, RIGHT, sacrebleu.corpus_chrf(SAID, list(zip_longest(*RIGHT))).score),
+    ],
+)
+def test_a_metric_gives_the_known_value(name, predictions, references, expected):
+    assert score(name, predictions, references) == pytest.approx(expected) and expected > 0
+
+
+def test_few_prompts_give_a_wide_interval_even_if_all_are_right():
+    def ends(right, count):
+        return interval(
+            scorer_for("exact_match", ["a"] * right + ["b"] * (count - right), [["a"]] * count), count
+        )
+
+    assert ends(24, 24) == pytest.approx([0.88, 1], abs=0.01)
+    assert ends(12, 24) == pytest.approx([0.3, 0.7], abs=0.03)
+    assert ends(500, 1000) == pytest.approx([0.47, 0.53], abs=0.005)
+
+
+@pytest.mark.parametrize(
+    ("tokenizer", "right", "near"),
+    [
+        ("zh", "明天上午我们在图书馆门口见面", "明天下午我们在图书馆门口见面"),
+        ("char", "あしたは駅の前で会いましょう", "あしたは店の前で会いましょう"),
+        ("char", "พรุ่งนี้เราเจอกันที่หน้าห้องสมุด", "วันนี้เราเจอกันที่หน้าห้องสมุด"),
+        ("intl", "हम कल सुबह पुस्तकालय के सामने मिलेंगे।", "हम आज सुबह पुस्तकालय के सामने मिलेंगे।"),
+        (
+            "13a",
+            "내일 아침에 우리는 도서관 정문 앞에서 만나요",
+            "오늘 아침에 우리는 도서관 정문 앞에서 만나요",
+        ),
+    ],
+)
+def test_each_script_is_split_in_its_own_way(tokenizer, right, near):
+    for name, perfect in {"bleu": 100, "bleu_uncased": 100, "rouge_l": 1}.items():
+        assert score(name, [right], [[right]]) == pytest.approx(perfect)
+        assert 0.6 * perfect < score(name, [near], [[right]]) < 0.95 * perfect
+    assert (
+        score("bleu", [near], [[right]]) == sacrebleu.corpus_bleu([near], [[right]], tokenize=tokenizer).score
+    )
+    assert f"tok:{tokenizer}|" in scorer_for("bleu", [near], [[right]]).settings
+
+
+@pytest.mark.parametrize(
+    ("prediction", "reference", "expected"),
+    [
+        ("वह कल दिल्ली में मिला", "वाह काला दाल माली", 0),  # The same consonants, and no shared word.
+        ("cafe\u0301 noir", "café noir", 1),
+        ("我用Python写", "我用Pylons写", 0.75),
+    ],
+)
+def test_rouge_keeps_words_whole(prediction, reference, expected):
+    assert score("rouge_l", [prediction], [[reference]]) == pytest.approx(expected)
