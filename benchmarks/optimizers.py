@@ -18,7 +18,7 @@ from torch import Tensor
 
 from benchmarks.studies import arguments, print_table, tasks
 from benchmarks.workloads import GPT2, SMOLLM2
-from lorakit.adapter.saved import new_tokens, open_saved
+from lorakit.adapter.open import new_tokens, open_saved
 from lorakit.data.prepare import prepare
 from lorakit.fast import patch_names
 from lorakit.model.load import ModelSpec, build_model, meta_model
@@ -26,9 +26,9 @@ from lorakit.model.logprobs import token_logprobs
 from lorakit.model.lora import lora_config
 from lorakit.model.speedups import Speedups, patch
 from lorakit.recipe_file import load_recipe
-from lorakit.training.batches import BatchSampler, collator_for
+from lorakit.training.collator import collator_for, step_indices
 from lorakit.training.optimizer import Muon
-from lorakit.training.schedule import lr_scheduler
+from lorakit.training.trainer import lr_factor
 
 ADAMW_LR = 2e-3
 RUNS = [
@@ -65,10 +65,14 @@ class Study:
             each.data.copy_(self.first[name])
         for a in self.a:
             a.data.uniform_(-1, 1).div_(a.shape[1] ** 0.5)
-        sampler = BatchSampler(len(self.data.train), self.recipe.train.batch_size, seed)
-        batches = [[self.data.train.dataset[int(i)] for i in sampler.indices(n)] for n in range(steps)]
+        order = (
+            step_indices(len(self.data.train), self.recipe.train.batch_size, seed, n) for n in range(steps)
+        )
+        batches = [[self.data.train.dataset[int(i)] for i in indices] for indices in order]
         optimizer = OPTIMIZERS[kind](self, lr, batches)
-        schedule = lr_scheduler(optimizer, self.recipe.train, steps)
+        schedule = torch.optim.lr_scheduler.LambdaLR(
+            optimizer, lambda n: lr_factor(self.recipe.train, steps, n)
+        )
         for batch in batches:
             self.backward(batch)
             torch.nn.utils.clip_grad_norm_(self.trained.values(), 1.0)

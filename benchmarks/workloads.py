@@ -15,7 +15,7 @@ from lorakit.errors import UserError
 from lorakit.model.files import find_model
 from lorakit.recipe import ModelSection, Recipe
 from lorakit.recipe_file import load_recipe
-from lorakit.training.batches import BatchSampler
+from lorakit.training.collator import step_indices
 
 GPT2, GPT2_LARGE = "openai-community/gpt2", "openai-community/gpt2-large"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -55,8 +55,10 @@ def examples_for_peers(settings: dict[str, Any], steps: int) -> tuple[list[Row],
 
 
 def first_examples(recipe: Recipe, data: TokenizedData, steps: int) -> list[Example]:
-    sampler = BatchSampler(len(data.train), recipe.train.batch_size, recipe.train.seed)
-    return [data.train.dataset[int(index)] for step in range(steps) for index in sampler.indices(step)]
+    order = (
+        step_indices(len(data.train), recipe.train.batch_size, recipe.train.seed, n) for n in range(steps)
+    )
+    return [data.train.dataset[int(index)] for indices in order for index in indices]
 
 
 def tokenized(recipe: Recipe) -> TokenizedData:

@@ -14,8 +14,8 @@ FORMATS = {
 }
 
 OBJECTIVES = {
-    "sft": "lorakit.training.objectives:NextToken",
-    "dpo": "lorakit.training.dpo:DirectPreference",
+    "sft": "lorakit.training.objectives:SFTLoss",
+    "dpo": "lorakit.training.dpo:DPOLoss",
 }
 PREFERENCE_OBJECTIVES = ("dpo",)
 """Their examples have a rejected answer too. `auto` takes the first for data that has such answers."""
@@ -41,7 +41,6 @@ else:
     FormatName, ObjectiveName = Literal["auto", *FORMATS], Literal["auto", *OBJECTIVES]
     MetricName = Literal[*METRICS]
 
-DATA_VERSION = 2
 COLUMN_KEYS = ("text_column", "prompt_column", "completion_column", "speaker_column")
 TEMPLATE_KEYS = ("system", "prompt_template", "completion_template")
 ROW_KEYS = ("prompt_column", "completion_column", *TEMPLATE_KEYS)
@@ -138,9 +137,6 @@ class DataSection:
     """The split of a Hub data set that is trained on."""
     eval_split: str | None = None
     """The split of a Hub data set that is used for validation."""
-    version: int | None = _number(None, Range(1, DATA_VERSION + 1))
-    """The version of the rules for reading, scrubbing and tokenizing data. 1 is the first release's.
-    Default: that of the run in the output folder, else the newest."""
 
 
 @dataclass(frozen=True, kw_only=True)

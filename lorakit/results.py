@@ -44,6 +44,8 @@ class Answer(TypedDict):
     base_prediction: NotRequired[str]
     score: NotRequired[float]
     """Of this prediction alone, by the first metric."""
+    seen: NotRequired[bool]
+    """Whether the model was trained on this prompt."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,7 +53,9 @@ class FitResult(Scores):
     output: str
     steps: int
     kept_step: int
-    """The step whose weights are in `output`."""
+    """The step whose weights are in `output`. 0 is the model before training."""
+    helped: bool | None = None
+    """Whether training lowered the held-out loss. None if nothing was held out."""
     tokens: int
     """Trained on, over all steps. There is no padding among them."""
     train_loss: float | None
@@ -60,7 +64,7 @@ class FitResult(Scores):
     """Of the kept step. None without held-out data, like the two perplexities."""
     perplexity: float | None
     base_perplexity: float | None
-    """Before the first step."""
+    """Before the first step. Both leave out the tokens that the model had never learned."""
     tokens_per_second: float
     peak_memory_mb: int
     """In MiB: the process's resident memory, or what it allocated on a CUDA device."""
@@ -132,6 +136,14 @@ class EvalResult(Scores):
     base_perplexity: float | None
     """None for a model that has no base."""
     tokens: int
+    examples: int
+    """Those that the figures above are of: all that were not trained on, if there are any."""
+    held_out: bool | None
+    """False if every example was trained on. None if the training data is not known, like the next."""
+    seen_examples: int | None
+    """Those that were trained on. They have the next two figures."""
+    seen_loss: float | None
+    seen_scores: dict[str, float]
     memorization: float | None = None
     """The share of generated tokens that are copied from the training data."""
     base_memorization: float | None = None
@@ -189,7 +201,7 @@ class ShareResult(Result):
     findings: list[str]
     """What the copy gives away, by kind and place. Empty unless allow_findings let it pass."""
     probed: int | None
-    """The private values that the model was asked for. None if the training data is not at hand."""
+    """The private values that the model was asked for. None if none of its training data is at hand."""
     names: list[str]
     """The added tokens, which anyone with the copy can read."""
     url: str | None

@@ -15,7 +15,7 @@ from lorakit.model.logprobs import token_logprobs
 from lorakit.model.lora import lora_config
 from lorakit.recipe import LoraSection, ModelSection
 from lorakit.system.hardware import CPU, choose_hardware
-from lorakit.training.batches import collator_for
+from lorakit.training.collator import collator_for
 
 EXACT = choose_hardware("cpu", "fp32")
 # By what the machine has. To ask the kernel's self-check would let a wrong kernel skip its own tests.

@@ -9,10 +9,10 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file
+from transformers import TrainerCallback
 
 import lorakit
 from lorakit.errors import Interrupted
-from lorakit.training.callbacks import Stop
 
 NAMES = ["<Ann>", "<José>", "<Old Pete 🐔>"]
 WORDS = ["hello", "world", "the", "quick", "brown", "fox", "jumps", "over", "lazy", "dog", "train"]
@@ -80,11 +80,11 @@ def python(*arguments, timeout=120, **options):
 
 
 def stop_in_step(work, step, number=signal.SIGINT, **settings):
-    def signalling(self, args, state, *rest, **parts):
-        if state.global_step + 1 == step:
-            signal.raise_signal(number)
+    class Signalling(TrainerCallback):
+        def on_step_begin(self, args, state, *rest, **parts):
+            if state.global_step + 1 == step:
+                signal.raise_signal(number)
 
-    with pytest.MonkeyPatch.context() as patch, pytest.raises(Interrupted, match="same command") as stop:
-        patch.setattr(Stop, "on_step_begin", signalling)
-        work.fit(**settings)
+    with pytest.raises(Interrupted, match="same command") as stop:
+        work.fit(callbacks=[Signalling()], **settings)
     assert stop.value.signal_number == number

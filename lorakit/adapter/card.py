@@ -23,15 +23,16 @@ def model_card(manifest: Manifest, template: Template, *, is_adapter: bool) -> s
     if perplexity := manifest.run.get("result", {}).get("perplexity"):
         parts.insert(2, f"Its held-out perplexity is {perplexity:.2f}.")
     if made := [
-        f"{key} = {_literal(source)}" for key, source in template.config.row_keys.items() if "{" in source
+        f"{key} = {_literal(source)}" for key, source in manifest.template.row_keys.items() if "{" in source
     ]:
         parts += ["In training, these Jinja templates made the messages from a row:", _code("\n".join(made))]
     if is_adapter and base and manifest.template.tokens:
         parts += [
             "It has tokens of its own. To put it on a base that you load yourself, make room for them first:",
             _code(
-                "from peft import PeftModel\nfrom transformers import AutoModelForCausalLM\n\n"
-                f"base = AutoModelForCausalLM.from_pretrained({_literal(base.name)})\n"
+                "from peft import PeftConfig, PeftModel\nfrom transformers import AutoModelForCausalLM\n\n"
+                "name = PeftConfig.from_pretrained(folder).base_model_name_or_path\n"
+                "base = AutoModelForCausalLM.from_pretrained(name)\n"
                 "rows = max(len(tokenizer), base.config.get_text_config().vocab_size)\n"
                 "base.resize_token_embeddings(rows)\n"
                 "model = PeftModel.from_pretrained(base, folder)"

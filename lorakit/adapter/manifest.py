@@ -1,22 +1,38 @@
-"""lorakit.json: what lorakit knows about a folder beyond peft's and transformers' own files."""
+"""What lorakit knows about a model beyond peft's and transformers' own files.
+
+The whole of it is the record, which names the user's files and private words. That stays in run/ and in the
+cache. lorakit.json, which travels with the weights, has only what `Manifest.public` lists.
+"""
 
 import dataclasses
+import hashlib
 import json
-from dataclasses import dataclass, field
-from pathlib import Path
+import logging
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any, Literal, get_args
 
 from lorakit.data.template import TemplateConfig, Turns
 from lorakit.data.tokens import speaker_token
 from lorakit.errors import UserError
-from lorakit.model.files import ADAPTER_CONFIG, ModelFiles, read_json, reading
-from lorakit.recipe import DATA_VERSION, FORMATS, ROW_KEYS
-from lorakit.system.disk import checksum
-from lorakit.system.file_names import MANIFEST
-from lorakit.system.ledger import ALLOWED, GGUF, matching
+from lorakit.model.files import ModelFiles, read_json, reading
+from lorakit.recipe import COLUMN_KEYS, FORMATS, ROW_KEYS
+from lorakit.system import disk
+from lorakit.system.file_names import MANIFEST, NEW_RUN, RECORD, RUN, RUN_MARKER, cache_folder
 
-FORMAT_VERSION = 2
+logger = logging.getLogger(__name__)
+
+FORMAT_VERSION = 3
 Command = Literal["fit", "merge", "mix", "share"]
+
+_PUBLIC_SECTIONS = ("lora", "scratch", "train", "dpo")
+_PUBLIC_KEYS = {
+    "model": ("quantize",),
+    "data": ("format", "eval_fraction", "max_length", *COLUMN_KEYS),
+    "chat": ("scrub",),
+    "report": ("metrics",),
+}
 
 
 class NewerFormat(UserError):
@@ -35,6 +51,15 @@ class Base:
     def of(cls, source: ModelFiles) -> "Base":
         return cls(source.name, source.revision, source.fingerprint)
 
+    def public(self, *, is_adapter: bool) -> "Base | None":
+        """A local base's path is private. An adapter keeps its last name and its fingerprint."""
+        return replace(self, name=self.public_name) if is_adapter or self.name == self.public_name else None
+
+    @property
+    def public_name(self) -> str:
+        is_local = PurePosixPath(self.name).is_absolute() or PureWindowsPath(self.name).is_absolute()
+        return PureWindowsPath(self.name).name if is_local else self.name
+
 
 @dataclass(frozen=True)
 class Manifest:
@@ -45,70 +70,88 @@ class Manifest:
     data_fingerprint: str | None = None
     recipe: dict[str, Any] = field(default_factory=dict)
     run: dict[str, Any] = field(default_factory=dict)
-    """Of a finished run: its identity, the length that was asked for, and its result."""
-    cache_key: str | None = None
-    """Finds the tokenized data again, as long as the cache has it."""
+    """The run's identity and, once it has finished, the length that was asked for and its result."""
     made_by: Command | None = "fit"
-    """None for a merged model in format version 1 that may or may not be a shared copy."""
     parts: list["Manifest"] = field(default_factory=list)
-    """Of a mix, on the machine that made it: those of the adapters in it."""
-    files: list[str] = field(default_factory=list)
-    """What lorakit wrote beside this file."""
+    """The records of the models that this one continues or mixes."""
+    run_folder: str | None = None
+    """Where the run keeps its tokens."""
+    checksums: dict[str, int | None] = field(default_factory=dict)
+    """Of each file that lorakit wrote beside this one. None if it was not recorded."""
 
-    def write(self, folder: Path) -> None:
-        """Goes last: it lists the files that are there, with their checksums."""
-        checksums = {name: checksum(folder / name) for name in matching(folder, ALLOWED) if name != MANIFEST}
-        content = self.to_json() | {"files": sorted([MANIFEST, *checksums]), "checksums": checksums}
-        (folder / MANIFEST).write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+    def section(self, name: str) -> dict[str, Any]:
+        """A section of the recipe, or nothing if a manifest from elsewhere has none."""
+        section = self.recipe.get(name)
+        return section if isinstance(section, dict) else {}
+
+    def public(self, *, is_adapter: bool) -> "Manifest":
+        """What may leave the machine. Fields are listed one by one, so a new one is private by default."""
+        recipe = {name: self.section(name) for name in _PUBLIC_SECTIONS}
+        for name, keys in _PUBLIC_KEYS.items():
+            recipe[name] = {key: value for key, value in self.section(name).items() if key in keys}
+        recipe["data"] = self._without_private_words(recipe["data"])
+        perplexity = self.run.get("result", {}).get("perplexity")
+        figures = {"result": {"perplexity": round(perplexity, 2)}} if perplexity else {}
+        return Manifest(
+            base=self.base and self.base.public(is_adapter=is_adapter),
+            template=replace(self.template, row_keys=self._without_private_words(self.template.row_keys)),
+            max_length=self.max_length,
+            data_fingerprint=self.data_fingerprint if self.made_by == "fit" else None,
+            recipe=recipe,
+            run=self.run if self.made_by == "fit" else figures,
+            made_by=self.made_by,
+        )
+
+    @property
+    def new_tokens(self) -> list[int]:
+        """The ids that the base had never learned."""
+        return [*self.run.get("new_tokens", ()), *(id_ for part in self.parts for id_ in part.new_tokens)]
+
+    @property
+    def private_words(self) -> list[str]:
+        own = self.section("chat").get("private_words") or []
+        return list(dict.fromkeys([*own, *(word for part in self.parts for word in part.private_words)]))
+
+    def _without_private_words(self, keys: dict[str, Any]) -> dict[str, Any]:
+        if not self.private_words:
+            return keys
+        from lorakit.privacy.scrub import Scrubber
+
+        scrubber = Scrubber(self.private_words)
+        return {key: value for key, value in keys.items() if not any(scrubber.find(str(value)))}
 
     def to_json(self) -> dict[str, Any]:
-        content = {"format_version": FORMAT_VERSION, **dataclasses.asdict(self)}
-        del content["parts"]
-        return content | ({"parts": [part.to_json() for part in self.parts]} if self.parts else {})
+        content = dataclasses.asdict(self) | {"parts": [part.to_json() for part in self.parts]}
+        files = sorted([MANIFEST, *self.checksums])
+        return {"format_version": FORMAT_VERSION, **content, "files": files}
 
     @classmethod
     def from_json(cls, content: dict[str, Any]) -> "Manifest":
+        if _of_type(content, "format_version", int) < FORMAT_VERSION:
+            from lorakit.compat import upgrade_manifest
+
+            content = upgrade_manifest(content)
         base, template = _of_type(content, "base", dict | None), _of_type(content, "template", dict)
-        if template["format"] not in FORMATS:
-            raise ValueError(f"{template['format']!r} is not a format")
-        template = {
-            "turns": "people",
-            "speakers": [],
-            "system": None,
-            "row_keys": {},
-            "version": 1,
-        } | template
-        if template["turns"] not in get_args(Turns):
-            raise ValueError(f"{template['turns']!r} is not a layout of turns")
-        for key, kind in {"separator": str, "system": str | None, "row_keys": dict, "version": int}.items():
+        if template["format"] not in FORMATS or template["turns"] not in get_args(Turns):
+            raise ValueError("the format or the layout of turns is not known")
+        for key, kind in {"separator": str, "system": str | None, "row_keys": dict}.items():
             _of_type(template, key, kind)
-        if not all(key in ROW_KEYS and isinstance(each, str) for key, each in template["row_keys"].items()):
+        if not all(key in ROW_KEYS and isinstance(text, str) for key, text in template["row_keys"].items()):
             raise ValueError("row_keys must give texts for keys of the data section")
         if not {*map(speaker_token, _texts(template, "speakers"))} <= {*_texts(template, "tokens")}:
             raise ValueError("a speaker has no token")
-        manifest = cls(
+        return cls(
             base=base and Base(_of_type(base, "name", str), base["revision"], base.get("fingerprint")),
             template=TemplateConfig.from_json(template),
             max_length=_of_type(content, "max_length", int | None),
             data_fingerprint=_of_type(content, "data_fingerprint", str | None),
             recipe=_of_type(content, "recipe", dict),
             run=_of_type(content, "run", dict),
-            cache_key=content.get("cache_key"),
+            made_by=content["made_by"],
             parts=[cls.from_json(part) for part in content.get("parts", [])],
-            files=_texts(content, "files"),
+            run_folder=_of_type(content, "run_folder", str | None),
+            checksums={name: content["checksums"].get(name) for name in _texts(content, "files")},
         )
-        return dataclasses.replace(manifest, made_by=content.get("made_by") or _made_by(manifest))
-
-    @property
-    def data_version(self) -> int:
-        """In format version 1, data.version was no key yet."""
-        version = self.section("data").get("version", 1)
-        return version if isinstance(version, int) else DATA_VERSION
-
-    def section(self, name: str) -> dict[str, Any]:
-        """A section of the recipe, or nothing if a manifest from elsewhere has none."""
-        section = self.recipe.get(name)
-        return section if isinstance(section, dict) else {}
 
 
 def read_manifest(folder: Path) -> Manifest | None:
@@ -130,17 +173,50 @@ def read_manifest(folder: Path) -> Manifest | None:
         return Manifest.from_json(content)
 
 
-def _made_by(manifest: Manifest) -> Command | None:
-    """Format version 1 does not say, but each command left out other fields."""
-    is_adapter = ADAPTER_CONFIG in manifest.files
-    if not manifest.recipe:
-        return "mix" if is_adapter else "merge"
-    if GGUF in manifest.files:
-        return "merge"
-    is_merged = not is_adapter and manifest.section("train").get("method", "lora") == "lora"
-    if manifest.data_fingerprint:
-        return "merge" if is_merged else "fit"
-    return None if is_merged else "share"
+def read_record(folder: Path) -> Manifest | None:
+    """The folder's manifest, with all that this machine knows about how the model was trained."""
+    manifest = read_manifest(folder)
+    if not manifest or manifest.made_by == "share":
+        return manifest
+    if (folder.parent / RUN_MARKER).exists():  # A checkpoint, which is private as a whole.
+        return replace(manifest, run_folder=str(folder.parent.with_name(RUN)))
+    record = record_in(folder / RUN, manifest) or record_in(folder / NEW_RUN, manifest)
+    record = record or _read(_in_cache(folder)) or manifest
+    row_keys = record.template.row_keys | manifest.template.row_keys
+    return replace(
+        record,
+        template=replace(manifest.template, row_keys=row_keys),
+        run_folder=str(folder / RUN) if (folder / RUN).is_dir() else record.run_folder,
+        checksums=manifest.checksums,
+    )
+
+
+def record_in(run_folder: Path, published: Manifest) -> Manifest | None:
+    """That of the run which gave the published result. No two results are alike: each has its run's speed."""
+    record = _read(run_folder / RECORD)
+    return record if record and record.run == published.run else None
+
+
+def remember(folder: Path, record: Manifest) -> None:
+    """Leave the record of a model's folder in the cache, where it is found wherever the folder goes."""
+    file = _in_cache(folder)
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
+        disk.write_whole(file, json.dumps(record.to_json()), 0o600)
+    except OSError as error:
+        logger.info(f"Cannot write to {file.parent} ({error.strerror}), so eval and share may need --data.")
+
+
+def _in_cache(folder: Path) -> Path:
+    """Named after lorakit.json, which has the weights' checksums."""
+    name = hashlib.sha256((folder / MANIFEST).read_bytes()).hexdigest()[:32]
+    return cache_folder() / "origins" / f"{name}.json"
+
+
+def _read(file: Path) -> Manifest | None:
+    with suppress(UserError), reading(file, "record"):
+        return Manifest.from_json(read_json(file))
+    return None
 
 
 def _of_type(content: dict[str, Any], key: str, kind: Any) -> Any:

@@ -23,7 +23,7 @@ def compare(
         output: Also write an HTML page to this file, with the curves overlaid and the samples side by side.
     """
     from lorakit.display.report import Curves, render_comparison
-    from lorakit.evaluation.comparison import FinishedRun, compared
+    from lorakit.training.compare import FinishedRun, compared
 
     names = [runs] if isinstance(runs, str) else [os.fspath(Path(run).expanduser()) for run in runs]
     finished = [FinishedRun.open(name) for name in {Path(name).resolve(): name for name in names}.values()]

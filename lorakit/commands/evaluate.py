@@ -1,29 +1,18 @@
 """lorakit eval: held-out loss and task scores, beside the base model's."""
 
-import gc
-import math
+import logging
 import os
 from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
-from statistics import fmean
-from typing import TYPE_CHECKING, NamedTuple
 
 from lorakit.commands import command
-from lorakit.console import Progress, notice
 from lorakit.errors import UserError
 from lorakit.inference.predictions import check_output, write_predictions
-from lorakit.recipe import Device, DpoSection, FormatName, Quantize
-from lorakit.results import EvalResult, Scores, perplexity
+from lorakit.recipe import Device, FormatName, Quantize
+from lorakit.results import EvalResult
 from lorakit.rows import Data
 
-if TYPE_CHECKING:
-    from torch import Tensor
-
-    from lorakit.data.dataset import Split
-    from lorakit.data.prepare import TokenizedData
-    from lorakit.evaluation.task import Task
-    from lorakit.model.load import ModelSpec
+logger = logging.getLogger(__name__)
 
 
 @command
@@ -31,6 +20,7 @@ def evaluate(
     model: str | os.PathLike[str],
     data: Data | None = None,
     *,
+    split: str | None = None,
     format: FormatName | None = None,
     text_column: str | None = None,
     prompt_column: str | None = None,
@@ -53,6 +43,7 @@ def evaluate(
     Args:
         model: An adapter's folder, a model's folder or a Hub id.
         data: The text to measure on. Default: what was held out in training.
+        split: The split to measure, if the data has several. Default: test, or else validation.
         format: How to read the data. This and the next five default to what training used.
         text_column: The table column that holds the text.
         prompt_column: The table column that holds the prompts of pairs.
@@ -77,20 +68,8 @@ def evaluate(
     metrics = None if metrics is None else checked_metrics(metrics)
     if predictions:
         check_output(Path(predictions))
-
-    from lorakit.adapter.held_out import held_out_data, training_examples
-    from lorakit.adapter.options import Use
-    from lorakit.adapter.saved import open_named
-    from lorakit.evaluation.loss import byte_count
-    from lorakit.evaluation.preferences import dpo_reference, preference_scores
-    from lorakit.evaluation.speakers import loss_by_speaker
-    from lorakit.evaluation.task import task_for
-    from lorakit.system.hardware import choose_hardware
-
-    hardware = choose_hardware(device, "fp32")
-    saved = open_named(model, trust_remote_code)
-    saved.check_use(Use.EVALUATE)
     reading = {
+        "split": split,
         "format": format,
         "text_column": text_column,
         "prompt_column": prompt_column,
@@ -100,98 +79,34 @@ def evaluate(
         "encoding": encoding,
         "delimiter": delimiter,
     }
-    prepared = held_out_data(
-        saved, data, {key: value for key, value in reading.items() if value is not None}, notice
-    )
-    held_out, template = prepared.validation or prepared.train, prepared.template
+    reading = {key: value for key, value in reading.items() if value is not None}
+    if reading and data is None:
+        raise UserError(f"{next(iter(reading))} says how to read the data. Name the data too: --data FILE.")
+
+    from lorakit.adapter.open import open_named
+    from lorakit.adapter.options import Use
+    from lorakit.adapter.trained_on import data_to_score, earlier_data, held_out_data
+    from lorakit.system.hardware import choose_hardware
+    from lorakit.training.evaluate import task_for
+    from lorakit.training.measure import Evaluation
+
+    hardware = choose_hardware(device, "fp32")
+    saved = open_named(model, trust_remote_code)
+    saved.check_use(Use.EVALUATE)
+    tokens = held_out_data(saved) if data is None else data_to_score(saved, data, reading)
+    learned = earlier_data(saved)
+    if memorization and not learned:
+        raise UserError("Memorization can only be measured where the model's training data is known.")
     task = task_for(
-        prepared, metrics, needs_answers=bool(predictions), max_new_tokens=max_new_tokens, num_beams=num_beams
+        tokens, metrics, needs_answers=bool(predictions), max_new_tokens=max_new_tokens, num_beams=num_beams
     )
-    train = training_examples(saved, notice) if memorization else None
-
     if quantize != "none" and not task:
-        notice("No prompts are answered, so --quantize is not used. Name some --metrics.")
-    measure = partial(_measure, prepared, quantize, task, train)
+        logger.info("No prompts are answered, so --quantize is not used. Name some --metrics.")
 
-    own = measure(saved.spec(hardware.device), os.fspath(model))
-    base = None if saved.manifest else own  # A model that lorakit knows nothing about is its own base.
-    try:
-        if original := saved.original_spec(hardware.device):
-            base = measure(original, "the base model")
-    except UserError as error:
-        notice(f"The base model was not measured. {error}")
-    scores, answers = task.score(own.texts, base and base.texts) if task else (Scores(), [])
-    if held_out.has_rejected:
-        start = dpo_reference(saved, notice)
-        reference = (
-            _measure(prepared, "none", None, None, start.spec(hardware.device), "the reference")
-            if start
-            else base
-        )
-        beta = (saved.manifest.section("dpo") if saved.manifest else {}).get("beta", DpoSection.beta)
-        scores = preference_scores(
-            scores, own.logprobs, base and base.logprobs, (reference or own).logprobs, beta
-        )
+    evaluation = Evaluation(
+        tokens.validation or tokens.train, tokens.template, task, learned, quantize, memorization
+    )
+    result, answers = evaluation.run(saved, hardware.device)
     if predictions:
         write_predictions(Path(predictions), answers)
-    loss = fmean(own.losses)
-    total_bytes = sum(byte_count(each, template.tokenizer) for each in held_out.dataset)
-    return EvalResult(
-        **vars(scores),
-        loss=loss,
-        perplexity=perplexity(loss),
-        bits_per_byte=loss * held_out.target_count / math.log(2) / max(1, total_bytes),
-        base_perplexity=base and perplexity(fmean(base.losses)),
-        tokens=held_out.target_count,
-        memorization=own.copied,
-        base_memorization=base and base.copied,
-        speaker_loss=loss_by_speaker(own.losses, held_out.dataset, template),
-    )
-
-
-class _Measured(NamedTuple):
-    logprobs: list["Tensor"]
-    """Of each example's learned tokens, and after it those of its rejected answer."""
-    losses: list[float]
-    """Of each learned token, without the rejected answers."""
-    texts: list[str]
-    copied: float | None
-
-
-def _measure(
-    data: "TokenizedData",
-    quantize: Quantize,
-    task: "Task | None",
-    train: "Split | None",
-    spec: "ModelSpec",
-    who: str,
-) -> _Measured:
-    from lorakit.evaluation.loss import scored
-    from lorakit.evaluation.memorization import copied_share
-    from lorakit.model.load import build_model
-    from lorakit.model.speedups import choose_speedups, load_for_generation, patch
-    from lorakit.training.batches import MicroBatchSize, collator_for, parity_sample
-    from lorakit.training.dpo import PairCollator
-
-    held_out, template = data.validation or data.train, data.template
-    texts = []
-    if task and quantize != "none":
-        texts = task.answer(load_for_generation(spec, quantize), who)
-        gc.collect()  # One model in memory at a time.
-    speedups = choose_speedups(spec, parity_sample(held_out), "fp32")
-    model = build_model(spec)
-    if task and quantize == "none":
-        texts = task.answer(model, who)
-    copied = copied_share(model, train.dataset, template.end_id) if train else None
-    patches = patch(model, speedups)
-    collator = collator_for(template.tokenizer.pretrained, packs=patches.packs)
-    batches = MicroBatchSize().collate(
-        held_out.dataset, PairCollator(collator) if held_out.has_rejected else collator
-    )
-    logprobs: list[Tensor] = []
-    with Progress(f"Measuring the loss of {who}: example", len(held_out)) as progress:
-        for _, batch in scored(model, patches, batches):
-            logprobs += (each.cpu() for each in batch)
-            progress.update(len(logprobs) // (1 + held_out.has_rejected))
-    losses = [-logprob for each in logprobs[:: 1 + held_out.has_rejected] for logprob in each.tolist()]
-    return _Measured(logprobs, losses, texts, copied)
+    return result

@@ -59,15 +59,17 @@ def fit(
     recipe = load_recipe(source, settings)
 
     with rare_collections():
-        from lorakit.adapter.versions import with_data_version
         from lorakit.training.fit import fit
+    if callbacks:
         from lorakit.training.user_callbacks import instances
 
+        callbacks = instances(callbacks)
+
     return fit(
-        with_data_version(recipe, overwrite=overwrite),
+        recipe,
         overwrite=overwrite,
         dry_run=dry_run,
         began=began,
-        user_callbacks=instances(callbacks or ()),
+        callbacks=callbacks or (),
         data_collator=data_collator,
     )

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from peft import PeftModel
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-    from lorakit.adapter.saved import SavedModel
+    from lorakit.adapter.open import SavedModel
 
 MAX_WEIGHT = 1000
 
@@ -44,7 +44,7 @@ def load(
         device: auto takes cuda, then mps, then cpu.
         trust_remote_code: Let the model run its own code, or load from a pickle.
     """
-    from lorakit.adapter.save import with_stops
+    from lorakit.adapter.write import with_stops
 
     saved = opened(model, trust_remote_code)
     loaded = LoadedModel((weights(model, saved, device, quantize), saved.tokenizer))
@@ -70,7 +70,7 @@ def check_additive(saved: "SavedModel") -> None:
 
 
 def opened(model: Model, trust_remote_code: bool) -> "SavedModel":
-    from lorakit.adapter.saved import open_named
+    from lorakit.adapter.open import open_named
 
     return model.saved if isinstance(model, LoadedModel) else open_named(model, trust_remote_code)
 

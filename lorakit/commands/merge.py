@@ -41,8 +41,8 @@ def merge(
             f"With --format {format}, dtype must be one of {', '.join(chosen.dtypes)}, not {dtype!r}."
         )
 
-    from lorakit.adapter.output import exporting
-    from lorakit.adapter.saved import open_named
+    from lorakit.adapter.open import open_named
+    from lorakit.adapter.write import exporting
     from lorakit.export.merge import write_merged
 
     saved = open_named(adapter, trust_remote_code)

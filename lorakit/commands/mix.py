@@ -37,8 +37,8 @@ def mix(
     if rank is not None and rank < 1:
         raise UserError(f"rank must be at least 1, not {rank}.")
 
-    from lorakit.adapter.output import exporting
-    from lorakit.adapter.saved import open_named
+    from lorakit.adapter.open import open_named
+    from lorakit.adapter.write import exporting
     from lorakit.export.mix import Part, check_mixable, write_mix
 
     for name, weight in weighted:

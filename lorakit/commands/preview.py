@@ -16,7 +16,7 @@ from lorakit.results import PreviewResult
 from lorakit.rows import Data
 
 if TYPE_CHECKING:
-    from lorakit.data.prepare import TokenizedData
+    from lorakit.data.dataset import TokenizedData
     from lorakit.data.records import Example
     from lorakit.data.tokenizer import SafeTokenizer
 
@@ -29,16 +29,15 @@ def preview(source: Data | None = None, **settings: Any) -> PreviewResult:
         source: A recipe, or a data file to read on defaults.
         **settings: Recipe keys, which win over the recipe's.
     """
-    from lorakit.adapter.versions import with_data_version
     from lorakit.privacy.values import replaced_values
 
-    recipe = with_data_version(load_recipe(source, settings))
+    recipe = load_recipe(source, settings)
     data = _prepare(recipe)
     notice(*data.notices)
     if shows_results():
         examples, tokenizer = data.train.dataset, data.template.tokenizer
         show_preview(
-            data.summary(),
+            data.overview(),
             data.train.lengths.tolist(),
             lambda index: [
                 spans(side, tokenizer) for side in (examples[index], examples[index].get("rejected")) if side
@@ -46,7 +45,7 @@ def preview(source: Data | None = None, **settings: Any) -> PreviewResult:
         )
         if data.chat and data.chat.replaced:
             show_replaced(replaced_values(recipe))
-    return data.summary()
+    return data.overview()
 
 
 def print_records(source: str | os.PathLike[str] | None = None, **settings: Any) -> None:
@@ -93,22 +92,27 @@ def spans(example: "Example", tokenizer: "SafeTokenizer") -> list[tuple[str, boo
 
 
 def _prepare(recipe: Recipe) -> "TokenizedData":
-    from lorakit.adapter.output import is_half_published
-    from lorakit.adapter.versions import with_data_version
     from lorakit.data.prepare import prepare
     from lorakit.data.template import TemplateConfig
     from lorakit.model.files import find_model
-    from lorakit.system.file_names import MANIFEST
+    from lorakit.system.file_names import JOURNAL, MANIFEST
 
-    recipe, model = with_data_version(recipe), find_model(recipe.model)
-    if not (model.adapter or (model.folder / MANIFEST).exists() or is_half_published(model.folder)):
+    model = find_model(recipe.model)
+    if not (model.adapter or (model.folder / MANIFEST).exists() or (model.folder / JOURNAL).exists()):
         # A plain base has nothing more to check, and importing peft would cost 2 s and 100 MiB.
         return prepare(recipe, model.load_tokenizer(), model.position_limit, TemplateConfig())
 
-    from lorakit.adapter.saved import open_saved
+    from lorakit.adapter.open import open_saved
+    from lorakit.adapter.trained_on import earlier_data
 
     start = open_saved(recipe.model)
-    return prepare(recipe, start.tokenizer, start.source.position_limit, start.template_config)
+    return prepare(
+        recipe,
+        start.tokenizer,
+        start.source.position_limit,
+        start.template_config,
+        earlier=earlier_data(start),
+    )
 
 
 def _json_line(record: dict[str, Any]) -> str:

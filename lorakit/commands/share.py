@@ -1,22 +1,24 @@
 """lorakit share: a checked copy that is fit to hand to others."""
 
+import logging
 import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from lorakit.commands import command
-from lorakit.console import notice
+from lorakit.console import counted
 from lorakit.errors import UserError
-from lorakit.recipe import Device, Recipe
+from lorakit.recipe import Device
 from lorakit.results import ShareResult
-from lorakit.rows import IN_MEMORY, Data
+from lorakit.rows import Data
 
 if TYPE_CHECKING:
     from lorakit.adapter.manifest import Base, Manifest
-    from lorakit.adapter.saved import SavedModel
-    from lorakit.privacy.values import PrivateValue
+    from lorakit.adapter.open import SavedModel
+    from lorakit.export.leaks import PrivateValue
 
-MAX_PROBED = 500
+logger = logging.getLogger(__name__)
+
 _SHOWN_FINDINGS = 10
 _WARNING = (
     "A model can still give away what it was trained on: names, places, plans, opinions, whole messages, and "
@@ -47,13 +49,14 @@ def share(
         push: A Hub repository to upload the copy to, such as your-name/my-model.
         public: Let that repository be public. By default it is private.
         base: The base model's Hub id, if training took it from a local folder.
-        data: The training data, if it has moved or was rows in memory.
-        allow_findings: Write the copy although a private value was found, such as a public hotline.
+        data: The training data, if run/ was deleted and the data has moved or was rows in memory.
+        allow_findings: Write the copy although it gives a value away, such as a public hotline, or
+            cannot be checked.
         overwrite: Replace an earlier copy, once the new one is whole.
         device: auto takes cuda, then mps, then cpu.
         trust_remote_code: Let the base model run its own code, or load from a pickle.
     """
-    from lorakit.adapter.output import exporting
+    from lorakit.adapter.write import exporting
     from lorakit.export import share as copy
     from lorakit.export.upload import check_hub_id, upload
 
@@ -66,13 +69,13 @@ def share(
     folder = Path(output or f"{saved.folder}-shared").expanduser().resolve()
     with exporting(folder, "share", [saved.source], overwrite) as staging:
         copy.write_copy(saved, manifest, _public_base(saved, base, is_pushed=bool(push)), staging)
-        values, probed, findings = _probe(saved, copy.trainings(manifest), data, device)
+        values, probed, findings = _probe(saved, manifest, data, device)
         files = copy.shipped_files(staging, folder)
         findings += copy.scan(files, values, copy.local_paths(manifest, saved.folder))
-        findings += copy.scan_for_words(files, saved.folder, staging, copy.private_words(manifest))
+        findings += copy.scan_for_words(files, saved.folder, staging, manifest.private_words)
         if findings and not allow_findings:
             raise _refusal(adapter, findings)
-    notice(_WARNING)
+    logger.info(_WARNING)
     return ShareResult(
         output=str(folder),
         findings=findings,
@@ -83,8 +86,8 @@ def share(
 
 
 def _open(name: str | os.PathLike[str], trust_remote_code: bool) -> tuple["SavedModel", "Manifest"]:
-    from lorakit.adapter.saved import open_named
-    from lorakit.system.ledger import GGUF
+    from lorakit.adapter.open import open_named
+    from lorakit.system.file_names import GGUF
 
     folder = Path(name).expanduser().resolve()
     if (folder / GGUF).exists():
@@ -101,7 +104,6 @@ def _open(name: str | os.PathLike[str], trust_remote_code: bool) -> tuple["Saved
 def _public_base(saved: "SavedModel", hub_id: str | None, *, is_pushed: bool) -> "Base | None":
     """The base as others can find it. An adapter needs the very weights that it was trained on."""
     from lorakit.adapter.manifest import Base
-    from lorakit.export.public import public_base
     from lorakit.model.files import find_model
     from lorakit.recipe import ModelSection
 
@@ -118,70 +120,49 @@ def _public_base(saved: "SavedModel", hub_id: str | None, *, is_pushed: bool) ->
         advice = "Pass its Hub id as --base, or run `lorakit merge` and share the merged model."
         if is_pushed:
             raise UserError(f"{problem} {advice}")
-        notice(f"{problem} It loads only where the working directory has that folder. {advice}")
-    return public_base(base, is_adapter=bool(saved.lora))
+        logger.info(f"{problem} It loads only where the working directory has that folder. {advice}")
+    return base
 
 
 def _probe(
-    saved: "SavedModel", trainings: list["Manifest"], data: Data | None, device: Device
+    saved: "SavedModel", manifest: "Manifest", moved: Data | None, device: Device
 ) -> tuple[list["PrivateValue"], int | None, list[str]]:
-    """The data's private values, how many of them the model was asked for, and which it gave away."""
-    from lorakit.adapter.held_out import data_has_changed, training_recipe
-    from lorakit.privacy.values import private_values
-
-    values, counts, hits = [], [], []
-    for manifest in trainings:
-        # Of the runs that went into a mix, only one whose data was in memory takes `data`.
-        given = data if len(trainings) == 1 or manifest.section("data").get("train") == IN_MEMORY else None
-        try:
-            recipe = training_recipe(manifest, given)
-            found = private_values(recipe)
-        except UserError as error:
-            if given is not None:
-                raise
-            advice = "Pass it as --data FILE, or in Python as data=rows."
-            why = f" {error} {advice}" if manifest.section("data").get("train") else ""
-            notice(
-                f"The training data is not at hand, so the model was not asked for its private values.{why}"
-            )
-            continue
-        if manifest is saved.manifest and data_has_changed(saved, given):
-            notice("The data has changed since training. Values that it no longer holds are not checked.")
-        learned = [value for value in found if value.contexts]
-        if len(learned) > MAX_PROBED:
-            notice(
-                f"The model is asked for the {MAX_PROBED} most frequent of {len(learned):,} private values."
-            )
-        values += found
-        counts.append(len(learned[:MAX_PROBED]))
-        hits += _given_away(saved, learned[:MAX_PROBED], recipe, device)
-    return values, sum(counts) if counts else None, [f"The model writes {hit}" for hit in hits]
-
-
-def _given_away(
-    saved: "SavedModel", values: list["PrivateValue"], recipe: Recipe, device: Device
-) -> list["PrivateValue"]:
+    """The private values in all that the weights have seen, how many they learned, and the findings."""
+    from lorakit.adapter.trained_on import training_data, trainings
+    from lorakit.export.leaks import drawn_out, private_values
     from lorakit.model.load import build_model
-    from lorakit.privacy.extraction import drawn_out
     from lorakit.system.hardware import choose_hardware
 
+    values, findings, runs = [], [], trainings(saved)
+    for run in runs:
+        try:
+            values += private_values(training_data(saved, run, moved), manifest.private_words, saved.template)
+        except UserError as error:
+            findings.append(
+                f"{error} So the model cannot be checked, unless --data names that data as it was"
+            )
+    learned = [value for value in values if value.prompts]
+    probed = len(learned) if len(findings) < len(runs) else None
+    if not learned:
+        return values, probed, findings
+
     hardware = choose_hardware(device, "fp32")
-    hits = drawn_out(saved.load(hardware), saved.template, values, recipe) if values else []
-    # Any model goes on from "New" to "York". That is no leak, unlike a number that an earlier run taught.
-    if (words := [hit for hit in hits if hit.kind == "word"]) and (
-        spec := saved.original_spec(hardware.device)
-    ):
-        original = build_model(spec)
-        common = drawn_out(original, saved.template, words, recipe)
+    logger.info(f"Asking the model for the {counted(len(learned), 'private value')} that it was trained on.")
+    hits = drawn_out(saved.load(hardware), saved.template, learned)
+    # Any model goes on from "New" to "York". That is no leak, unless the base learned the user's data too.
+    words = [hit for hit in hits if hit.kind == "word"]
+    is_base_public = all(run.base == manifest.base for run in runs)
+    if words and is_base_public and (original := saved.original_spec(hardware.device)):
+        common = drawn_out(build_model(original), saved.template, words)
         hits = [hit for hit in hits if hit not in common]
-    return hits
+    return values, probed, [*findings, *(f"The model writes {hit}" for hit in hits)]
 
 
 def _refusal(adapter: object, findings: list[str]) -> UserError:
     more = len(findings) - _SHOWN_FINDINGS
     listed = "".join(f"\n  {each}." for each in findings[:_SHOWN_FINDINGS])
     return UserError(
-        f"{adapter} gives private values away, so no copy was made.{listed}"
+        f"{adapter} may give private values away, so no copy was made.{listed}"
         + (f"\n  And {more:,} more." if more > 0 else "")
         + "\nTake them out of a file that you edited, or train again with chat.scrub on or the data mended. "
         "If they are no secret, pass --allow_findings."

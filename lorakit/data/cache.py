@@ -1,16 +1,17 @@
-"""Tokenized data on disk, found again by its content, tokenizer and settings."""
+"""The cache of tokenized data, in which an entry is found by its content, tokenizer and settings."""
 
 import hashlib
 import json
 import os
+import shutil
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 import tokenizers
 
+from lorakit.data.dataset import SUMMARY, TOKENS, Summary
 from lorakit.data.sources.opening import Source
 from lorakit.errors import UserError
 from lorakit.system.allocator import rare_collections
@@ -20,72 +21,42 @@ from lorakit.system.file_names import cache_folder
 LIMIT_GB = 5
 
 
-@dataclass(frozen=True, kw_only=True)
-class Summary:
-    """What tokenizing found out, as JSON beside the examples."""
-
-    train_count: int
-    """The examples after these are held out."""
-    objective: str
-    config: dict[str, Any]
-    dropped: dict[str, int]
-    notices: list[str]
-    longest: int
-    unused_tokens: list[str]
-    sample_prompts: list[str]
-    chat: dict[str, Any] | None
-    key: str = ""
-    """Stands for the settings that the entry was made with."""
-
-
-def cached(
-    sources: Sequence[Source],
-    settings: object,
-    write: Callable[[Path], Summary],
-    known_key: str | None = None,
-) -> tuple[Path, Summary]:
-    """The file that `write` makes, from the cache if it is there. Of two processes, one writes, one waits.
-
-    `known_key` stands for other settings that give the same file: those that a model was trained with.
-    """
-    folder, key, limit = cache_folder() / "data", _hash(settings), _limit()
+def cached(key: object, write: Callable[[Path], Summary]) -> tuple[Path, Summary]:
+    """The folder that `write` fills, from the cache if it is there. A second process waits for the first."""
+    # With the code in the key, no change to a reader can meet an entry from before it.
+    code = [tokenizers.__version__, *map(_digest, sorted(Path(__file__).parents[1].rglob("*.py")))]
+    cache, limit = cache_folder() / "data", _limit()
+    entry = cache / _hash([key, code])
     try:
-        stamps, content = _stamps(sources), _content(sources)
-        known, path = (folder / f"{_hash([each, content])}.arrow" for each in (known_key, key))
-        if known_key and (summary := _intact_summary(known)):
-            return known, summary
-        folder.mkdir(parents=True, exist_ok=True, mode=0o700)  # The ids spell out private text.
-        with locked(path.with_suffix(".lock"), wait=True):
-            if summary := _intact_summary(path):
-                return path, summary
-            partial = path.with_suffix(".partial")
+        cache.mkdir(parents=True, exist_ok=True, mode=0o700)  # The ids spell out private text.
+        with locked(entry.with_suffix(".lock"), wait=True):
+            if summary := Summary.read(entry):
+                os.utime(entry)  # It counts as used.
+                return entry, summary
+            shutil.rmtree(entry, ignore_errors=True)  # Its files may be linked to a run's, so none is reused.
+            entry.mkdir()
             try:
                 with rare_collections():
-                    summary = replace(write(partial), key=key)
-                if _stamps(sources) != stamps:
-                    raise UserError(f"{sources[0].name}: the data changed while it was read. Run again.")
-                partial.replace(path)
+                    summary = write(entry)
+                summary.seal(entry)
             finally:
-                partial.unlink(missing_ok=True)
-            # Written last, so an entry that has it is whole.
-            sealed = json.dumps({"digest": _digest(path), **asdict(summary)})
-            path.with_suffix(".json").write_text(sealed, encoding="utf-8")
-            _shrink(folder, limit)
-            return path, summary
+                if not (entry / SUMMARY).exists():
+                    shutil.rmtree(entry, ignore_errors=True)
+            _shrink(cache, limit)
+            return entry, summary
     except OSError as error:
         raise UserError(
-            f"{error.filename or folder}: the data cannot be cached ({error.strerror or error}). "
+            f"{error.filename or cache}: the data cannot be cached ({error.strerror or error}). "
             "Free some space, or set LORAKIT_CACHE to a folder that you can write to."
         ) from None
 
 
-def _intact_summary(path: Path) -> Summary | None:
+def content_hashes(sources: Sequence[Source]) -> list[str]:
+    """One for each source, whatever it is called and wherever it lies."""
     try:
-        sealed = dict(json.loads(path.with_suffix(".json").read_bytes()))
-        os.utime(path.with_suffix(".json"))  # It counts as used.
-        return Summary(**sealed) if sealed.pop("digest") == _digest(path) else None
-    except (FileNotFoundError, KeyError, ValueError, TypeError):
-        return None
+        return [_hash([source.identity, *map(_digest, source.files)]) for source in sources]
+    except OSError as error:
+        raise UserError(f"{error.filename}: cannot be read ({error.strerror}). Check the file.") from None
 
 
 def _limit() -> float:
@@ -96,30 +67,22 @@ def _limit() -> float:
     raise UserError(f"LORAKIT_CACHE_GB is {text!r}. Set it to a number of gigabytes, such as {LIMIT_GB}.")
 
 
-def _shrink(folder: Path, limit: float) -> None:
+def _shrink(cache: Path, limit: float) -> None:
     """Remove the entries that were used longest ago, but none that is locked, such as the one just made."""
-    entries: dict[str, dict[Path, os.stat_result]] = {}
-    for file in folder.iterdir():
+    entries = []
+    for entry in (path for path in cache.iterdir() if path.suffix != ".lock"):
         with suppress(FileNotFoundError):
-            if file.suffix in (".arrow", ".json", ".partial"):
-                entries.setdefault(file.stem, {})[file] = file.stat()
-    excess = sum(stat.st_size for files in entries.values() for stat in files.values()) - limit
-    for name in sorted(entries, key=lambda name: max(stat.st_mtime_ns for stat in entries[name].values())):
+            size = sum(path.stat().st_size for path in (entry, *entry.glob("*")) if path.is_file())
+            entries.append((entry.stat().st_mtime_ns, size, entry))
+    excess = sum(size for _, size, _ in entries) - limit
+    for _, size, entry in sorted(entries):
         if excess <= 0:
             break
-        # A run that has the file mapped keeps it, or on Windows forbids this.
-        with suppress(OSError), locked(folder / f"{name}.lock", wait=False):
-            for file, stat in sorted(entries[name].items()):
-                file.unlink()
-                excess -= stat.st_size
-
-
-def _content(sources: Sequence[Source]) -> list[object]:
-    return [
-        # With the code in the key, no change to a reader can meet an entry from before it.
-        [tokenizers.__version__, *map(_digest, sorted(Path(__file__).parents[1].rglob("*.py")))],
-        [[source.name, source.identity, *map(_digest, source.files)] for source in sources],
-    ]
+        # A run that has the tokens mapped keeps them, or on Windows forbids this.
+        with suppress(OSError), locked(entry.with_suffix(".lock"), wait=False):
+            (entry / TOKENS if entry.is_dir() else entry).unlink(missing_ok=True)
+            shutil.rmtree(entry, ignore_errors=True)
+            excess -= size
 
 
 def _hash(parts: object) -> str:
@@ -129,8 +92,3 @@ def _hash(parts: object) -> str:
 def _digest(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def _stamps(sources: Sequence[Source]) -> list[tuple[int, int]]:
-    stats = [path.stat() for source in sources for path in source.files]
-    return [(stat.st_size, stat.st_mtime_ns) for stat in stats]

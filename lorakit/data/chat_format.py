@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from lorakit.chats import apps as chat_apps
 from lorakit.data import columns, split
-from lorakit.data.chat_template import SpeakerTemplate
+from lorakit.data.chat_template import ModelTemplate, SpeakerTemplate
 from lorakit.data.dialogues import count_idle_words
 from lorakit.data.formats import Format, Pairs, Records
 from lorakit.data.jinja import has_own_template
@@ -29,10 +29,9 @@ from lorakit.data.sources.opening import ChatExport, Source, Table, empty_data
 from lorakit.data.tally import Tally
 from lorakit.data.template import Template, TemplateConfig
 from lorakit.data.tokens import MAX_TOKEN_CHARACTERS, speaker_token
-from lorakit.data.version1 import ModelTemplate
 from lorakit.errors import UserError
 from lorakit.privacy.scrub import Scrubber
-from lorakit.recipe import DATA_VERSION, TEMPLATE_KEYS, DataSection, Recipe
+from lorakit.recipe import TEMPLATE_KEYS, DataSection, Recipe
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -52,6 +51,7 @@ class Chat(Format):
     max_length = 256
     template_class = SpeakerTemplate
     hold_out = staticmethod(split.nothing)
+    scrubber_class = Scrubber
 
     def recognise(self, source: Source, data: DataSection) -> str | None:
         if isinstance(source, Table) and source.first_row and columns.holds_messages(source.first_row, data):
@@ -59,7 +59,7 @@ class Chat(Format):
         return "looks like a chat export" if isinstance(source, ChatExport) else None
 
     def variant(self, sources: Sequence[Source], data: DataSection) -> Format:
-        return Pairs(self.name) if data.version != 1 and isinstance(sources[0], Table) else self
+        return Pairs(self.name) if isinstance(sources[0], Table) else self
 
     def records(self, sources: Sequence[Source], data: DataSection, tally: Tally) -> Iterator[Conversation]:
         """Chat by chat, as they were written."""
@@ -80,7 +80,7 @@ class Chat(Format):
             raise UserError(f"A chat between people has no use for data.{unfit[0]}. Remove it.")
         export, later = chosen_messages(sources, eval_sources, recipe, tally, check_names=not trained)
         (messages, later), replaced = scrubbed(
-            [export.messages, later], recipe, Tally() if trained else tally
+            [export.messages, later], recipe, Tally() if trained else tally, self.scrubber_class
         )
         train, validation = split_conversations(messages), split_conversations(later)
         if eval_sources and not any(message.learned for message in later):
@@ -142,14 +142,14 @@ def chosen_messages(
 
 
 def scrubbed(
-    parts: list[Messages], recipe: Recipe, tally: Tally
+    parts: list[Messages], recipe: Recipe, tally: Tally, scrubber_class: type[Scrubber] = Scrubber
 ) -> tuple[list[Messages], dict[str, int] | None]:
     """The same messages in the same order, and the replacements by kind: None if scrubbing is off."""
     chat = recipe.chat
     if not chat.scrubs(by_default=True):
         count_idle_words(chat, None, tally)
         return parts, None
-    scrubber = Scrubber(chat.private_words, recipe.data.version or DATA_VERSION)
+    scrubber = scrubber_class(chat.private_words)
     parts = list(map(scrubber.scrub_messages, parts))
     count_idle_words(chat, scrubber, tally)
     return parts, {str(kind): count for kind, count in scrubber.counts.items()}

@@ -4,12 +4,14 @@ Messages and what stands between them are encoded apart and joined as ids, so no
 """
 
 import itertools
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cache
+from functools import cache, lru_cache
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
+from jinja2 import TemplateError
 
 from lorakit.data import jinja
 from lorakit.data.records import Conversation, Example, Message, Prompt
@@ -42,7 +44,6 @@ class ChatTemplate(Template, ABC):
     def __init__(self, tokenizer: "PreTrainedTokenizerBase", config: TemplateConfig) -> None:
         super().__init__(tokenizer, config)
         self.has_roles = config.turns != "people"
-        """Only under data.version 1. Since then, roles go to rendered_template.py."""
         self._nameless = SafeTokenizer(tokenizer, [token for token in config.tokens if not speaker_of(token)])
 
     @abstractmethod
@@ -193,3 +194,44 @@ class SpeakerTemplate(ChatTemplate):
         if speaker in self.speaker_ids:
             return [self.speaker_ids[speaker]]
         return self._nameless.encode([speaker_token(speaker)])[0]
+
+
+class ModelTemplate(ChatTemplate):
+    """The model's own chat template. It is only ever given placeholders, never the user's text."""
+
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase", config: TemplateConfig) -> None:
+        super().__init__(tokenizer, config)
+        self._gaps = lru_cache(maxsize=1024)(self._encode_gaps)
+        _, before, after = self._render(("user", "assistant"))
+        self.lead = " " if before.endswith(" ") else ""
+        special = [id_ for id_ in self._ids(after) if id_ in self.tokenizer.added_ids.values()]
+        if not special:
+            raise self._misfit("it ends the assistant's turn with no special token", "Choose another model")
+        self.turn_end_id = special[0]
+        self.stop_ids.append(self.turn_end_id)
+
+    def gaps(self, speakers: Sequence[str]) -> list[list[int]]:
+        return self._gaps(tuple(speakers))
+
+    def _encode_gaps(self, roles: tuple[str, ...]) -> list[list[int]]:
+        return [self._ids(gap.removesuffix(self.lead)) for gap in self._render(roles)]
+
+    def _render(self, roles: tuple[str, ...]) -> list[str]:
+        advice = "Mend that conversation, or use chat.rename or chat.leave_out"
+        # A role is written between the messages, where special tokens count.
+        if odd := [role for role in roles if not re.fullmatch(r"[\w -]+", role)]:
+            raise self._misfit(f"{odd[0]!r} is not a role", advice)
+        messages = [{"role": role, "content": f"\ue000{n}\ue000"} for n, role in enumerate(roles)]
+        try:
+            parts = self.tokenizer.pretrained.apply_chat_template(messages, tokenize=False).split("\ue000")
+        except TemplateError as error:
+            raise self._misfit(str(error), advice) from error
+        if parts[1::2] != [str(n) for n in range(len(roles))]:
+            raise self._misfit(f"it drops or reorders turns by {', '.join(dict.fromkeys(roles))}", advice)
+        return parts[::2]
+
+    def _ids(self, gap: str) -> list[int]:
+        return self.tokenizer.pretrained(gap, add_special_tokens=False).input_ids
+
+    def _misfit(self, cause: str, advice: str) -> UserError:
+        return UserError(f"The model's chat template cannot be used ({cause}). {advice}.")

@@ -67,20 +67,14 @@ def known_column(row: Row, names: Iterable[str]) -> str | None:
 
 
 def holds_pairs(row: Row, data: DataSection) -> bool:
-    known: object
-    if data.version == 1:
-        known = known_column(row, PROMPT_NAMES) and known_column(row, COMPLETION_NAMES)
-    else:
-        found = find(row, data)
-        known = (found.answer if found.prompt else found.rejected) and not holds_messages(row, data)
+    found = find(row, data)
+    known = (found.answer if found.prompt else found.rejected) and not holds_messages(row, data)
     return bool(names_pairs(data) or (known and not data.text_column))
 
 
 def holds_messages(row: Row, data: DataSection) -> bool:
     if data.text_column:
         return False
-    if data.version == 1:
-        return isinstance(row.cells.get(known_column(row, CHAT_NAMES) or ""), list)
     found = find(row, data)
     return bool(found.history or _holds_turns(row, found.prompt) or _dialogue(row, found))
 
@@ -170,7 +164,7 @@ def texts(rows: Iterator[Row], data: DataSection, tally: Tally) -> Iterator[Text
         [column] = first.cells
     if not data.text_column and len(first.cells) > 1:
         tally.remark(f"The text is in the column {column!r}. Set data.text_column for another.")
-    is_guess = not data.text_column and data.version != 1
+    is_guess = not data.text_column
     for row in itertools.chain([first], rows):
         in_use = [_existing(row, column)]
         for name in _unused(row, in_use, data) if is_guess and len(row.cells) > 1 else ():

@@ -1,24 +1,42 @@
-"""The tokenized data set: an Arrow file that `datasets` maps into memory."""
+"""Tokenized data on disk: a folder in the cache, of which a run keeps its own copy.
+
+tokens.arrow     every example's ids and loss mask, which `datasets` maps into memory
+split.npy        for each example: TRAIN, VALIDATION or LEFT_OUT
+questions.jsonl  the prompts and references of the validation split
+summary.json     the rest, and the other files' checksums
+"""
 
 import hashlib
+import json
+import os
+import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from lorakit.data.records import Example, sides
-from lorakit.data.split import Grouped, digest
+from lorakit.data.records import Example, Prompt, sides
+from lorakit.data.sample_prompts import choose_prompts
+from lorakit.data.split import TRAIN, VALIDATION, Grouped, Mask, digest, passages
+from lorakit.results import ChatFacts, PreviewResult
+from lorakit.system import disk
 
+if TYPE_CHECKING:
+    from lorakit.data.template import Template
+
+TOKENS, SPLIT, QUESTIONS, SUMMARY = "tokens.arrow", "split.npy", "questions.jsonl", "summary.json"
 BATCH_TOKENS = 2**20
-_TOKENS = {"input_ids": pa.list_(pa.int32()), "loss_mask": pa.list_(pa.bool_())}
+_IDS = {"input_ids": pa.list_(pa.int32()), "loss_mask": pa.list_(pa.bool_())}
 SCHEMA = pa.schema(
     {
-        **_TOKENS,
-        "rejected": pa.struct(_TOKENS),
+        **_IDS,
+        "rejected": pa.struct(_IDS),
         # These count a rejected side too.
         "length": pa.int32(),
         "padded_length": pa.int32(),
@@ -37,7 +55,7 @@ class Split:
 
         whole = Dataset.from_file(str(path))
         self.has_rejected = not whole.data["rejected"].null_count
-        columns = [*_TOKENS, "rejected"] if self.has_rejected else [*_TOKENS]
+        columns = [*_IDS, "rejected"] if self.has_rejected else [*_IDS]
         self.dataset = whole.select(rows, keep_in_memory=True).with_format("numpy", columns)
         self.lengths, self.padded_lengths, self.digests, self.groups, targets = (
             column(path, name)[rows] for name in ("length", "padded_length", "digest", "group", "targets")
@@ -48,6 +66,128 @@ class Split:
     def __len__(self) -> int:
         return len(self.lengths)
 
+    def found_in(self, others: Iterable["Split | None"], *, by_passage: bool) -> Mask:
+        """Which examples share a line or a prompt with the others, or a passage if text was cut anywhere."""
+        found = np.zeros(len(self), np.bool_)
+        for other in filter(None, others):
+            found |= np.isin(self.groups, other.groups)
+            if by_passage:
+                hashes, owners = self._passages
+                found[owners[np.isin(hashes, other._passages[0])]] = True
+        return found
+
+    @cached_property
+    def _passages(self) -> tuple[NDArray[np.uint64], NDArray[np.int64]]:
+        """Their hashes, and the example that each is from."""
+        hashes = [passages(example["input_ids"]) for example in self.dataset]
+        return np.concatenate(hashes), np.repeat(np.arange(len(self)), [*map(len, hashes)])
+
+
+class Question(NamedTuple):
+    """A held-out prompt, with every answer that the data gives to it."""
+
+    prompt: Prompt
+    references: list[str]
+    answer_tokens: int
+    group: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Summary:
+    """What tokenizing found out."""
+
+    template: dict[str, Any]
+    objective: str
+    """train.objective, or what `auto` makes of this data."""
+    max_length: int
+    sources: list[str]
+    """A hash of each source's content, and the tokens that the recipe adds."""
+    dropped: dict[str, int]
+    """What is neither trained on nor held out: reason to count."""
+    notices: list[str]
+    """Every guess, split and cut."""
+    unscored: dict[str, int]
+    """Held-out examples that make no question: reason to count."""
+    longest: int
+    """The tokens of the longest example, before any cut."""
+    duplicates: int
+    """Training examples that repeat an earlier one."""
+    overlap: int
+    """Examples that were to be held out, but are left out as training has them too."""
+    sample_prompts: list[str]
+    chat: dict[str, Any] | None
+
+    def seal(self, folder: Path) -> None:
+        """Goes last, so a folder that has it is whole."""
+        content = {**asdict(self), "checksums": _checksums(folder)}
+        (folder / SUMMARY).write_text(json.dumps(content), encoding="utf-8")
+
+    @classmethod
+    def read(cls, folder: Path) -> "Summary | None":
+        """None unless the folder is as it was written."""
+        try:
+            content = dict(json.loads((folder / SUMMARY).read_bytes()))
+            return cls(**content) if content.pop("checksums") == _checksums(folder) else None
+        except (OSError, KeyError, TypeError, ValueError):
+            return None
+
+
+class TokenizedData:
+    def __init__(self, folder: Path, summary: Summary, template: "Template") -> None:
+        self.folder, self.summary, self.template = folder, summary, template
+        self.objective, self.max_length = summary.objective, summary.max_length
+        self.dropped, self.notices = summary.dropped, summary.notices
+        self.chat = ChatFacts(**summary.chat) if summary.chat else None
+        parts = np.load(folder / SPLIT)
+        self.train = Split(folder / TOKENS, np.flatnonzero(parts == TRAIN))
+        held_out = np.flatnonzero(parts == VALIDATION)
+        self.validation = Split(folder / TOKENS, held_out) if len(held_out) else None
+        self.fingerprint = fingerprint(folder / TOKENS, parts)
+
+    @cached_property
+    def sample_prompts(self) -> list[Prompt]:
+        splits = [split for split in (self.validation, self.train) if split]
+        named = self.template.prompts(self.summary.sample_prompts)
+        return named or choose_prompts(splits, self.template.sample_prompt)
+
+    def overview(self) -> PreviewResult:
+        return PreviewResult(
+            format=self.template.config.format,
+            examples=len(self.train),
+            tokens=self.train.token_count,
+            target_tokens=self.train.target_count,
+            eval_examples=len(self.validation or ()),
+            eval_tokens=self.validation.token_count if self.validation else 0,
+            eval_target_tokens=self.validation.target_count if self.validation else 0,
+            max_length=self.max_length,
+            longest=self.summary.longest,
+            duplicates=self.summary.duplicates,
+            overlap=self.summary.overlap,
+            dropped=self.dropped,
+            notices=self.notices,
+            cache_bytes=(self.folder / TOKENS).stat().st_size,
+            chat=self.chat,
+            has_rejected=self.train.has_rejected,
+        )
+
+    def questions(self) -> list[Question]:
+        with (self.folder / QUESTIONS).open("rb") as file:
+            return [Question(Prompt(*prompt), *rest) for prompt, *rest in map(json.loads, file)]
+
+    def keep(self, folder: Path) -> None:
+        """Make `folder` a copy that outlasts the cache. On one disk, the files share their space."""
+        if Summary.read(folder):
+            return
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir(parents=True)
+        for name in (TOKENS, SPLIT, QUESTIONS, SUMMARY):
+            try:
+                os.link(self.folder / name, folder / name)
+            except OSError:
+                shutil.copyfile(self.folder / name, folder / name)
+            disk.sync(folder / name)
+        disk.sync(folder)
+
 
 def column(path: Path, name: str) -> NDArray[Any]:
     with pa.memory_map(str(path)) as file:
@@ -55,20 +195,31 @@ def column(path: Path, name: str) -> NDArray[Any]:
 
 
 def content_digest(*examples: Example) -> int:
-    return digest(b"".join(each["input_ids"].tobytes() + each["loss_mask"].tobytes() for each in examples))
+    return digest(b"".join(side["input_ids"].tobytes() + side["loss_mask"].tobytes() for side in examples))
 
 
-def fingerprint(splits: Iterable[Split]) -> str:
+def fingerprint(path: Path, parts: NDArray[np.int8]) -> str:
     """Depends on the ids, the masks and the split, and on nothing else."""
-    digests = (hashlib.sha256(split.digests.tobytes()).digest() for split in splits)
-    return hashlib.sha256(b"".join(digests)).hexdigest()[:32]
+    digests = column(path, "digest")
+    splits = [digests[parts == part] for part in (TRAIN, VALIDATION) if part in parts]
+    hashes = b"".join(hashlib.sha256(split.tobytes()).digest() for split in splits)
+    return hashlib.sha256(hashes).hexdigest()[:32]
 
 
 def held_out_digests(split: Split) -> dict[str, str]:
     """Runs with equal `examples` were asked the same, and with equal `targets` scored on the same ids."""
-    targets = sorted(digest(each["input_ids"][each["loss_mask"]].tobytes()) for each in split.dataset)
+    targets = sorted(digest(row["input_ids"][row["loss_mask"]].tobytes()) for row in split.dataset)
     contents = {"examples": np.sort(split.groups), "targets": np.array(targets, np.uint64)}
-    return {name: f"{digest(each.tobytes()):016x}" for name, each in contents.items()}
+    return {name: f"{digest(content.tobytes()):016x}" for name, content in contents.items()}
+
+
+def write_questions(folder: Path, questions: Iterable[Question]) -> None:
+    with (folder / QUESTIONS).open("w", encoding="utf-8") as file:
+        file.writelines(json.dumps(question) + "\n" for question in questions)
+
+
+def _checksums(folder: Path) -> dict[str, int]:
+    return {name: disk.checksum(folder / name) for name in (TOKENS, SPLIT, QUESTIONS)}
 
 
 @contextmanager
@@ -105,9 +256,7 @@ def _record_batch(batch: list[Grouped]) -> pa.RecordBatch:
     lists, lengths, targets = zip(*map(_lists, zip(*examples, strict=True)), strict=True)
     columns = [
         *lists[0],
-        pa.StructArray.from_arrays(lists[1], [*_TOKENS])
-        if lists[1:]
-        else pa.nulls(len(batch), pa.struct(_TOKENS)),
+        pa.StructArray.from_arrays(lists[1], [*_IDS]) if lists[1:] else pa.nulls(len(batch), pa.struct(_IDS)),
         sum(lengths),
         np.max(lengths, axis=0) * len(lengths),
         sum(targets),

@@ -49,7 +49,6 @@ class Format:
     template_class: type[Template] = Template
     cut = staticmethod(cutting.split)
     hold_out = staticmethod(split.random_groups)
-    overlap = "Held-out examples that are also in the training data"
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -135,7 +134,6 @@ class RunningText(Format):
     max_length = 256
     template_class = RunningTextTemplate
     hold_out = staticmethod(split.one_stretch)
-    overlap = "Held-out blocks found to share a passage with the training data"
 
     def recognise(self, source: Source, data: DataSection) -> str | None:
         return plain_text.sign_of_running_text(source) if isinstance(source, PlainFile) else None
@@ -153,7 +151,6 @@ class Pairs(Format):
     max_length = 2**17
     template_class = PairTemplate
     cut = staticmethod(cutting.split_answers)
-    overlap = "Held-out examples whose prompt is also in the training data"
 
     def recognise(self, source: Source, data: DataSection) -> str | None:
         if isinstance(source, Table) and source.first_row and columns.holds_pairs(source.first_row, data):
@@ -162,11 +159,6 @@ class Pairs(Format):
 
     def parse(self, source: Source, data: DataSection, tally: Tally) -> Iterator[Conversation]:
         return conversations.read(source.rows(tally), data, tally)
-
-    def variant(self, sources: Sequence[Source], data: DataSection) -> Format:
-        return (
-            pkgutil.resolve_name("lorakit.data.version1:PlainPairs")(self.name) if data.version == 1 else self
-        )
 
     def read(
         self,

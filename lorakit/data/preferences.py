@@ -64,11 +64,7 @@ def _pairs(
     if too_long:
         dropped[f"rows beyond max_length (the longest has {max(too_long):,} tokens)"] = len(too_long)
     if source and not kept:
-        advice = (
-            "data.version 1 reads no rejected answers. Start a new run without it."
-            if template.config.version == 1
-            else "A row needs two different answers, chosen and rejected, that fit data.max_length."
-        )
+        advice = "A row needs two different answers, chosen and rejected, that fit data.max_length."
         raise UserError(
             f"{source}: no row is left for {objective}. {' '.join(Tally(dropped).drops())} {advice}"
         )

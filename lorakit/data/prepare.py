@@ -1,78 +1,31 @@
 """From a recipe to a tokenized data set: open the sources, read records, tokenize them, and hold some out."""
 
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import asdict, dataclass, replace
-from functools import cache, partial
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import asdict, replace
+from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from lorakit.data import dataset, preferences
-from lorakit.data.cache import Summary, cached
-from lorakit.data.dataset import Split
-from lorakit.data.formats import Format, Records, open_data
-from lorakit.data.records import Prompt, Record, sides
-from lorakit.data.sample_prompts import choose_prompts
+from lorakit.data.cache import cached, content_hashes
+from lorakit.data.dataset import SPLIT, TOKENS, Question, Split, Summary, TokenizedData
+from lorakit.data.formats import Format, Records, open_data, template_for
+from lorakit.data.records import Conversation, Prompt, Record, sides, texts_of
 from lorakit.data.sources.opening import held_out_sources
-from lorakit.data.split import Grouped
+from lorakit.data.split import LEFT_OUT, TRAIN, VALIDATION, Grouped, text_group
 from lorakit.data.tally import Tally
-from lorakit.data.template import Template, TemplateConfig
+from lorakit.data.template import AnswerTemplate, Template, TemplateConfig, without_reasoning
+from lorakit.data.tokenizer import batched
 from lorakit.data.tokens import add_tokens, count_unused, wanted_tokens
 from lorakit.errors import UserError
 from lorakit.recipe import PREFERENCE_OBJECTIVES, Recipe
-from lorakit.results import ChatFacts, PreviewResult
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
-
-
-@dataclass(frozen=True, kw_only=True)
-class TokenizedData:
-    train: Split
-    validation: Split | None
-    template: Template
-    objective: str
-    """train.objective, or what `auto` makes of this data."""
-    max_length: int
-    fingerprint: str
-    """A run resumes only on data with the same one."""
-    dropped: dict[str, int]
-    """What is neither trained on nor held out: reason to count."""
-    notices: list[str]
-    """Every guess, split, cut and overlap."""
-    sample_prompts: list[Prompt]
-    cache_bytes: int
-    cache_key: str
-    longest: int
-    """The tokens of the longest example, before any cut."""
-    duplicates: int
-    """Training examples that repeat an earlier one."""
-    overlap: int
-    """Held-out examples that share a prompt, a line or a passage with the training data."""
-    chat: ChatFacts | None
-    read_records: Callable[[], Records]
-    """From the sources again, for whoever needs the text itself."""
-
-    def summary(self) -> PreviewResult:
-        return PreviewResult(
-            format=self.template.config.format,
-            examples=len(self.train),
-            tokens=self.train.token_count,
-            target_tokens=self.train.target_count,
-            eval_examples=len(self.validation or ()),
-            eval_tokens=self.validation.token_count if self.validation else 0,
-            eval_target_tokens=self.validation.target_count if self.validation else 0,
-            max_length=self.max_length,
-            longest=self.longest,
-            duplicates=self.duplicates,
-            overlap=self.overlap,
-            dropped=self.dropped,
-            notices=self.notices,
-            cache_bytes=self.cache_bytes,
-            chat=self.chat,
-            has_rejected=self.train.has_rejected,
-        )
 
 
 def prepare(
@@ -81,17 +34,22 @@ def prepare(
     position_limit: int | None,
     inherited: TemplateConfig,
     *,
+    earlier: Sequence[TokenizedData] = (),
     trained: bool = False,
-    cache_key: str | None = None,
+    for_scoring: bool = False,
+    formats: Mapping[str, type[Format]] | None = None,
 ) -> TokenizedData:
     """What `fit` trains on and `preview` shows. New tokens are added to `tokenizer` in place.
 
-    `inherited` is how the model was prompted so far. If it is `trained`, the data adds no tokens to it.
+    `inherited` is how the model was prompted so far, and `earlier` the data that it has learned. If it is
+    `trained`, the data adds no tokens to it. Data `for_scoring` makes questions of all its rows.
     """
     data, tally = recipe.data, Tally()
     format_, sources = open_data(data, tally)
+    if formats and format_.name in formats:
+        format_ = formats[format_.name](format_.name)
     eval_sources = held_out_sources(data, tally, format_.wants)
-    max_length = _max_length(recipe, format_, position_limit)
+    max_length, hashes = _max_length(recipe, format_, position_limit), content_hashes(sources + eval_sources)
 
     @cache
     def template_with(config: TemplateConfig) -> Template:
@@ -100,96 +58,153 @@ def prepare(
 
     added = wanted_tokens(recipe.tokens, data.encoding, tally)
     tokens = tuple(dict.fromkeys([*inherited.tokens, *added]))
-    template = template_with(inherited.for_data(data, format_.name, tokens))
-    read = partial(format_.read, sources, eval_sources, recipe, template, trained=trained)
+    start = template_with(inherited.for_data(data, format_.name, tokens))
 
-    def read_and_tokenize(path: Path, objective: str = recipe.train.objective) -> Summary:
-        found = Tally()
+    def read(tally: Tally) -> Records:
+        return format_.read(sources, eval_sources, recipe, start, tally, trained=trained)
+
+    def write(folder: Path, objective: str = recipe.train.objective) -> Summary:
+        found, longest = Tally(), 0
         records = read(found)
+        template = template_with(records.config)
+
+        def examples(part: Iterable[Record]) -> Iterator[Grouped]:
+            nonlocal longest
+            # Unless the objective compares answers, this is `template.examples`.
+            for example, group in preferences.examples(part, objective, template, max_length, found):
+                longest = max(longest, *(len(side["input_ids"]) for side in sides(example)))
+                yield from ((piece, group) for piece in format_.cut(example, max_length, found))
+
         try:
-            return _tokenize(
-                records, format_, template_with(records.config), objective, max_length, path, found
-            )
+            with dataset.new_file(folder / TOKENS) as file:
+                train_count, used_ids = dataset.write_examples(file, examples(records.train))
+                objective = "sft" if objective == "auto" else objective
+                dataset.write_examples(file, examples(records.validation))
         except preferences.Found:  # A row has a rejected answer, so `auto` does not mean sft after all.
-            return read_and_tokenize(path, PREFERENCE_OBJECTIVES[0])
+            return write(folder, PREFERENCE_OBJECTIVES[0])
+        records = records.completed(records)
+        count_unused([token for token in added if template.tokenizer.added_ids[token] not in used_ids], found)
 
-    reading = replace(data, train=None, eval=None, max_length=max_length)
-    settings = [reading, recipe.chat, len(sources), template.config, template.tokenizer.identity, trained]
-    settings.append(recipe.train.objective)
-    path, summary = cached([*sources, *eval_sources], settings, read_and_tokenize, cache_key)
-    template = template_with(TemplateConfig.from_json(summary.config))
+        fraction = 0 if eval_sources else data.eval_fraction
+        parts = _split(folder, train_count, fraction, recipe.train.seed, format_, template, earlier, found)
+        np.save(folder / SPLIT, parts)
+        digests = dataset.column(folder / TOKENS, "digest")[parts == TRAIN]
+        duplicates = len(digests) - len(np.unique(digests))
+        whose = "Examples" if trained else "Training examples"
+        found.counted[f"{whose} that repeat an earlier one, and were kept"] = duplicates
 
-    groups = dataset.column(path, "group")
-    held = np.arange(len(groups)) >= summary.train_count
-    if data.eval_fraction and not eval_sources:
-        held |= format_.hold_out(groups, data.eval_fraction, recipe.train.seed, tally)
-    train = Split(path, np.flatnonzero(~held))
-    validation = Split(path, np.flatnonzero(held)) if held.any() else None
+        unscored, questions = Counter[str](), []
+        groups = dataset.column(folder / TOKENS, "group")[parts == (TRAIN if for_scoring else VALIDATION)]
+        if isinstance(template, AnswerTemplate) and len(groups):
+            # Read again, since tokens need not decode to the text that they came from.
+            again, wanted = read(Tally()), set(groups.tolist())
+            rows: Iterable[Any] = again.validation if eval_sources else again.train
+            held_out = (row for row in rows if text_group(row) in wanted)
+            questions = _questions(held_out, template, max_length, unscored)
+        dataset.write_questions(folder, questions)
+        if content_hashes(sources + eval_sources) != hashes:
+            raise UserError(f"{sources[0].name}: the data changed while it was read. Run again.")
+        return Summary(
+            template=asdict(records.config),
+            objective=objective,
+            max_length=max_length,
+            sources=[*hashes, *added],
+            dropped=dict(tally.dropped + found.dropped),
+            notices=[*tally.notices(), *found.notices()],
+            unscored=dict(unscored),
+            longest=longest,
+            duplicates=duplicates,
+            overlap=int((parts == LEFT_OUT).sum()),
+            sample_prompts=records.sample_prompts,
+            chat=asdict(records.chat) if records.chat else None,
+        )
 
-    count_unused([token for token in summary.unused_tokens if token in added], tally)
-    duplicates = len(train) - len(np.unique(train.digests))
-    overlap = int(np.isin(groups[held], groups[~held]).sum())
-    whose = "Examples" if trained else "Training examples"
-    tally.counted[f"{whose} that repeat an earlier one, and were kept"] = duplicates
-    tally.counted[f"{format_.overlap}, which flatters the held-out loss"] = overlap
-    tally.dropped.update(summary.dropped)
-    splits = [train, validation] if validation else [train]
-    return TokenizedData(
-        train=train,
-        validation=validation,
-        template=template,
-        objective=summary.objective,
-        max_length=max_length,
-        fingerprint=dataset.fingerprint(splits),
-        dropped=dict(tally.dropped),
-        notices=[*tally.notices(), *summary.notices],
-        sample_prompts=template.prompts(summary.sample_prompts)
-        or choose_prompts(splits[::-1], template.sample_prompt),
-        cache_bytes=path.stat().st_size,
-        cache_key=summary.key,
-        longest=summary.longest,
-        duplicates=duplicates,
-        overlap=overlap,
-        chat=ChatFacts(**summary.chat) if summary.chat else None,
-        read_records=lambda: read(Tally()),
-    )
+    reading = [
+        replace(data, train=None, eval=None, max_length=max_length),
+        recipe.chat,
+        type(format_).__name__,
+    ]
+    content = [[source.name for source in sources], hashes, added, tally.notices(), start.tokenizer.identity]
+    purpose = [recipe.train.objective, recipe.train.seed, [old.fingerprint for old in earlier]]
+    folder, summary = cached([reading, content, purpose, start.config, trained, for_scoring], write)
+    return TokenizedData(folder, summary, template_with(TemplateConfig.from_json(summary.template)))
 
 
-def _tokenize(
-    records: Records,
+def open_tokenized(folder: Path, tokenizer: "PreTrainedTokenizerBase") -> TokenizedData | None:
+    """What `TokenizedData.keep` wrote, unless it is missing or damaged. `tokenizer` gets its tokens."""
+    if not (summary := Summary.read(folder)):
+        return None
+    config = TemplateConfig.from_json(summary.template)
+    add_tokens(tokenizer, config.tokens)
+    return TokenizedData(folder, summary, template_for(tokenizer, config))
+
+
+def source_hashes(recipe: Recipe) -> list[str]:
+    """As in the summary, but without reading any row."""
+    format_, sources = open_data(recipe.data, Tally())
+    hashes = content_hashes(sources + held_out_sources(recipe.data, Tally(), format_.wants))
+    return [*hashes, *wanted_tokens(recipe.tokens, recipe.data.encoding, Tally())]
+
+
+def _split(
+    folder: Path,
+    train_count: int,
+    fraction: float,
+    seed: int,
     format_: Format,
     template: Template,
-    objective: str,
-    max_length: int,
-    path: Path,
+    earlier: Sequence[TokenizedData],
     tally: Tally,
-) -> Summary:
-    """Streams records through the template into the file, so memory stays flat however large the data is."""
-    longest = 0
+) -> NDArray[np.int8]:
+    """Nothing is held out that the weights have learned, or will."""
+    groups = dataset.column(folder / TOKENS, "group")
+    held = np.arange(len(groups)) >= train_count
+    learned, held_before = np.zeros((2, len(groups)), np.bool_)
+    if earlier:
+        examples, by_passage = Split(folder / TOKENS, np.arange(len(groups))), template.config.is_cut_anywhere
+        learned = examples.found_in((old.train for old in earlier), by_passage=by_passage)
+        held_before = examples.found_in((old.validation for old in earlier), by_passage=by_passage) & ~learned
+        tally.counted["Examples that the model was trained on before, so that none is held out"] = (
+            learned.sum()
+        )
+    if fraction:
+        if not held.any():
+            # What was held out before stays so, and a share of the rows that are new joins it.
+            new = np.flatnonzero(~learned & ~held_before)
+            held = held_before & (not held_before.all())
+            held[new] = format_.hold_out(groups[new], fraction, seed, tally) if len(new) else False
+        held &= ~learned
+    overlap = held & (learned | np.isin(groups, groups[~held]))
+    tally.dropped["held-out examples that are also in the training data"] = int(overlap.sum())
+    return np.select([overlap, held], [LEFT_OUT, VALIDATION], TRAIN).astype(np.int8)
 
-    def examples(part: Iterable[Record], objective: str) -> Iterator[Grouped]:
-        nonlocal longest
-        # Unless the objective compares answers, this is `template.examples`.
-        for example, group in preferences.examples(part, objective, template, max_length, tally):
-            longest = max(longest, *(len(side["input_ids"]) for side in sides(example)))
-            yield from ((piece, group) for piece in format_.cut(example, max_length, tally))
 
-    with dataset.new_file(path) as file:
-        train_count, seen = dataset.write_examples(file, examples(records.train, objective))
-        objective = "sft" if objective == "auto" else objective
-        dataset.write_examples(file, examples(records.validation, objective))
-    records = records.completed(records)
-    return Summary(
-        train_count=train_count,
-        objective=objective,
-        config=asdict(records.config),
-        dropped=dict(+tally.dropped),
-        notices=tally.notices(),
-        longest=longest,
-        unused_tokens=[token for token, id_ in template.tokenizer.added_ids.items() if id_ not in seen],
-        sample_prompts=records.sample_prompts,
-        chat=asdict(records.chat) if records.chat else None,
-    )
+def _questions(
+    records: Iterable[Conversation], template: AnswerTemplate, max_length: int, unscored: Counter[str]
+) -> list[Question]:
+    """One for each distinct prompt."""
+    questions: dict[tuple[int, ...], Question] = {}
+    for batch in batched(records, texts_of):
+        usable = [record for record in batch if _ends_in_text(record)]
+        unscored += {"they end in a tool call, or in no answer": len(batch) - len(usable)}
+        prompts = template.encode_questions([record.question for record in usable])
+        for record, ids, example in zip(usable, prompts, template.encode(usable), strict=True):
+            if len(example["input_ids"]) > max_length:
+                unscored[f"they are longer than max_length ({max_length:,} tokens)"] += 1
+                continue
+            known = questions.get(tuple(ids)) or Question(
+                Prompt(record.prompt, ids), [], 0, text_group(record)
+            )
+            known.references.append(without_reasoning(record.messages[-1].text))
+            longest = max(known.answer_tokens, len(example["input_ids"]) - len(ids))
+            questions[tuple(ids)] = known._replace(answer_tokens=longest)
+    return list(questions.values())
+
+
+def _ends_in_text(record: Conversation) -> bool:
+    last = record.messages[-1]
+    is_text = without_reasoning(last.text) and "tool_calls" not in (last.extras or {})
+    return bool(last.speaker == "assistant" and is_text and record.question.messages)
 
 
 def _max_length(recipe: Recipe, format_: Format, position_limit: int | None) -> int:

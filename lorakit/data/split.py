@@ -14,6 +14,8 @@ from lorakit.data.tally import Tally
 PASSAGE_TOKENS = 32
 _PASSAGE_WEIGHTS = np.cumprod(np.full(PASSAGE_TOKENS, 0x9E3779B97F4A7C15, np.uint64))
 
+TRAIN, VALIDATION, LEFT_OUT = range(3)
+
 Grouped = tuple[Example, int]
 Groups = NDArray[np.uint64]
 Mask = NDArray[np.bool_]
@@ -32,8 +34,17 @@ def text_group(record: Record) -> int:
 
 def passage_group(block: Example) -> int:
     """The least hash of any passage in the block, so blocks of one text often agree however they were cut."""
-    ids = block["input_ids"].astype(np.uint64)
-    return int(np.correlate(ids, _PASSAGE_WEIGHTS[: len(ids)]).min())
+    return int(_passage_hashes(block["input_ids"]).min())
+
+
+def passages(ids: NDArray[np.integer]) -> Groups:
+    """The hashes of a quarter of all passages. The hash picks them, so copies of a text give the same."""
+    hashes = _passage_hashes(ids)
+    return hashes[hashes < 2**62]
+
+
+def _passage_hashes(ids: NDArray[np.integer]) -> Groups:
+    return np.correlate(ids.astype(np.uint64), _PASSAGE_WEIGHTS[: len(ids)])
 
 
 def random_groups(groups: Groups, fraction: float, seed: int, tally: Tally) -> Mask:
@@ -71,5 +82,5 @@ def _announced(held: Mask, how: str, tally: Tally) -> Mask:
             f"Held out {held.sum():,} of {len(held):,} examples, {how}. data.eval_fraction sets that."
         )
     else:
-        tally.remark("The data is too small or too alike to hold any out. All is trained on, none evaluated.")
+        tally.remark("The data is too small or too alike to hold any out.")
     return held

@@ -19,7 +19,7 @@ from lorakit.data.split import Grouped, passage_group, text_group
 from lorakit.data.tally import Tally
 from lorakit.data.tokenizer import SafeTokenizer, batched
 from lorakit.errors import UserError
-from lorakit.recipe import DATA_VERSION, ROW_KEYS, DataSection
+from lorakit.recipe import ROW_KEYS, DataSection
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -37,14 +37,18 @@ class TemplateConfig:
     separator: str = "\n"
     """What follows the prompt of a pair."""
     turns: Turns = "people"
-    """people: under their names. rendered: roles in a chat template. The others are data.version 1's."""
+    """people: under their names. rendered: roles in a chat template."""
     speakers: tuple[str, ...] = ()
     """Of a chat: those who have a token, with the one who is learned most first."""
     system: str | None = None
     """The system prompt of every training example, which a prompt gets unless it has its own."""
     row_keys: dict[str, str] = field(default_factory=dict, hash=False)
     """The recipe's data keys that turn a row into a conversation, such as prompt_template."""
-    version: int = DATA_VERSION
+
+    @property
+    def is_cut_anywhere(self) -> bool:
+        """Whether an example is any stretch of a longer text, and not a row of its own."""
+        return self.format == "text" or (self.format == "chat" and self.turns == "people")
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "TemplateConfig":
@@ -59,7 +63,6 @@ class TemplateConfig:
             speakers=self.speakers,
             system=self.system if data.system is None else None,
             row_keys={key: getattr(data, key) for key in ROW_KEYS if getattr(data, key) is not None},
-            version=data.version or DATA_VERSION,
         )
 
 
@@ -121,10 +124,10 @@ class Template:
 
     def _after_start(self, ids: list[int]) -> list[int]:
         """A text that was laid out beforehand spells its own start and end, which must not be doubled."""
-        return ids[1:] if self.config.version > 1 and len(ids) > 1 and ids[0] == self.start_id else ids
+        return ids[1:] if len(ids) > 1 and ids[0] == self.start_id else ids
 
     def _ended(self, texts: list[str]) -> list[list[int]]:
-        if self.config.version > 1 and (end := self.tokenizer.pretrained.eos_token) in self.config.tokens:
+        if (end := self.tokenizer.pretrained.eos_token) in self.config.tokens:
             texts = [
                 text.rstrip().removesuffix(end) if text.rstrip().endswith(end) else text for text in texts
             ]
@@ -226,6 +229,12 @@ class RunningTextTemplate(Template):
         for batch in batched(texts):
             self.tokenizer.count_look_alikes(batch, tally)
             yield from self._ended(batch)
+
+
+def without_reasoning(text: str) -> str:
+    """What follows a <think> block. Its opening may be in the prompt. If it never ends, nothing does."""
+    answer = text.rpartition("</think>")[2].strip()
+    return "" if answer.startswith("<think>") else answer
 
 
 def example(context: list[int], target: list[int]) -> Example:

@@ -18,16 +18,15 @@ from transformers import (
 )
 from transformers.pytorch_utils import Conv1D
 
-from lorakit.adapter.origin import read_with_origin
-from lorakit.adapter.output import check_published
-from lorakit.adapter.saved import SavedModel
+from lorakit.adapter.manifest import read_record
+from lorakit.adapter.open import SavedModel, check_published
 from lorakit.console import no_bars
 from lorakit.errors import UserError
 from lorakit.export.gguf_tokenizer import added_tokens, pre_tokenizer_name, read_tokenizer, write_tokenizer
 from lorakit.export.merge import Exporter
 from lorakit.model.files import ModelFiles, reading
+from lorakit.system.file_names import GGUF
 from lorakit.system.hardware import Hardware
-from lorakit.system.ledger import GGUF
 
 try:
     import gguf
@@ -251,7 +250,7 @@ def open_gguf(folder: Path, trust_remote_code: bool) -> SavedModel:
     """So that `share` checks the very model that it hands on."""
     check_published(folder)
     source = _GGUFFiles(str(folder), None, folder, trust_remote_code)
-    return _GGUFModel(source, read_with_origin(folder), source.load_tokenizer(), None)
+    return _GGUFModel(source, read_record(folder), source.load_tokenizer(), None)
 
 
 def gguf_texts(file: Path) -> list[object]:

@@ -11,15 +11,14 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from lorakit.adapter.manifest import Base, Manifest
+from lorakit.adapter.open import SavedModel, open_named
 from lorakit.adapter.options import Use
-from lorakit.adapter.save import save_weights
-from lorakit.adapter.saved import SavedModel, open_named
+from lorakit.adapter.write import finish_export, save_weights
 from lorakit.data.template import Template
 from lorakit.errors import RunError, UserError
 from lorakit.export.gguf_tokenizer import SENTENCEPIECE, pre_tokenizer_name
 from lorakit.export.ollama import MAX_CONTEXT, MODELFILE, modelfile
 from lorakit.export.prompts import LlamaCppPrompts
-from lorakit.export.public import finish_export
 from lorakit.model.files import check_float
 from lorakit.model.load import build_model
 from lorakit.system.hardware import DTYPES
@@ -89,7 +88,7 @@ def write_merged(exporter: Exporter, folder: Path) -> dict[str, Any]:
     if text := modelfile(exporter.weights, saved.template, context, exporter.prompts.as_sent):
         (folder / MODELFILE).write_bytes(text.encode())
     manifest = saved.manifest or Manifest(Base(source.name, source.revision, None), saved.template_config)
-    finish_export(folder, dataclasses.replace(manifest, run={}, made_by="merge"), saved.template)
+    finish_export(folder, dataclasses.replace(manifest, made_by="merge"), saved.template)
 
     merged, rounding, quantized = _logits(exporter.read(folder), ids), None, None
     if dtype == "fp32":

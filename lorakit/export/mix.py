@@ -15,13 +15,12 @@ from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from lorakit.adapter.manifest import Base, Manifest
-from lorakit.adapter.save import save_weights
-from lorakit.adapter.saved import SavedModel
+from lorakit.adapter.open import SavedModel
+from lorakit.adapter.write import finish_export, save_weights
 from lorakit.data.formats import template_for
 from lorakit.data.template import TemplateConfig
 from lorakit.errors import UserError
 from lorakit.export.merge import save_tokenizer
-from lorakit.export.public import finish_export
 from lorakit.model.embeddings import rows_in_place, split_rows
 from lorakit.model.layers import layer_kind
 from lorakit.model.load import ModelSpec, build_model

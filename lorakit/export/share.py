@@ -7,16 +7,13 @@ from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any
 
 from lorakit.adapter.manifest import Base, Manifest
-from lorakit.adapter.output import staying
-from lorakit.adapter.save import copy_files
-from lorakit.adapter.saved import SavedModel
-from lorakit.export.public import make_public
+from lorakit.adapter.open import SavedModel
+from lorakit.adapter.write import Ledger, copy_files, make_public, staying
+from lorakit.export.leaks import KINDS, PrivateValue
 from lorakit.model.files import ADAPTER_CONFIG, read_json
-from lorakit.privacy.scrub import Scrubber
-from lorakit.privacy.values import KINDS, PrivateValue, comparable
+from lorakit.privacy.scrub import Scrubber, comparable
 from lorakit.recipe import COLUMN_KEYS
-from lorakit.system.file_names import MANIFEST
-from lorakit.system.ledger import CARD, RESERVED, VOCABULARIES, Ledger, matching
+from lorakit.system.file_names import CARD, MANIFEST, RESERVED, VOCABULARIES, matching
 
 
 def write_copy(saved: SavedModel, manifest: Manifest, base: Base | None, folder: Path) -> None:
@@ -25,7 +22,7 @@ def write_copy(saved: SavedModel, manifest: Manifest, base: Base | None, folder:
     copy_files(source, {*matching(source, RESERVED), *Ledger.of(source).files} - {CARD, MANIFEST}, folder)
     if saved.lora and base:
         settings = read_json(source / ADAPTER_CONFIG)
-        settings |= {"base_model_name_or_path": base.name, "revision": base.revision}
+        settings |= {"base_model_name_or_path": base.public_name, "revision": base.revision}
         (folder / ADAPTER_CONFIG).write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
     make_public(folder, dataclasses.replace(manifest, base=base, made_by="share"), saved.template)
 
@@ -74,15 +71,6 @@ def scan_for_words(files: Mapping[str, Path], source: Path, staging: Path, words
         for place, word in enumerate(words, 1)
         if any(kind == "word" for _, _, kind in Scrubber([word]).find(text))
     ]
-
-
-def trainings(manifest: Manifest) -> list[Manifest]:
-    """The runs that made the weights: one, or those of a mix's parts."""
-    return [each for part in manifest.parts for each in trainings(part)] or [manifest]
-
-
-def private_words(manifest: Manifest) -> list[str]:
-    return [*_texts([each.section("chat").get("private_words") for each in trainings(manifest)])]
 
 
 def local_paths(manifest: Manifest, folder: Path) -> list[str]:

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Literal
 
 from lorakit.privacy.escapes import unescaped
 from lorakit.privacy.lookalikes import find_private_numbers, is_mailbox
-from lorakit.privacy.numbers import find_numbers
 
 if TYPE_CHECKING:
     from lorakit.data.records import Message
@@ -25,7 +24,7 @@ PLACEHOLDERS: dict[Kind, str] = {
 
 # Chinese, Japanese and Thai put no space around a word, so only other letters extend one.
 _LETTER = r"[^\W_\u0e00-\u0eff\u3040-\u9fff\uac00-\ud7af]"
-_EMAIL = re.compile(
+EMAIL = re.compile(
     rf"{_LETTER}(?:{_LETTER}|[._%+'-]){{0,63}}@(?:(?:{_LETTER}|-){{1,63}}\.){{1,8}}(?!\d){_LETTER}{{2,24}}"
 )
 # What stands for the space of a phrase in links, file names and hashtags.
@@ -34,22 +33,15 @@ _INNER_DASH = re.compile(r"(?<=[^\W_])[_-](?=[^\W_])")
 
 
 class Scrubber:
-    """Use one for the training and the held-out data, so that a person has the same name in both.
+    """Use one for the training and the held-out data, so that a person has the same name in both."""
 
-    A run resumes under the `version` of the rules that it began with. Version 2 adds three things to
-    version 1: it leaves lookalikes alone, reads through escapes, and finds phrases however they are joined.
-    """
-
-    def __init__(self, words: Iterable[str] = (), version: int = 2) -> None:
-        if version not in (1, 2):
-            raise ValueError(f"The scrubbing rules have versions 1 and 2, not {version!r}.")
+    def __init__(self, words: Iterable[str] = ()) -> None:
         self.counts: Counter[Kind] = Counter()
         """Replacements by kind. A name counts once, however much its owner wrote."""
         self.replaced: Counter[tuple[Kind, str]] = Counter()
         """The same replacements by kind and value, as written. Never to be cached or saved."""
-        self._version = version
         self._listed = list(words)
-        self._words = _word_pattern(self._listed, version)
+        self._words = word_pattern(self._listed)
         self._words_seen: set[str] = set()
         self._names: dict[str, str] = {}
 
@@ -86,14 +78,14 @@ class Scrubber:
     def unmatched_words(self) -> list[int]:
         """The places in the list, from 1, of the words that were in nothing scrubbed so far."""
         seen = "\0".join(self._words_seen)
-        if self._version > 1 and (reading := unescaped(seen)):
+        if reading := unescaped(seen):
             seen += "\0" + reading[0]
-        patterns = enumerate((_word_pattern([word], self._version) for word in self._listed), 1)
+        patterns = enumerate((word_pattern([word]) for word in self._listed), 1)
         return [place for place, pattern in patterns if pattern and not pattern.search(seen)]
 
     def _spans(self, text: str) -> list[Span]:
         spans = self._spans_as_written(text)
-        if self._version == 1 or not (reading := unescaped(text)):
+        if not (reading := unescaped(text)):
             return spans
         # Both readings count, since the "%55" of "100%5550143" is no escape.
         plain, places = reading
@@ -104,10 +96,10 @@ class Scrubber:
         return list(dict.fromkeys(spans))
 
     def _spans_as_written(self, text: str) -> list[Span]:
-        spans: list[Span] = list(find_numbers(text) if self._version == 1 else find_private_numbers(text))
+        spans: list[Span] = list(find_private_numbers(text))
         if "@" in text:
-            for match in _EMAIL.finditer(text):
-                if self._version == 1 or is_mailbox(match):
+            for match in EMAIL.finditer(text):
+                if is_mailbox(match):
                     spans.append((*match.span(), "email"))
         if self._words:
             for match in self._words.finditer(text):
@@ -128,12 +120,19 @@ class Scrubber:
             taken.add(name)
 
 
+def comparable(kind: str, text: str) -> str:
+    """A number is the same however it is grouped, and a word in any case."""
+    return re.sub(r"[\W_]", "", text) if kind in ("phone", "card") else " ".join(text.casefold().split())
+
+
 def _letter_pattern(letter: str, gap: str) -> str:
     """Phones type a curly apostrophe where keyboards type a straight one."""
     return gap if letter == " " else "['’]" if letter in "'’" else re.escape(letter)
 
 
-def _word_pattern(words: Iterable[str], version: int) -> re.Pattern[str] | None:
+def word_pattern(
+    words: Iterable[str], gap: str = _ANY_GAP, dashes: re.Pattern[str] = _INNER_DASH
+) -> re.Pattern[str] | None:
     """Whole words in any case, with their accents composed or not, and the longest first."""
     spellings = {
         spelling.strip()
@@ -141,10 +140,9 @@ def _word_pattern(words: Iterable[str], version: int) -> re.Pattern[str] | None:
         for spelling in (unicodedata.normalize("NFC", word), unicodedata.normalize("NFD", word))
         if word.strip()
     }
-    gap = r"\s+" if version == 1 else _ANY_GAP
     choices = []
     for word in sorted(spellings, key=lambda word: (-len(word), word)):
-        parts = (word if version == 1 else _INNER_DASH.sub(" ", word)).split()
+        parts = dashes.sub(" ", word).split()
         first, *rest = (_letter_pattern(letter, gap) for letter in " ".join(parts))
         # Looking behind only after the first letter has matched keeps a long list fast.
         start = f"(?<!{_LETTER}.)" if re.match(_LETTER, word[0]) else ""

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
 import platformdirs
@@ -9,13 +10,55 @@ import platformdirs
 MANIFEST, LOCK, RUN_MARKER = "lorakit.json", ".lorakit-lock", ".lorakit-run"
 OUTPUT_MARKS = (MANIFEST, LOCK, RUN_MARKER)
 """A folder with any of these is lorakit's. The lock alone will not do, as Windows deletes it on release."""
+JOURNAL = ".lorakit-incomplete"
+"""While a folder's files are being replaced: the checksums of the old ones and of the new."""
+RUN, NEW_RUN = "run", "run.new"
+"""Where a run keeps its checkpoints, and where the run that will replace it does until it is finished."""
 METRICS, RESULTS, REPORT, ANSWERS = "metrics.jsonl", "results.json", "report.html", "answers.jsonl"
+RECORD, KEPT, TENSORBOARD = "record.json", "kept", "tensorboard"
 """In a run's folder."""
+
+CARD, GGUF = "README.md", "model.gguf"
+RESERVED = (
+    MANIFEST,
+    CARD,
+    "Modelfile",
+    "adapter_config.json",
+    "adapter_model.safetensors",
+    "config.json",
+    "generation_config.json",
+    GGUF,
+    "model.safetensors",
+    "model-*-of-*.safetensors",
+    "model.safetensors.index.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "chat_template.jinja",
+    "additional_chat_templates/*.jinja",
+)
+"""The names that libraries look for in a model's folder, which can so hold only one model."""
+VOCABULARIES = ("*.model", "vocab.json", "vocab.txt", "merges.txt")
+ALLOWED = (*RESERVED, *VOCABULARIES, "*.py")
+"""All that lorakit ever publishes. The last few come with some base models."""
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _DATA_FILE = re.compile(
     r"\.(txt|text|md|csv|tsv|jsonl?|ndjson|parquet|xlsx|pdf|docx|html|log|gz|zip)$", re.IGNORECASE
 )
+
+
+def matching(folder: Path, patterns: Iterable[str]) -> list[str]:
+    paths = {path for pattern in patterns for path in folder.glob(pattern) if path.is_file()}
+    return sorted(path.relative_to(folder).as_posix() for path in paths)
+
+
+def without_output(paths: Iterable[Path], root: Path) -> list[Path]:
+    """For data in a folder that is an output too: the paths below it, without those that lorakit wrote."""
+    runs = [root / run for run in (RUN, NEW_RUN) if (root / run / RUN_MARKER).exists()]
+    if not (runs or (root / MANIFEST).exists()):
+        return list(paths)
+    ours = {*(root / name for name in matching(root, RESERVED)), *runs}
+    return [path for path in paths if ours.isdisjoint((path, *path.parents))]
 
 
 def cache_folder() -> Path:

@@ -1,23 +1,94 @@
-"""Checkpoints that are either whole or not there."""
+"""What a run remembers, and checkpoints that are either whole or not there."""
 
 import dataclasses
 import json
+import logging
 import re
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from statistics import fmean
+from typing import Any
 
-from lorakit.adapter.manifest import read_manifest
-from lorakit.adapter.output import seal
-from lorakit.console import notice
+from lorakit.adapter.manifest import FORMAT_VERSION, read_manifest
+from lorakit.adapter.write import sync_files
 from lorakit.errors import RunError, UserError
+from lorakit.results import measures_in
 from lorakit.system import disk
-from lorakit.training.state import RunState
+
+logger = logging.getLogger(__name__)
+
+Event = dict[str, Any]
+"""A line of metrics.jsonl: a step's loss, or an evaluation's held-out loss and samples."""
 
 _STATE = "run_state.json"
 _CHECKSUMS = "checksums.json"
+
+
+@dataclass
+class RunState:
+    """Each checkpoint holds a copy, so any one of them is enough to resume."""
+
+    identity: dict[str, Any]
+    """Whatever decides the result, by recipe key. A run resumes only under the same."""
+    length: dict[str, Any]
+    """The steps and minutes that were asked for. These may change."""
+    total_steps: int
+    micro_batch_tokens: int = 0
+    speedups: dict[str, Any] = field(default_factory=dict)
+    """The precision and the speed-ups that the run began with."""
+    new_tokens: list[int] = field(default_factory=list)
+    """The ids that the model had never learned. Their rows are trained."""
+    may_keep_start: bool = True
+    """Whether the model before the first step can be the result."""
+    stopped_early: bool = False
+    history: list[Event] = field(default_factory=list)
+
+    @property
+    def step(self) -> int:
+        return self.history[-1]["step"] if self.history else 0
+
+    @property
+    def is_complete(self) -> bool:
+        return self.stopped_early or self.step >= self.total_steps
+
+    @property
+    def is_evaluated(self) -> bool:
+        return bool(self.history) and "samples" in self.history[-1]
+
+    @property
+    def updates(self) -> list[Event]:
+        return [event for event in self.history if "loss" in event]
+
+    @property
+    def eval_losses(self) -> dict[int, float]:
+        """By step. Step 0 is the model before training."""
+        return {event["step"]: event["eval_loss"] for event in self.history if "eval_loss" in event}
+
+    @property
+    def ranking(self) -> list[int]:
+        """The evaluated steps after 0, best first."""
+        losses = self.eval_losses
+        return sorted(filter(None, losses), key=losses.__getitem__)
+
+    def evaluation(self, step: int) -> Event:
+        return next((event for event in self.history if event["step"] == step and "samples" in event), {})
+
+    def measures(self, step: int) -> dict[str, float]:
+        """What the objective measured at that step, beside the loss and the perplexity."""
+        return measures_in(self.evaluation(step))
+
+    def mean_loss(self, last_steps: int) -> float | None:
+        events = [event for event in self.updates[-last_steps:] if event["loss"] is not None]
+        losses, weights = [event["loss"] for event in events], [event["tokens"] for event in events]
+        return fmean(losses, weights) if events else None
+
+    def tokens_per_second(self) -> float:
+        """The first step also pays for warming up, so it is left out if there are others."""
+        updates = self.updates[1:] or self.updates
+        return sum(event["tokens"] for event in updates) / sum(event["seconds"] for event in updates)
 
 
 @dataclass(frozen=True)
@@ -41,31 +112,42 @@ class Checkpoints:
         )
         return sorted((int(name[1]) for name in names if name), reverse=True)
 
-    def whole(self, steps: list[int], notify: Callable[[str], None]) -> Iterator[int]:
+    def whole(self, steps: list[int]) -> Iterator[int]:
         """Those of `steps` that are as they were written. The Trainer would resume from half a checkpoint."""
         for step in filter(lambda step: self.path(step).exists(), steps):
-            if damage := _damage(self.path(step)):
-                notify(f"Skipping {self.path(step)}: {damage} is missing or damaged.")
+            checksums = _checksums(self.path(step))
+            damaged = (name for name, value in checksums.items() if not _has(self.path(step) / name, value))
+            if damage := next(damaged, None) if checksums else _CHECKSUMS:
+                logger.info(f"Skipping {self.path(step)}: {damage} is missing or damaged.")
             else:
                 yield step
 
-    def newest_state(self, notify: Callable[[str], None]) -> RunState | None:
-        for step in self.whole(self.steps(), notify):
+    def newest_state(self) -> RunState | None:
+        for step in self.whole(self.steps()):
             read_manifest(self.path(step))  # Refuses a newer format.
             try:
-                return RunState(**json.loads((self.path(step) / _STATE).read_bytes()))
-            except (OSError, TypeError, ValueError) as error:
+                content = json.loads((self.path(step) / _STATE).read_bytes())
+                if content.pop("format_version", None) != FORMAT_VERSION:
+                    from lorakit.compat import upgrade_state
+
+                    content = upgrade_state(content)
+                return RunState(**content)
+            except (AttributeError, KeyError, OSError, TypeError, ValueError) as error:
                 raise UserError(f"{self.path(step)} is not a lorakit checkpoint. Move it away.") from error
         return None
 
-    def commit(self, state: RunState, describe: Callable[[Path], None], *, keep: int) -> None:
-        """Seal what the Trainer has just staged, give it its name in one rename, and drop older ones."""
-        staged = self.staging / self.path(state.step).name
-        describe(staged)
-        (staged / _STATE).write_text(json.dumps(dataclasses.asdict(state)), encoding="utf-8")
+    def staged(self, step: int) -> Path:
+        return self.staging / self.path(step).name
+
+    def commit(self, state: RunState, *, keep: int) -> None:
+        """Give what is staged its checksums, then its name in one rename, and drop older checkpoints."""
+        staged, content = self.staged(state.step), dataclasses.asdict(state)
+        (staged / _STATE).write_text(
+            json.dumps({"format_version": FORMAT_VERSION, **content}), encoding="utf-8"
+        )
         checksums = {name: disk.checksum(staged / name) for name in disk.files_in(staged)}
         (staged / _CHECKSUMS).write_text(json.dumps(checksums), encoding="utf-8")
-        seal(staged)
+        sync_files(staged)
         self.remove(state.step)  # A damaged one that this run has now caught up with.
         disk.move(staged, self.path(state.step))
         older = [step for step in self.steps() if step <= state.step][keep:]
@@ -78,28 +160,19 @@ class Checkpoints:
         checkpoint = self.path(step)
         if not checkpoint.exists():
             return
-        ours = [
-            name for name, expected in _checksums(checkpoint).items() if _has(checkpoint / name, expected)
-        ]
+        ours = [name for name, value in _checksums(checkpoint).items() if _has(checkpoint / name, value)]
         theirs = {*disk.files_in(checkpoint)} - {*ours, _CHECKSUMS}
         # Renamed first, so that a crash in mid-removal leaves no damaged checkpoint.
         old = disk.free_name(checkpoint if theirs else self.staging / f"old-{step}")
         disk.move(checkpoint, old)
         if theirs:
             disk.remove(old, {*disk.files_in(old)} - theirs)
-            notice(f"{checkpoint} held files that were added or changed. They are now in {old.name}.")
+            logger.info(f"{checkpoint} held files that were added or changed. They are now in {old.name}.")
         else:
             shutil.rmtree(old, ignore_errors=True)
 
     def clear_staging(self) -> None:
         shutil.rmtree(self.staging, ignore_errors=True)
-
-
-def _damage(checkpoint: Path) -> str | None:
-    """The name of a file that is not as it was written."""
-    if not (checksums := _checksums(checkpoint)):
-        return _CHECKSUMS
-    return next((name for name, expected in checksums.items() if not _has(checkpoint / name, expected)), None)
 
 
 def _checksums(checkpoint: Path) -> dict[str, int]:

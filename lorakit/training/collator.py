@@ -1,21 +1,31 @@
-"""Collators turn a list of examples into the tensors of one forward pass.
+"""From examples to tensors: which make up a step, how it is cut into micro-batches, and their layout.
 
-Both take dicts with `input_ids` and `loss_mask`, and give what a stock causal language model takes, so they
-also work in a stock Trainer. `labels` are the ids that are learned, and -100 elsewhere. They are not shifted:
-whoever takes the loss does that.
+Both collators take dicts with `input_ids` and `loss_mask`, and give what a stock causal language model takes,
+so they also work in a stock Trainer. `labels` are the ids that are learned, and -100 elsewhere. They are not
+shifted: whoever takes the loss does that.
 """
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedTokenizerBase
 
+from lorakit.data.dataset import Split
+from lorakit.data.records import Example, sides
 from lorakit.errors import UserError
-from lorakit.model.logprobs import IGNORED, Batch
+from lorakit.model.logprobs import IGNORED, Batch, common_length
+from lorakit.model.speedups import SAMPLE_SIZE
+from lorakit.system import processes
+
+Collator = Callable[[list[Any]], Batch]
 
 
 @dataclass(frozen=True)
@@ -34,7 +44,7 @@ class PaddingCollator:
         pad_id = self.tokenizer.pad_token_id or self.tokenizer.eos_token_id or 0
         return {
             "input_ids": pad_sequence(ids, batch_first=True, padding_value=pad_id),
-            "attention_mask": pad_sequence([torch.ones_like(each) for each in ids], batch_first=True),
+            "attention_mask": pad_sequence([torch.ones_like(row) for row in ids], batch_first=True),
             "labels": pad_sequence(labels, batch_first=True, padding_value=IGNORED),
         }
 
@@ -56,7 +66,7 @@ class PackingCollator:
         ids, labels = _ids_and_labels(examples)
         return {
             "input_ids": torch.cat(ids)[None],
-            "position_ids": torch.cat([torch.arange(len(each)) for each in ids])[None],
+            "position_ids": torch.cat([torch.arange(len(row)) for row in ids])[None],
             "labels": torch.cat(labels)[None],
             # With a cache or an attention mask, transformers lets the examples attend to each other.
             "use_cache": False,
@@ -75,3 +85,86 @@ def _ids_and_labels(examples: Sequence[Mapping[str, Any]]) -> tuple[list[Tensor]
         labels.append(ids[-1].where(torch.as_tensor(example["loss_mask"], dtype=torch.bool), IGNORED))
         labels[-1][0] = IGNORED  # Nothing predicts the first token: least of all the example before it.
     return ids, labels
+
+
+def collator_for(tokenizer: PreTrainedTokenizerBase, *, packs: bool) -> Collator:
+    return PackingCollator(tokenizer) if packs else PaddingCollator(tokenizer)
+
+
+def parity_sample(split: Split) -> list[Any]:
+    """The ids of the longest examples, for `choose_speedups`."""
+    longest_first = np.argsort(-split.lengths, kind="stable")
+    return [split.dataset[int(index)]["input_ids"] for index in longest_first[:SAMPLE_SIZE]]
+
+
+@dataclass(frozen=True)
+class MicroBatchSize:
+    """How much goes through the model at once. A single example always does, both sides of a pair too."""
+
+    tokens: int = 1024
+    examples: int | None = None
+    shares_prompts: bool = False
+    """Whether tokens count once that neighbours both begin with, and do not learn."""
+
+    def collate(self, examples: Iterable[Example], collator: Collator) -> Iterator[Batch]:
+        group: list[Example] = []
+        lengths: list[int] = []
+        for example in examples:
+            own = [len(side["input_ids"]) for side in sides(example)]
+            lengths += [own[0] - self._repeated(example, group), *own[1:]]
+            tokens = sum(lengths) if getattr(collator, "packs", False) else max(lengths) * len(lengths)
+            if group and (tokens > self.tokens or len(group) == self.examples):
+                yield collator(group)
+                group, lengths = [], own
+            group.append(example)
+        if group:
+            yield collator(group)
+
+    def _repeated(self, example: Example, group: list[Example]) -> int:
+        if not (self.shares_prompts and group):
+            return 0
+        prompt = example["input_ids"][: np.argmax(example["loss_mask"])]
+        return common_length(prompt[:-1], group[-1]["input_ids"][:-1])
+
+
+@dataclass
+class StepLoader:
+    """Gives this process's micro-batches for each optimizer step."""
+
+    split: Split
+    batch_size: int
+    seed: int
+    micro_batch_size: MicroBatchSize
+    collator: Collator
+
+    def __len__(self) -> int:
+        """The steps in an epoch. The last may be short."""
+        return math.ceil(len(self.split) / self.batch_size)
+
+    def indices(self, step: int) -> NDArray[np.int64]:
+        return step_indices(len(self.split), self.batch_size, self.seed, step)
+
+    def micro_batches(self, step: int) -> list[Batch]:
+        """In distributed training there may be none, in an epoch's last step."""
+        longest_first = sorted(self.indices(step), key=self.split.lengths.__getitem__, reverse=True)
+        # Dealt out like cards from a sorted pack, so every process gets about as many tokens.
+        share = longest_first[processes.rank() :: processes.count()]
+        return list(self.micro_batch_size.collate((self.split.dataset[int(i)] for i in share), self.collator))
+
+    def spare(self) -> list[Batch]:
+        """For a process that has no micro-batch, and needs one."""
+        return [self.collator([self.split.dataset[int(self.indices(0)[0])]])]
+
+    def token_count(self, step: int) -> int:
+        return int(self.split.lengths[self.indices(step)].sum())
+
+
+def step_indices(size: int, batch_size: int, seed: int, step: int) -> NDArray[np.int64]:
+    """A step's examples depend on the seed and the step's number alone, not on devices or restarts."""
+    epoch, place = divmod(step, math.ceil(size / batch_size))
+    return _shuffled(size, seed, epoch)[place * batch_size :][:batch_size]
+
+
+@lru_cache(maxsize=1)
+def _shuffled(size: int, seed: int, epoch: int) -> NDArray[np.int64]:
+    return np.random.default_rng([seed, epoch]).permutation(size)

@@ -1,98 +1,108 @@
-"""Turning a complete run's checkpoints into its result."""
+"""Turning a complete run's checkpoints into its result: the best weights, their scores, and a verdict."""
 
-import dataclasses
-import json
+import gc
+import logging
 import math
 from collections.abc import Mapping
+from dataclasses import asdict, replace
 from pathlib import Path
 
-from lorakit.adapter.manifest import Base, Manifest
-from lorakit.adapter.output import publishing
-from lorakit.adapter.save import copy_files, describe
-from lorakit.console import notice
-from lorakit.data.dataset import held_out_digests
-from lorakit.data.prepare import TokenizedData
+from lorakit.adapter.manifest import Manifest
+from lorakit.adapter.open import open_saved
+from lorakit.adapter.write import describe_checkpoint, save_weights
+from lorakit.data.dataset import TokenizedData, held_out_digests
 from lorakit.data.sample_prompts import expected_answers
 from lorakit.data.template import AnswerTemplate
-from lorakit.display import show_before_and_after
+from lorakit.display import score_label, score_text, show_before_and_after, with_interval
 from lorakit.display.report import render_report
-from lorakit.display.verdict import verdict
-from lorakit.errors import RunError
-from lorakit.evaluation.preferences import with_preferences
-from lorakit.model.files import ModelFiles
+from lorakit.errors import RunError, UserError
+from lorakit.model.load import ModelSpec, build_model
+from lorakit.model.speedups import load_for_generation
 from lorakit.recipe import Recipe
-from lorakit.results import Answer, FitResult
-from lorakit.system.disk import explaining_full_disk, write_whole
-from lorakit.system.file_names import ANSWERS, REPORT, RESULTS
-from lorakit.system.hardware import Hardware, peak_memory
-from lorakit.system.ledger import Ledger
-from lorakit.training.resume import Run
-from lorakit.training.scoring import Scoring
+from lorakit.results import Answer, FitResult, Scores
+from lorakit.system.file_names import REPORT, RUN
+from lorakit.system.hardware import Hardware, explaining_exhausted_memory, peak_memory
+from lorakit.training.dpo import with_preferences
+from lorakit.training.evaluate import Task
+from lorakit.training.run import Run
 
+logger = logging.getLogger(__name__)
 
-def new_manifest(recipe: Recipe, source: ModelFiles, data: TokenizedData) -> Manifest:
-    return Manifest(
-        base=None if recipe.train.method == "scratch" else Base.of(source),
-        template=data.template.config,
-        max_length=data.max_length,
-        data_fingerprint=data.fingerprint,
-        cache_key=data.cache_key,
-        recipe=dataclasses.asdict(recipe),
-    )
+_NOTICEABLE = 0.01
+"""In nats a token: one per cent of perplexity."""
+_DIVERGED = 1.1
+"""Times the held-out loss before training."""
 
 
 def finish(
-    run: Run,
-    recipe: Recipe,
-    hardware: Hardware,
-    data: TokenizedData,
-    manifest: Manifest,
-    scoring: Scoring,
-    has_new_tokens: bool,
+    run: Run, recipe: Recipe, spec: ModelSpec, data: TokenizedData, record: Manifest, task: Task | None
 ) -> FitResult:
-    state, checkpoints, output = run.state, run.folder.checkpoints, Path(recipe.output)
+    state, losses = run.state, run.state.eval_losses
+    peak_bytes = peak_memory(Hardware(spec.device, "fp32"))
     preferred = state.ranking if recipe.train.keep_best else []
-    step = next(checkpoints.whole([*preferred, state.step], notice), None)
-    if step is None:
-        raise RunError(f"{checkpoints.path(state.step)} changed under the run. Run the same command again.")
-    peak_bytes = peak_memory(hardware)
-    scores, answers = scoring.of(checkpoints.path(step), state.arithmetic.get("patches", ()))
+    if (step := next(run.checkpoints.whole([*preferred, state.step]), None)) is None:
+        raise RunError(f"{run.checkpoint} changed under the run. Run the same command again.")
+    weights, helped = run.checkpoints.path(step), losses[step] < losses[0] if losses else None
+    if helped is False and recipe.train.keep_best and state.may_keep_start:
+        step, weights = 0, run.checkpoints.staged(0)
+        gc.collect()
+        save_weights(build_model(spec, quantize=recipe.model.quantize), weights)
+        describe_checkpoint(weights, record, data.template)
+
+    answers = _answers(task, weights, spec, recipe, state.speedups.get("patches", [])) if task else []
+    scores = task.score(answers) if task else Scores()
     if data.validation and data.validation.has_rejected:
         scores = with_preferences(scores, state.measures(step), state.measures(0), len(data.validation))
+    before, after = state.evaluation(0), state.evaluation(step)
     result = FitResult(
         **vars(scores),
         output=recipe.output,
         steps=state.step,
         kept_step=step,
+        helped=helped,
         tokens=sum(event["tokens"] for event in state.updates),
         train_loss=state.mean_loss(math.ceil(len(data.train) / recipe.train.batch_size)),
-        eval_loss=state.eval_losses.get(step),
-        perplexity=state.perplexity(step),
-        base_perplexity=state.perplexity(0),
+        eval_loss=losses.get(step),
+        perplexity=after.get("eval_perplexity"),
+        base_perplexity=before.get("eval_perplexity"),
         tokens_per_second=state.tokens_per_second(),
         peak_memory_mb=round(peak_bytes / 2**20),
     )
-    sentences = verdict(state.eval_losses, result, has_new_tokens=has_new_tokens)
-    samples = state.samples(0), state.samples(step)
-    report = render_report(
-        recipe, data.summary(), result, sentences, state.history, _sampled(data, *samples), answers
-    )
-    summary = {"identity": state.identity, "length": state.length, "result": dataclasses.asdict(result)}
-    summary["held_out"] = held_out_digests(data.validation) if data.validation else {}
-    with explaining_full_disk(output):
-        (run.folder.path / REPORT).write_text(report, encoding="utf-8")
-        (run.folder.path / ANSWERS).unlink(missing_ok=True)
-        if answers:
-            write_whole(run.folder.path / ANSWERS, "".join(json.dumps(each) + "\n" for each in answers))
-        write_whole(run.folder.path / RESULTS, json.dumps(summary["result"], indent=2))
-    with publishing(output) as staging:
-        copy_files(checkpoints.path(step), Ledger.of(checkpoints.path(step)).files, staging)
-        describe(staging, dataclasses.replace(manifest, run=summary), data.template)
-    folder = run.folder.take_over()
 
+    findings, advice = findings_of(result), advice_for(losses, result)
+    samples = before.get("samples", {}), after.get("samples", {})
+    report = render_report(
+        recipe, data.overview(), result, findings, advice, state.history, _sampled(data, *samples), answers
+    )
+    summary = {
+        "length": state.length,
+        "result": {key: value for key, value in asdict(result).items() if key != "output"},
+        "held_out": held_out_digests(data.validation) if data.validation else {},
+    }
+    run.publish(weights, replace(record, run=record.run | summary), data.template, report, answers)
     show_before_and_after(*samples)
-    notice(f"\n{' '.join([*sentences.findings, *sentences.advice])}\nThe report is {folder / REPORT}\n")
+    logger.info(f"\n{' '.join([*findings, *advice])}\nThe report is {run.output / RUN / REPORT}\n")
     return result
+
+
+def _answers(
+    task: Task, weights: Path, untrained: ModelSpec, recipe: Recipe, patches: list[str]
+) -> list[Answer]:
+    """Both models are loaded afresh, so that a resumed run gets the same scores."""
+
+    def answer(spec: ModelSpec, who: str) -> list[str]:
+        gc.collect()  # One model in memory at a time.
+        return task.answer(load_for_generation(spec, recipe.model.quantize, patches), who)
+
+    try:
+        with explaining_exhausted_memory():
+            before = answer(untrained, "the model before training")
+            trained = open_saved(replace(recipe.model, name=str(weights), revision=None))
+            return task.answers(answer(trained.spec(untrained.device), "the trained model"), before)
+    except (RunError, UserError) as error:
+        cause = str(error).partition(". ")[0].rstrip(".")
+        logger.info(f"{cause}. So the result is saved without scores: `lorakit eval` can measure them.")
+        return []
 
 
 def _sampled(data: TokenizedData, before: Mapping[str, str], after: Mapping[str, str]) -> list[Answer]:
@@ -108,3 +118,67 @@ def _sampled(data: TokenizedData, before: Mapping[str, str], after: Mapping[str,
         )
         for prompt, text in after.items()
     ]
+
+
+def findings_of(result: FitResult) -> list[str]:
+    if result.helped is None:
+        return ["Nothing was held out, so there is no telling learning from copying."]
+    if not result.kept_step:
+        return ["Training did not help, so the model is saved as it was before the first step."]
+    findings = [] if result.helped else ["Training did not help."]
+    if name := next(iter(result.scores), None):
+        went = (
+            f"went from {score_text(name, result.base_scores[name])} to"
+            if name in result.base_scores
+            else "is"
+        )
+        score = with_interval(name, result.scores, result.score_intervals)
+        findings.append(
+            f"On {result.scored_prompts:,} held-out prompts, {score_label(name, result)} {went} {score}."
+        )
+    return [
+        *findings,
+        f"Held-out perplexity went from {result.base_perplexity:,.2f} to {result.perplexity:,.2f}.",
+    ]
+
+
+def advice_for(losses: Mapping[int, float], result: FitResult) -> list[str]:
+    """`losses` is the held-out loss by step, with the model before training at 0."""
+    if not losses:
+        return ["Set data.eval or data.eval_fraction to find out."]
+    advice = []
+    if result.kept_step and (name := next(iter(result.score_intervals), None)):
+        low, high = result.score_intervals[name]
+        if name == "exact_match" and result.majority_share and low <= result.majority_share:
+            share = f"{result.majority_share:.0%}"
+            advice.append(f"That is not clearly better than always giving the commonest label ({share}).")
+        elif name in result.base_scores and low <= result.base_scores[name] <= high:
+            advice.append("With so few prompts, that change in the score may be chance.")
+    if "preference_accuracy" in result.scores and (result.perplexity or 0) > 2 * (
+        result.base_perplexity or 0
+    ):
+        advice.append("The chosen answers have become much less likely too. dpo.sft_weight counters that.")
+    return [*advice, _on_the_curve(losses, result)]
+
+
+def _on_the_curve(losses: Mapping[int, float], result: FitResult) -> str:
+    steps = sorted(losses)
+    best = min(steps, key=losses.__getitem__)
+    first, (previous, last) = losses[0], (losses[step] for step in steps[-2:])
+    # Overfitting also raises the held-out loss, but lowers the training loss.
+    if last > _DIVERGED * first and (result.train_loss or last) > first:
+        return "It diverged: both losses ended above where they began. Try a fifth of train.lr."
+    if best == 0:
+        return "Try a lower train.lr, and check the data with `lorakit preview`."
+    if last > losses[best] + _NOTICEABLE:
+        return (
+            f"It overfits after step {best}; the weights of step {result.kept_step} were kept. "
+            "Try more data, fewer epochs or lora.dropout."
+        )
+    if len(steps) == 2:
+        return "It was evaluated only at the end. Set train.eval_steps to see whether more steps would help."
+    if previous - last > _NOTICEABLE:
+        return (
+            "It was still improving. To train on, run it again with more epochs or steps, and no --overwrite."
+        )
+    return "It has levelled off. More data or a larger model will gain more than more steps."

@@ -3,22 +3,21 @@
 To add one, subclass Objective and name it in recipe.py.
 """
 
+import logging
 import pkgutil
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
-from lorakit.console import notice
 from lorakit.model.logprobs import IGNORED, Batch
+from lorakit.model.speedups import Patches
 from lorakit.recipe import OBJECTIVES, Recipe
-from lorakit.training.batches import Collator
+from lorakit.training.collator import Collator, StepLoader
 
-if TYPE_CHECKING:
-    from lorakit.training.trainer import LoraTrainer
+logger = logging.getLogger(__name__)
 
 
 class Objective(ABC):
@@ -28,6 +27,8 @@ class Objective(ABC):
     with several terms gives a sum and a count for each, and their means are added.
     """
 
+    sides = 1
+    """The sequences that an example puts through the model. Perplexity is taken over the first."""
     scores_data_first = False
     """Whether `begin` takes a forward pass over the data, which a forecast has to allow for."""
 
@@ -45,21 +46,28 @@ class Objective(ABC):
         """How many things that sum is over: tokens, or examples."""
 
     def measures(self, logprobs: Sequence[Tensor], batch: Batch) -> dict[str, Tensor]:
-        """Values whose means an evaluation reports beside the loss."""
-        return {"cross_entropy": -torch.cat(list(logprobs))}
+        """Values whose means an evaluation reports beside the loss and the perplexity."""
+        return {}
 
     def collator(self, collator: Collator) -> Collator:
         """What makes its batches."""
         return collator
 
-    def begin(self, trainer: "LoraTrainer", checkpoint: Path | None) -> None:  # noqa: B027
+    def begin(  # noqa: B027
+        self,
+        patches: Patches,
+        loader: StepLoader,
+        steps: range,
+        validation: Iterable[Batch],
+        checkpoint: Path | None,
+    ) -> None:
         """Before training. The model is as it was before the first step, even in a run that resumes."""
 
     def save(self, checkpoint: Path) -> None:  # noqa: B027
         """Whatever `begin` needs to resume."""
 
 
-class NextToken(Objective):
+class SFTLoss(Objective):
     """Supervised fine-tuning: the cross-entropy of the learned tokens, each of which counts alike."""
 
     def loss(self, logprobs: Sequence[Tensor], batch: Batch) -> Tensor:
@@ -74,5 +82,5 @@ def objective_for(recipe: Recipe) -> Objective:
     name = recipe.train.objective
     for unused in OBJECTIVES.keys() - {name}:
         if getattr(recipe, unused, None) != getattr(Recipe(), unused, None):
-            notice(f"The {unused} section is not used, as the objective is {name}.")
+            logger.info(f"The {unused} section is not used, as the objective is {name}.")
     return pkgutil.resolve_name(OBJECTIVES[name])(name, recipe)

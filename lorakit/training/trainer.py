@@ -4,45 +4,81 @@ The Trainer keeps the loop. For each step it calls `training_step`, clips the gr
 the optimizer and the learning rate's schedule, and asks the callbacks whether to evaluate, save or stop.
 """
 
-from collections.abc import Iterator
-from contextlib import nullcontext
+import math
+import os
+import signal
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
-from datasets import Dataset
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
-from transformers import Trainer, TrainingArguments
+from transformers import PrinterCallback, Trainer, TrainingArguments
+from transformers.integrations import TensorBoardCallback
 
-from lorakit.adapter.save import save_weights
-from lorakit.evaluation.loss import held_out_means
+from lorakit.adapter.write import save_weights
+from lorakit.data.dataset import TokenizedData
+from lorakit.errors import Interrupted, UserError
+from lorakit.inference.generate import GenerationConfig, generate_texts
 from lorakit.model.logprobs import Batch, to_device, token_logprobs
+from lorakit.model.memory import MemoryPlan
 from lorakit.model.speedups import Patches
-from lorakit.recipe import TrainSection
+from lorakit.recipe import Recipe, TrainSection
 from lorakit.system import processes
-from lorakit.training.batches import StepLoader
+from lorakit.system.file_names import TENSORBOARD
+from lorakit.training.collator import MicroBatchSize, StepLoader, collator_for
+from lorakit.training.evaluate import validation_metrics
 from lorakit.training.objectives import Objective
-from lorakit.training.optimizer import Muon
-from lorakit.training.schedule import lr_scheduler
+from lorakit.training.run import Run
+
+if TYPE_CHECKING:
+    from lorakit.training.user_collator import UserCollator
 
 
 class LoraTrainer(Trainer):
     def __init__(
         self,
-        model: nn.Module,
-        args: TrainingArguments,
-        *,
-        loader: StepLoader,
-        eval_dataset: Dataset | None,
-        objective: Objective,
         patches: Patches,
-        schedule: TrainSection,
+        data: TokenizedData,
+        objective: Objective,
+        recipe: Recipe,
+        memory: MemoryPlan,
+        run: Run,
+        users_collator: "UserCollator | None" = None,
     ) -> None:
-        super().__init__(model, args, loader.collator, loader.split.dataset, eval_dataset)
-        self.loader, self.objective, self.patches, self.schedule = loader, objective, patches, schedule
-        self._modules = list(model.modules())
+        collator = collator_for(data.template.tokenizer.pretrained, packs=patches.packs)
+        collator = objective.collator(users_collator.before(collator) if users_collator else collator)
+        size = MicroBatchSize(memory.tokens, memory.examples, memory.shares_prompts)
+        self.loader = StepLoader(data.train, recipe.train.batch_size, recipe.train.seed, size, collator)
+        self.patches, self.data, self.objective, self.recipe, self.run = patches, data, objective, recipe, run
+        self.stop_request = processes.StopRequest()
+        self._modules = list(patches.model.modules())
+        if memory.gradient_checkpointing:
+            patches.model.gradient_checkpointing_enable()
+        validation = data.validation.dataset if data.validation else None
+        super().__init__(patches.model, self._arguments(), collator, data.train.dataset, validation)
+
+    def train_to_the_end(self) -> None:
+        """Raises Interrupted if a signal came first. The step that it came in is finished and saved."""
+        run, checkpoint = self.run, self.run.checkpoint
+        with run.recording(), self._trackers():
+            first_epoch = range(min(self.args.max_steps, len(self.loader)))
+            self.objective.begin(self.patches, self.loader, first_epoch, self.eval_batches(), checkpoint)
+            if not checkpoint:
+                self.evaluate()
+            with self.stop_request.deferring_signals():
+                self.train(resume_from_checkpoint=checkpoint and str(checkpoint))
+        if not run.state.is_complete:
+            raise Interrupted(
+                f"Stopped after step {run.state.step:,} of {run.state.total_steps:,}, and saved "
+                f"{run.checkpoint}. Run the same command again to resume.",
+                self.stop_request.signal_number or signal.SIGTERM,  # It may have come to another process.
+            )
 
     def training_step(self, model: nn.Module, inputs: list[Batch], num_items_in_batch: Any = None) -> Tensor:
         """Accumulates the gradient of a step's mean loss over its micro-batches. Returns that loss."""
@@ -54,7 +90,7 @@ class LoraTrainer(Trainer):
         # In one process this is 1 / count. Several average their gradients, and we need the sum.
         weights = to_device(torch.tensor([share * processes.count() / max(n, 1) for n in counts]), model)
 
-        if not all(each.training for each in self._modules):  # Looking is far quicker than setting.
+        if not all(module.training for module in self._modules):  # Looking is far quicker than setting.
             model.train()
         step_loss = torch.zeros((), device=self.args.device)
         with self.patches.applied():
@@ -74,8 +110,9 @@ class LoraTrainer(Trainer):
     def evaluate(self, *_: Any, **options: Any) -> dict[str, Any]:
         """The objective's mean over the validation split. Callbacks may add to these metrics."""
         metrics: dict[str, Any] = {}
-        if self.eval_dataset is not None:
-            means = held_out_means(self.model, self.patches, self.objective, self.eval_batches())
+        if self.data.validation:
+            new_tokens = self.run.state.new_tokens
+            means = validation_metrics(self.patches, self.objective, self.eval_batches(), new_tokens)
             metrics = {f"eval_{name}": mean for name, mean in means.items()}
             self.log(dict(metrics))
         self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
@@ -87,6 +124,17 @@ class LoraTrainer(Trainer):
         rows = range(processes.rank(), len(held_out), processes.count())
         return self.loader.micro_batch_size.collate((held_out[row] for row in rows), self.data_collator)
 
+    def samples(self) -> dict[str, str]:
+        """Answers to a few fixed prompts. They are drawn by generators of their own, and change no step."""
+        report, template = self.recipe.report, self.data.template
+        if not report.sample_tokens or processes.rank() != 0:
+            return {}
+        config = GenerationConfig(report.sample_tokens, temperature=0.7, top_p=0.95, seed=self.args.seed)
+        prompts = template.prompts(report.prompts) or self.data.sample_prompts
+        with self.patches.hardware.autocast():
+            texts = generate_texts(self.model, template, prompts, config, quiet=True)
+        return {prompt.text: text for prompt, text in zip(prompts, texts, strict=True)}
+
     def get_train_dataloader(self) -> DataLoader[int]:
         """The Trainer only counts an epoch's steps by this. A step's examples depend on its number alone."""
         return DataLoader(range(len(self.loader)))  # type: ignore[arg-type]
@@ -95,16 +143,21 @@ class LoraTrainer(Trainer):
         return [self.loader.micro_batches(self.state.global_step)], None
 
     def create_optimizer(self, *parts: Any) -> Any:
-        if self.schedule.optimizer == "muon":
+        if self.recipe.train.optimizer == "muon":
+            from lorakit.training.optimizer import Muon
+
             self.optimizer = Muon(self.model, self.args.learning_rate, self.args.weight_decay)
         return super().create_optimizer(*parts)
 
     def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
-        self.lr_scheduler = lr_scheduler(self.optimizer, self.schedule, num_training_steps)
+        # A plain function, because LambdaLR would save a callable object's attributes in the checkpoint.
+        self.lr_scheduler = torch.optim.lr_scheduler.LambdaLR(
+            self.optimizer, lambda step: lr_factor(self.recipe.train, num_training_steps, step)
+        )
         return self.lr_scheduler
 
     def save_model(self, output_dir: str, _internal_call: bool = False) -> None:
-        """A checkpoint's weights. The Trainer adds the optimizer's state, and a callback seals the folder."""
+        """A checkpoint's weights. The Trainer adds the optimizer's state, and `Recording` the rest."""
         Path(output_dir).mkdir(parents=True, exist_ok=True)
         if self.args.should_save:
             save_weights(self.model, Path(output_dir))
@@ -114,3 +167,70 @@ class LoraTrainer(Trainer):
         """Seeded by its number, a step draws the same dropout whatever ran before it."""
         entropy = [self.args.seed, self.state.global_step, processes.rank()]
         torch.manual_seed(int(np.random.SeedSequence(entropy).generate_state(1)[0]))
+
+    def _arguments(self) -> TrainingArguments:
+        train, hardware = self.recipe.train, self.patches.hardware
+        arguments = _Arguments(
+            output_dir=str(self.run.checkpoints.staging),
+            run_name=Path(self.recipe.output).name,
+            max_steps=self.run.state.total_steps,
+            per_device_train_batch_size=train.batch_size,
+            learning_rate=train.peak_lr,
+            weight_decay=train.weight_decay,
+            seed=train.seed,
+            use_cpu=hardware.device.type == "cpu",
+            fp16=hardware.precision == "fp16",  # For its gradient scaler; the patches do the casting.
+            optim="adamw_torch_fused",  # It can skip a step without asking the host: see `Pacing`.
+            logging_steps=1,
+            logging_nan_inf_filter=False,
+            save_strategy="no",  # Our callbacks decide when.
+            disable_tqdm=True,
+            report_to=list(self.recipe.report.to),
+            ddp_find_unused_parameters=False,
+            ddp_broadcast_buffers=False,
+        )
+        # It would otherwise be that of the user's `accelerate config`, whatever the recipe says.
+        arguments.mixed_precision = "fp16" if arguments.fp16 else "no"
+        return arguments
+
+    @contextmanager
+    def _trackers(self) -> Iterator[None]:
+        self.remove_callback(PrinterCallback)
+        for callback in self.callback_handler.callbacks:
+            # It would write into output_dir, which is emptied when the run ends.
+            if isinstance(callback, TensorBoardCallback) and callback.logging_dir is None:
+                callback.logging_dir = str(self.run.folder / TENSORBOARD)
+        # The Trainer leaves its W&B run open, and a second fit would log into that. The user's stays open.
+        wandb = import_module("wandb") if "wandb" in self.args.report_to else None
+        with ExitStack() as ending:
+            if wandb and wandb.run is None:
+                ending.callback(wandb.finish)
+            yield
+
+
+class _Arguments(TrainingArguments):
+    @property
+    def n_gpu(self) -> int:
+        """Seeing several GPUs, a lone process would otherwise cut each packed row between them."""
+        return min(1, super().n_gpu)
+
+
+def lr_factor(train: TrainSection, total_steps: int, step: int) -> float:
+    """The share of the peak rate for the update after `step` steps. No update gets zero: all data counts."""
+    warmup_steps = math.ceil(train.warmup * total_steps)
+    if step < warmup_steps:
+        return (step + 1) / warmup_steps
+    done = (step - warmup_steps) / max(1, total_steps - warmup_steps)
+    return {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[train.schedule]
+
+
+def check_environment(trackers: Sequence[str]) -> None:
+    """The Trainer would miss a tracker only once the weights have loaded, and would obey a plugin."""
+    if missing := [name for name in trackers if find_spec(name) is None]:
+        raise UserError(f"report.to: {missing[0]} is not installed. Run `pip install {missing[0]}`.")
+    for plugin in ("FSDP", "DeepSpeed"):  # Our loss and our files need whole weights in every process.
+        if os.environ.get(f"ACCELERATE_USE_{plugin.upper()}", "").lower() == "true":
+            raise UserError(
+                f"accelerate is set to use {plugin}, which lorakit cannot train with. "
+                "Start it with `accelerate launch --multi_gpu`, or with torchrun."
+            )

@@ -1,6 +1,7 @@
 """A user's callbacks. They see a run as a stock Trainer shows it, and cannot leave it half saved."""
 
 import copy
+import logging
 import math
 from collections.abc import Iterable, Sequence
 from functools import partial
@@ -9,19 +10,19 @@ from typing import Any
 from transformers import (
     EarlyStoppingCallback,
     IntervalStrategy,
-    PreTrainedTokenizerBase,
     TrainerCallback,
     TrainerControl,
     TrainerState,
     TrainingArguments,
 )
 
-from lorakit.console import notice
 from lorakit.errors import UserError
 from lorakit.recipe import TrainSection
 from lorakit.system import processes
-from lorakit.training.resume import Run
+from lorakit.training.run import Run
 from lorakit.training.trainer import LoraTrainer
+
+logger = logging.getLogger(__name__)
 
 _REQUESTS = ("should_training_stop", "should_evaluate", "should_save", "should_epoch_stop")
 _BETWEEN_STEPS = ("on_step_end", "on_log", "on_evaluate", "on_save", "on_epoch_end")
@@ -44,21 +45,16 @@ def instances(callbacks: Iterable[object]) -> list[TrainerCallback]:
 class UserCallbacks(TrainerCallback):
     """Comes after ours. Theirs may ask for an evaluation, a checkpoint or the end, but call none off."""
 
-    def __init__(
-        self,
-        callbacks: Sequence[TrainerCallback],
-        trainer: LoraTrainer,
-        run: Run,
-        tokenizer: PreTrainedTokenizerBase,
-    ) -> None:
+    def __init__(self, callbacks: Sequence[TrainerCallback], trainer: LoraTrainer, run: Run) -> None:
         evaluates = trainer.eval_dataset is not None
-        if not evaluates and any(isinstance(each, EarlyStoppingCallback) for each in callbacks):
+        if not evaluates and any(isinstance(callback, EarlyStoppingCallback) for callback in callbacks):
             raise UserError("EarlyStoppingCallback needs held-out data. Set data.eval or data.eval_fraction.")
-        self._callbacks, self._run, self._tokenizer = callbacks, run.state, tokenizer
-        self._args = _as_stock(trainer.args, trainer.schedule, run, evaluates)
+        self._callbacks, self._run = callbacks, run.state
+        self._tokenizer = trainer.data.template.tokenizer.pretrained
+        self._args = _as_stock(trainer.args, trainer.recipe.train, run, evaluates)
         self._asked: set[str] = set()
         self._has_begun = False
-        for event in (name for name in vars(TrainerCallback) if name.startswith("on_") and callbacks):
+        for event in (name for name in vars(TrainerCallback) if name.startswith("on_")):
             setattr(self, event, partial(self._relay, event))
 
     def _relay(
@@ -72,8 +68,8 @@ class UserCallbacks(TrainerCallback):
             return  # The evaluation of the untrained model. Callbacks set themselves up in on_train_begin.
         if event != "on_evaluate":
             self._call(event, state, control, parts)
-        elif metrics := {name: each for name, each in parts["metrics"].items() if name != "samples"}:
-            self._call(event, state, control, parts | {"metrics": metrics})
+        elif metrics := parts["metrics"]:
+            self._call(event, state, control, parts)
             state.best_metric = min(metrics["eval_loss"], state.best_metric or math.inf)
         if event in _BETWEEN_STEPS:
             self._obey(state.global_step, control)
@@ -90,11 +86,11 @@ class UserCallbacks(TrainerCallback):
         stop, evaluate, save, end_epoch = processes.total(*(name in self._asked for name in _REQUESTS))
         self._asked.clear()
         if end_epoch:
-            notice("A callback's should_epoch_stop is ignored: a step's number decides its examples.")
+            logger.info("A callback's should_epoch_stop is ignored: a step's number decides its examples.")
         if stop and not self._run.is_complete:
-            notice(f"A callback ended the run after step {step:,} of {self._run.total_steps:,}.")
+            logger.info(f"A callback ended the run after step {step:,} of {self._run.total_steps:,}.")
             self._run.stopped_early = control.should_training_stop = True
-        is_evaluated = self._run.step == step and "samples" in self._run.history[-1]
+        is_evaluated = self._run.step == step and self._run.is_evaluated
         control.should_evaluate |= bool(stop or evaluate) and not is_evaluated
         control.should_save |= bool(stop or save)
 
@@ -102,7 +98,7 @@ class UserCallbacks(TrainerCallback):
 def _as_stock(args: TrainingArguments, train: TrainSection, run: Run, evaluates: bool) -> TrainingArguments:
     """A copy that tells what our callbacks do in the Trainer's place, and where checkpoints end up."""
     args = copy.copy(args)
-    args.output_dir = str(run.folder.path)
+    args.output_dir = str(run.folder)
     if evaluates:
         args.eval_strategy = IntervalStrategy.STEPS if train.eval_steps else IntervalStrategy.EPOCH
         args.eval_steps, args.load_best_model_at_end = train.eval_steps, train.keep_best

@@ -4,6 +4,7 @@ So a padded batch never meets packed attention, nor a packed one a model that ca
 """
 
 import hashlib
+import logging
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -12,15 +13,15 @@ import torch
 from torch import Tensor
 from transformers import set_seed
 
-from lorakit.adapter.saved import SavedModel
-from lorakit.console import counted, notice
-from lorakit.data.dataset import Split
-from lorakit.data.prepare import TokenizedData
+from lorakit.adapter.open import SavedModel
+from lorakit.console import counted
+from lorakit.data.dataset import Split, TokenizedData
 from lorakit.data.records import Example
 from lorakit.errors import UserError
 from lorakit.model.logprobs import IGNORED, Batch
-from lorakit.training.batches import Collator
-from lorakit.training.collator import PackingCollator, PaddingCollator
+from lorakit.training.collator import Collator, PackingCollator, PaddingCollator
+
+logger = logging.getLogger(__name__)
 
 Labelled = tuple[Tensor, Tensor]
 """One example's ids and labels, without padding."""
@@ -32,14 +33,18 @@ _REDUNDANT = ("loss_mask", "use_cache", "seq_idx", "cu_seq_lens_", "max_length_"
 _TRIED_EXAMPLES, _TRIED_AT_ONCE = 256, 4
 
 
-class UserCollator:
-    """Tries `collate` on some of the data when it is made. None and our own two change nothing."""
+def checked_collator(collate: Collator, data: TokenizedData, start: SavedModel) -> "UserCollator | None":
+    """None for our own two, which change nothing."""
+    return None if type(collate) in (PackingCollator, PaddingCollator) else UserCollator(collate, data, start)
 
-    def __init__(self, collate: Collator | None, data: TokenizedData, start: SavedModel) -> None:
-        self.identity: str | None = None
-        """Its part in the run's identity: a run resumes only with a collator that does the same."""
-        if collate is None or type(collate) in (PackingCollator, PaddingCollator):
-            return
+
+class UserCollator:
+    """Tries `collate` on some of the data when it is made."""
+
+    identity: str
+    """Its part in the run's identity: a run resumes only with a collator that does the same."""
+
+    def __init__(self, collate: Collator, data: TokenizedData, start: SavedModel) -> None:
         if isinstance(collate, type):
             raise _unusable(f"is the class {collate.__name__}", "Give an instance, made with the tokenizer")
         if data.train.has_rejected:
@@ -55,7 +60,8 @@ class UserCollator:
         for examples in (made, *held_out):
             _check_labels(examples)
         given = [example for group in splits[0] for example in group]
-        notice(*_changes(given, made, data.template.stop_ids))
+        for change in _changes(given, made, data.template.stop_ids):
+            logger.info(change)
         # Chance that no seed reaches would make every run another one.
         is_repeatable = _digest(made) == _digest(self._try(splits[0]))
         self.identity = _digest(made) if is_repeatable else "random"
@@ -68,7 +74,7 @@ class UserCollator:
             return batch | {"labels": laid_out["labels"]}
 
         collate.packs = getattr(ours, "packs", False)  # type: ignore[attr-defined]
-        return collate if self.identity else ours
+        return collate
 
     def _fields_it_takes(self, groups: list[list[Example]]) -> Sequence[str]:
         errors = []

@@ -10,9 +10,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import lorakit
 from lorakit import UserError
-from lorakit.adapter import continuing, options
+from lorakit.adapter import options
+from lorakit.adapter.open import SavedModel, open_named
 from lorakit.adapter.options import Use
-from lorakit.adapter.saved import open_named
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 TEXT = "hello world, hi there you"
@@ -126,11 +126,10 @@ def test_every_listed_option_is_one_of_pefts():
 
 def test_a_start_that_is_not_pefts_is_caught_before_the_first_step(by_peft, work, monkeypatch):
     def without_rslora(*arguments):
-        recipe, config = continued(*arguments)
-        return recipe, dataclasses.replace(config, use_rslora=False)
+        return dataclasses.replace(config_for(*arguments), use_rslora=False)
 
-    continued = continuing.continued
-    monkeypatch.setattr(continuing, "continued", without_rslora)
+    config_for = SavedModel.config_for
+    monkeypatch.setattr(SavedModel, "config_for", without_rslora)
     with pytest.raises(UserError, match="would not start as the model that peft loads"):
         work.fit(model={"name": by_peft(use_rslora=True)})
 

@@ -15,7 +15,7 @@ from filelock import FileLock
 import lorakit
 from lorakit import RunError, UserError
 from lorakit.system import disk
-from lorakit.training.run_folder import RunFolder
+from lorakit.training import run
 from tests.runs import NAMES, assert_same_weights, snapshot
 
 SAME = {"tokens": {"add": NAMES}}
@@ -161,7 +161,7 @@ def test_a_chats_own_folder_can_be_the_output(tiny, tmp_path):
 @pytest.mark.parametrize("overwrite", [False, True])
 def test_a_run_that_was_stopped_just_after_publishing_gets_its_own_checkpoints(done, overwrite):
     with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(RunFolder, "take_over", lambda _: (_ for _ in ()).throw(KeyboardInterrupt))
+        patch.setattr(run, "remember", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt))
         done.fit(**OTHER)
     published = (done.output / "lorakit.json").read_bytes()
     done.fit(**OTHER | {"overwrite": overwrite})

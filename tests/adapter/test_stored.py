@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 
 import lorakit
 from lorakit import UserError
-from lorakit.adapter.saved import open_named
+from lorakit.adapter.open import open_named
 from tests.runs import weights
 
 

@@ -114,9 +114,9 @@ def test_a_dry_run_reports_and_writes_nothing(work):
 
 
 def test_a_time_budget_shortens_the_schedule(work, monkeypatch):
-    from lorakit.training.timing import Forecast
+    from lorakit.training.plan import Forecast
 
-    monkeypatch.setattr("lorakit.training.timing.forecast", lambda *_: Forecast(1, 1000, 0, 1, 3, 0))
+    monkeypatch.setattr("lorakit.training.plan.forecast", lambda *_: Forecast(1, 1000, 0, 1, 3, 0))
     settings = {"max_steps": 1000, "max_minutes": 100}
     assert work.fit(train=settings).steps == 5
     work.fit("planned", train={"max_steps": 5})
@@ -124,7 +124,7 @@ def test_a_time_budget_shortens_the_schedule(work, monkeypatch):
 
 
 def test_a_run_that_falls_behind_still_ends_with_an_adapter(work, monkeypatch):
-    monkeypatch.setattr("lorakit.training.timing.fit_into_budget", lambda *_, **__: 0)
+    monkeypatch.setattr("lorakit.training.plan.fit_into_budget", lambda *_, **__: 0)
     assert work.fit().steps == 1
     assert weights(work.output)
 

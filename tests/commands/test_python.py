@@ -20,7 +20,7 @@ from transformers import (
 
 import lorakit
 from lorakit import PaddingCollator, UserError
-from lorakit.adapter.saved import SavedModel
+from lorakit.adapter.open import SavedModel
 from tests.models import needs_int8
 from tests.runs import assert_same_weights, checkpoints, metrics
 

@@ -11,7 +11,7 @@ from huggingface_hub import constants
 from peft import AutoPeftModelForCausalLM
 
 from lorakit import RunError, UserError, chat, evaluate, fit, generate, merge, mix, share
-from lorakit.adapter.saved import open_named
+from lorakit.adapter.open import open_named
 from lorakit.export.gguf import open_gguf
 from lorakit.system.hardware import choose_hardware
 from tests.runs import NAMES

@@ -5,8 +5,8 @@ from types import SimpleNamespace
 import pytest
 
 from lorakit.display.report import confusion_matrix, varied
-from lorakit.display.verdict import verdict
 from lorakit.results import Scores
+from lorakit.training.finish import advice_for, findings_of
 
 NASTY = "</td><script>alert(1)</script> [bold]x[/bold] {{ 7*7 }} \x1b]0;title\x07"
 
@@ -53,7 +53,8 @@ def test_users_text_stays_text_in_the_report_and_the_terminal(work, capsys):
 )
 def test_the_verdict_follows_the_curve(losses, words):
     result = SimpleNamespace(**vars(Scores()), kept_step=5, base_perplexity=20, perplexity=7, train_loss=4)
-    assert words in str(verdict(losses, result, has_new_tokens=False))
+    result.helped = min(losses, key=losses.get) > 0 if losses else None
+    assert words in str([findings_of(result), advice_for(losses, result)])
 
 
 @pytest.mark.parametrize(
@@ -68,8 +69,10 @@ def test_the_verdict_doubts_a_score_that_proves_little(before, commonest, words)
         scored_prompts=24,
         majority_share=commonest,
     )
-    result = SimpleNamespace(**vars(scores), base_perplexity=20, perplexity=7, train_loss=1)
-    findings, (*doubts, _) = verdict({0: 3, 5: 2}, result, has_new_tokens=False)
+    result = SimpleNamespace(
+        **vars(scores), base_perplexity=20, perplexity=7, train_loss=1, helped=True, kept_step=5
+    )
+    findings, (*doubts, _) = findings_of(result), advice_for({0: 3, 5: 2}, result)
     assert f"accuracy went from {before:.0%} to 80% (95% interval: 60% to 90%)" in findings[0]
     assert words in doubts[0] if words else not doubts
 

@@ -6,7 +6,7 @@ import pytest
 import lorakit
 from lorakit import UserError
 from lorakit.cli import main
-from lorakit.evaluation.task import without_reasoning
+from lorakit.data.template import without_reasoning
 from lorakit.inference.metrics import scorer_for
 from tests.runs import lines
 

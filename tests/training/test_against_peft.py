@@ -5,7 +5,7 @@ import torch
 from peft import LoraConfig, get_peft_model, get_peft_model_state_dict
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from lorakit.training.batches import BatchSampler
+from lorakit.training.collator import step_indices
 from tests.models import needs_int8
 from tests.runs import lines, metrics, weights
 
@@ -37,7 +37,7 @@ def stock_run(folder, rates):
     ]
     optimizer, losses = torch.optim.AdamW(model.parameters(), weight_decay=0), []
     for step, rate in enumerate(rates):
-        batch = [examples[index] for index in BatchSampler(len(examples), 4, seed=0).indices(step)]
+        batch = [examples[index] for index in step_indices(len(examples), 4, 0, step)]
         total = sum(model(input_ids=ids, labels=ids).loss * (ids.numel() - 1) for ids in batch)
         loss = total / sum(ids.numel() - 1 for ids in batch)
         optimizer.zero_grad()

@@ -12,7 +12,7 @@ import lorakit
 from lorakit import RunError, UserError
 from lorakit.cli import main
 from lorakit.system import disk
-from lorakit.training.objectives import NextToken
+from lorakit.training.objectives import SFTLoss
 from tests.runs import assert_same_weights, checkpoints, metrics, weights
 
 EVERY_STEP = {"max_steps": 8, "save_steps": 1, "keep_checkpoints": 1}
@@ -20,7 +20,7 @@ EVERY_STEP = {"max_steps": 8, "save_steps": 1, "keep_checkpoints": 1}
 
 def spoil_steps(patch, steps, spoil):
     """Runs `spoil` on the loss of those steps. Each step of the tiny runs is one micro-batch."""
-    real, counter = NextToken.loss, itertools.count(1)
+    real, counter = SFTLoss.loss, itertools.count(1)
 
     def loss(self, *arguments, **options):
         result = real(self, *arguments, **options)
@@ -28,7 +28,7 @@ def spoil_steps(patch, steps, spoil):
             return spoil(result)
         return result
 
-    patch.setattr(NextToken, "loss", loss)
+    patch.setattr(SFTLoss, "loss", loss)
 
 
 def test_a_lasting_nan_stops_the_run_and_keeps_the_last_good_state(work, monkeypatch, capsys):

@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import lorakit
 from lorakit.recipe import TrainSection
-from lorakit.training.batches import BatchSampler
 from lorakit.training.plan import few_steps
 
 
@@ -21,15 +20,15 @@ def test_defaults_on_small_data_say_how_few_steps_they_make(save_random_model, t
 
 def test_the_advice_gives_enough_steps_and_is_given_only_when_they_are_few():
     def steps(train, examples):
-        return train.epochs * len(BatchSampler(examples, train.batch_size, seed=0))
+        return train.epochs * -(-examples // train.batch_size)
 
     for examples, batch_size, epochs in itertools.product(range(1, 300), (1, 2, 16, 64), (1, 3, 20)):
         train = TrainSection(batch_size=batch_size, epochs=epochs)
-        advice = "".join(few_steps(train, examples))
+        advice = few_steps(train, examples) or ""
         assert bool(advice) == (steps(train, examples) < 50)
         changes = {key: int(value) for key, value in re.findall(r"train\.(\w+) to (\d+)", advice)}
         assert steps(replace(train, **changes), examples) >= 50
 
 
 def test_a_number_of_steps_that_was_asked_for_is_not_questioned():
-    assert few_steps(TrainSection(max_steps=2), examples=5) == []
+    assert few_steps(TrainSection(max_steps=2), examples=5) is None

@@ -1,7 +1,7 @@
 import pytest
 
 from lorakit.recipe import TrainSection
-from lorakit.training.schedule import lr_factor
+from lorakit.training.trainer import lr_factor
 
 
 @pytest.mark.parametrize(

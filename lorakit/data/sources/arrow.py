@@ -7,6 +7,7 @@ import itertools
 import json
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -73,6 +74,16 @@ def is_dataset_folder(folder: Path) -> bool:
 def has_no_splits(folder: Path) -> bool:
     """Whether `datasets` saved a lone Dataset here, and not a DatasetDict."""
     return (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file()
+
+
+def dataset_splits(name: str, config: str | None) -> list[str]:
+    import datasets
+
+    with suppress(Exception), no_bars():  # Loading it will say what is wrong.
+        if Path(name).is_absolute() and _is_saved(Path(name)):
+            return list(datasets.load_from_disk(name))
+        return datasets.get_dataset_split_names(name, config)
+    return []
 
 
 def load_split(name: str, config: str | None, split: str) -> "Dataset":

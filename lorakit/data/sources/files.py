@@ -12,8 +12,7 @@ from typing import BinaryIO, cast
 
 from lorakit.data.tally import Tally
 from lorakit.errors import UserError, did_you_mean
-from lorakit.system.file_names import OUTPUT_MARKS, natural_order
-from lorakit.system.ledger import without_output
+from lorakit.system.file_names import OUTPUT_MARKS, natural_order, without_output
 from lorakit.system.text_file import MAX_WHOLE_BYTES, Notify, refuse_bomb
 
 _HIDDEN = re.compile(r"(^|/)(\.[^./]|~\$|__MACOSX/)")

@@ -56,8 +56,7 @@ KINDS = [
 
 
 def kinds_by_suffix(data: DataSection) -> dict[str, Kind]:
-    known = [kind for kind in KINDS if data.version != 1 or not kind.extra]
-    return {suffix: kind for kind in known for suffix in kind.suffixes}
+    return {suffix: kind for kind in KINDS for suffix in kind.suffixes}
 
 
 def kind_of(file: TextFile, data: DataSection) -> Kind:

@@ -123,7 +123,7 @@ def _app(file: TextFile, data: DataSection) -> str | None:
 
 def _holds_roles(file: PlainFile, data: DataSection) -> bool:
     """A training set with roles looks like an export, but is read as a table."""
-    if data.version == 1 or data.speaker_column or data.text_column or suffix_of(file.path) == ".zip":
+    if data.speaker_column or data.text_column or suffix_of(file.path) == ".zip":
         return False
     if _app(file, data) not in (None, "table"):
         return False
@@ -141,11 +141,7 @@ def _holds_roles(file: PlainFile, data: DataSection) -> bool:
 
 def _is_training_set(table: Table, data: DataSection) -> bool:
     row = table.first_row
-    return bool(
-        row
-        and data.version != 1
-        and (holds_messages(row, data) or (data.format == "chat" and holds_pairs(row, data)))
-    )
+    return bool(row and (holds_messages(row, data) or (data.format == "chat" and holds_pairs(row, data))))
 
 
 def _open_all(
@@ -175,7 +171,7 @@ def _chat_or_table(table: Table, data: DataSection, wants: Wanted) -> Source:
     """A table that is no text file shows only by its first row that it has speakers."""
     from lorakit.chats.table import find_columns
 
-    may_guess = data.format == "auto" and data.version != 1 and not named_columns(data)
+    may_guess = data.format == "auto" and not named_columns(data)
     if not ((wants == "export" or may_guess) and table.first_row) or _is_training_set(table, data):
         return table
     names = set(map(plain, table.first_row.cells))

@@ -4,12 +4,13 @@ import re
 from collections import defaultdict
 from pathlib import Path
 
-from lorakit.data.sources.arrow import is_dataset_folder
+from lorakit.data.sources.arrow import dataset_splits, has_no_splits, is_dataset_folder
 from lorakit.data.sources.files import expand
 from lorakit.data.sources.kinds import folder_suffixes
 from lorakit.data.tally import Tally
 from lorakit.errors import UserError
 from lorakit.recipe import DataSection
+from lorakit.rows import IN_MEMORY
 from lorakit.system.file_names import looks_like_hub_id
 
 _WORDS = (
@@ -37,6 +38,14 @@ def training_files(name: str, held_out: list[str], data: DataSection, tally: Tal
     return train
 
 
+def split_names(name: str, data: DataSection) -> list[str]:
+    """Of a data set, or of a folder or glob with splits. Anything else has none."""
+    path = Path(name)
+    if looks_like_hub_id(name) or (path.is_dir() and is_dataset_folder(path) and not has_no_splits(path)):
+        return dataset_splits(name, data.config)
+    return [] if name == IN_MEMORY else list(filter(None, _splits(name, data, Tally())))
+
+
 def held_out_files(name: str, data: DataSection) -> list[str] | None:
     """The split that is held out of a folder or glob, which may be nothing. None if it has no splits."""
     if not (splits := _splits(name, data, Tally())):
@@ -51,13 +60,7 @@ def held_out_files(name: str, data: DataSection) -> list[str] | None:
 def _splits(name: str, data: DataSection, tally: Tally) -> Splits:
     """Nothing unless the names surely mean splits: among notes, one may be called training-plan.md."""
     path = Path(name)
-    if (
-        data.version == 1
-        or data.config
-        or looks_like_hub_id(name)
-        or path.is_file()
-        or is_dataset_folder(path)
-    ):
+    if data.config or looks_like_hub_id(name) or path.is_file() or is_dataset_folder(path):
         return {}
     try:
         files = expand(path, folder_suffixes(data), passed_over := Tally())

@@ -1,25 +1,26 @@
 """Opening an adapter or model that anyone may have made: checked first, and only ever read as data."""
 
+import copy
 import os
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import torch
 from peft import LoraConfig
 from safetensors import safe_open
-from transformers import PreTrainedTokenizerBase
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from lorakit.adapter.manifest import Manifest
+from lorakit.adapter.manifest import Manifest, read_record
 from lorakit.adapter.options import Use, check_options, refusal
-from lorakit.adapter.origin import read_with_origin
-from lorakit.adapter.output import check_published
 from lorakit.data.formats import template_for
 from lorakit.data.template import Template, TemplateConfig
 from lorakit.data.tokens import speaker_token
 from lorakit.errors import UserError
+from lorakit.model.embeddings import trainable_rows
 from lorakit.model.files import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
@@ -30,9 +31,11 @@ from lorakit.model.files import (
 )
 from lorakit.model.layers import block_layers
 from lorakit.model.load import Model, ModelSpec, build_model, meta_model
-from lorakit.recipe import ModelSection
-from lorakit.system.file_names import MANIFEST
+from lorakit.recipe import LoraSection, ModelSection, Recipe
+from lorakit.system.file_names import JOURNAL, MANIFEST
 from lorakit.system.hardware import CPU, Hardware
+
+_RELATIVE_TOLERANCE = 1e-4
 
 
 @dataclass(frozen=True)
@@ -106,12 +109,80 @@ class SavedModel:
         new_ids = range(len(files.load_tokenizer()), len(self.tokenizer))
         return ModelSpec(files, device, len(self.tokenizer), new_tokens(self.template, new_ids))
 
+    def spec_with(self, template: Template, device: torch.device) -> ModelSpec:
+        """With rows for the further tokens of `template`, as training on that began."""
+        size = len(template.tokenizer.pretrained)
+        rows = new_tokens(template, range(len(self.tokenizer), size))
+        return replace(self.spec(device), vocab_size=size, new_tokens=rows)
+
+    def shape_for(self, recipe: Recipe) -> LoraSection:
+        """An adapter that is trained further keeps its settings. Only dropout may change."""
+        if recipe.train.method == "full":
+            raise UserError(
+                f"model.name: {recipe.model.name} is an adapter, and train.method: full needs a whole model. "
+                "Run `lorakit merge` on it first."
+            )
+        self.check_use(Use.TRAIN)
+        config: Any = self.lora
+        targets, asked = config.target_modules, recipe.lora
+        shape = LoraSection(
+            rank=config.r,
+            alpha=config.lora_alpha,
+            dropout=asked.dropout,
+            targets=[targets] if isinstance(targets, str) else sorted(targets or ()),
+            variant="dora" if config.use_dora else "rslora" if config.use_rslora else "lora",
+        )
+        for key, value in (vars(asked) | {"targets": sorted(asked.targets)}).items():
+            if value not in (getattr(shape, key), getattr(LoraSection(), key)):
+                raise UserError(
+                    f"lora.{key} is {value}, but the adapter in model.name has {getattr(shape, key)}. "
+                    "Leave the key out, or run `lorakit merge` and start from the merged model."
+                )
+        return shape
+
+    def config_for(self, lora: LoraSection, base: PreTrainedModel, token_ids: Sequence[int]) -> LoraConfig:
+        """Its peft settings for training further, with the rows of these tokens too."""
+        config: Any = copy.deepcopy(self.lora)
+        config.task_type, config.inference_mode, config.lora_dropout = "CAUSAL_LM", False, lora.dropout
+        config.base_model_name_or_path = config.revision = None  # peft fills them in from the base.
+        config.trainable_token_indices = trainable_rows(base, [*dict.fromkeys([*self.token_ids, *token_ids])])
+        return config
+
+    @property
+    def token_ids(self) -> list[int]:
+        """The tokens whose rows the adapter has."""
+        ids = getattr(self.lora, "trainable_token_indices", None) or []
+        first, *others = ids.values() if isinstance(ids, dict) else [ids]
+        if any(other != first for other in others):
+            raise refusal(self.folder, "trains other rows in each layer (trainable_token_indices)", Use.TRAIN)
+        return first
+
+    @torch.no_grad()
+    def check_start(self, ours: ModelSpec, known_tokens: int) -> None:
+        """Refuse to start from another model than stock peft loads. It takes little memory."""
+        ids = torch.tensor([[*range(0, known_tokens, known_tokens // 4), *self.token_ids[-12:]]])
+
+        def logits(spec: ModelSpec) -> torch.Tensor:
+            model = build_model(replace(spec, device=CPU), quantize="streamed").eval()
+            return model(input_ids=ids, use_cache=False).logits[0, :, :known_tokens]
+
+        expected = logits(self.spec())
+        difference = float((logits(ours) - expected).abs().max())
+        if not difference <= _RELATIVE_TOLERANCE * max(1.0, float(expected.abs().max())):
+            trait = f"would not start as the model that peft loads (logits differ by {difference:.3g})"
+            raise refusal(self.folder, trait, Use.TRAIN)
+
 
 def new_tokens(template: Template, new_ids: Sequence[int]) -> dict[int, list[int]]:
     """For a ModelSpec. A speaker's row starts near the tokens that spell the name."""
     tokenizer = template.tokenizer
     names = {tokenizer.added_ids[speaker_token(name)]: f" {name}" for name in template.config.speakers}
     return {id_: tokenizer.encode([names[id_]])[0] if id_ in names else [] for id_ in new_ids}
+
+
+def check_published(folder: Path) -> None:
+    if (folder / JOURNAL).exists():
+        raise UserError(f"{folder} was left half written. Run the command that wrote it again.")
 
 
 def open_named(name: str | os.PathLike[str], trust_remote_code: bool) -> SavedModel:
@@ -122,7 +193,7 @@ def open_saved(section: ModelSection) -> SavedModel:
     source = find_model(section)
     folder = source.named_folder
     check_published(folder)
-    manifest = read_with_origin(folder)
+    manifest = read_record(folder)
     saved = SavedModel(
         source, manifest, source.load_tokenizer(), _read_lora(source) if source.adapter else None
     )

@@ -8,14 +8,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from lorakit.adapter.manifest import Manifest, read_manifest
+from lorakit.adapter.manifest import Manifest, read_record
+from lorakit.adapter.write import has_run
 from lorakit.display import short_names
 from lorakit.errors import UserError
 from lorakit.model.files import reading
 from lorakit.recipe import Recipe
 from lorakit.results import Answer, ComparedRun, CompareResult, FitResult
-from lorakit.system.file_names import ANSWERS, MANIFEST, METRICS
-from lorakit.system.ledger import RUN, has_run
+from lorakit.system.file_names import ANSWERS, MANIFEST, METRICS, RUN
 
 
 @dataclass(frozen=True)
@@ -29,13 +29,13 @@ class FinishedRun:
         folder = Path(output)
         if not folder.is_dir():
             raise UserError(f"{output} is not a folder. Name the outputs of `lorakit fit`.")
-        manifest = read_manifest(folder)
+        manifest = read_record(folder)
         if not manifest and has_run(folder):
             raise UserError(f"{output} is not finished. Run its `lorakit fit` again to resume it.")
         if not (manifest and manifest.made_by == "fit" and "identity" in manifest.run):
             raise UserError(f"{output} is not the output of `lorakit fit`. Use `lorakit eval` to measure it.")
         with reading(folder / MANIFEST, "result"):
-            return cls(output, manifest, FitResult(**manifest.run["result"]))
+            return cls(output, manifest, FitResult(**manifest.run["result"] | {"output": output}))
 
     @cached_property
     def settings(self) -> dict[str, Any]:
@@ -50,10 +50,10 @@ class FinishedRun:
         identity = self.manifest.run["identity"]
         settled = {
             "train.lr": identity["train.lr"],
-            "train.optimizer": identity.get("train.optimizer", "adamw"),
-            "train.objective": identity.get("train.objective", "sft"),
+            "train.optimizer": identity["train.optimizer"],
+            "train.objective": identity["train.objective"],
         }
-        return settings | settled | {"data.version": self.manifest.data_version}
+        return settings | settled
 
     @property
     def loss_kind(self) -> object:
@@ -137,7 +137,6 @@ def _doubt(runs: Sequence[FinishedRun], score: str | None) -> str:
 
 
 def _share_held_out(runs: Sequence[FinishedRun], part: str) -> bool:
-    # Format version 1 has only the fingerprint, which covers the training data too.
     digests = [run.manifest.run.get("held_out", {}).get(part, run.output) for run in runs]
     return _all_equal(digests) or _all_equal([run.manifest.data_fingerprint for run in runs])
 

@@ -1,0 +1,202 @@
+"""The data that stored weights have seen: in their own run, and in the runs that they continue or mix."""
+
+import copy
+import glob
+import logging
+import os
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from lorakit.adapter.manifest import Manifest
+from lorakit.adapter.open import SavedModel, open_named
+from lorakit.data.dataset import TokenizedData
+from lorakit.data.prepare import open_tokenized, prepare, source_hashes
+from lorakit.data.sources.splits import split_names
+from lorakit.data.template import TemplateConfig
+from lorakit.errors import UserError
+from lorakit.recipe import Recipe
+from lorakit.recipe_file import load_recipe
+from lorakit.rows import IN_MEMORY, Data
+from lorakit.system.file_names import KEPT
+
+logger = logging.getLogger(__name__)
+
+_PATH_KEYS = ("train", "eval", "speakers")
+
+
+def trainings(saved: SavedModel) -> list[Manifest]:
+    """The record of each such run, its own first. A base has none."""
+    if not saved.manifest:
+        return [_unknown(saved.name)] if saved.lora else []
+    return _trainings(saved.manifest, saved.source.trust_remote_code)
+
+
+def _trainings(record: Manifest, trusted: bool) -> list[Manifest]:
+    if record.parts:
+        earlier = [run for part in record.parts for run in _trainings(part, trusted)]
+        return [record, *earlier] if record.data_fingerprint else earlier
+    try:
+        start = started_from(record, trusted)
+    except UserError:
+        return [record, _unknown(record.section("model")["name"])]
+    return [record, *(trainings(start) if start else [])]
+
+
+def _unknown(name: str) -> Manifest:
+    return Manifest(None, TemplateConfig(), recipe={"output": name})
+
+
+def started_from(record: Manifest, trusted: bool) -> SavedModel | None:
+    """The adapter or trained model that a run began with. None if that was a plain base."""
+    name, identity = record.section("model").get("name"), record.run.get("identity", {}).get("model.name")
+    if not (name and record.base):
+        return None
+    is_base = name == record.base.name or identity == record.base.fingerprint
+    kept = [Path(record.run_folder, KEPT, identity)] if record.run_folder and identity else []
+    for folder in filter(Path.is_dir, [*kept, Path(name)]):
+        with suppress(UserError):
+            start = open_named(folder, trusted)
+            if identity in (None, start.source.identity):
+                return start if start.lora or start.manifest else None
+    if is_base:
+        return None
+    raise UserError(f"Training began from {name}, which is gone or has changed.")
+
+
+def training_data(saved: SavedModel, run: Manifest, moved: Data | None = None) -> TokenizedData:
+    """The very tokens of one of `trainings(saved)`: as they were kept, or else made again and compared."""
+    name, fingerprint = run.recipe.get("output") or saved.name, run.data_fingerprint
+    if not (fingerprint and run.section("data").get("train")):
+        raise UserError(f"This machine does not know what {name} was trained on.")
+    # A mix has given its parts' added tokens new ids.
+    is_mix = saved.lora and saved.manifest and saved.manifest.made_by == "mix"
+    tokenizer = (
+        replace(saved.source, adapter=None).load_tokenizer() if is_mix else copy.deepcopy(saved.tokenizer)
+    )
+    for folder in filter(None, [saved.manifest and saved.manifest.run_folder, run.run_folder]):
+        if kept := open_tokenized(Path(folder, KEPT, fingerprint), tokenizer):
+            return kept
+
+    from lorakit.compat import tokenize_again
+
+    earlier = _known(saved, [run for part in run.parts for run in _trainings(part, False)])
+    if again := tokenize_again(_recipe_of(run, moved), tokenizer, run.template, fingerprint, earlier):
+        return again
+    raise UserError(
+        f"The tokens that {name} was trained on are not kept, and its data is gone or has changed."
+    )
+
+
+def earlier_data(start: SavedModel) -> list[TokenizedData]:
+    """All that can be found of what a model has learned."""
+    return _known(start, trainings(start))
+
+
+def _known(saved: SavedModel, runs: Iterable[Manifest]) -> list[TokenizedData]:
+    found = []
+    for run in runs:
+        try:
+            found.append(training_data(saved, run))
+        except UserError as error:
+            logger.info(f"{error} So rows that it has seen cannot be told from new ones.")
+    return found
+
+
+def data_to_resume(
+    run: Manifest, recipe: Recipe, start: SavedModel, earlier: list[TokenizedData]
+) -> TokenizedData | None:
+    """The tokens that a run began with, unless `recipe` now names other data or reads it otherwise."""
+    asked, began = _reading(asdict(recipe)), _reading(run.recipe)
+    is_read_alike = all(began.get(key, value) == value for key, value in asked.items())
+    names, old_names = _names(asdict(recipe)), _names(run.recipe)
+    is_named_alike = [*map(os.path.basename, names)] == [*map(os.path.basename, old_names)]
+    folder = Path(run.run_folder or "", KEPT, run.data_fingerprint or "")
+    if not (kept := open_tokenized(folder, copy.deepcopy(start.tokenizer))):
+        from lorakit.compat import tokenize_again
+
+        same_length = replace(recipe.data, max_length=recipe.data.max_length or run.max_length)
+        kept = tokenize_again(
+            replace(recipe, data=same_length),
+            copy.deepcopy(start.tokenizer),
+            run.template,
+            run.data_fingerprint or "",
+            earlier,
+            may_be_cached=is_read_alike and is_named_alike,
+        )
+    elif not is_read_alike:
+        return None
+    elif is_named_alike and (gone := list(filter(_is_gone, old_names))) and any(map(_is_gone, names)):
+        logger.info(f"{gone[0]} is gone, so the run has the tokens that it kept.")
+    elif source_hashes(recipe) != kept.summary.sources:
+        return None
+    return kept and open_tokenized(kept.folder, start.tokenizer)
+
+
+def held_out_data(saved: SavedModel) -> TokenizedData:
+    """That of the model's own run, if it held any out."""
+    advice = "Name the text to measure on with --data FILE, or in Python as data=rows."
+    try:
+        data = training_data(saved, saved.manifest or _unknown(saved.name))
+    except UserError as error:
+        raise UserError(f"{error} {advice}") from error
+    if not data.validation:
+        raise UserError(f"Nothing was held out in training. {advice}")
+    return data
+
+
+def data_to_score(saved: SavedModel, data: Data, given: dict[str, Any]) -> TokenizedData:
+    """`data` as the training split of a TokenizedData, read as training read. Keys in `given` win."""
+    keys, chat = {}, {}
+    if manifest := saved.manifest:
+        keys = {"format": manifest.template.format, "max_length": manifest.max_length}
+        if not any(key == "format" or key.endswith("_column") for key in given):
+            recorded = manifest.section("data").items()
+            keys |= {key: value for key, value in recorded if key.endswith(("_column", "_columns"))}
+            keys |= manifest.template.row_keys
+        if given.get("format") in (None, manifest.template.format):
+            chat = manifest.section("chat")
+    recipe = load_recipe(None, {"data": keys | given | {"train": data, "eval_fraction": 0}, "chat": chat})
+    names = recipe.data.train or []
+    if "split" not in given and (
+        splits := split_names(names if isinstance(names, str) else names[0], recipe.data)
+    ):
+        split = next((name for name in ("test", "validation", "valid", "dev") if name in splits), splits[0])
+        logger.info(
+            f"The data has the splits {', '.join(splits)}. This measures {split}; --split names another."
+        )
+        recipe = replace(recipe, data=replace(recipe.data, split=split))
+    limit, config = saved.source.position_limit, saved.template_config
+    tokens = prepare(recipe, saved.tokenizer, limit, config, trained=True, for_scoring=True)
+    for notice in [
+        *tokens.notices,
+        *(f"Dropped {reason}: {count:,}." for reason, count in tokens.dropped.items()),
+    ]:
+        logger.info(notice)
+    return tokens
+
+
+def _recipe_of(run: Manifest, moved: Data | None) -> Recipe:
+    """The keys that decide the data, with nothing left to guess."""
+    data = run.section("data") | {"format": run.template.format, "max_length": run.max_length}
+    if moved is not None:
+        data["train"] = moved
+    train = {key: value for key, value in run.section("train").items() if key in ("seed", "objective")}
+    return load_recipe(None, {"data": data, "chat": run.section("chat"), "train": train})
+
+
+def _reading(recipe: dict[str, Any]) -> dict[str, Any]:
+    """The settings by which the files become tokens."""
+    sections = (recipe.get(name, {}) for name in ("data", "chat", "tokens"))
+    return {key: value for section in sections for key, value in section.items() if key not in _PATH_KEYS}
+
+
+def _names(recipe: dict[str, Any]) -> list[str]:
+    values = [(recipe.get("data", {}) | recipe.get("tokens", {})).get(key) or [] for key in _PATH_KEYS]
+    return [name for value in values for name in ([value] if isinstance(value, str) else value)]
+
+
+def _is_gone(name: str) -> bool:
+    return name != IN_MEMORY and not Path(name).exists() and not glob.glob(name, recursive=True)  # noqa: PTH207

@@ -1,1 +1,0 @@
-"""Measuring a model: its loss, and how much it copies."""
