@@ -1,22 +1,20 @@
 """lorakit chat: talking to a model."""
 
+import logging
 import os
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from lorakit.commands import command
 from lorakit.commands.load import Model, opened, weights
-from lorakit.console import notice
-from lorakit.display import ChatScreen, typed_lines
+from lorakit.display import typed_lines
 from lorakit.errors import UserError
 from lorakit.recipe import Device, Quantize
 from lorakit.results import ChatResult
 from lorakit.system.text_file import read_text
 
-if TYPE_CHECKING:
-    from lorakit.generation.session import Session
+logger = logging.getLogger(__name__)
 
 _MAX_LINES_FILE_BYTES = 2**24
 
@@ -56,46 +54,36 @@ def chat(
         trust_remote_code: Let the model run its own code, or load from a pickle.
     """
     if isinstance(lines, str | os.PathLike):
-        text = read_text(Path(lines), max_bytes=_MAX_LINES_FILE_BYTES, notify=notice)
+        text = read_text(Path(lines), max_bytes=_MAX_LINES_FILE_BYTES)
         lines = text.removesuffix("\n").split("\n") if text else []
 
-    from lorakit.generation.dialogue import Dialogue, template_for_talking, with_system
-    from lorakit.generation.session import Cast, Session
+    from lorakit.inference.chat import Cast, Chat, chat_template, with_system
     from lorakit.inference.generate import GenerationConfig
 
-    sampling = GenerationConfig(max_new_tokens, temperature, top_p, seed)
+    config = GenerationConfig(max_new_tokens, temperature, top_p, seed)
     saved = opened(model, trust_remote_code)
-    if not (template := template_for_talking(saved.template, saved.tokenizer)):
+    if not (template := chat_template(saved)):
         raise UserError(
             f"{saved.name} was not trained on chats or pairs, and has no chat "
             "template. Use `lorakit generate`, or train it with `lorakit fit` on a chat export."
         )
-    cast, screen = Cast(template, notice), ChatScreen()
+    template, cast = with_system(template, system, saved.name), Cast(template)
     cast.choose(user=user, assistant=assistant)
     if watch is not None:
         lines = [*(lines or ()), f"/watch {cast.check_watchable(str(watch))}"]
-    template = with_system(template, system, saved.name)
+    conversation = Chat(weights(model, saved, device, quantize), template, cast, config, system)
 
-    dialogue = Dialogue(weights(model, saved, device, quantize), template, sampling, screen.notify)
-    if system:
-        dialogue.say("system", system)
-    interactive = lines is None and sys.stdin.isatty()
-    if interactive:
-        people = f"Here are {cast.listed()}. You are {cast.user}, and {cast.assistant} answers. "
-        notice(f"{people if cast.names else ''}/help lists the commands, and /quit leaves.")
-    typed = typed_lines(lambda: cast.user) if lines is None else lines
-    _talk(Session(dialogue, cast, screen), typed, interactive)
-    return ChatResult(messages=dialogue.messages)
-
-
-def _talk(session: "Session", lines: Iterable[str], interactive: bool) -> None:
-    """At a terminal, a mistake or Ctrl-C during an answer costs that line only."""
-    for line in map(str.strip, lines):
+    at_terminal = lines is None and sys.stdin.isatty()
+    if at_terminal:
+        people = f"Here are {cast.listed}. You are {cast.user}, and {cast.assistant} answers. "
+        logger.info(f"{people if cast.names else ''}/help lists the commands, and /quit leaves.")
+    for line in map(str.strip, typed_lines(lambda: cast.user) if lines is None else lines):
         if line == "/quit":
-            return
+            break
         try:
-            session.handle(line)
+            conversation.handle(line)
         except (UserError, KeyboardInterrupt) as stop:
-            if not interactive:
+            if not at_terminal:  # There, a mistake or Ctrl-C during an answer costs that line only.
                 raise
-            notice(str(stop) or "Stopped.")
+            logger.info(str(stop) or "Stopped.")
+    return ChatResult(messages=conversation.messages)

@@ -7,7 +7,6 @@ from pathlib import Path
 
 from lorakit.commands import command
 from lorakit.errors import UserError
-from lorakit.inference.predictions import check_output, write_predictions
 from lorakit.recipe import Device, FormatName, Quantize
 from lorakit.results import EvalResult
 from lorakit.rows import Data
@@ -64,6 +63,7 @@ def evaluate(
         trust_remote_code: Let the model run its own code, or load from a pickle.
     """
     from lorakit.inference.metrics import checked_metrics
+    from lorakit.inference.predictions import check_output, write_predictions
 
     metrics = None if metrics is None else checked_metrics(metrics)
     if predictions:

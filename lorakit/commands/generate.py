@@ -7,9 +7,8 @@ from typing import Any
 
 from lorakit.commands import command
 from lorakit.commands.load import Model, check_weight, opened, weights
-from lorakit.console import notice, shows_results, write
+from lorakit.console import shows_results, write
 from lorakit.errors import UserError
-from lorakit.inference import predictions
 from lorakit.recipe import Device, Quantize
 from lorakit.results import GenerateResult
 from lorakit.rows import Data
@@ -56,44 +55,45 @@ def generate(
     """
     if prompt and prompts is not None:
         raise UserError("Both prompt and prompts are given. Keep one.")
-    for text in (prompt or "", system or ""):
-        try:
-            text.encode()
-        except UnicodeEncodeError:
-            raise UserError(
-                "The prompt is not valid text in this terminal's encoding. Use --prompts FILE."
-            ) from None
+    try:
+        f"{prompt}{system}".encode()
+    except UnicodeEncodeError:
+        raise UserError(
+            "The prompt is not valid text in this terminal's encoding. Use --prompts FILE."
+        ) from None
+    check_weight(scale, "scale")
+
+    from lorakit.inference import predictions
+
     if output:
         predictions.check_output(Path(output))
+    given = predictions.texts_or_table([prompt or ""] if prompts is None else prompts)
 
-    from lorakit.generation import questions
-    from lorakit.generation.dialogue import template_for_talking, with_system
+    from lorakit.inference.chat import chat_template, with_system
     from lorakit.inference.generate import GenerationConfig, generate_texts
 
-    check_weight(scale, "scale")
-    sampling = GenerationConfig(
+    config = GenerationConfig(
         max_new_tokens, temperature, top_p, seed, num_beams=num_beams, repetition_penalty=repetition_penalty
     )
     saved = opened(model, trust_remote_code)
-    template, given = saved.template, questions.gather([prompt or ""] if prompts is None else prompts, notice)
+    template = saved.template
     if system is not None:
-        template = with_system(template_for_talking(template, saved.tokenizer), system, saved.name)
-    if isinstance(given, list):
-        asked = template.prompts(given)
-    else:
-        # A model that lorakit did not train is asked in its own chat template, if it has one.
-        own = None if saved.manifest else template_for_talking(template, saved.tokenizer)
-        template = own or template
-        asked = questions.read_table(given, template, notice)
+        template = with_system(chat_template(saved), system, saved.name)
+    elif not (saved.manifest or isinstance(given, list)):
+        # Rows are questions, so a model that lorakit did not train gets them in its own chat template.
+        template = chat_template(saved) or template
+    asked = template.prompts(given) if isinstance(given, list) else predictions.read_table(given, template)
 
     loaded = weights(model, saved, device, quantize, scale)
     streaming = shows_results() and len(asked) == 1
-    texts = generate_texts(loaded, template, asked, sampling, write if streaming else None)
-    answered = [{"prompt": each.text, "prediction": text} for each, text in zip(asked, texts, strict=True)]
+    texts = generate_texts(loaded, template, asked, config, write if streaming else None)
+    lines = [
+        {"prompt": question.text, "prediction": text} for question, text in zip(asked, texts, strict=True)
+    ]
     if output:
-        predictions.write_predictions(Path(output), answered)
+        predictions.write_predictions(Path(output), lines)
     if streaming:
         write("\n")
     elif not output:
-        write("".join("{prompt} » {prediction}\n".format(**each) for each in answered))
+        write("".join("{prompt} » {prediction}\n".format(**line) for line in lines))
     return GenerateResult(texts=texts)

@@ -193,27 +193,6 @@ def _one_line(text: str) -> str:
     return text.strip(" ").replace("\n", " ↵ ")
 
 
-class ChatScreen:
-    """Streams a chat's turns to stdout."""
-
-    def __init__(self) -> None:
-        self._line_break = "\n"
-
-    def begin(self, speaker: str | None) -> None:
-        # Indented, a message's later lines cannot pass for someone else's turn.
-        self._line_break = "\n  " if speaker else "\n"
-        self.write(f"{speaker}: " if speaker else "")
-
-    def write(self, text: str) -> None:
-        write(text.replace("\n", self._line_break))
-
-    def end(self) -> None:
-        write("\n")
-
-    def notify(self, message: str) -> None:
-        logger.info(message)
-
-
 def typed_lines(label: Callable[[], str]) -> Iterator[str]:
     """The lines of stdin until its end. At a terminal, each is asked for with the label."""
     at_terminal = sys.stdin.isatty()

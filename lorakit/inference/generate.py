@@ -147,13 +147,13 @@ class TextStream:
 
     def __init__(self, decode: Callable[[Sequence[int]], str], on_text: Callable[[str], None]) -> None:
         self._decode, self._on_text = decode, on_text
-        self._sent = 0
+        self.shown = ""
 
-    def show(self, ids: Sequence[int], *, finished: bool = False) -> None:
-        text = self._decode(ids) if finished else self._decode(ids).rstrip("\ufffd")
-        if len(text) > self._sent:
-            self._on_text(text[self._sent :])
-            self._sent = len(text)
+    def show(self, ids: Sequence[int]) -> None:
+        text = self._decode(ids).rstrip("\ufffd")
+        if new := text[len(self.shown) :]:
+            self._on_text(new)
+            self.shown = text
 
 
 class _Sampler:
@@ -252,5 +252,5 @@ def _generate_batch(
             logits_processor=processors,
         )
     if stream:
-        stream.show(new_ids(output[0]), finished=True)
+        stream.show(new_ids(output[0]))
     return [new_ids(row) for row in output]

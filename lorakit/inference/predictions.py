@@ -1,6 +1,6 @@
-"""A model's answers as a file: one JSON object a line, with at least `prompt` and `prediction`.
+"""The files around a model's answers: the prompts that go in, and the predictions that come out.
 
-People annotate such files, so one is replaced only if it is, byte for byte, what lorakit last wrote there.
+People annotate predictions, so a file is replaced only if it is exactly what lorakit last wrote there.
 """
 
 import hashlib
@@ -9,15 +9,77 @@ import logging
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from lorakit.console import counted
+from lorakit.data import columns, conversations
+from lorakit.data.records import Prompt
+from lorakit.data.sources.opening import training_sources
+from lorakit.data.sources.source import Table
+from lorakit.data.tally import Tally
+from lorakit.data.template import AnswerTemplate, Template
 from lorakit.errors import UserError
+from lorakit.recipe import DataSection
+from lorakit.rows import InMemory
 from lorakit.system import disk
 from lorakit.system.file_names import cache_folder
+from lorakit.system.text_file import read_text
 
 logger = logging.getLogger(__name__)
+
+MAX_FILE_BYTES = 64 * 2**20
+_TEXT_SUFFIXES = ("", ".txt", ".text", ".md")
+
+
+def texts_or_table(prompts: Any) -> list[str] | Path | InMemory:
+    """The prompts themselves, or the table that they have yet to be made from."""
+    if isinstance(prompts, str | os.PathLike):
+        path = Path(prompts)
+        return _read_lines(path) if path.suffix.lower() in _TEXT_SUFFIXES else path
+    # Walked through, a DataFrame or a dict would give its columns' names.
+    if isinstance(prompts, Mapping) or hasattr(prompts, "columns") or hasattr(prompts, "cache_files"):
+        return InMemory(prompts)
+    listed = list(prompts)
+    return listed if all(isinstance(prompt, str) for prompt in listed) else InMemory(listed)
+
+
+def read_table(table: Path | InMemory, template: Template) -> list[Prompt]:
+    """A prompt for every row, read as training read it but without the answer."""
+    if isinstance(table, Path) and table.is_file() and table.stat().st_size > MAX_FILE_BYTES:
+        raise UserError(f"{table} is larger than the limit of {MAX_FILE_BYTES // 2**20} MiB. Split it.")
+    tally, keys = Tally(), dict(template.config.row_keys)
+    name = str(table.absolute()) if isinstance(table, Path) else table
+    data = DataSection(train=name, format="pairs", **keys)  # type: ignore[arg-type]
+    [source, *_] = training_sources(data, tally)
+    if not isinstance(source, Table):
+        return template.prompts(_read_lines(Path(table)))
+    if not source.first_row:
+        raise UserError(f"{source.name} holds no prompts. Give a table with a row for each.")
+    # A file with finished prompts need not have the columns from which training made them.
+    asking = DataSection(prompt_column=data.prompt_column, prompt_template=data.prompt_template)
+    lacking = columns.named_columns(asking) - {*map(columns.plain, source.first_row.cells)}
+    if lacking and columns.known_column(source.first_row, ["prompt", *columns.CHAT_NAMES]):
+        data = replace(data, prompt_column=None, prompt_template=None)
+    questions = list(conversations.questions(source.rows(tally), data, tally))
+    for message in [*tally.notices(), *tally.drops()]:
+        logger.info(message)
+    texts = [question.prompt for question in questions]
+    if not isinstance(template, AnswerTemplate):
+        return template.prompts(texts)
+    questions = [question.with_system(template.config.system) for question in questions]
+    return list(map(Prompt, texts, template.encode_questions(questions)))
+
+
+def _read_lines(path: Path) -> list[str]:
+    lines = read_text(path, max_bytes=MAX_FILE_BYTES).removesuffix("\n").split("\n")
+    asked = [line for line in lines if line.strip()]
+    if not asked:
+        raise UserError(f"{path} holds no prompts. Write one on each line.")
+    if len(asked) < len(lines):
+        logger.info(f"{path}: passed over {counted(len(lines) - len(asked), 'empty line')}.")
+    return asked
 
 
 def check_output(path: Path) -> None:
@@ -32,6 +94,7 @@ def check_output(path: Path) -> None:
 
 
 def write_predictions(path: Path, lines: Sequence[Mapping[str, Any]]) -> None:
+    """One JSON object a line."""
     text = "".join(json.dumps(line, ensure_ascii=False) + "\n" for line in lines)
     if not _is_replaceable(path):  # It was edited while the model answered.
         path = disk.free_name(path.with_suffix(f".new{path.suffix}"))
@@ -41,7 +104,9 @@ def write_predictions(path: Path, lines: Sequence[Mapping[str, Any]]) -> None:
         else:
             path.parent.mkdir(parents=True, exist_ok=True)
             disk.write_whole(path.resolve(), text, path.stat().st_mode & 0o777 if path.exists() else 0o666)
-            _remember(path)
+            with suppress(OSError):  # Without a cache, the file merely counts as the user's.
+                _receipt(path).parent.mkdir(parents=True, exist_ok=True)
+                _receipt(path).write_text(str(disk.checksum(path)))
     except OSError as error:
         raise UserError(f"{path}: cannot be written ({error.strerror}). Choose another file.") from None
     logger.info(f"Wrote {counted(len(lines), 'answer')} to {path}.")
@@ -53,12 +118,6 @@ def _is_replaceable(path: Path) -> bool:
     with suppress(OSError):
         return _receipt(path).read_text() == str(disk.checksum(path))
     return False
-
-
-def _remember(path: Path) -> None:
-    with suppress(OSError):  # Without a cache, the file merely counts as the user's.
-        _receipt(path).parent.mkdir(parents=True, exist_ok=True)
-        _receipt(path).write_text(str(disk.checksum(path)))
 
 
 def _receipt(path: Path) -> Path:

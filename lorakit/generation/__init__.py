@@ -1,1 +1,0 @@
-"""Making a model write: sampling, and the chat session."""

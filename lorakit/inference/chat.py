@@ -1,0 +1,212 @@
+"""A conversation with a model, in the template that it was trained on, and what each typed line does."""
+
+import bisect
+import copy
+import itertools
+import logging
+from dataclasses import replace
+from typing import Any
+
+from lorakit.adapter.open import SavedModel
+from lorakit.console import write
+from lorakit.data.chat_template import ChatTemplate, SpeakerTemplate, Turn
+from lorakit.data.jinja import has_own_template
+from lorakit.data.rendered_template import RenderedTemplate
+from lorakit.data.template import AnswerTemplate, PairTemplate, RunningTextTemplate, Template
+from lorakit.data.tokens import speaker_of
+from lorakit.errors import UserError, did_you_mean
+from lorakit.inference.generate import GenerationConfig, TextStream, generate, prompt_room
+from lorakit.results import ChatMessage
+
+logger = logging.getLogger(__name__)
+
+COMMANDS = {
+    "/user": "NAME: write as this person",
+    "/assistant": "NAME: have this person answer",
+    "/watch": "N: let the group write N messages (default 5)",
+    "/retry": "write the last answer anew",
+    "/undo": "take back the last line and its answer",
+    "/reset": "start a new conversation",
+    "/help": "show this. An empty line asks for another answer, and // starts a message with a slash",
+    "/quit": "leave",
+}
+
+
+def chat_template(saved: SavedModel) -> Template | None:
+    """The trained one, if that has turns. Else running text with speakers, or the model's own."""
+    trained, tokenizer = saved.template, saved.tokenizer
+    if trained.takes_messages:
+        return trained
+    tokens = [
+        token for token in trained.config.tokens if token not in (tokenizer.bos_token, tokenizer.eos_token)
+    ]
+    speakers = tuple(filter(None, map(speaker_of, tokens)))
+    if isinstance(trained, RunningTextTemplate) and speakers:
+        return SpeakerTemplate(tokenizer, replace(trained.config, speakers=speakers), by_lines=True)
+    if has_own_template(tokenizer):
+        return RenderedTemplate(tokenizer, replace(trained.config, turns="rendered"))
+    return None
+
+
+def with_system(template: Template | None, system: str | None, name: str) -> Template:
+    """The template with another system prompt than training's. An empty one means none."""
+    if not template or (system and isinstance(template, ChatTemplate) and not template.has_roles):
+        raise UserError(f"{name} was not trained on roles, so it takes no system prompt. Leave --system out.")
+    if system is None:
+        return template
+    template = copy.copy(template)
+    row_keys = template.config.row_keys | {"system": ""}
+    template.config = replace(template.config, system=system, row_keys=row_keys)
+    return template
+
+
+class Cast:
+    """Who writes and who answers."""
+
+    def __init__(self, template: Template) -> None:
+        people = template if isinstance(template, SpeakerTemplate) and not template.has_roles else None
+        self.has_people, self.names = bool(people), people.config.speakers if people else ()
+        self.user, self.assistant = (people.cast[role] if people else role for role in ("user", "assistant"))
+        self.listed = ", ".join(self.names[:30]) + (" and more" if len(self.names) > 30 else "")
+
+    def choose(self, *, user: str | None = None, assistant: str | None = None) -> None:
+        """Only one who has a token can answer, but anyone can join in. Whoever is displaced swaps places."""
+        if user is None and assistant is None:
+            return
+        if not self.has_people:
+            raise UserError("This model knows a user and an assistant, not people to choose among.")
+        new_user, new_assistant = self._spelled(user) or self.user, self._spelled(assistant) or self.assistant
+        if self.names and new_assistant not in self.names:
+            hint = did_you_mean(new_assistant, self.names)
+            raise UserError(f"Nobody here is called {new_assistant!r}.{hint} There are {self.listed}.")
+        if user and new_user not in self.names:
+            logger.info(f"{new_user} has no token, and is spelled out.{did_you_mean(new_user, self.names)}")
+        if new_user == new_assistant and user is None:
+            new_user = self.assistant
+        elif new_user == new_assistant and assistant is None and self.user in self.names:
+            new_assistant = self.user
+        self.user, self.assistant = new_user, new_assistant
+
+    def check_watchable(self, count: str) -> int:
+        if not self.names:
+            raise UserError("This model knows no people, so there is no group to watch. Write to it instead.")
+        if not (count.isdecimal() and len(count) < 10 and int(count)):
+            raise UserError(f"watch takes a number of messages, such as 5, not {count!r}.")
+        return int(count)
+
+    def _spelled(self, typed: str | None) -> str | None:
+        if typed is None or typed in self.names:
+            return typed
+        alike = (name for name in self.names if name.casefold().split() == typed.casefold().split())
+        return next(alike, typed.strip())
+
+
+class Chat:
+    def __init__(
+        self, model: Any, template: Template, cast: Cast, config: GenerationConfig, system: str | None
+    ) -> None:
+        self._model, self._template, self._cast, self._config = model, template, cast, config
+        self._system = [ChatMessage(speaker="system", text=system)] if system else []
+        self._turns: list[ChatMessage] = []
+        self._undo: list[int] = []
+        """How many turns there were before each line that can be taken back."""
+        self._draws = itertools.count()
+        self._has_forgotten = False
+        self._speaker_ids = template.speaker_ids if isinstance(template, SpeakerTemplate) else {}
+
+    @property
+    def messages(self) -> list[ChatMessage]:
+        return self._system + self._turns
+
+    def handle(self, line: str) -> None:
+        if line.startswith("/") and not line.startswith("//"):
+            command, _, argument = line.partition(" ")
+            self._command(command, argument.strip())
+        elif line or self._cast.has_people:
+            self._undo.append(len(self._turns))
+            if line:
+                self._turns.append(ChatMessage(speaker=self._cast.user, text=line.removeprefix("/")))
+            self._answer(self._cast.assistant)
+
+    def _command(self, command: str, argument: str) -> None:
+        turns, cast = self._turns, self._cast
+        match command:
+            case "/user" | "/assistant" if not argument and cast.names:
+                raise UserError(f"{command} takes a name. There are {cast.listed}.")
+            case "/user" | "/assistant":
+                cast.choose(**{command[1:]: argument})
+                logger.info(f"You are {cast.user}, and {cast.assistant} answers.")
+            case "/watch":
+                count = cast.check_watchable(argument or "5")
+                self._undo.append(len(turns))
+                for _ in range(count):
+                    self._answer(self._next_speaker())
+            case "/retry" | "/undo" if not turns:
+                logger.info(f"There is nothing to {command[1:]} yet.")
+            case "/retry":
+                self._answer(turns.pop().speaker)
+            case "/undo":
+                del turns[self._undo.pop() :]
+                logger.info("Taken back.")
+            case "/reset":
+                del turns[:], self._undo[:]
+                logger.info("This is a new conversation.")
+            case "/help":
+                logger.info("\n".join(f"{name:<11}{what}" for name, what in COMMANDS.items()))
+            case _:
+                hint = did_you_mean(command, COMMANDS)
+                raise UserError(f"{command} is not a command.{hint} /help lists them.")
+
+    def _answer(self, speaker: str) -> None:
+        template, prompt = self._template, self._prompt(speaker)
+        # Indented, a message's later lines cannot pass for someone else's turn.
+        label, line_break = (f"{speaker}: ", "\n  ") if self._cast.has_people else ("", "\n")
+        stop_ids, decode = template.stop_ids, lambda ids: template.decode_continuation("", ids)
+        if isinstance(template, ChatTemplate):
+            # A model that has not yet learned to end its turn goes straight on to the next speaker.
+            stop_ids = [template.turn_end_id, template.end_id, *self._speaker_ids.values()]
+            decode = template.decode_message
+        stream = TextStream(decode, lambda text: write(text.replace("\n", line_break)))
+        write(label)
+        try:
+            generate(self._model, [prompt], self._next_config(), stop_ids, stream)
+        finally:  # After Ctrl-C too, what was shown was said.
+            self._turns.append(ChatMessage(speaker=speaker, text=stream.shown.strip()))
+            write("\n")
+
+    def _next_speaker(self) -> str:
+        """The model's choice among those who have a token."""
+        names = {id_: name for name, id_ in self._speaker_ids.items()}
+        before_name = self._prompt(next(iter(self._speaker_ids)))[:-1]
+        config = replace(self._next_config(), max_new_tokens=1, allowed_ids=list(names))
+        [[id_]] = generate(self._model, [before_name], config, [self._template.end_id])
+        return names[id_]
+
+    def _prompt(self, speaker: str) -> list[int]:
+        """The system prompt and the latest turns that fit. With roles, the user speaks first."""
+        turns, room = self._turns, prompt_room(self._model, self._config)
+        starts = [n for n, turn in enumerate(turns) if self._cast.has_people or turn.speaker == "user"] or [0]
+
+        def prompt_from(start: int) -> list[int]:
+            return self._encode(self._system + turns[start:], speaker)
+
+        dropped = bisect.bisect(starts[:-1], False, key=lambda start: len(prompt_from(start)) <= room)
+        if dropped and not self._has_forgotten:
+            logger.info("The context is full, so the model no longer sees the oldest turns.")
+            self._has_forgotten = True
+        return prompt_from(starts[dropped])
+
+    def _encode(self, messages: list[ChatMessage], speaker: str) -> list[int]:
+        template, said = self._template, [(message.speaker, message.text) for message in messages]
+        if isinstance(template, AnswerTemplate):
+            said = said[: len(self._system)] + said[-1:] if isinstance(template, PairTemplate) else said
+            return template.encode_questions([template.question(said)])[0]
+        assert isinstance(template, ChatTemplate)
+        turns = [Turn(name, template.encode_messages([text])[0]) for name, text in said]
+        return template.prompt([*turns, Turn(speaker, [])])
+
+    def _next_config(self) -> GenerationConfig:
+        """A seed makes the whole conversation repeatable, while a second try still differs from the first."""
+        if (seed := self._config.seed) is None:
+            return self._config
+        return replace(self._config, seed=(seed + next(self._draws)) % 2**63)
