@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 DATA ?= data
 
-.PHONY: demo test test-slow test-real test-gpu test-versions test-windows test-arm test-install lint reference soak \
+.PHONY: demo test test-slow test-avx2 test-real test-gpu test-versions test-windows test-arm test-install lint reference soak \
 	benchmark benchmark-gpu
 
 demo test:
@@ -11,6 +11,14 @@ demo test:
 
 test-slow:
 	$(PYTHON) run.py test -m 'slow and not real'
+
+# Without VNNI the int8 kernel sums in 16 bits and rounds more coarsely. Any x86 CPU with AVX2 can run this.
+test-avx2: export NUMBA_CPU_NAME = haswell
+test-avx2: export NUMBA_CPU_FEATURES = +avx2,+fma,+f16c
+test-avx2: export ATEN_CPU_CAPABILITY = avx2
+test-avx2: .venv/.dev
+	$(BIN)/python -c "from lorakit.fast.kernels.compiled.instructions import CPU; assert CPU.name == 'AVX2'"
+	$(BIN)/python -m pytest -m 'not real' tests/kernels tests/model -k 'int8 or Int8 or test_compiled'
 
 test-real: .venv/.dev
 	$(BIN)/python -m pytest -m real

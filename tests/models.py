@@ -104,6 +104,10 @@ def assert_near_stock_peft(
     if checkpointing:
         model.gradient_checkpointing_enable()
     patches, examples = all_patches(model, hardware, sparse), random_examples(model.config.vocab_size)
+    for example in examples:
+        # The added tokens are read often. At a single position, rounding has nothing to average over.
+        example["input_ids"][1:-1:4] = model.config.vocab_size - 1
+        example["input_ids"][2:-1:8] = model.config.vocab_size - 2
     model.train("dropout" not in lora)
     (loss, got), expected = (
         patched_loss_and_gradients(model, patches, examples),

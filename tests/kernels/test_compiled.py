@@ -43,6 +43,16 @@ def test_an_int8_layer_of_any_width_and_rank(tokens, inputs, outputs, rank):
         assert error(Int8Layers([layer])(x), plain(x)) < 0.025
 
 
+@pytest.mark.parametrize("backward", [False, True])
+@pytest.mark.parametrize("width", [33, 36, 40, 48, 72])
+def test_an_odd_width_rounds_no_worse_than_a_whole_one(width, backward):
+    def rounding(width):
+        weight, x = torch.randn(width, width), torch.randn(400, width)
+        return error(int8.Int8Matrix(weight)(x, backward=backward), x @ (weight if backward else weight.T))
+
+    assert rounding(width) < 1.2 * rounding(64)
+
+
 def test_an_int8_layer_alone_and_unpacked():
     weight, x = torch.randn(37, 50), leaf(9, 50)
     layer = Int8Linear(weight, None)

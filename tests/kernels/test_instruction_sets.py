@@ -1,4 +1,7 @@
-"""The kernels' tests on each narrower instruction set that this CPU has. `make test-arm` covers NEON."""
+"""The kernels' tests on each narrower instruction set that this CPU has.
+
+`make test-avx2` covers plain AVX2, which most laptops have, and `make test-arm` NEON.
+"""
 
 import os
 from pathlib import Path
@@ -11,16 +14,14 @@ from tests.runs import python
 AVX2 = "+avx2,+fma,+f16c"
 AVX512 = f"{AVX2},+avx512f,+avx512bw,+avx512vl,+avx512dq"
 SETS = {
-    "AVX2": ("avx2", AVX2),
     "AVX-VNNI": ("avx_vnni", f"{AVX2},+avxvnni"),
     "AVX-512": ("avx512_bw", AVX512),
     "AVX-512 VNNI": ("avx512_vnni", f"{AVX512},+avx512vnni"),
 }
-# Each takes a minute to compile, so only that of most laptops is always run.
-NAMES = [name if name == "AVX2" else pytest.param(name, marks=pytest.mark.real) for name in SETS]
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.real  # Each takes a minute to compile.
+@pytest.mark.parametrize("name", SETS)
 def test_the_kernels_on(name):
     flag, features = SETS[name]
     if not torch.cpu.get_capabilities().get(flag):

@@ -98,13 +98,14 @@ class Int8Matrix:
 
         # A scale near zero would wipe that channel out of the bytes, which LoRA's gradient is taken from.
         input_scales = _floored(torch.stack([rotated(part).norm(dim=0) for part in parts]).norm(dim=0))
+        input_scales *= _staggered(inputs)
         whole = torch.empty((outputs + -outputs % PANEL, len(input_scales)), dtype=torch.int8)
-        output_scales = torch.empty(len(whole))
+        output_scales = _staggered(outputs)
         for part, rows, scales in zip(
             parts, whole.split(4 * PANEL), output_scales.split(4 * PANEL), strict=True
         ):
             both = (_SIGNS / GROUP @ rotated(part).div_(input_scales).unflatten(0, (-1, GROUP))).flatten(0, 1)
-            scales[:] = _floored(torch.maximum(both.amax(dim=1), -both.amin(dim=1))) / _LARGEST_WEIGHT
+            scales *= _floored(torch.maximum(both.amax(dim=1), -both.amin(dim=1))) / _LARGEST_WEIGHT
             rows[:] = both.div_(scales[:, None]).round_()
 
         biases = torch.zeros(len(whole))
@@ -189,6 +190,18 @@ def padded(rows: Tensor, more_rows: int = 0) -> Tensor:
 def _rotate(rows: Tensor) -> Tensor:
     """`hadamard` undoes it."""
     return (rows.reshape(-1, GROUP) @ (_SIGNS / GROUP)).view(rows.shape)
+
+
+def _staggered(width: int) -> Tensor:
+    """A factor for each padded channel's scale.
+
+    A group that is half padding or more comes out of the rotation as copies of a few numbers. On equal scales
+    the copies would round alike, and their errors would add up where they should cancel.
+    """
+    factors, rest = torch.ones(width + -width % PANEL), width % GROUP
+    if 0 < rest <= GROUP // 2:
+        factors[width - rest :][:GROUP] = torch.linspace(1, math.sqrt(GROUP / rest), GROUP)
+    return factors
 
 
 def _floored(scales: Tensor) -> Tensor:
