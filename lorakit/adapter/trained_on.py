@@ -14,7 +14,7 @@ from lorakit.adapter.manifest import Manifest
 from lorakit.adapter.open import SavedModel, open_named
 from lorakit.data.dataset import TokenizedData
 from lorakit.data.prepare import open_tokenized, prepare, source_hashes
-from lorakit.data.sources.splits import split_names
+from lorakit.data.sources.opening import split_names
 from lorakit.data.template import TemplateConfig
 from lorakit.errors import UserError
 from lorakit.recipe import Recipe

@@ -6,10 +6,12 @@ from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
-from lorakit.chats import json_exports, logs, table, whatsapp
+from lorakit.chats import logs, rows, whatsapp
 from lorakit.chats.export import Drop, Export, ExportFile, merge_overlaps
 from lorakit.data.records import Row
-from lorakit.data.sources.files import is_zip, suffix_of, unzip, visible_files
+from lorakit.data.sources.files import is_zip, unzip, visible_files
+from lorakit.data.sources.kinds import suffix_of
+from lorakit.data.sources.tables import column_names, json_keys
 from lorakit.data.tally import Tally
 from lorakit.errors import UserError
 from lorakit.recipe import DataSection
@@ -27,34 +29,56 @@ _PROSE = (".txt", ".text", ".md", ".pdf", ".docx", ".html", ".htm", ".xhtml", ".
 
 class App(NamedTuple):
     name: str
-    recognises: Callable[[ExportFile, DataSection], bool]
+    recognises: Callable[[ExportFile], object]
     """By the file's start."""
     read: Callable[[ExportFile, Export], None]
     stands_alone: bool = False
     """Whether the app writes no other files beside its chats."""
 
 
+def _keys(*signs: str) -> Callable[[ExportFile], bool]:
+    """For JSON that has all the keys of one of the signs."""
+    return lambda file: any(json_keys(file.head).issuperset(sign.split()) for sign in signs)
+
+
+def _columns(*signs: set[str]) -> Callable[[ExportFile], bool]:
+    return lambda file: any(sign <= column_names(file, frozenset(sign)) for sign in signs)
+
+
+def _is_slack(file: ExportFile) -> bool:
+    """Its list of channels has messages too, as pins."""
+    is_list = file.head.lstrip().startswith("[")
+    return is_list and _keys("ts type user", "ts type subtype")(file) and not _keys("members")(file)
+
+
+_TELEGRAM_ACCOUNT = ("personal_information", "about list chats", "about list contacts")
+_TELEGRAM = _keys(*_TELEGRAM_ACCOUNT, "messages type date from_id", "messages type date actor_id")
+_DISCORD_JSON = _keys("guild channel messages", "messages timestampEdited isBot")
+_DISCORD_CSV = _columns(*({"author", id_, "date", "content"} for id_ in ("authorid", "author id")))
+_DISCORD_PACKAGE = _columns({"id", "timestamp", "contents", "attachments"})
+_META = _keys("messages sender_name timestamp_ms", "messages senderName timestamp")
+
 IRC = App("IRC", logs.is_irc, logs.read_irc, stands_alone=True)
 APPS = [
     IRC,
     App("WhatsApp", whatsapp.recognises, whatsapp.read, stands_alone=True),
     App("e-mail", logs.is_mail, logs.read_mail, stands_alone=True),
-    App("Telegram", json_exports.is_telegram, json_exports.read_telegram),
-    App("Discord (DiscordChatExporter)", json_exports.is_discord_json, json_exports.read_discord_json),
-    App("Discord (DiscordChatExporter)", json_exports.is_discord_csv, json_exports.read_discord_csv),
-    App("Discord (data package)", json_exports.is_discord_package, json_exports.read_discord_package),
-    App("Messenger or Instagram", json_exports.is_meta, json_exports.read_meta),
-    App("Slack", json_exports.is_slack, json_exports.read_slack),
-    App("ChatGPT", json_exports.is_chatgpt, json_exports.read_chatgpt),
+    App("Telegram", _TELEGRAM, rows.read_telegram),
+    App("Discord (DiscordChatExporter)", _DISCORD_JSON, rows.read_discord_json),
+    App("Discord (DiscordChatExporter)", _DISCORD_CSV, rows.read_discord_csv),
+    App("Discord (data package)", _DISCORD_PACKAGE, rows.read_discord_package),
+    App("Messenger or Instagram", _META, rows.read_meta),
+    App("Slack", _is_slack, rows.read_slack),
+    App("ChatGPT", _keys("mapping author role parent"), rows.read_chatgpt),
 ]
 # Tried last, as most of the others are tables too.
-TABLE = App("table", partial(table.is_table, surely_chat=True), table.read, stands_alone=True)
+TABLE = App("table", partial(rows.table_columns, surely_chat=True), rows.read_table, stands_alone=True)
 
 
 def recognise(source: Path, data: DataSection) -> str | None:
     """The app that a file, folder or zip comes from, or None."""
-    apps = [*APPS, TABLE._replace(recognises=table.is_table)]
-    found = (_app_of(file, apps, data) for file in _open(source, data, Tally()))
+    apps = [*APPS, TABLE._replace(recognises=partial(rows.table_columns, surely_chat=False))]
+    found = (_app_of(file, apps) for file in _open(source, data, Tally()))
     return next((app.name for app in found if app), None)
 
 
@@ -81,10 +105,10 @@ def read(sources: Iterable[Path], data: DataSection, tally: Tally) -> Export:
     return _finished(export)
 
 
-def read_rows(rows: Iterable[Row], name: str, data: DataSection, tally: Tally) -> Export:
+def read_rows(table: Iterable[Row], name: str, data: DataSection, tally: Tally) -> Export:
     """A table with speakers that is no text file: a sheet, a data set, or rows in memory."""
     export = Export(data, tally, [TABLE.name])
-    table.read_rows(iter(rows), name, export)
+    rows.read_rows(iter(table), name, export)
     return _finished(export)
 
 
@@ -106,10 +130,10 @@ def _open(source: Path, data: DataSection, tally: Tally) -> Iterator[ExportFile]
     by_name: defaultdict[str, list[ExportFile]] = defaultdict(list)
     for path in files(source):
         for member in filter(_may_hold_chats, unzip(path, tally.remark)) if is_zip(path) else [path]:
-            file = ExportFile(member, data.encoding, tally.remark, by_name)
+            file = ExportFile(member, data.encoding, tally.remark, data, by_name)
             by_name[file.place.name].append(file)
             # A .log file among others is a program's, unless it is IRC's.
-            if member is source or file.place.suffix.lower() != ".log" or _app_of(file, [IRC], data):
+            if member is source or file.place.suffix.lower() != ".log" or _app_of(file, [IRC]):
                 yield file
 
 
@@ -120,14 +144,14 @@ def _may_hold_chats(path: Path) -> bool:
 def _read_files(source: Path, members: Sequence[ExportFile], export: Export) -> list[App]:
     used, unknown = [], []
     # Beside an app's chats, its other files could pass for tables.
-    has_app = len(members) > 1 and any(_app_of(file, APPS, export.data) for file in members)
+    has_app = len(members) > 1 and any(_app_of(file, APPS) for file in members)
     apps = APPS if has_app else [*APPS, TABLE]
     attachments: set[object] = set()
     # A transcript goes first, to name the files that were only sent in it. They may be chats themselves.
     for file in sorted(members, key=_transcripts_first):
         if attachments.intersection([file.place, *file.place.parents]):
             continue
-        if app := _app_of(file, apps, export.data):
+        if app := _app_of(file, apps):
             app.read(file, export)
             used.append(app)
             attachments.update(file.place.parent / name for name in file.attachments)
@@ -164,9 +188,9 @@ def _transcripts_first(file: ExportFile) -> tuple[bool, bool, int]:
     return name != "_chat.txt", "WhatsApp" not in name, len(file.place.parts)
 
 
-def _app_of(file: ExportFile, apps: Sequence[App], data: DataSection) -> App | None:
+def _app_of(file: ExportFile, apps: Sequence[App]) -> App | None:
     try:
-        return next((app for app in apps if app.recognises(file, data)), None)
+        return next((app for app in apps if app.recognises(file)), None)
     except UserError:
         return None  # Not text. If nothing else is found, _no_messages says why.
 
@@ -179,9 +203,5 @@ def _no_messages(source: Path, members: Sequence[ExportFile], used: Sequence[App
     why = (
         f"It was read as {used[0].name}, and had {reasons or 'no rows'}" if used else "It is no known export"
     )
-    start = (
-        f'The first line of {file.place.name} is "{first_line}"'
-        if first_line
-        else f"{file.place.name} is empty"
-    )
-    return UserError(f"{source}: no messages. {why}. {start}.\n{_HOW_TO_EXPORT}")
+    start = f'starts with "{first_line}"' if first_line else "is empty"
+    return UserError(f"{source}: no messages. {why}. {file.place.name} {start}.\n{_HOW_TO_EXPORT}")

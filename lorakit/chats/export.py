@@ -22,8 +22,6 @@ Chat = list[Message]
 
 LOG_LEVEL = re.compile(r"\b(?:TRACE|DEBUG|INFO|NOTICE|WARN|WARNING|ERROR|FATAL|CRITICAL)\b")
 """What a program's log has where a chat has a name."""
-UNDATED = datetime(1000, 1, 1)
-"""The first day of a chat that has only times of day."""
 
 
 class Drop(StrEnum):
@@ -57,10 +55,13 @@ class Said(NamedTuple):
 
 
 Entry = Said | Drop
+Entries = list[tuple[int, Entry]]
+"""Each with the number of its line or, in a JSON document, of its record."""
 
 
 @dataclass(eq=False)
 class ExportFile(TextFile):
+    data: DataSection = field(default_factory=DataSection)
     by_name: dict[str, list["ExportFile"]] = field(default_factory=dict, repr=False)
     """All files of the same export."""
     attachments: set[str] = field(default_factory=set)
@@ -88,12 +89,10 @@ class Export:
     messages: list[Message] = field(default_factory=list)
     """Chat by chat, each oldest first. Times have no zone: they are UTC if the export gives one."""
     role_based: bool = False
-    """Speakers are roles such as user and assistant, and only the assistant's messages are `learned`."""
 
     def add(
         self, file: ExportFile | str, chat: str, entries: Iterable[tuple[int, Entry]], unit: str = "line"
     ) -> None:
-        """Each entry comes with the number of its line or, in a JSON document, of its record."""
         source = sys.intern(file if isinstance(file, str) else str(file.path))
         for number, entry in entries:
             if isinstance(entry, Drop):
@@ -121,7 +120,7 @@ def parsed(parse: Callable[[Any], Entry], row: object) -> Entry:
     return entry if is_sound else Drop.MALFORMED
 
 
-def oldest_first(entries: list[tuple[int, Entry]]) -> list[tuple[int, Entry]]:
+def oldest_first(entries: Entries) -> Entries:
     """A list that runs backwards is turned before sorting, so that messages of the same second turn too.
 
     If some message has no time, the order stays as it is.

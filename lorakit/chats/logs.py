@@ -11,18 +11,16 @@ from typing import cast
 
 from lorakit.chats.export import (
     LOG_LEVEL,
-    UNDATED,
     Drop,
+    Entries,
     Entry,
     Export,
     ExportFile,
     Said,
     from_iso,
-    is_dated,
     oldest_first,
     parsed,
 )
-from lorakit.recipe import DataSection
 from lorakit.system.text_file import open_bytes
 
 _STAMP = re.compile(
@@ -37,9 +35,10 @@ _NOTICE = re.compile(r"(?:[-=*]{3,}|-!-|-->|<--|Session \w+:)\s")
 _COLOUR = re.compile(r"\x03(?:\d\d?(?:,\d\d?)?)?|[\x02\x0f\x11\x16\x1d-\x1f]")
 _DATE = re.compile(r"(?<!\d)((?:19|20)\d\d)[-_./]?(\d\d)[-_./]?(\d\d)(?!\d)")
 _DAY = timedelta(days=1)
+_UNDATED = datetime(1000, 1, 1)  # The first day of a log that has only times of day.
 
 
-def is_irc(file: ExportFile, data: DataSection) -> bool:
+def is_irc(file: ExportFile) -> bool:
     """Most lines have a time, and some a nick after it. In a busy channel, most are joins and quits."""
     head = _COLOUR.sub("", file.head[: 2**16])
     lines = [line for line in head.split("\n") if line.strip() and not _NOTICE.match(line)]
@@ -53,10 +52,8 @@ def is_irc(file: ExportFile, data: DataSection) -> bool:
 def read_irc(file: ExportFile, export: Export) -> None:
     """A log that names no date, in its lines or its path, is taken to follow the one before it."""
     latest = export.messages[-1].time if export.messages else None
-    after_latest = (
-        datetime.combine(latest + _DAY, UNDATED.time()) if latest and not is_dated(latest) else None
-    )
-    day = _day_in("/".join(file.place.parts[-4:])) or after_latest or UNDATED
+    follows = latest.replace(hour=0, minute=0, second=0) + _DAY if latest and latest.year < 1900 else _UNDATED
+    day = _day_in("/".join(file.place.parts[-4:])) or follows
     export.add(file, str(file.path), _irc_entries(file, day))
 
 
@@ -100,7 +97,7 @@ _REPLY_END = re.compile(
 _QUOTE = re.compile(r"^(?:(?:On .*\n)?.*\d.*:\n+|.*wrote:\n+)?(?:>.*\n?)+", re.MULTILINE)
 
 
-def is_mail(file: ExportFile, data: DataSection) -> bool:
+def is_mail(file: ExportFile) -> bool:
     """An mbox, or one .eml file. A letter that starts with From: and To: has no machine's headers."""
     headers = _MAIL_HEADERS.match(file.head)
     names = {name.lower() for name in re.findall(r"^[\w-]+", headers[1], re.MULTILINE)} if headers else set()
@@ -109,7 +106,7 @@ def is_mail(file: ExportFile, data: DataSection) -> bool:
 
 def read_mail(file: ExportFile, export: Export) -> None:
     """A thread is a chat. Replies take days, so all its mail gets its first time, and no silence cuts it."""
-    threads: defaultdict[str, list[tuple[int, Entry]]] = defaultdict(list)
+    threads: defaultdict[str, Entries] = defaultdict(list)
     thread_of: dict[str, str] = {}
     for number, content in enumerate(_mails(file), 1):
         mail = email.message_from_bytes(content, policy=email.policy.default)

@@ -2,28 +2,20 @@
 
 import itertools
 import re
-from collections.abc import Iterator
-from datetime import datetime
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from datetime import datetime, timedelta
+from functools import lru_cache
 from typing import NamedTuple
 
 from lorakit.chats.export import LOG_LEVEL, Drop, Entry, Export, ExportFile, Said
-from lorakit.chats.whatsapp_dates import (
-    DIRECTION_MARKS,
-    Order,
-    Shape,
-    choose_order,
-    date_of,
-    find_header,
-    shape_of,
-    time_of,
-)
-from lorakit.recipe import DataSection
-from lorakit.system.text_file import stream_bytes
 
+Date = tuple[str, str, str]
+
+DIRECTION_MARKS = "\u200e\u200f\u061c\u202a\u202b\u202c\u202d\u202e\u2066\u2067\u2068\u2069"
 MARK = "\u200e"
 """Invisible, and put before what the app wrote. Old versions, editors and copying leave it out."""
 
-_MOST_TITLE_LINES = 3
 _SPEAKER = re.compile(r"(.{1,200}?):(?: |$)", re.MULTILINE)
 _WITHOUT_MARKS = str.maketrans("", "", DIRECTION_MARKS)
 
@@ -37,12 +29,11 @@ class _Passage(NamedTuple):
     lines: list[str]
 
 
-def recognises(file: ExportFile, data: DataSection) -> bool:
+def recognises(file: ExportFile) -> bool:
     """It starts with a header, and headers are mostly followed by a name. Logs and diaries fail that."""
-    first = _first_header(file.head)
-    if first is None:
+    if _first_header(file.head) is None:
         return False
-    headers = [header for header in map(find_header, file.head[: 2**16].split("\n")) if header]
+    headers = [header for header in map(_header, file.head[: 2**16].split("\n")) if header]
     names = [name[1] for header in headers if (name := _SPEAKER.match(header.string, header.end()))]
     people = [name for name in names if not LOG_LEVEL.search(name)]
     return 2 * len(people) > len(names) and (5 * len(people) >= len(headers) or len(people) > 20)
@@ -51,30 +42,36 @@ def recognises(file: ExportFile, data: DataSection) -> bool:
 def read(file: ExportFile, export: Export) -> None:
     first = _first_header(file.head)
     assert first, "only recognised files are read"
-    shape = shape_of(first)
-    headers = (header for _, _, header, is_sure in _lines(file, shape) if header and is_sure)
-    dates = [date for date, _ in itertools.groupby(map(date_of, headers))]
-    order, guessed = choose_order(
-        dates, month_first=shape.slash == "/" and first["after"].strip() in ("AM", "PM")
-    )
-    if guessed:
-        export.tally.remark(
-            f"{file.place.name}: the dates fit more than one order, and were read as {order}."
-        )
-    bodies = Bodies()
-    export.add(file, str(file.path), _entries(file, shape, order, bodies))
-    file.attachments = bodies.attachments
+    headers = (header for _, _, header, is_sure in _lines(file, first) if header and is_sure)
+    dates = [date for date, _ in itertools.groupby(map(_date, headers))]
+    order, is_guess = _choose_order(dates, first["slash"] == "/" and first["after"].strip() in ("AM", "PM"))
+    if is_guess:
+        file.notify(f"{file.place.name}: the dates fit more than one order, and were read as {order}.")
+    export.add(file, str(file.path), _entries(file, first, order))
 
 
 def _first_header(head: str) -> re.Match[str] | None:
-    lines = itertools.islice(filter(str.strip, head.split("\n")), _MOST_TITLE_LINES + 1)
-    return next(filter(None, map(find_header, lines)), None)
+    """It may stand below a short title."""
+    return next(filter(None, map(_header, itertools.islice(filter(str.strip, head.split("\n")), 4))), None)
 
 
-def _entries(file: ExportFile, shape: Shape, order: Order, bodies: "Bodies") -> Iterator[tuple[int, Entry]]:
+def _lines(file: ExportFile, first: re.Match[str]) -> Iterator[tuple[int, str, re.Match[str] | None, bool]]:
+    """Each line's number, text and header, and whether the line before it surely ended a message."""
+    # iOS ends a message with CRLF, and a line inside one with LF.
+    with file.open(newline="", errors="replace") as stream:
+        has_crlf = first["bracket"] and re.search(f"\r\n{MARK}?\\[", stream.read(2**20))
+    layout, is_sure = _layout(first), True
+    for number, raw in enumerate(file.lines(newline=""), 1):
+        header = _header(line := raw.rstrip("\r\n") + "\n")
+        yield number, line, header if header and _layout(header) == layout else None, is_sure
+        is_sure = not has_crlf or raw.endswith("\r\n")
+
+
+def _entries(file: ExportFile, first: re.Match[str], order: str) -> Iterator[tuple[int, Entry]]:
     passages: list[_Passage] = []
-    for number, line, header, is_sure in _lines(file, shape):
-        if header and (time := time_of(header, order)):
+    bodies = _Bodies(file.attachments)
+    for number, line, header, is_sure in _lines(file, first):
+        if header and (time := _time(header, order)):
             if is_sure:
                 yield from (_entry(passage, bodies) for passage in _fold_pastes(file, passages, until=time))
                 passages = []
@@ -98,11 +95,12 @@ def _fold_pastes(file: ExportFile, passages: list[_Passage], until: datetime) ->
     return kept
 
 
-def _entry(passage: _Passage, bodies: "Bodies") -> tuple[int, Entry]:
+def _entry(passage: _Passage, bodies: "_Bodies") -> tuple[int, Entry]:
     number, header, time, lines = passage
     text = "".join(lines)
     named = _SPEAKER.match(text, header.end())
-    if named is None or (not header["bracket"] and _has_open_quote(named[1])):
+    # A notice that quotes a group's title with a colon in it looks like a message, but for the open quote.
+    if named is None or (not header["bracket"] and len(re.findall('["“”„«»「」]', named[1])) % 2):
         return number, Drop.NOTICE
     body = text[named.end() :].rstrip(" \t\n")
     speaker = named[1].translate(_WITHOUT_MARKS)
@@ -110,27 +108,107 @@ def _entry(passage: _Passage, bodies: "Bodies") -> tuple[int, Entry]:
     return number, typed if isinstance(typed, Drop) else Said(speaker, typed, time)
 
 
-def _has_open_quote(name: str) -> bool:
-    """A notice that quotes a group's title with a colon in it looks like a message, but for this."""
-    return len(re.findall('["“”„«»「」]', name)) % 2 == 1
+# The time stamps, in any region's layout.
+
+_MARKS = f"[{DIRECTION_MARKS}]{{0,2}}"
+_STEP = rf"{_MARKS}\s?{_MARKS}"
+_DATE = rf"(?P<a>\d{{1,4}}){_MARKS}(?P<slash>[./-]){_STEP}(?P<b>\d\d?){_MARKS}[./-]{_STEP}(?P<c>\d{{1,4}})"
+_CLOCK = r"(?P<hour>\d\d?)(?P<colon>[:.]|\sh\s)(?P<minute>\d\d)(?:[:.](?P<second>\d\d))?"
+_BETWEEN, _AFTER = r"(?P<between>[^\d\n:\]]{1,20})", r"(?P<after>[^\d\n:\]]{0,20}?)"
+_HEADERS = [
+    re.compile(rf"{_MARKS}(?P<bracket>\[)?{_MARKS}{first}{_BETWEEN}{second}{_AFTER}(?(bracket)\]|\s[-–])\s")
+    for first, second in ((_DATE, _CLOCK), (_CLOCK, _DATE))
+]
+
+# Written without spaces and dots, in lower case.
+_BEFORE_NOON = re.compile(
+    "^(?:am|vorm|fm|f|ap|dop|de|sa|pg|öö|πμ|дп|ص|قظ|ق)$"
+    "|morgens|nachts|manhã|mañana|madrugada|上午|凌晨|清晨|早上|午前|오전|قبل|לפנה|पूर्वाह्न|सुबह"
+)
+_AFTER_NOON = re.compile(
+    "^(?:pm|nachm|em|e|ip|odp|du|ch|ptg|ös|μμ|пп|م|بظ|ب)$"
+    "|mittags|abends|tarde|noite|noche|下午|中午|傍晚|晚上|午後|오후|بعد|אחה|अपराह्न|दोपहर|शाम"
+)
 
 
-def _lines(file: ExportFile, shape: Shape) -> Iterator[tuple[int, str, re.Match[str] | None, bool]]:
-    """Each line's number, text and header, and whether the line before it surely ended a message."""
-    # iOS ends a message with CRLF, and a line inside one with LF.
-    has_crlf = shape.bracket and re.search(rb"\r\n(?:\xe2\x80\x8e)?\[", file.start)
-    sure = itertools.chain([True], _crlf_ends(file)) if has_crlf else itertools.repeat(True)
-    for number, (line, is_sure) in enumerate(zip(file.lines(), sure, strict=False), 1):
-        header = find_header(line)
-        yield number, line, header if header and shape_of(header) == shape else None, is_sure
+def _header(line: str) -> re.Match[str] | None:
+    return _HEADERS[0].match(line) or _HEADERS[1].match(line)
 
 
-def _crlf_ends(file: ExportFile) -> Iterator[bool]:
-    """Whether each line ends with CRLF, which decoding hides."""
-    rest = b""
-    for chunk in stream_bytes(file.path):
-        *lines, rest = (rest + chunk).splitlines(keepends=True)
-        yield from (line.endswith(b"\r\n") for line in lines)
+def _layout(header: re.Match[str]) -> tuple[object, ...]:
+    """What all the headers of one file have in common, and lines pasted from elsewhere mostly lack."""
+    a, c, second, between, after = header.group("a", "c", "second", "between", "after")
+    marks = header.group("bracket", "slash", "colon")
+    return marks, len(a + c) > 4, bool(second), "," in between, bool(_words(between + after))
+
+
+def _date(header: re.Match[str]) -> Date:
+    return header["a"], header["b"], header["c"]
+
+
+def _time(header: re.Match[str], order: str) -> datetime | None:
+    """Nothing for a date or time that does not exist."""
+    day = _day(_date(header), order)
+    hour, minute, second = int(header["hour"]), int(header["minute"]), int(header["second"] or 0)
+    if day is None or hour > 24 or minute > 59 or second > 59:
+        return None
+    if (half_day := _half_day(header["between"] + header["after"])) is not None:
+        hour = hour % 12 + half_day
+    return day + timedelta(0, hour % 24 * 3600 + minute * 60 + second)
+
+
+def _choose_order(dates: Sequence[Date], month_first: bool) -> tuple[str, bool]:
+    """The order of the fields, and whether it is a guess. `month_first` breaks a tie.
+
+    The best has the fewest impossible dates, then the fewest steps back, then the shortest span.
+    """
+    orders = ["month/day/year", "day/month/year"]
+    if not month_first:
+        orders.reverse()
+    orders.append("year/month/day")
+    scores = {order: _implausibility(_day(date, order) for date in dates) for order in orders}
+    # This one is so rare that it must explain dates which no other order can.
+    rare = _implausibility(_day(date, "year/day/month") for date in dates)
+    if rare[0] < min(scores.values())[0]:
+        return "year/day/month", False
+    best = min(orders, key=scores.__getitem__)
+    rivals = [order for order in orders[:2] if order != best and scores[order][0] == scores[best][0]]
+    return best, any(_day(date, rival) != _day(date, best) for rival in rivals for date in dates)
+
+
+def _implausibility(read: Iterable[datetime | None]) -> tuple[int, int, timedelta]:
+    tried = list(read)
+    days = [day for day in tried if day]
+    steps_back = sum(later < earlier for earlier, later in itertools.pairwise(days))
+    return len(tried) - len(days), steps_back, max(days) - min(days) if days else timedelta(0)
+
+
+@lru_cache(maxsize=64)
+def _day(date: Date, order: str) -> datetime | None:
+    fields = dict(zip(order.split("/"), date, strict=True))
+    year, month, day = int(fields["year"]), int(fields["month"]), int(fields["day"])
+    if len(fields["year"]) not in (2, 4):
+        return None
+    if 1380 <= year < 1500 and 1 <= month <= 12 and 1 <= day <= 31:
+        # The Persian year starts within a day of 21 March, and its first six months have 31 days.
+        return datetime(year + 621, 3, 21) + timedelta(30 * (month - 1) + min(month - 1, 6) + day - 1)
+    if year >= 2540 or 52 <= year < 100:
+        year = year % 100 + 2500 - 543  # The Buddhist era, used in Thailand.
+    with suppress(ValueError):
+        return datetime(year + 2000 if year < 100 else year, month, day)
+    return None
+
+
+@lru_cache(maxsize=64)
+def _words(text: str) -> str:
+    return re.sub(rf"[\s.,،{DIRECTION_MARKS}]", "", text).lower()
+
+
+@lru_cache(maxsize=64)
+def _half_day(text: str) -> int | None:
+    """The hour at which the half of the day starts that `text` names."""
+    words = re.sub("^(?:г|klo|kl)", "", _words(text))
+    return 12 if _AFTER_NOON.search(words) else 0 if _BEFORE_NOON.search(words) else None
 
 
 # What a person typed, and what the app wrote around it.
@@ -204,11 +282,11 @@ _ENCRYPTED = re.compile(
 _GROUP_CREATED = re.compile(r'(?!I ).{1,100} created (?:this group|group ["“].+["”])')
 
 
-class Bodies:
+class _Bodies:
     """Cleans the message bodies of one transcript, and collects the names of its attachments."""
 
-    def __init__(self) -> None:
-        self.attachments: set[str] = set()
+    def __init__(self, attachments: set[str]) -> None:
+        self.attachments = attachments
         self._labels = {*_LABELS}
         self._have_typed: set[str] = set()
         self._group: str | None = None

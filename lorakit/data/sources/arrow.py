@@ -5,7 +5,6 @@ Their rows come out as they would from the JSON Lines file that they were made o
 
 import itertools
 import json
-import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -13,10 +12,11 @@ from typing import TYPE_CHECKING, Any
 
 from lorakit.console import no_bars
 from lorakit.data.records import Origin, Row
+from lorakit.data.sources.files import is_saved_dataset, parsing
 from lorakit.data.tally import Tally
 from lorakit.errors import UserError
 from lorakit.recipe import DataSection
-from lorakit.system.text_file import TextFile, open_bytes, refuse_bomb, stream_bytes
+from lorakit.system.text_file import TextFile, open_bytes, refuse_bomb
 
 if TYPE_CHECKING:
     from datasets import Dataset
@@ -43,44 +43,27 @@ class ClassLabel(int):
 
 
 def read_parquet(file: TextFile, data: DataSection, tally: Tally) -> Iterator[Row]:
-    import pyarrow as pa
     import pyarrow.parquet as pq
 
-    with open_bytes(file.path) as binary:
-        try:
-            table = pq.ParquetFile(binary)
-            groups = map(table.metadata.row_group, range(table.num_row_groups))
-            refuse_bomb(file.path, binary.seek(0, 2), sum(group.total_byte_size for group in groups))
-            saved = json.loads((table.schema_arrow.metadata or {}).get(b"huggingface", "{}"))
-            features = saved.get("info", {}).get("features")
-            yield from _rows(table.iter_batches(BATCH_ROWS), features, str(file.path))
-        except (pa.ArrowException, OSError, OverflowError, ValueError) as error:
-            raise UserError(
-                f"{file.path}: not a readable Parquet file ({error}). Save or fetch it again."
-            ) from None
+    with open_bytes(file.path) as binary, parsing(file.path, "Parquet file"):
+        table = pq.ParquetFile(binary)
+        groups = map(table.metadata.row_group, range(table.num_row_groups))
+        refuse_bomb(file.path, binary.seek(0, 2), sum(group.total_byte_size for group in groups))
+        saved = json.loads((table.schema_arrow.metadata or {}).get(b"huggingface", "{}"))
+        yield from _rows(
+            table.iter_batches(BATCH_ROWS), saved.get("info", {}).get("features"), str(file.path)
+        )
 
 
 def read_dataset(dataset: "Dataset", name: str) -> Iterator[Row]:
     return _rows(dataset.with_format("arrow").iter(BATCH_ROWS), dataset.features.to_dict(), name)
 
 
-def is_dataset_folder(folder: Path) -> bool:
-    """Whether `datasets` saved the folder, or it is a copy of a data set's Hub repository."""
-    card = folder / "README.md"
-    head = next(stream_bytes(card), b"") if card.is_file() else b""
-    return _is_saved(folder) or bool(re.search(rb"^(configs|dataset_info):", head, re.MULTILINE))
-
-
-def has_no_splits(folder: Path) -> bool:
-    """Whether `datasets` saved a lone Dataset here, and not a DatasetDict."""
-    return (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file()
-
-
 def dataset_splits(name: str, config: str | None) -> list[str]:
     import datasets
 
     with suppress(Exception), no_bars():  # Loading it will say what is wrong.
-        if Path(name).is_absolute() and _is_saved(Path(name)):
+        if Path(name).is_absolute() and is_saved_dataset(Path(name)):
             return list(datasets.load_from_disk(name))
         return datasets.get_dataset_split_names(name, config)
     return []
@@ -92,7 +75,7 @@ def load_split(name: str, config: str | None, split: str) -> "Dataset":
     # Kept in memory, as HF_DATASETS_IN_MEMORY_MAX_SIZE asks, it would have no files for the cache's key.
     try:
         with no_bars():
-            if not (Path(name).is_absolute() and _is_saved(Path(name))):
+            if not (Path(name).is_absolute() and is_saved_dataset(Path(name))):
                 return datasets.load_dataset(name, config, split=split, keep_in_memory=False)
             saved = datasets.load_from_disk(name, keep_in_memory=False)
         if isinstance(saved, datasets.DatasetDict) and split not in saved:
@@ -105,10 +88,6 @@ def load_split(name: str, config: str | None, split: str) -> "Dataset":
             f"{name}: {no_file}it did not load as a data set ({cause}). "
             "Check the name, data.config, data.split, data.eval_split and the network."
         ) from error
-
-
-def _is_saved(folder: Path) -> bool:
-    return (folder / "dataset_dict.json").is_file() or has_no_splits(folder)
 
 
 def _rows(batches: Iterable[Any], features: dict[str, Any] | None, source: str) -> Iterator[Row]:

@@ -1,19 +1,20 @@
-"""The files that a folder, a glob or a zip stands for, and what the readers of packed files share."""
+"""The files that a folder, a glob or a zip stands for, and the splits that their names make."""
 
 import glob
 import io
 import re
-import warnings
 import zipfile
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from pathlib import Path, PurePath
-from typing import BinaryIO, cast
+from pathlib import Path
+from typing import Any, cast
 
+from lorakit.data.sources.kinds import folder_suffixes, suffix_of
 from lorakit.data.tally import Tally
 from lorakit.errors import UserError, did_you_mean
-from lorakit.system.file_names import OUTPUT_MARKS, natural_order, without_output
-from lorakit.system.text_file import MAX_WHOLE_BYTES, Notify, refuse_bomb
+from lorakit.recipe import DataSection
+from lorakit.system.file_names import OUTPUT_MARKS, looks_like_hub_id, natural_order, without_output
+from lorakit.system.text_file import Notify, open_bytes, refuse_bomb
 
 _HIDDEN = re.compile(r"(^|/)(\.[^./]|~\$|__MACOSX/)")
 
@@ -47,8 +48,21 @@ def visible_files(folder: Path) -> list[Path]:
     return _in_order(path for path in paths if not _is_hidden(path, folder) and path.is_file())
 
 
-def suffix_of(path: PurePath) -> str:
-    return PurePath(path.name.lower().removesuffix(".gz")).suffix
+def is_dataset_folder(folder: Path) -> bool:
+    """Whether `datasets` saved the folder, or it is a copy of a data set's Hub repository."""
+    if not (folder / "README.md").is_file():
+        return is_saved_dataset(folder)
+    with open_bytes(folder / "README.md") as card:
+        return is_saved_dataset(folder) or bool(re.search(rb"(?m)^(configs|dataset_info):", card.read(2**20)))
+
+
+def is_saved_dataset(folder: Path) -> bool:
+    return (folder / "dataset_dict.json").is_file() or has_no_splits(folder)
+
+
+def has_no_splits(folder: Path) -> bool:
+    """Whether `datasets` saved a lone Dataset here, and not a DatasetDict."""
+    return (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file()
 
 
 def is_zip(path: Path) -> bool:
@@ -63,54 +77,40 @@ def is_zip(path: Path) -> bool:
 def unzip(path: Path, notify: Notify = lambda notice: None) -> list[Path]:
     """The visible members of a zip, and of the zips in it. They are read in place."""
     members: list[Path] = []
-    unpacked = in_memory = 0
+    unpacked = 0
 
     def walk(archive: zipfile.ZipFile, is_inner: bool) -> None:
-        nonlocal unpacked, in_memory
+        nonlocal unpacked
         for name in sorted(set(archive.namelist()), key=natural_order):
             member, info = zipfile.Path(archive, name), archive.getinfo(name)
             if info.is_dir() or _HIDDEN.search(name):
                 continue
             # For these two methods zipfile never yields more than the size that a member declares.
             if info.flag_bits & 1 or info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
-                problem = (
-                    "has a password" if info.flag_bits & 1 else "is packed with another method than deflate"
+                raise UserError(
+                    f"{path}: the zip has a password, or is packed with another method than deflate. "
+                    "Unpack it yourself, and name the folder."
                 )
-                raise UserError(f"{path}: the zip {problem}. Unpack it yourself, and name the folder.")
             refuse_bomb(path, path.stat().st_size, unpacked := unpacked + info.file_size)
             if not name.lower().endswith(".zip"):
                 members.append(cast(Path, member))
-            # An inner zip may be a mere attachment, so one that cannot be opened does not stop the reading.
-            elif is_inner or in_memory + info.file_size > MAX_WHOLE_BYTES:
-                notify(f"{member} was not opened: too deep or too large. If it holds data, unpack it.")
-            elif zipfile.is_zipfile(content := io.BytesIO(member.read_bytes())):
-                in_memory += info.file_size
+            elif not is_inner and zipfile.is_zipfile(content := io.BytesIO(member.read_bytes())):
                 inner = zipfile.ZipFile(content)
                 inner.filename = str(member)
                 walk(inner, is_inner=True)
-            else:
-                notify(f"{member} was not opened: it is damaged.")
+            else:  # It may be a mere attachment, so the reading goes on.
+                notify(f"{member} was not opened: too deep, or damaged. If it holds data, unpack it.")
 
     with parsing(path, "zip"):
         walk(zipfile.ZipFile(path), is_inner=False)
     return members
 
 
-def refuse_huge_zip(path: Path, binary: BinaryIO) -> None:
-    """For Excel and Word files, whose markup is held in memory."""
-    with zipfile.ZipFile(binary) as archive:
-        sizes = [info.file_size for info in archive.infolist() if "/media/" not in info.filename]
-    if sum(sizes) > MAX_WHOLE_BYTES:
-        raise UserError(f"{path}: unpacks beyond the limit of 256 MiB. Save it as CSV or plain text.")
-
-
 @contextmanager
 def parsing(path: Path, what: str) -> Iterator[None]:
     """One message for whatever a library raises on a damaged file."""
     try:
-        # The warnings are about styles and features that hold no text.
-        with warnings.catch_warnings(action="ignore"):
-            yield
+        yield
     except (UserError, MemoryError):
         raise
     except Exception as error:  # Each library raises many unrelated types.
@@ -160,3 +160,85 @@ def _is_hidden(path: Path, folder: Path) -> bool:
 
 def _in_order(paths: Iterable[Path]) -> list[Path]:
     return sorted(paths, key=lambda path: natural_order(path.as_posix()))
+
+
+# Files or folders called train, validation and test are kept apart.
+
+_WORDS = (
+    r"(?:(?P<train>train(?:ing)?)|(?P<validation>val(?:id|idation)?|dev|eval)|(?P<test>test(?:ing)?))(?:set)?"
+)
+_HUMP = r"(?-i:(?<=[a-z])(?=[A-Z]))"
+_SPLIT = re.compile(rf"(?:(?<![^-._\d])|{_HUMP}){_WORDS}(?:(?![^-._\d])|{_HUMP})", re.IGNORECASE)
+
+Splits = dict[str | None, list[Any]]
+"""The files or records of each split. Files of none are under None."""
+
+
+def training_files(name: str, held_out: list[str], data: DataSection, tally: Tally) -> list[str]:
+    """What is trained on of a folder or glob with splits. Any other name stands for itself."""
+    if not (splits := folder_splits(name, data, tally)):
+        return [name]
+    train = chosen_split(name, splits, data.split, "data.split")
+    others = [file for files in splits.values() if files is not train for file in files]
+    told = f"{Path(name).name} has splits. The training data is {_shown(train)}."
+    if held := [file for file in others if file in held_out]:
+        told += f" Held out: {_shown(held)}."
+    if rest := [file for file in others if file not in held_out]:
+        told += f" Left out: {_shown(rest)}. To use any of these, name them in data.train or data.eval."
+        tally.dropped["files of other splits"] += len(rest)
+    tally.remark(told)
+    return train
+
+
+def held_out_files(name: str, data: DataSection) -> list[str] | None:
+    """The split that is held out of a folder or glob, which may be nothing. None if it has no splits."""
+    if not (splits := folder_splits(name, data, Tally())):
+        return None
+    if data.eval_split:
+        return chosen_split(name, splits, data.eval_split, "data.eval_split")
+    if data.eval:
+        return splits.get("validation") or splits["test"]
+    return splits.get("validation", []) if data.eval_fraction and split_of(data.split) == "train" else []
+
+
+def folder_splits(name: str, data: DataSection, tally: Tally) -> Splits:
+    """Nothing unless the names surely mean splits: among notes, one may be called training-plan.md."""
+    path = Path(name)
+    if data.config or looks_like_hub_id(name) or path.is_file() or is_dataset_folder(path):
+        return {}
+    try:
+        files = expand(path, folder_suffixes(data), passed_over := Tally())
+    except UserError:
+        return {}  # It may be a messenger's export. If not, opening it gives this error.
+    root = next(folder for folder in (path, *path.parents) if folder.is_dir())
+    splits: Splits = {}
+    for file in files:
+        *folders, file_name = file.relative_to(root).parts
+        found = next(filter(None, [*map(_SPLIT.fullmatch, folders), _SPLIT.search(file_name)]), None)
+        splits.setdefault(found.lastgroup if found else None, []).append(str(file))
+    others = splits.get(None, [])
+    if not are_splits(splits) or 2 * len(others) > len(files) or any(Path(f).parent != root for f in others):
+        return {}
+    tally.add(passed_over)
+    return splits
+
+
+def are_splits(splits: Splits) -> bool:
+    return "train" in splits and ("validation" in splits or "test" in splits)
+
+
+def chosen_split(name: str, splits: Splits, split: str, key: str) -> list[Any]:
+    if split_of(split) not in splits:
+        known = ", ".join(filter(None, splits))
+        raise UserError(f"{name} has no split {split!r}. Set {key} to one of {known}.")
+    return splits[split_of(split)]
+
+
+def split_of(word: str) -> str | None:
+    """The usual name: dev and val are validation."""
+    return found.lastgroup if (found := _SPLIT.fullmatch(word)) else word
+
+
+def _shown(files: list[str]) -> str:
+    names = ", ".join(Path(file).name for file in files[:3])
+    return f"{names} and {len(files) - 3:,} more" if len(files) > 3 else names

@@ -13,8 +13,8 @@ from typing import Any, cast
 
 from lorakit.data.columns import KNOWN_NAMES, named_columns
 from lorakit.data.records import Number, Origin, Row, plain
-from lorakit.data.sources.files import parsing
-from lorakit.data.sources.tables import TITLE_ROWS, Cells, is_data, matches, numbered_columns
+from lorakit.data.sources.files import Splits, are_splits, chosen_split, parsing, split_of
+from lorakit.data.sources.tables import TITLE_ROWS, Cells, is_data, json_keys, matches, numbered_columns
 from lorakit.data.tally import Tally
 from lorakit.data.turns import ROLES, turns_in
 from lorakit.errors import UserError
@@ -25,21 +25,10 @@ MAX_DEPTH = 100
 
 _TOO_LONG = f"a record is longer than the limit of {MAX_RECORD_CHARACTERS:,} characters"
 _TOO_DEEP = f"a record is nested deeper than the limit of {MAX_DEPTH} levels"
-_START = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:|\s*\[\s*"[^\n]*"\s*(,|\]\s*$)')
 _TURNS_OR_CELLS = re.compile(r'\[\s*+(\{\s*"(role|from|content|value)"\s*:|[^{\[\]])')
 _SECOND_LIST = re.compile(r"\][ \t]*+\n\s*+\[")
 # Between records: commas, comment lines, and the code fence that comes with a chat model's answer.
 _GAP = re.compile(r"(?:[\s,\ufeff]+|(?:```|//|#).*)++")
-_SPLIT_NAMES = {"training": "train", "val": "validation", "valid": "validation", "dev": "validation"}
-
-
-def looks_like_json(head: str) -> bool:
-    return bool(_START.match(head))
-
-
-def json_keys(head: str) -> set[str]:
-    """The keys at any depth, if `head` is the start of JSON."""
-    return set(re.findall(r'"([\w ]+)"\s*:', head)) if re.match(r'\s*(\[\s*)?\{\s*"', head) else set()
 
 
 def read_json(file: TextFile, data: DataSection, tally: Tally) -> Iterator[Row]:
@@ -50,16 +39,18 @@ def read_json(file: TextFile, data: DataSection, tally: Tally) -> Iterator[Row]:
         )
         yield from _numbered(_squad_records(file), str(file.path), data)
         return
-    values, wanted = _values(file), named_columns(data) or KNOWN_NAMES
+    values, wanted = json_values(file), named_columns(data) or KNOWN_NAMES
     first = list(itertools.islice(values, 2))
-    if len(first) == 1 and (by_split := _splits(first[0][0])):
-        yield from _numbered(
-            _chosen_split(file, by_split, data.split, tally), f"{file.path}, {data.split}", data
-        )
+    document, origin = first[0] if len(first) == 1 else (None, None)
+    if by_split := _splits(document):
+        records = chosen_split(str(file.path), by_split, data.split, "data.split or data.eval_split")
+        sizes = ", ".join(f"{key} ({len(split):,})" for key, split in by_split.items())
+        tally.remark(f"{file.name} has splits, which are kept apart: {sizes}. Read: {split_of(data.split)}.")
+        yield from _numbered(records, f"{file.path}, {data.split}", data)
         return
-    if len(first) == 1 and (records := _data_frame(first[0][0], wanted)):
+    if table := _data_frame(document, wanted):
         tally.remark(f"{file.name} holds one table, as pandas writes it.")
-        yield from _numbered(records, str(first[0][1]), data)
+        yield from _numbered(table, str(origin), data)
         return
     for row in as_rows(itertools.chain(first, values), data):
         if not (key := _wrapped_list(row.cells, wanted)):
@@ -71,12 +62,10 @@ def read_json(file: TextFile, data: DataSection, tally: Tally) -> Iterator[Row]:
         yield from _numbered(cast(list, row.cells[key]), str(row.origin), data)
 
 
-def splits(file: TextFile) -> list[str]:
+def json_splits(file: TextFile) -> Splits:
     """Of a file such as {"train": [...], "test": [...]}. read_json gives the one that data.split names."""
-    if not re.match(r'\s*\{\s*"[^"]*"\s*:\s*\[', file.head):
-        return []
-    first = list(itertools.islice(_values(file), 2))
-    return list(_splits(first[0][0])) if len(first) == 1 else []
+    first = list(itertools.islice(json_values(file), 2))
+    return _splits(first[0][0]) if len(first) == 1 else {}
 
 
 def as_rows(values: Iterator[tuple[Any, Origin]], data: DataSection) -> Iterator[Row]:
@@ -108,21 +97,10 @@ def _numbered(records: Iterable[object], source: str, data: DataSection) -> Iter
     return as_rows(((record, Origin(source, n, "record")) for n, record in enumerate(records, 1)), data)
 
 
-def _splits(value: object) -> dict[str, list[object]]:
-    if not (isinstance(value, dict) and _all(list, value.values())):
-        return {}
-    by_split = {_SPLIT_NAMES.get(key.lower(), key.lower()): records for key, records in value.items()}
-    return by_split if "train" in by_split and by_split.keys() & {"validation", "test"} else {}
-
-
-def _chosen_split(
-    file: TextFile, by_split: dict[str, list[object]], split: str, tally: Tally
-) -> list[object]:
-    if (name := _SPLIT_NAMES.get(split.lower(), split.lower())) not in by_split:
-        raise UserError(f"{file.path} has no split {split!r}. Name one of {', '.join(by_split)}.")
-    sizes = ", ".join(f"{key} ({len(records):,})" for key, records in by_split.items())
-    tally.remark(f"{file.name} has splits, which are kept apart: {sizes}.")
-    return by_split[name]
+def _splits(value: object) -> Splits:
+    lists = value.items() if isinstance(value, dict) else ()
+    by_split = {split_of(key): records for key, records in lists if isinstance(records, list)}
+    return by_split if are_splits(by_split) else {}
 
 
 def _squad_records(file: TextFile) -> Iterator[dict[str, str]]:
@@ -185,7 +163,7 @@ def _wrapped_list(cells: dict[str, object], wanted: frozenset[str]) -> str | Non
     return None if is_turn else key
 
 
-def _values(file: TextFile) -> Iterator[tuple[Any, Origin]]:
+def json_values(file: TextFile) -> Iterator[tuple[Any, Origin]]:
     """The top-level values, or the items of a top-level list. `text` always holds the next one whole."""
     # Lists of turns or of cells, one after another, are records. Other lists are files joined end to end.
     head = file.head[gap.end() :] if (gap := _GAP.match(file.head)) else file.head
@@ -231,7 +209,8 @@ def _decode(text: str, start: int, origin: Origin) -> tuple[Any, int]:
     """The value at `start`, and where it ends."""
     try:
         value, end = _DECODER.raw_decode(text, start)
-        if end - start <= MAX_RECORD_CHARACTERS and _depth(value) <= MAX_DEPTH:
+        is_flat = text.count("[", start, end) + text.count("{", start, end) <= MAX_DEPTH
+        if end - start <= MAX_RECORD_CHARACTERS and (is_flat or _depth(value) <= MAX_DEPTH):
             return value, end
         cause = _TOO_LONG if end - start > MAX_RECORD_CHARACTERS else _TOO_DEEP
     except json.JSONDecodeError as error:

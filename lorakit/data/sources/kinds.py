@@ -1,21 +1,26 @@
 """The kinds of file that hold data. To add one, write its reader and give it a line in KINDS."""
 
 from collections.abc import Callable, Iterator
+from importlib import import_module
 from importlib.util import find_spec
-from typing import NamedTuple
+from pathlib import PurePath
+from typing import Any, NamedTuple
 
 from lorakit.data.records import Row
-from lorakit.data.sources.arrow import read_parquet
-from lorakit.data.sources.documents import read_html, read_pdf, read_subtitles, read_word
-from lorakit.data.sources.excel import read_workbook
-from lorakit.data.sources.files import suffix_of
-from lorakit.data.sources.json import read_json
 from lorakit.data.sources.tables import read_csv
 from lorakit.data.tally import Tally
 from lorakit.recipe import DataSection
 from lorakit.system.text_file import TextFile
 
 Reader = Callable[[TextFile, DataSection, Tally], Iterator[Row]]
+
+
+def _lazy(module: str, name: str) -> Callable[..., Any]:
+    """A reader is imported only when a file needs it."""
+    return lambda *arguments: getattr(import_module(f"lorakit.data.sources.{module}"), name)(*arguments)
+
+
+read_json = _lazy("json", "read_json")
 
 
 class Kind(NamedTuple):
@@ -44,15 +49,41 @@ KINDS = [
     PLAIN_TEXT,
     Kind((".csv", ".tsv"), read_csv),
     Kind((".json", ".jsonl", ".ndjson"), read_json),
-    Kind((".parquet",), read_parquet, is_binary=True, magic=(b"PAR1\x15",)),
-    Kind((".xlsx", ".xlsm"), read_workbook, is_binary=True, extra="excel", modules=("openpyxl",)),
+    Kind((".parquet",), _lazy("arrow", "read_parquet"), is_binary=True, magic=(b"PAR1\x15",)),
     Kind(
-        (".pdf",), text=read_pdf, is_binary=True, magic=(b"%PDF-",), extra="documents", modules=("pypdfium2",)
+        (".xlsx", ".xlsm"),
+        _lazy("office", "read_workbook"),
+        is_binary=True,
+        extra="excel",
+        modules=("openpyxl",),
     ),
-    Kind((".docx",), text=read_word, is_binary=True, extra="documents", modules=("mammoth", "inscriptis")),
-    Kind((".html", ".htm", ".xhtml"), text=read_html, extra="documents", modules=("inscriptis",)),
-    Kind((".srt", ".vtt"), text=read_subtitles),
+    Kind(
+        (".pdf",),
+        text=_lazy("office", "read_pdf"),
+        is_binary=True,
+        magic=(b"%PDF-",),
+        extra="documents",
+        modules=("pypdfium2",),
+    ),
+    Kind(
+        (".docx",),
+        text=_lazy("office", "read_word"),
+        is_binary=True,
+        extra="documents",
+        modules=("mammoth", "inscriptis"),
+    ),
+    Kind(
+        (".html", ".htm", ".xhtml"),
+        text=_lazy("office", "read_html"),
+        extra="documents",
+        modules=("inscriptis",),
+    ),
+    Kind((".srt", ".vtt"), text=_lazy("office", "read_subtitles")),
 ]
+
+
+def suffix_of(path: PurePath) -> str:
+    return PurePath(path.name.lower().removesuffix(".gz")).suffix
 
 
 def kinds_by_suffix(data: DataSection) -> dict[str, Kind]:

@@ -1,18 +1,31 @@
 """From what data.train names to opened sources, each with the reader that suits it."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Literal
 
 from lorakit.data.columns import CHAT_NAMES, holds_messages, holds_pairs, named_columns, names_pairs
 from lorakit.data.records import plain
-from lorakit.data.sources import arrow, memory, splits
-from lorakit.data.sources.files import expand, suffix_of
-from lorakit.data.sources.json import looks_like_json, read_json
-from lorakit.data.sources.kinds import Reader, folder_suffixes, kind_of
+from lorakit.data.sources.files import (
+    expand,
+    folder_splits,
+    has_no_splits,
+    held_out_files,
+    is_dataset_folder,
+    training_files,
+)
+from lorakit.data.sources.kinds import Reader, folder_suffixes, kind_of, read_json, suffix_of
 from lorakit.data.sources.source import ChatExport, Document, PlainFile, Source, Table
-from lorakit.data.sources.tables import read_csv, starts_with_header
+from lorakit.data.sources.tables import (
+    looks_like_json,
+    may_be_chat,
+    read_csv,
+    speaker_columns,
+    starts_with_header,
+)
 from lorakit.data.tally import Tally
 from lorakit.errors import UserError
 from lorakit.recipe import DataSection
@@ -32,9 +45,7 @@ def training_sources(data: DataSection, tally: Tally, wants: Wanted = "any") -> 
     if data.split != "train":
         _require_splits(data.train, "data.split")
     opener, held_out = _opener(data, tally), _held_out_names(data)
-    names = [
-        each for name in _listed(data.train) for each in splits.training_files(name, held_out, data, tally)
-    ]
+    names = [each for name in _listed(data.train) for each in training_files(name, held_out, data, tally)]
     if data.format == "auto" and _holds_chats(names, data, opener):
         wants = "export"
     elif wants == "export" and Path(names[0]).exists() and _holds_roles(opener(Path(names[0])), data):
@@ -54,16 +65,28 @@ def held_out_sources(data: DataSection, tally: Tally, wants: Wanted = "any") -> 
 def _held_out_names(data: DataSection) -> list[str]:
     names = []
     for name in _listed(data.eval or data.train or []):
-        if (files := splits.held_out_files(name, data)) is not None:
+        if (files := held_out_files(name, data)) is not None:
             names += files
         elif data.eval:
             names.append(name)
         elif data.eval_split:
-            if not (looks_like_hub_id(name) or Path(name).is_dir()):
+            if not (looks_like_hub_id(name) or Path(name).is_dir() or split_names(name, data)):
                 raise UserError(f"{name}: only a data set has splits. Use data.eval, not data.eval_split.")
             _require_splits(name, "data.eval_split")
             names.append(name)
     return names
+
+
+def split_names(name: str, data: DataSection) -> list[str]:
+    """Of a data set, a folder or glob with splits, or a JSON file with a key for each."""
+    from lorakit.data.sources import arrow, json
+
+    path = Path(name)
+    if looks_like_hub_id(name) or (path.is_dir() and is_dataset_folder(path) and not has_no_splits(path)):
+        return arrow.dataset_splits(name, data.config)
+    if path.is_file() and kind_of(file := TextFile(path, data.encoding), data).rows is read_json:
+        return list(filter(None, json.json_splits(file)))
+    return [] if name == IN_MEMORY else list(filter(None, folder_splits(name, data, Tally())))
 
 
 def empty_data(sources: Sequence[Source], tally: Tally) -> UserError:
@@ -84,7 +107,7 @@ def _listed(names: str | list[str]) -> list[str]:
 def _require_splits(names: str | list[str], key: str) -> None:
     """A data set that was saved without splits would give all its rows for any that is asked for."""
     for name in _listed(names):
-        if not looks_like_hub_id(name) and arrow.has_no_splits(Path(name)):
+        if not looks_like_hub_id(name) and has_no_splits(Path(name)):
             raise UserError(
                 f"{name}: this data set has no splits. Remove {key}, or save it as a DatasetDict."
             )
@@ -116,6 +139,9 @@ def _is_export(file: PlainFile, data: DataSection) -> bool:
 
 
 def _app(file: TextFile, data: DataSection) -> str | None:
+    with suppress(UserError):  # Whoever reads it will say why.
+        if not may_be_chat(file, data):
+            return None
     from lorakit.chats import apps
 
     return apps.recognise(file.path, data)
@@ -152,8 +178,10 @@ def _open_all(
     wants_splits = bool(data.config or (data.eval_split and not data.eval) or data.split != "train")
     for name in names:
         path = Path(name)
-        is_saved_dataset = path.is_dir() and (wants_splits or arrow.is_dataset_folder(path))
+        is_saved_dataset = path.is_dir() and (wants_splits or is_dataset_folder(path))
         if name == IN_MEMORY:
+            from lorakit.data.sources import memory
+
             table = memory.open_rows(name, "the held-out rows" if name is data.eval else "the data in memory")
             sources.append(_chat_or_table(table, data, wants))
         elif is_saved_dataset or looks_like_hub_id(name):
@@ -164,22 +192,23 @@ def _open_all(
             )
     unique = dict.fromkeys(paths)
     tally.counted["Files that were named twice and read once"] += len(paths) - len(unique)
+    data = replace(data, split=split)  # A JSON file may have splits as its keys.
     return [*sources, *(_open_file(opener(path), data, tally, wants) for path in unique)]
 
 
 def _chat_or_table(table: Table, data: DataSection, wants: Wanted) -> Source:
     """A table that is no text file shows only by its first row that it has speakers."""
-    from lorakit.chats.table import find_columns
-
     may_guess = data.format == "auto" and not named_columns(data)
     if not ((wants == "export" or may_guess) and table.first_row) or _is_training_set(table, data):
         return table
     names = set(map(plain, table.first_row.cells))
-    has_speakers = names.isdisjoint(CHAT_NAMES) and (wants == "export" or find_columns(names, data, False))
+    has_speakers = names.isdisjoint(CHAT_NAMES) and (wants == "export" or speaker_columns(names, data, False))
     return ChatExport(Path(table.name), table) if has_speakers else table
 
 
 def _open_dataset(name: str, split: str, data: DataSection) -> Table:
+    from lorakit.data.sources import arrow
+
     dataset = arrow.load_split(name, data.config, split)
     files = tuple(Path(each["filename"]) for each in dataset.cache_files)
     label = f"{name} ({split})"

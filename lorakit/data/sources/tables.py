@@ -7,8 +7,9 @@ import csv
 import itertools
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ from lorakit.data.records import Origin, Row, plain
 from lorakit.data.tally import Tally
 from lorakit.errors import UserError
 from lorakit.recipe import DataSection
-from lorakit.system.text_file import MAX_RECORD_CHARACTERS, TextFile, refuse_larger
+from lorakit.system.text_file import MAX_RECORD_CHARACTERS, TextFile
 
 Cells = list[str]
 
@@ -26,6 +27,12 @@ TITLE_ROWS = 20
 """How far down a header is looked for."""
 
 _NAME = re.compile(r"[^\W\d][\w ()./-]{0,40}")
+_JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:|\s*\[\s*"[^\n]*"\s*(,|\]\s*$)')
+# Of a chat, each in order of preference. The first three speakers are sure signs of one.
+SPEAKER_COLUMNS = (
+    "speaker", "sender", "sender name", "author", "from", "user", "username", "name", "role", "character",
+)  # fmt: skip
+MESSAGE_COLUMNS = ("text", "message", "content", "body", "utterance", "line")
 _SPEAKER = ("name", "user", "username", "user name", "speaker", "author", "sender", "display name", "message")
 _SPEAKER_NAMES = frozenset(name + plural for name in _SPEAKER for plural in ("", "s"))
 
@@ -35,8 +42,44 @@ def read_csv(file: TextFile, data: DataSection, tally: Tally) -> Iterator[Row]:
     yield from named_rows(dialect.rows(file), dialect.sample(file), file.name, data, tally)
 
 
+def looks_like_json(head: str) -> bool:
+    return bool(_JSON_START.match(head))
+
+
+@lru_cache(maxsize=1)
+def json_keys(head: str) -> set[str]:
+    """The keys at any depth, if `head` is the start of JSON."""
+    return set(re.findall(r'"([\w ]+)"\s*:', head)) if re.match(r'\s*(\[\s*)?\{\s*"', head) else set()
+
+
+def speaker_columns(names: Collection[str], data: DataSection, surely_chat: bool) -> tuple[str, str] | None:
+    """The speaker's and the text's. Unless it is `surely_chat`, an author beside a text is not enough."""
+    speaker = first_of([plain(data.speaker_column)] if data.speaker_column else SPEAKER_COLUMNS, names)
+    text = first_of([plain(data.text_column)] if data.text_column else MESSAGE_COLUMNS, names)
+    is_likely = (speaker in SPEAKER_COLUMNS[:3] or text == "message") and "completion" not in names
+    return (speaker, text) if speaker and text and (surely_chat or is_likely) else None
+
+
+def first_of(wanted: Iterable[str], names: Collection[str]) -> str:
+    return next((name for name in wanted if name in names), "")
+
+
+def may_be_chat(file: TextFile, data: DataSection) -> bool:
+    """False for a CSV file whose header names no speaker, so that the messengers need not be asked."""
+    if not file.name.lower().endswith((".csv", ".tsv")) or not file.path.is_file() or json_keys(file.head):
+        return True
+    signs = frozenset(
+        [*SPEAKER_COLUMNS, "contents"]
+    )  # Discord's package has one speaker, and no such column.
+    names = column_names(file, frozenset(), data.delimiter)
+    has_stamp = any(re.search(r"\d[:.]\d\d", name) for name in names)
+    return bool(data.speaker_column or not names or has_stamp or signs & column_names(file, signs))
+
+
 def column_names(file: TextFile, wanted: frozenset[str], delimiter: str | None = None) -> set[str]:
-    """The plain names in the header of what may be a CSV file. It costs only the file's start."""
+    """The plain names in a CSV file's header, or of JSON's keys. It costs only the file's start."""
+    if keys := json_keys(file.head):
+        return set(map(plain, keys))
     sample = _best_dialect(file, delimiter, wanted).sample(file)
     position = find_header(sample, wanted)
     return set() if position is None else {plain(cell.strip(' "')) for cell in sample[position]}
@@ -54,7 +97,6 @@ def starts_with_header(file: TextFile, named: frozenset[str]) -> bool:
 
 def read_speakers(path: Path, encoding: str | None, tally: Tally) -> list[str]:
     """The names in the first column of a table, with or without a header."""
-    refuse_larger(path)
     file = TextFile(path, encoding, tally.remark)
     dialect = _detect_dialect(file, None, _SPEAKER_NAMES, Tally())
     sample, rows = dialect.sample(file), [cells for cells, _ in dialect.rows(file)]
@@ -110,11 +152,13 @@ def named_rows(
         if has_index:
             tally.remark(f"{name}: the first column only numbers the rows, and is left out.")
 
+    keys = [name or number for name, number in zip(names, numbered_columns(len(names)), strict=True)]
+    unnamed = [key for key, name in zip(keys, names, strict=True) if not name]
     for cells, origin in rows:
         if cells == header and len(names) > 1:
             tally.dropped["repeated header rows"] += 1
             continue
-        if filled(cells[len(names) :]):
+        if len(cells) > len(names) and filled(cells[len(names) :]):
             raise UserError(
                 f"{origin}: {len(cells)} cells, but the {'header' if header else 'table'} has {len(names)}. "
                 "Name every column. In a CSV file, put quotes around a cell that holds the delimiter, or set "
@@ -122,9 +166,12 @@ def named_rows(
             )
         if len(cells) < len(names):
             tally.counted["Rows with fewer cells than the header, whose last cells were taken as empty"] += 1
-        columns = enumerate(zip(names, itertools.chain(cells, itertools.repeat("")), strict=False), 1)
-        kept = itertools.islice(columns, has_index, None)
-        yield Row({key or f"column {n}": cell for n, (key, cell) in kept if key or cell.strip()}, origin)
+            cells = cells + [""] * (len(names) - len(cells))
+        row: dict[str, Any] = dict(itertools.islice(zip(keys, cells, strict=False), has_index, None))
+        for key in unnamed:
+            if key in row and not row[key].strip():
+                del row[key]
+        yield Row(row, origin)
 
 
 def find_header(sample: list[Cells], named: frozenset[str], header: bool | str = "auto") -> int | None:
@@ -351,7 +398,7 @@ def _head_lines(file: TextFile) -> list[str]:
 
 def _has_content(cells: Cells) -> bool:
     """Empty rows have none, nor has the code fence that comes with a chat model's answer."""
-    return bool(filled(cells)) and cells not in (["```"], ["```csv"], ["```tsv"])
+    return any(map(str.strip, cells)) and cells not in (["```"], ["```csv"], ["```tsv"])
 
 
 def _checked(delimiter: str) -> str:

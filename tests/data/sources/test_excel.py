@@ -134,16 +134,17 @@ def test_a_row_out_of_order_is_refused(read):
         read("a.xlsx", with_row('<row r="9"><c><v>1</v></c></row><row r="5"><c><v>1</v></c></row>'))
 
 
-def test_refusals(rows, monkeypatch):
+def test_refusals(rows):
     with pytest.raises(UserError, match=r"a\.xlsx: not a readable Excel file"):
         rows("a.xlsx", b"\xd0\xcf\x11\xe0 locked")
     with pytest.raises(UserError, match=r"old or locked Excel.*\.xlsx"):
         rows("a.xls", b"\xd0\xcf\x11\xe0 old")
     with pytest.raises(UserError, match=r"sheet a, row 104: 3 cells, but the header has 2"):
         rows("a.xlsx", workbook(a=[*PAIRS, *[("a", "b")] * 100, ("a", "b", "c")]))
-    monkeypatch.setattr("lorakit.data.sources.files.MAX_WHOLE_BYTES", 100)
-    with pytest.raises(UserError, match="unpacks beyond the limit"):
-        rows("a.xlsx", workbook(a=PAIRS))
+    content = workbook(a=PAIRS)
+    size = content.index(b"PK\x01\x02") + 24  # What the zip's directory declares of its first member.
+    with pytest.raises(UserError, match=r"passes the limit|unpacks to more"):
+        rows("a.xlsx", content[:size] + (2**29).to_bytes(4, "little") + content[size + 4 :])
 
 
 def test_a_sheet_with_speakers_is_a_chat(read):

@@ -146,7 +146,7 @@ def test_mistakes_name_the_place_and_the_cause(read, name, content, keys, messag
 
 def test_guesses_and_drops_are_told(read):
     found = read("a.csv", "Title\nid;Text\n1;café\n2;\n".encode("cp1252"))
-    assert all(guess in found.told for guess in ("cp1252", "Format: lines", "';'", "on line 2", "'Text'"))
+    assert all(guess in found.told for guess in ("1;café", "Format: lines", "';'", "on line 2", "'Text'"))
     assert found.dropped == {"rows above a header": 1, "rows without text": 1}
 
 

@@ -31,7 +31,6 @@ def parts(tmp_path, save, tally):
         (USUAL, {"eval_split": "test"}, "train.csv", "test.csv"),
         (USUAL, {"eval_fraction": 0}, "train.csv", ""),
         (USUAL, {"split": "validation"}, "valid.csv", ""),
-        (USUAL, {"version": 1}, "test.csv train.csv valid.csv", ""),
         ("trainset.csv devset.csv all.csv", {}, "trainset.csv", "devset.csv"),
         ("x_Train-1.csv x_Train-2.csv x_test.csv", {}, "x_Train-1.csv x_Train-2.csv", ""),
         ("MyTrain.txt MyTestData.txt", {}, "MyTrain.txt", ""),

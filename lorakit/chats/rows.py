@@ -1,13 +1,14 @@
-"""The apps that export JSON: Telegram, Messenger and Instagram, Slack, Discord and ChatGPT.
+"""Exports that are rows of JSON or CSV: Telegram, Meta, Slack, Discord, ChatGPT, and any table with speakers.
 
-Each has a test of a file's start, a reader, and a function that turns one of its rows into an entry.
+Each has a reader, and a function that turns one of its rows into an entry.
 """
 
 import itertools
 import json
 import re
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from datetime import datetime
 from functools import lru_cache, partial
 from pathlib import PurePosixPath
 from typing import Any
@@ -16,6 +17,7 @@ import ijson
 
 from lorakit.chats.export import (
     Drop,
+    Entries,
     Entry,
     Export,
     ExportFile,
@@ -25,8 +27,9 @@ from lorakit.chats.export import (
     oldest_first,
     parsed,
 )
-from lorakit.chats.table import header_of, read_table
-from lorakit.data.sources.json import json_keys, read_json
+from lorakit.data.records import Row, plain
+from lorakit.data.sources import tables
+from lorakit.data.sources.json import json_values, read_json
 from lorakit.errors import UserError
 from lorakit.recipe import DataSection
 
@@ -38,27 +41,15 @@ _NOT_CONVERSATIONS = {
 }  # fmt: skip
 
 
-def is_telegram(file: ExportFile, data: DataSection) -> bool:
-    keys = json_keys(file.head)
-    is_account = "personal_information" in keys or (
-        {"about", "list"} <= keys and keys & {"chats", "contacts"}
-    )
-    return bool(is_account or ({"messages", "type", "date"} <= keys and keys & {"from_id", "actor_id"}))
-
-
 def read_telegram(file: ExportFile, export: Export) -> None:
     nameless: dict[str, str] = {}
-    chats = [
-        chat
-        for chat in read_json_chats(file, _TELEGRAM_LISTS, lambda row: _parse_telegram(row, nameless))
-        if chat.entries
-    ]
-    for number, chat in enumerate(chats, 1):
+    chats = _json_chats(file, _TELEGRAM_LISTS, partial(_parse_telegram, nameless=nameless))
+    for number, (fields, entries) in enumerate(chats, 1):
         # Someone who exports a single channel means it; in a whole account it is only in the way.
-        if len(chats) > 1 and chat.fields.get("type") in _NOT_CONVERSATIONS:
-            export.drop(Drop.NOT_A_CONVERSATION, len(chat.entries))
+        if len(chats) > 1 and fields.get("type") in _NOT_CONVERSATIONS:
+            export.drop(Drop.NOT_A_CONVERSATION, len(entries))
         else:
-            export.add(file, f"{file.path}#{number}", chat.entries, "record")
+            export.add(file, f"{file.path}#{number}", entries, "record")
 
 
 def _parse_telegram(row: dict[str, Any], nameless: dict[str, str]) -> Entry:
@@ -99,20 +90,13 @@ _DEEDS = (
 _DEED = re.compile(rf"({'|'.join(_DEEDS)})\.")
 
 
-def is_meta(file: ExportFile, data: DataSection) -> bool:
-    keys = json_keys(file.head)
-    return "messages" in keys and (
-        {"sender_name", "timestamp_ms"} <= keys or {"senderName", "timestamp"} <= keys
-    )
-
-
 def read_meta(file: ExportFile, export: Export) -> None:
-    for chat in read_json_chats(file, ["messages"], _parse_meta):
+    for fields, entries in _json_chats(file, ["messages"], _parse_meta):
         # A thread keeps its last folder's name when it moves, say from the inbox to the archive.
-        thread = PurePosixPath(str(chat.fields.get("thread_path", ""))).name
+        thread = PurePosixPath(str(fields.get("thread_path", ""))).name
         is_page = re.fullmatch(r"message_\d+\.json", file.place.name)
         name = f"meta:{thread}" if thread else str(file.place.parent if is_page else file.path)
-        export.add(file, name, oldest_first(chat.entries), "record")
+        export.add(file, name, oldest_first(entries), "record")
 
 
 def _parse_meta(row: dict[str, Any]) -> Entry:
@@ -160,21 +144,13 @@ _SPEECH = (None, "thread_broadcast", "file_share", "me_message")
 _MARKUP = re.compile(r"<([^<>|]+)(?:\|([^<>]*))?>")
 
 
-def is_slack(file: ExportFile, data: DataSection) -> bool:
-    keys = json_keys(file.head)
-    is_list = file.head.lstrip().startswith("[")
-    return is_list and {"ts", "type"} <= keys and bool(keys & {"user", "subtype"}) and "members" not in keys
-
-
 def read_slack(file: ExportFile, export: Export) -> None:
     users = file.nearest("users.json")
     if users is None:
-        export.tally.remark(
-            "No users.json came with the Slack files, so some people are known only by their id."
-        )
+        export.tally.remark("No users.json came with the Slack files, so some people have only an id.")
     names = _slack_names(users) if users else {}
-    for chat in read_json_chats(file, [""], lambda row: _parse_slack(row, names)):
-        export.add(file, str(file.place.parent), oldest_first(chat.entries), "record")
+    for _, entries in _json_chats(file, [""], partial(_parse_slack, names=names)):
+        export.add(file, str(file.place.parent), oldest_first(entries), "record")
 
 
 @lru_cache(maxsize=1)
@@ -185,7 +161,7 @@ def _slack_names(users: ExportFile) -> dict[str, str]:
         names[user["id"]] = _profile_name(user.get("profile") or {}) or user.get("real_name") or user["name"]
         return Drop.NOTICE
 
-    read_json_chats(users, [""], remember)
+    _json_chats(users, [""], remember)
     return names
 
 
@@ -234,44 +210,23 @@ _MENTION = re.compile(r"<(@[!&]?|#)\d+>")
 _MENTIONED = {"@": "@someone", "@!": "@someone", "@&": "@role", "#": "#channel"}
 
 
-def is_discord_json(file: ExportFile, data: DataSection) -> bool:
-    keys = json_keys(file.head)
-    return {"guild", "channel", "messages"} <= keys or {"messages", "timestampEdited", "isBot"} <= keys
-
-
-def is_discord_csv(file: ExportFile, data: DataSection) -> bool:
-    names = header_of(file, {"author", "date", "content"})
-    return {"author", "date", "content"} <= names and bool(names & {"authorid", "author id"})
-
-
-def is_discord_package(file: ExportFile, data: DataSection) -> bool:
-    columns = {"id", "timestamp", "contents", "attachments"}
-    return columns <= header_of(file, columns)
-
-
 def read_discord_json(file: ExportFile, export: Export) -> None:
-    for chat in read_json_chats(file, ["messages"], _parse_discord_json):
-        name = f"discord:{chat.fields.get('channel.id', file.path)}"
-        export.add(file, name, oldest_first(chat.entries), "record")
+    for fields, entries in _json_chats(file, ["messages"], _parse_discord_json):
+        name = f"discord:{fields.get('channel.id', file.path)}"
+        export.add(file, name, oldest_first(entries), "record")
 
 
 def read_discord_csv(file: ExportFile, export: Export) -> None:
-    rows = read_table(file, export, "content")
-    entries = [(row.origin.line, parsed(_parse_discord_csv, row.cells)) for row in rows]
+    entries = _entries(file, export, "content", _parse_discord_csv)
     export.add(file, _PART.sub("", str(file.path)), oldest_first(entries))
 
 
 def read_discord_package(file: ExportFile, export: Export) -> None:
-    export.tally.remark(
-        "Discord's data package holds only your own messages, so there are no replies to learn from."
-    )
+    export.tally.remark("Discord's data package holds only your own messages, and no replies.")
     owner = _discord_owner(file.nearest("user.json"))
     if owner is None:
         export.tally.remark("The package has no user.json with your name, so you are called 'me'.")
-    entries = [
-        (row.origin.line, parsed(lambda cells: _parse_discord_package(cells, owner or "me"), row.cells))
-        for row in read_table(file, export, "contents")
-    ]
+    entries = _entries(file, export, "contents", partial(_parse_discord_package, owner=owner or "me"))
     channel = re.fullmatch(r"c?(\d{15,})", file.place.parent.name)
     export.add(file, f"discord:{channel[1] if channel else file.path}", oldest_first(entries))
 
@@ -319,14 +274,9 @@ def _discord_owner(account: ExportFile | None) -> str | None:
 # ChatGPT's conversations.json. A conversation is a tree, as questions can be edited and answers made again.
 
 
-def is_chatgpt(file: ExportFile, data: DataSection) -> bool:
-    return {"mapping", "author", "role", "parent"} <= json_keys(file.head)
-
-
 def read_chatgpt(file: ExportFile, export: Export) -> None:
-    for number, row in enumerate(read_json(file, DataSection(), export.tally), 1):
-        conversation: dict[str, Any] = row.cells
-        if not isinstance(nodes := conversation.get("mapping"), dict):
+    for number, (conversation, origin) in enumerate(json_values(file), 1):
+        if not (isinstance(conversation, dict) and isinstance(nodes := conversation.get("mapping"), dict)):
             export.drop(Drop.MALFORMED)
             continue
         # The branch that was shown last, from its end up.
@@ -337,7 +287,7 @@ def read_chatgpt(file: ExportFile, export: Export) -> None:
         export.tally.dropped["messages (edited or answered again)"] += len(nodes)
         # All get the conversation's time, so that no silence cuts it.
         parse = partial(_parse_chatgpt, time=conversation.get("create_time"))
-        entries = [(row.origin.line, parsed(parse, message)) for message in reversed(branch) if message]
+        entries = [(origin.line, parsed(parse, message)) for message in reversed(branch) if message]
         export.add(file, f"{file.path}#{number}", entries)
 
 
@@ -351,11 +301,88 @@ def _parse_chatgpt(message: dict[str, Any], time: str | None) -> Entry:
     return Said(role, text, from_epoch(float(time)) if time else None, learned=role == "assistant")
 
 
+# Any table with a column for the speaker and one for the text.
+
+# Each in order of preference.
+_TIMES = ("timestamp", "datetime", "date", "time", "created at")
+_CHATS = (
+    "chat", "chat id", "conversation", "conversation id", "dialogue id", "channel", "thread", "thread id",
+)  # fmt: skip
+
+
+def table_columns(file: ExportFile, surely_chat: bool) -> tuple[str, str] | None:
+    """The speaker's and the text's, if the file is such a table."""
+    data = file.data
+    named = [plain(name) for name in (data.speaker_column, data.text_column) if name]
+    wanted = frozenset([*tables.SPEAKER_COLUMNS, *tables.MESSAGE_COLUMNS, *named])
+    names = named if data.header is False else tables.column_names(file, wanted, data.delimiter)
+    return tables.speaker_columns(names, data, surely_chat)
+
+
+def read_table(file: ExportFile, export: Export) -> None:
+    columns = table_columns(file, surely_chat=True)
+    assert columns, "only recognised files are read"
+    read_rows(_rows(file, export, columns[1]), str(file.path), export)
+
+
+def read_rows(rows: Iterator[Row], source: str, export: Export) -> None:
+    """They may also come from a sheet, a data set or memory, whose cells may be numbers and dates."""
+    if (first := next(rows, None)) is None:
+        return
+    names = set(map(plain, first.cells))
+    if not (columns := tables.speaker_columns(names, export.data, surely_chat=True)):
+        raise UserError(
+            f"{source}: a chat needs a speaker and a text, and the columns are {first.listed()}. "
+            "Set data.speaker_column and data.text_column."
+        )
+    (speaker, text), time, chat = columns, tables.first_of(_TIMES, names), tables.first_of(_CHATS, names)
+    stamp = ["date", "time"] if time == "date" and "time" in names else [time]
+    if not (export.data.speaker_column and export.data.text_column):
+        export.tally.remark(f"The speaker is in the column {speaker!r}, and the text in {text!r}.")
+
+    def parse(cells: dict[str, Any]) -> Said:
+        when = " ".join(_as_text(cells.get(name)) for name in stamp)
+        return Said(_as_text(cells[speaker]), _as_text(cells[text]), _time(when))
+
+    chats: defaultdict[str, Entries] = defaultdict(list)
+    for row in itertools.chain([first], rows):
+        cells = {plain(name): cell for name, cell in row.cells.items()}
+        chats[str(cells.get(chat))].append((row.origin.line, parsed(parse, cells)))
+        export.tally.unused.update(name for name in cells if name not in (speaker, text, chat, *stamp))
+    for name, entries in chats.items():
+        export.add(source, f"{source}#{name}", oldest_first(entries), first.origin.unit)
+
+
+def _rows(file: ExportFile, export: Export, text_column: str) -> Iterator[Row]:
+    """`text_column` helps to find the header."""
+    reader = read_json if tables.json_keys(file.head) else tables.read_csv
+    data = DataSection(text_column=text_column, delimiter=export.data.delimiter, header=export.data.header)
+    return reader(file, data, export.tally)
+
+
+def _entries(file: ExportFile, export: Export, text_column: str, parse: Callable[[Any], Entry]) -> Entries:
+    return [
+        (row.origin.line, parsed(parse, {plain(name): cell for name, cell in row.cells.items()}))
+        for row in _rows(file, export, text_column)
+    ]
+
+
+def _as_text(cell: object) -> str:
+    if isinstance(cell, list | dict | bytes):
+        raise TypeError("not text")
+    return "" if cell is None else str(cell)
+
+
+def _time(stamp: str) -> datetime | None:
+    epoch = re.fullmatch(r"(\d{9,10})(\.\d+|\d{3})?", stamp)
+    return from_epoch(int(epoch[1])) if epoch else from_iso(stamp)
+
+
 # Streaming the lists of messages inside a document, which may be gigabytes long.
 
-Parse = Callable[[Any], Entry]
+JsonChat = tuple[dict[str, Any], Entries]
+"""The plain values beside a list, by dotted path, and the list's entries."""
 
-_SLICE_CHARACTERS = 2048
 # Sound escapes are matched too, so that none of them is mistaken for the start of a broken one.
 _FLAW = re.compile(
     r"(?P<sound>\\\\|\\u[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w)|\\x(?P<control>[0-9a-fA-F]{2})"
@@ -363,14 +390,7 @@ _FLAW = re.compile(
 )
 
 
-@dataclass
-class JsonChat:
-    fields: dict[str, Any] = field(default_factory=dict)
-    """The plain values beside the list, by dotted path."""
-    entries: list[tuple[int, Entry]] = field(default_factory=list)
-
-
-def read_json_chats(file: ExportFile, lists: Collection[str], parse: Parse) -> list[JsonChat]:
+def _json_chats(file: ExportFile, lists: Collection[str], parse: Callable[[Any], Entry]) -> list[JsonChat]:
     """`lists` are ijson prefixes, such as "messages", or "" for a document that is itself the list."""
     try:
         return list(_chats(file.text(), lists, parse))
@@ -385,31 +405,27 @@ def read_json_chats(file: ExportFile, lists: Collection[str], parse: Parse) -> l
         ) from None
 
 
-def _chats(text: Iterable[str], lists: Collection[str], parse: Parse) -> Iterator[JsonChat]:
+def _chats(text: Iterable[str], lists: Collection[str], parse: Callable[[Any], Entry]) -> Iterator[JsonChat]:
     owners = {prefix.rpartition(".")[0] for prefix in lists}
-    events = ijson.parse(ijson.from_iter(_slices(text)))
-    chat, owner = JsonChat(), ""
+    # Events that pile up keep the garbage collector busy, so the parser gets a little at a time.
+    slices = (chunk[n : n + 2048].encode() for chunk in text for n in range(0, len(chunk), 2048))
+    events = ijson.parse(ijson.from_iter(slices))
+    fields: dict[str, Any] = {}
+    entries: Entries = []
+    owner = ""
     for prefix, event, value in events:
         if event == "start_array" and prefix in lists:
             inside = itertools.takewhile((prefix, "end_array", None).__ne__, events)
             rows = ijson.items(inside, f"{prefix}.item".lstrip("."))
-            chat.entries += enumerate((parsed(parse, row) for row in rows), 1)
-        elif event == "start_map" and prefix in owners:
-            chat, owner = JsonChat(), prefix
-        elif event == "end_map" and prefix in owners:
-            yield chat
-            chat = JsonChat()
+            entries += enumerate((parsed(parse, row) for row in rows), 1)
+        elif event in ("start_map", "end_map") and prefix in owners:
+            if entries:
+                yield fields, entries
+            fields, entries, owner = {}, [], prefix
         elif event in ("string", "number"):
-            chat.fields[prefix.removeprefix(f"{owner}.")] = value
-    if chat.entries:
-        yield chat
-
-
-def _slices(text: Iterable[str]) -> Iterator[bytes]:
-    """Events that pile up keep the garbage collector busy, so the parser gets a little at a time."""
-    for chunk in text:
-        for start in range(0, len(chunk), _SLICE_CHARACTERS):
-            yield chunk[start : start + _SLICE_CHARACTERS].encode()
+            fields[prefix.removeprefix(f"{owner}.")] = value
+    if entries:
+        yield fields, entries
 
 
 def _mend(flaw: re.Match[str]) -> str:
