@@ -1,4 +1,4 @@
-"""The command line. A verb's flags and help come from its function's signature and docstring."""
+"""The command line, on jsonargparse. A verb's flags and help come from its function, and from the Recipe."""
 
 import argparse
 import errno
@@ -7,6 +7,7 @@ import io
 import json
 import logging
 import os
+import re
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext, suppress
@@ -17,16 +18,15 @@ from typing import Any, NoReturn, TextIO, get_origin
 
 import docstring_parser
 import shtab
+from jsonargparse import ArgumentParser, DefaultHelpFormatter
 
 import lorakit
 from lorakit.console import harmless, no_warnings, showing_results, write
-from lorakit.display import show_json, show_result
 from lorakit.errors import Interrupted, RunError, UserError, alternatives, choices, did_you_mean
 from lorakit.recipe import TEMPLATE_KEYS
 from lorakit.recipe_file import (
     KEYS,
-    SECTIONS,
-    descriptions,
+    add_keys,
     dump_recipe,
     load_recipe,
     read_list,
@@ -83,30 +83,21 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _run(arguments: list[str]) -> None:
     try:
         options = parse(arguments)
-    except SystemExit:  # argparse has printed the help or the version.
+    except SystemExit:  # The help or the version has been printed.
         return
-    verb, listing = options.pop("verb", None), options.pop("listing", None)
-    if not verb:
-        print(_about_lorakit(options))
-        return
-    as_json = options.pop("json", False)
-    options.pop("debug", None)
-    if listing:
+    verb, as_json, _ = arguments[0], options.pop("json", False), options.pop("debug", False)
+    if shell := options.get("print_completion"):
+        print(shtab.complete(build_parser(VERBS)[0], shell))
+    elif verb not in VERBS:
+        print(json.dumps(recipe_schema(), indent=2))
+    elif listing := options.pop("listing", None):
         with showing_results():
             listing(**options)
-        return
-    with nullcontext() if as_json else showing_results():
-        result = function_of(verb)(**options)
-    with showing_results():
-        (show_json if as_json else show_result)(result)
-
-
-def _about_lorakit(options: dict[str, Any]) -> str:
-    if shell := options.get("print_completion"):
-        return shtab.complete(build_parser(VERBS)[0], shell)
-    if "print_schema" in options:
-        return json.dumps(recipe_schema(), indent=2)
-    return build_parser(VERBS)[0].format_help()
+    else:
+        with nullcontext() if as_json else showing_results():
+            result = function_of(verb)(**options)
+        with showing_results():
+            write(result.to_json() if as_json else result.to_text())
 
 
 def _print_config(source: str | None = None, **options: Any) -> None:
@@ -120,156 +111,157 @@ def function_of(verb: str) -> Callable[..., Any]:
 
 
 def parse(arguments: list[str]) -> dict[str, Any]:
-    """Only what was typed, so that no default buries a recipe's value. The command converts the text."""
+    """Only what was typed, so that no default buries a recipe's value. The command checks the values."""
     verb = arguments[0]
     if verb not in VERBS and not verb.startswith("-"):
         raise UserError(f"{verb} is not a command.{did_you_mean(verb, VERBS)} There are {', '.join(VERBS)}.")
-    parser, by_verb = build_parser([verb] if verb in VERBS else VERBS)  # Imports no other verb.
-    options, unknown = parser.parse_known_args(arguments)
-    parser = by_verb.get(verb, parser)
-    for word in unknown:
-        if word.startswith("--"):
-            flag = word.partition("=")[0]
-            flags = [known for action in parser._actions for known in action.option_strings]
-            near = suggest_key(flag[2:], prefix="--") if "--print_config" in flags else ""
-            parser.error(f"{flag} is not a flag of {parser.prog}.{near or did_you_mean(flag, flags)}")
-    if unknown:
-        parser.error(f"{unknown[0]} follows no flag. Put quotes around a value that has spaces")
-    return vars(options)
+    if verb in VERBS:
+        parser, arguments = build_parser([verb])[1][verb], arguments[1:]  # Imports no other verb.
+    else:
+        parser = build_parser(VERBS)[0]
+    parser.check_flags([word.partition("=")[0] for word in arguments])
+    return {key: parser.read(key, text) for key, text in parser.parse_args(arguments, defaults=False).items()}
 
 
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        stop = "" if message.endswith((".", "?")) else "."
-        raise UserError(f"{message}{stop} See `{self.prog} --help`.")
+class _Help(DefaultHelpFormatter):
+    def _get_help_string(self, action: argparse.Action) -> str:
+        """Without jsonargparse's note on the type, which is in Python's words."""
+        default = default_of(action)
+        return f"{action.help} Default: {default}." if default else action.help or ""
 
 
-def build_parser(verbs: Iterable[str]) -> tuple[_Parser, dict[str, _Parser]]:
-    """The whole parser, and its part for each verb."""
-    parser = _Parser(
-        prog="lorakit",
-        usage="lorakit COMMAND ...",
-        description="Fast LoRA fine-tuning of GPT-2 family models.",
-        epilog="Begin with `lorakit fit my-text.txt`. Each command has its own --help.",
-        argument_default=argparse.SUPPRESS,
-        allow_abbrev=False,
-    )
-    commands = parser.add_subparsers(title="commands", dest="verb", metavar="COMMAND", prog="lorakit")
-    parser.add_argument("--version", action="version", version=f"lorakit {version('lorakit')}")
-    parser.add_argument(
-        "--print_completion", choices=shtab.SUPPORTED_SHELLS, help="Print a shell's completion script."
-    )
-    parser.add_argument(
-        "--print_schema", action="store_true", help="Print the JSON schema of recipes, for your editor."
-    )
-    for verb in verbs:
-        about = _summary(function_of(verb))
-        _add_arguments(
-            commands.add_parser(
-                verb, help=about, description=about, argument_default=argparse.SUPPRESS, allow_abbrev=False
-            ),
-            verb,
-        )
-    return parser, commands.choices
-
-
-def _summary(function: Callable[..., Any]) -> str:
-    return (inspect.getdoc(function) or "").partition("\n")[0]
-
-
-def _add_arguments(parser: _Parser, verb: str) -> None:
-    function = function_of(verb)
-    helps = {
-        arg.arg_name: arg.description or "" for arg in docstring_parser.parse(function.__doc__ or "").params
-    }
-    parser.usage = "%(prog)s [flags]"
-    parser.add_argument("--json", action="store_true", help="Print the result as one JSON object.")
-    parser.add_argument("--debug", action="store_true", help="Show tracebacks and the libraries' warnings.")
-    listings = {flag: resolve_name(name) for flag, name in _LISTINGS.get(verb, {}).items()}
-
-    for place, (name, parameter) in enumerate(inspect.signature(function).parameters.items()):
-        is_required = parameter.default is parameter.empty
-        if place == 0:
-            is_list = any(get_origin(kind) is Sequence for kind in alternatives(parameter.annotation))
-            parser.usage = f"%(prog)s {name.upper()}{'...' if is_list else ''} [flags]"
-            count = "+" if is_list else None if is_required else "?"
-            action: Any = parser.add_argument(
-                name, nargs=count, metavar=name.upper(), help=_help(helps[name])
-            )
-            action.complete = shtab.FILE
-        elif parameter.kind is parameter.VAR_KEYWORD:
-            listings["--print_config"] = _print_config
-            _add_recipe_keys(parser)
-        elif parameter.annotation is bool:
-            parser.add_argument(f"--{name}", action="store_true", help=_help(helps[name]))
-        elif name not in _PYTHON_ONLY:
-            help_ = _help(helps[name], parameter.default)
-            parser.add_argument(
-                f"--{name}", action=_Value, annotation=parameter.annotation, required=is_required, help=help_
-            )
-
-    if listings:
-        only_one = parser.add_mutually_exclusive_group()
-        for flag, listing in listings.items():
-            only_one.add_argument(
-                flag, dest="listing", action="store_const", const=listing, help=_summary(listing)
-            )
-
-
-def _add_recipe_keys(parser: _Parser) -> None:
-    groups = {name: parser.add_argument_group(name, descriptions()[name]) for name in SECTIONS}
-    for key, declared in KEYS.items():
-        group = groups.get(key.partition(".")[0], parser)
-        help_ = _help(descriptions()[key], declared.default)
-        group.add_argument(f"--{key}", action=_Value, annotation=declared.type, help=help_)
-
-
-def _help(text: str, default: Any = None) -> str:
-    if isinstance(default, str | int | float) and default != "":
-        text += f" Default: {default if isinstance(default, str) else json.dumps(default)}."
-    return " ".join(text.split()).replace("%", "%%")
+def default_of(action: argparse.Action) -> str:
+    """As it would be typed. Nothing for a switch, or where only the help can say what the default is."""
+    if action.nargs == 0 or not isinstance(action.default, str | int | float):
+        return ""
+    return action.default if isinstance(action.default, str) else json.dumps(action.default)
 
 
 class _Suggestions(list[str]):
-    """Choices for help and completion. argparse is to let all through, as the command checks the value."""
+    """Choices for help and completion. The parser is to let all through, as the command checks the value."""
 
     def __contains__(self, value: object) -> bool:
         return True
 
 
-class _Value(argparse.Action):
-    """A flag's text, in which only `null`, a list's brackets and a template's escapes are syntax."""
+class Parser(ArgumentParser):
+    """Leaves values as text. jsonargparse would read them as YAML, where `# hi` is null and [SEP] a list."""
 
-    def __init__(self, *, annotation: Any, **options: Any) -> None:
-        super().__init__(**options)
-        self._kinds = alternatives(annotation)
-        self._takes_list = any(get_origin(kind) is list for kind in self._kinds)
-        words = choices(annotation)
-        if bool in self._kinds:
-            words += ["true", "false"]
-        if words:
-            self.choices = _Suggestions(words)
-        elif {int, float} & {*self._kinds}:
-            self.metavar = "N"
+    def __init__(self, **options: Any) -> None:
+        super().__init__(formatter_class=_Help, allow_abbrev=False, print_config=None, **options)
+        self.kinds: dict[str, tuple[Any, ...]] = {}
+        """The types that each flag with a value takes."""
+
+    def error(self, message: str, ex: Exception | None = None) -> NoReturn:
+        if stray := re.match(r"unrecognized arguments: (\S+)", message, re.IGNORECASE):
+            message = f"{stray[1]} follows no flag. Put quotes around a value that has spaces"
+        stop = "" if message.endswith((".", "?")) else "."
+        raise UserError(f"{message}{stop} See `{self.prog} --help`.")
+
+    def keep_text(self, action: Any, annotation: Any) -> None:
+        action._check_type = lambda text: text
+        action.option_strings = [f"--{action.dest}"]  # `--key+` would append to the default alone.
+        kinds = self.kinds[action.dest] = alternatives(annotation)
+        if words := choices(annotation) + (["true", "false"] if bool in kinds else []):
+            action.metavar, action.choices = None, _Suggestions(words)
+        elif {int, float} & {*kinds}:
+            action.metavar = "N"
         else:
-            self.metavar, self.complete = "TEXT" if str in self._kinds else "LIST", shtab.FILE
+            action.metavar, action.complete = "TEXT" if str in kinds else "LIST", shtab.FILE
 
-    def __call__(self, parser: Any, given: argparse.Namespace, text: Any, flag: str | None = None) -> None:
-        if self._takes_list and self.dest in given:
-            parser.error(f"""{flag} is given twice. Give one list, written like '["a", "b"]'""")
-        setattr(given, self.dest, self._read(text))
+    def check_flags(self, words: list[str]) -> None:
+        known = [flag for action in self._actions for flag in action.option_strings]
+        for flag in filter(re.compile(r"--[\w.+-]+").fullmatch, words):
+            if flag not in known:
+                near = suggest_key(flag[2:], prefix="--") if "--print_config" in known else ""
+                self.error(f"{flag} is not a flag of {self.prog}.{near or did_you_mean(flag, known)}")
+            if words.count(flag) > 1 and self._takes_list(flag[2:]):
+                self.error(f"""{flag} is given twice. Give one list, written like '["a", "b"]'""")
 
-    def _read(self, text: str) -> Any:
+    def read(self, key: str, text: Any) -> Any:
+        """In a flag's text, only `null`, a list's brackets and a template's escapes are syntax."""
+        kinds = self.kinds.get(key, ())
         # A verb's own text flags have no null, which may be the prompt.
-        if text == "null" and NoneType in self._kinds and (self.dest in KEYS or str not in self._kinds):
+        if NoneType in kinds and text == "null" and (key in KEYS or str not in kinds):
             return None
-        if self.dest in (f"data.{name}" for name in TEMPLATE_KEYS):
+        if key in (f"data.{name}" for name in TEMPLATE_KEYS):
             # It is copied from a recipe, perhaps with its quotes, and no shell makes a line break of \n.
             with suppress(ValueError):
                 if text.startswith('"'):
                     return json.loads(text, strict=False)
             return text.replace("\\n", "\n")
-        return read_list(text) if self._takes_list else text
+        return read_list(text) if self._takes_list(key) else text
+
+    def _takes_list(self, key: str) -> bool:
+        return list in map(get_origin, self.kinds.get(key, ()))
+
+
+def build_parser(verbs: Iterable[str]) -> tuple[Parser, dict[str, Parser]]:
+    """The whole parser, and its part for each verb."""
+    parser = Parser(
+        prog="lorakit",
+        usage="lorakit COMMAND ...",
+        description="Fast LoRA fine-tuning of GPT-2 family models.",
+        epilog="Begin with `lorakit fit my-text.txt`.",
+        version=version("lorakit"),
+    )
+    parser.add_argument(
+        "--print_completion", choices=shtab.SUPPORTED_SHELLS, help="Print a shell's completion script."
+    )
+    parser.add_argument("--print_schema", action="store_true", help="Print the JSON schema of recipes.")
+    commands = parser.add_subcommands(
+        required=False, dest="verb", title="commands", description="Each has its own --help."
+    )
+    by_verb = {verb: _verb_parser(verb) for verb in verbs}
+    for verb, part in by_verb.items():
+        commands.add_subcommand(verb, part, help=part.description)
+        part.prog = f"lorakit {verb}"
+    return parser, by_verb
+
+
+def _verb_parser(verb: str) -> Parser:
+    """Not by add_function_arguments, which runs the imports under TYPE_CHECKING, torch among them."""
+    function = function_of(verb)
+    helps = {arg.arg_name: arg.description for arg in docstring_parser.parse(function.__doc__ or "").params}
+    parser = Parser(usage="%(prog)s [flags]", description=_summary(function))
+    parser.add_argument("--json", action="store_true", help="Print the result as one JSON object.")
+    parser.add_argument("--debug", action="store_true", help="Show tracebacks and the libraries' warnings.")
+    for place, (name, parameter) in enumerate(inspect.signature(function).parameters.items()):
+        is_required = parameter.default is parameter.empty
+        if place == 0:
+            is_list = Sequence in map(get_origin, alternatives(parameter.annotation))
+            parser.usage = f"%(prog)s {name.upper()}{'...' if is_list else ''} [flags]"
+            count = "+" if is_list else None if is_required else "?"
+            parser.add_argument(
+                name, nargs=count, metavar=name.upper(), help=helps[name]
+            ).complete = shtab.FILE
+        elif parameter.kind is parameter.VAR_KEYWORD:
+            _add_recipe_flags(parser, verb)
+        elif parameter.annotation is bool:
+            parser.add_argument(f"--{name}", action="store_true", help=helps[name])
+        elif name not in _PYTHON_ONLY:
+            needed = {"required": True} if is_required else {"default": parameter.default}
+            parser.keep_text(
+                parser.add_argument(f"--{name}", type=str, help=helps[name], **needed), parameter.annotation
+            )
+    return parser
+
+
+def _add_recipe_flags(parser: Parser, verb: str) -> None:
+    only_one = parser.add_mutually_exclusive_group()
+    for flag, name in (_LISTINGS.get(verb, {}) | {"--print_config": f"{__name__}:_print_config"}).items():
+        listing = resolve_name(name)
+        only_one.add_argument(
+            flag, dest="listing", action="store_const", const=listing, help=_summary(listing)
+        )
+    add_keys(parser)
+    for action in parser._actions:
+        if action.dest in KEYS:
+            parser.keep_text(action, KEYS[action.dest].type)
+
+
+def _summary(function: Callable[..., Any]) -> str:
+    return (inspect.getdoc(function) or "").partition("\n")[0]
 
 
 def _last_words(message: str) -> None:

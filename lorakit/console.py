@@ -10,7 +10,7 @@ import sys
 import time
 import warnings
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Self, TextIO
 
@@ -115,11 +115,11 @@ def write(text: str) -> None:
         _screen.flush()
 
 
-def aligned(rows: Iterable[tuple[str, str]]) -> str:
-    """Labelled values in two columns."""
+def aligned(rows: Iterable[Sequence[str]]) -> str:
+    """A table in columns."""
     rows = list(rows)
-    width = max((len(label) for label, _ in rows), default=0)
-    return "\n".join(f"{label:<{width}}  {value}" for label, value in rows)
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join([*map(str.ljust, row[:-1], widths), row[-1]]) for row in rows)
 
 
 class Progress:

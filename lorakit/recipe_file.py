@@ -1,28 +1,27 @@
 """From a recipe file, the files it extends, and the settings given beside it, to one checked Recipe."""
 
-import ast
 import dataclasses
-import inspect
 import io
-import itertools
+import json
 import logging
 import math
 import os
 import re
-import sys
 from collections.abc import Iterator, Mapping
-from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple, cast, get_origin
+from typing import TYPE_CHECKING, Any, NamedTuple, get_origin
 
 from ruamel import yaml
 from ruamel.yaml.error import MarkedYAMLError
 
-from lorakit.errors import UserError, alternatives, checked, did_you_mean, validator
+from lorakit.errors import UserError, alternatives, checked, did_you_mean
 from lorakit.recipe import Range, Recipe
 from lorakit.rows import IN_MEMORY, Data, named
 from lorakit.system.file_names import looks_like_hub_id
 from lorakit.system.text_file import read_text
+
+if TYPE_CHECKING:
+    from jsonargparse import ArgumentParser
 
 logger = logging.getLogger(__name__)
 
@@ -303,38 +302,33 @@ def _value(node: yaml.Node | None, where: str) -> Value:
     return [item.value for item in node.value]
 
 
-@cache
-def descriptions() -> dict[str, str]:
-    """Of each key and section: the string below its declaration, which Python itself does not keep."""
-    module = ast.parse(inspect.getsource(sys.modules[Recipe.__module__]))
-    prefixes = {"Recipe": ""} | {section.__name__: f"{name}." for name, section in SECTIONS.items()}
-    found = {name: section.__doc__ for name, section in SECTIONS.items()}
-    for node in module.body:
-        if isinstance(node, ast.ClassDef) and node.name in prefixes:
-            for pair in itertools.pairwise(node.body):
-                match pair:
-                    case ast.AnnAssign(target=ast.Name(name)), ast.Expr(ast.Constant(str(text))):
-                        found[prefixes[node.name] + name] = " ".join(text.split())
-    return found
+def add_keys(parser: "ArgumentParser") -> None:
+    """A flag for each key, with the string below its declaration as its help."""
+    from jsonargparse import set_parsing_settings
+
+    set_parsing_settings(docstring_parse_attribute_docstrings=True)
+    parser.add_class_arguments(Recipe, as_group=False, skip=set(SECTIONS))
+    for name, section in SECTIONS.items():
+        # jsonargparse's own group would come with a flag that reads the section from a file.
+        parser.add_argument_group(name, section.__doc__).add_class_arguments(section, name, as_group=False)
 
 
 def recipe_schema() -> dict[str, Any]:
     """For editors. No key is required, as a recipe may extend another or get its data from a flag."""
-    closed = {"type": ["object", "null"], "additionalProperties": False}
-    top = {"extends": {"type": "string", "description": "Another recipe. This one's keys win over its keys."}}
-    sections: dict[str, Any] = {
-        name: closed | {"description": descriptions()[name], "properties": {}} for name in SECTIONS
-    }
-    for key, declared in KEYS.items():
-        entry = validator(cast(Any, declared.type)).json_schema() | {"description": descriptions()[key]}
-        if declared.default is not dataclasses.MISSING:
-            entry["default"] = declared.default
-        if allowed := declared.metadata.get("range"):
-            entry |= _bounds(allowed)
-        section, _, name = key.rpartition(".")
-        (sections[section]["properties"] if section else top)[name] = entry
-    header = {"$schema": "https://json-schema.org/draft/2020-12/schema", "title": "lorakit recipe"}
-    return header | closed | {"properties": top | sections}
+    from jsonargparse import ArgumentParser
+
+    parser = ArgumentParser(description=Recipe.__doc__)
+    parser.add_argument("--extends", type=str, help="Another recipe. This one's keys win over its keys.")
+    add_keys(parser)
+    schema = json.loads(parser.get_completion_script("jsonschema"))
+    for name in ("", *SECTIONS):
+        section = schema["properties"][name] if name else schema
+        section["type"] = ["object", "null"]
+        section["properties"].pop("$schema", None)  # jsonargparse allows this key, and we do not.
+        for key, entry in section["properties"].items():
+            if f"{name}.{key}" in KEYS and (allowed := KEYS[f"{name}.{key}"].metadata.get("range")):
+                entry |= _bounds(allowed)
+    return schema
 
 
 def _bounds(allowed: Range) -> dict[str, float]:

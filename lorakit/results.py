@@ -1,26 +1,78 @@
-"""What the commands return. With --json, the same fields are printed as one object."""
+"""What the commands return, and how that reads in the terminal, in a notebook and as JSON."""
 
-import itertools
+import json
 import math
+import os
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from html import escape
+from pathlib import Path
 from typing import Any, NotRequired, TypedDict
 
-from lorakit.console import duration, harmless, size
+from lorakit.console import aligned, duration, harmless, size
 
-_SHOWN_ITEMS = 50
-_CELL = 'style="text-align: left; vertical-align: top"'
+Table = list[tuple[str, ...]]
+
+_SHOWN_ROWS = 100
+_CELL = '<td style="text-align: left; vertical-align: top; white-space: pre-wrap">{}</td>'
+_SENTENCES = ("findings", "messages", "notices", "problems", "texts")
+"""Lists that get a row for every item."""
+_SHARES = ("exact_match", "valid_json", "preference_accuracy", "chosen_likelier")
+"""Scores that count prompts, and so read best as percentages."""
+_WHETHER_SEEN = {
+    True: "which it was not trained on",
+    False: "which it was trained on, so these figures flatter it",
+    None: "which it may have been trained on",
+}
 
 
+@dataclass(frozen=True)
 class Result:
-    def _repr_html_(self: Any) -> str:
+    def table(self) -> Table:
+        """The fields in words, a row for each."""
+        shown = {name: value for name, value in asdict(self).items() if value is not None}
+        return [row for name, value in shown.items() for row in self._rows(name, value)]
+
+    def _rows(self, name: str, value: Any) -> Iterator[tuple[str, str]]:
+        label = name.replace("_", " ")
+        if name in _SENTENCES and value:
+            yield from ((label.removesuffix("s"), _in_words(item)) for item in value)
+        elif isinstance(value, dict):
+            yield from ((f"{label}: {key}", _in_words(item)) for key, item in value.items())
+        elif name.endswith("_mb"):
+            yield label.removesuffix(" mb"), size(value * 2**20)
+        elif name.endswith("_seconds"):
+            yield label.replace("seconds", "time"), duration(value)
+        else:
+            yield label, _in_words(value)
+
+    def to_text(self) -> str:
+        """What the command line prints at the end."""
+        return aligned(self.table()) + "\n"
+
+    def to_json(self) -> str:
+        # JSON has no NaN, and strict parsers refuse the word.
+        return json.dumps(json.loads(json.dumps(asdict(self)), parse_constant=lambda _: None)) + "\n"
+
+    def _repr_html_(self) -> str:
+        rows = self.table()
+        if len(rows) > _SHOWN_ROWS:
+            rows[_SHOWN_ROWS:] = [("", f"and {len(rows) - _SHOWN_ROWS:,} more")]
+        cells = ("".join(_CELL.format(escape(harmless(cell))) for cell in row) for row in rows)
         # Without these classes, Jupyter would typeset a text with two dollar signs as a formula.
-        return f'<div class="tex2jax_ignore mathjax_ignore">{_html(asdict(self), fields=True)}</div>'
+        return f'<table class="tex2jax_ignore mathjax_ignore"><tr>{"</tr><tr>".join(cells)}</tr></table>'
+
+
+class Streamed(Result):
+    """Of a command that writes as it goes."""
+
+    def to_text(self) -> str:
+        return ""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Scores(Result):
-    """How good the answers to held-out prompts are. Empty if nothing was scored."""
+    """How good the answers are. Empty if nothing was scored."""
 
     scores: dict[str, float] = field(default_factory=dict)
     """By metric. BLEU and chrF run from 0 to 100, the others from 0 to 1."""
@@ -33,6 +85,34 @@ class Scores(Result):
     scored_prompts: int = 0
     majority_share: float | None = None
     """If the answers are a few labels: the accuracy of always giving the commonest."""
+
+    def score_label(self, name: str) -> str:
+        return (
+            "accuracy"
+            if name == "exact_match" and self.majority_share is not None
+            else name.replace("_", " ")
+        )
+
+    def table(self) -> Table:
+        rows = super().table()
+        if self.scored_prompts:
+            rows.append(("scored prompts", f"{self.scored_prompts:,}"))
+        for name in self.scores:
+            label = self.score_label(name)
+            rows.append((label, with_interval(name, self.scores, self.score_intervals)))
+            if name in self.base_scores:
+                rows.append(
+                    (f"base {label}", with_interval(name, self.base_scores, self.base_score_intervals))
+                )
+            if name in self.score_settings:
+                rows.append((f"{label} settings", self.score_settings[name]))
+        if self.majority_share is not None:
+            rows.append(("commonest label", f"{self.majority_share:.0%} of the prompts"))
+        return rows
+
+    def _rows(self, name: str, value: Any) -> Iterator[tuple[str, str]]:
+        if name not in vars(Scores()):  # The scores come last, each with all that belongs to it.
+            yield from super()._rows(name, value)
 
 
 class Answer(TypedDict):
@@ -98,7 +178,7 @@ class ChatFacts:
 
 
 @dataclass(frozen=True)
-class PreviewResult(Result):
+class PreviewResult(Streamed):
     """The counts are of the training data, unless their name says otherwise."""
 
     format: str
@@ -150,6 +230,24 @@ class EvalResult(Scores):
     speaker_loss: dict[str, float] | None = None
     """Of a chat: the loss on each speaker's turns."""
 
+    def _rows(self, name: str, value: Any) -> Iterator[tuple[str, str]]:
+        if name == "examples":
+            yield name, f"{value:,}, {_WHETHER_SEEN[self.held_out]}"
+        elif name.endswith("memorization"):
+            yield (
+                name.replace("_", " "),
+                f"{value:.0%} of the generated text is copied from the training data",
+            )
+        elif name == "seen_examples" and value and self.held_out:
+            yield (
+                "seen examples",
+                f"{value:,} more, which it was trained on; only the seen figures count them",
+            )
+        elif name == "seen_scores" and self.held_out:
+            yield from ((f"seen {self.score_label(key)}", score_text(key, value[key])) for key in value)
+        elif name not in ("held_out", "seen_examples") and (self.held_out or not name.startswith("seen_")):
+            yield from super()._rows(name, value)
+
 
 @dataclass(frozen=True, kw_only=True)
 class ComparedRun:
@@ -176,9 +274,33 @@ class CompareResult(Result):
     verdict: str
     """Why that one is best, or why none is."""
 
+    def by_run(self) -> Table:
+        """A column for each run, below its name."""
+        runs = self.runs
+        rows = {key: [_in_words(run.settings[key]) for run in runs] for key in runs[0].settings}
+        rows["held-out loss"] = ["" if run.eval_loss is None else f"{run.eval_loss:.4f}" for run in runs]
+        for name in dict.fromkeys(name for run in runs for name in run.scores):
+            rows[name.replace("_", " ")] = [
+                with_interval(name, run.scores, run.score_intervals, "") if name in run.scores else ""
+                for run in runs
+            ]
+        return [
+            ("", *short_names([run.output for run in runs])),
+            *((label, *cells) for label, cells in rows.items()),
+            ("steps", *(f"{run.steps:,}" for run in runs)),
+            ("time", *(duration(run.train_seconds) for run in runs)),
+            ("size", *(size(run.size_bytes) for run in runs)),
+        ]
+
+    def table(self) -> Table:
+        return [*self.by_run(), ("verdict", self.verdict)]
+
+    def to_text(self) -> str:
+        return f"{aligned(self.by_run())}\n\n{self.verdict}\n"
+
 
 @dataclass(frozen=True, kw_only=True)
-class GenerateResult(Result):
+class GenerateResult(Streamed):
     texts: list[str]
     """The continuations, without their prompts."""
 
@@ -190,7 +312,7 @@ class ChatMessage:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ChatResult(Result):
+class ChatResult(Streamed):
     messages: list[ChatMessage]
     """The conversation as it stood at the end, without what was undone or reset."""
 
@@ -256,34 +378,40 @@ def measures_in(event: dict[str, Any]) -> dict[str, float]:
     return {key.removeprefix("eval_"): event[key] for key in own}
 
 
-def labelled(name: str, value: Any) -> tuple[str, str]:
-    label = name.replace("_", " ")
-    if name.endswith("_mb"):
-        return label.removesuffix(" mb"), size(value * 2**20)
-    if name.endswith("_seconds"):
-        return label.replace("seconds", "time"), duration(value)
-    if name.endswith("memorization"):
-        return label, f"{value:.0%} of the generated text is copied from the training data"
+def score_text(name: str, value: float) -> str:
+    if name in _SHARES:
+        return f"{value:.1%}".replace(".0%", "%")
+    return f"{value:.{1 if abs(value) > 1 else 3}f}"
+
+
+def interval_text(name: str, interval: Sequence[float] | None) -> str:
+    return " to ".join(score_text(name, end) for end in interval or ())
+
+
+def with_interval(
+    name: str,
+    scores: Mapping[str, float],
+    intervals: Mapping[str, list[float]],
+    label: str = "95% interval: ",
+) -> str:
+    doubt = f" ({label}{interval_text(name, intervals[name])})" if name in intervals else ""
+    return score_text(name, scores[name]) + doubt
+
+
+def short_names(outputs: Sequence[str]) -> list[str]:
+    """Without the folders that all are in."""
+    paths = [Path(output).absolute().parts for output in outputs]
+    shared = len(os.path.commonprefix([parts[:-1] for parts in paths]))  # noqa: RUF071 (part by part)
+    return ["/".join(parts[shared:]) for parts in paths]
+
+
+def _in_words(value: Any) -> str:
+    if isinstance(value, bool):
+        return "yes" if value else "no"
     if isinstance(value, int | float):
-        return label, f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
+        return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
+    if isinstance(value, dict):
+        value = [f"{key}: {_in_words(item)}" for key, item in value.items()]
     if isinstance(value, list):
-        return label, ", ".join(value) or "none"
-    return label, str(value)
-
-
-def _html(value: Any, *, fields: bool = False) -> str:
-    """The keys are a result's `fields`, or else the user's words, such as speakers' names."""
-    if not isinstance(value, dict | list):
-        text = escape(harmless(labelled("", value)[1]))
-        return f'<pre style="margin: 0; white-space: pre-wrap; background: none">{text}</pre>'
-    items = value.items() if isinstance(value, dict) else ((str(n), each) for n, each in enumerate(value))
-    rows = []
-    for name, each in itertools.islice(items, _SHOWN_ITEMS):
-        if each is None or each in ([], {}):
-            continue
-        label, text = labelled(name, each) if fields and isinstance(each, int | float) else (name, each)
-        label = escape(harmless(label.replace("_", " ") if fields else label))
-        rows.append(f"<tr><th {_CELL}>{label}</th><td {_CELL}>{_html(text)}</td></tr>")
-    if len(value) > _SHOWN_ITEMS:
-        rows.append(f"<tr><th></th><td {_CELL}>and {len(value) - _SHOWN_ITEMS:,} more</td></tr>")
-    return f'<table style="margin: 0">{"".join(rows)}</table>'
+        return ", ".join(map(_in_words, value)) or "none"
+    return "not set" if value is None else str(value)

@@ -2,77 +2,73 @@
 
 import json
 import textwrap
-from argparse import Action, ArgumentParser
+from argparse import Action
 from pathlib import Path
 from typing import get_args, get_origin
 
-from lorakit.cli import VERBS, build_parser
-from lorakit.errors import alternatives, choices
-from lorakit.recipe_file import KEYS, SECTIONS, descriptions, recipe_schema
+from lorakit.cli import VERBS, Parser, build_parser, default_of
+from lorakit.errors import choices
+from lorakit.recipe_file import KEYS, SECTIONS, recipe_schema
 
 ROOT = Path(__file__).parents[1]
 KEYS_OPENING = """\
 # Recipe keys
 
-Each key is shown with its default and its choices. [The schema](recipe.schema.json) has the types and ranges.
-`make reference` writes both from [recipe.py](../lorakit/recipe.py).
+Each key, with its default and choices. [The schema](recipe.schema.json) has the types and ranges.
 
 """
 COMMANDS_OPENING = """\
 # Commands
 
-`lorakit COMMAND --help` explains each flag and gives its default. Every command takes `--json`, to print its
-result as one object ([results.py](../lorakit/results.py)), and `--debug`, for tracebacks and the libraries'
-warnings. `fit` and `preview` also take every [recipe key](recipe-keys.md). `make reference` writes this page.
+`lorakit COMMAND --help` explains each flag. Every command takes `--json`, to print its
+[result](../lorakit/results.py) as one object, and `--debug`, for tracebacks. `fit` and `preview` also take
+every [recipe key](recipe-keys.md).
+
+```text
 """
-COMMANDS_ENDING = """
-## Output and exit status
+COMMANDS_ENDING = """\
+```
 
-Results go to stdout, and the plan, progress and notices to stderr.
-
-| Status | Python raises | Meaning |
-|---|---|---|
-| 2 | `lorakit.UserError` | A mistake in the input |
-| 1 | `lorakit.RunError` | The run failed: a full disk, no memory, a diverged loss |
-| 130, 143 | `KeyboardInterrupt` | Stopped by Ctrl-C or SIGTERM |
+Results go to stdout, and all else to stderr. The exit status is 2 for a mistake in the input
+(`lorakit.UserError`), 1 for a run that failed (`lorakit.RunError`), and 130 or 143 when stopped.
 """
 
 
 def generated_files() -> dict[Path, str]:
-    commands = "".join(map(_command, build_parser(VERBS)[1].values()))
+    parsers = build_parser(VERBS)[1]
+    commands = "\n".join(map(_command, parsers.values()))
+    keys = "".join(_section(name, parsers["fit"]) for name in ("", *SECTIONS))
     return {
         ROOT / "docs/commands.md": COMMANDS_OPENING + commands + COMMANDS_ENDING,
-        ROOT / "docs/recipe-keys.md": KEYS_OPENING + "".join(map(_section, ["", *SECTIONS])),
+        ROOT / "docs/recipe-keys.md": KEYS_OPENING + keys,
         ROOT / "docs/recipe.schema.json": json.dumps(recipe_schema(), indent=2) + "\n",
     }
 
 
-def _section(name: str) -> str:
-    heading = f"\n## {name}\n\n{descriptions()[name]}\n\n" if name else ""
-    return heading + "".join(_key(key) for key in KEYS if key.rpartition(".")[0] == name)
+def _section(name: str, parser: Parser) -> str:
+    own = [
+        action for action in parser._actions if action.dest in KEYS and action.dest.rpartition(".")[0] == name
+    ]
+    heading = f"\n## {name}\n\n{SECTIONS[name].__doc__}\n\n" if name else ""
+    return heading + "".join(_key(action, parser.kinds[action.dest]) for action in own)
 
 
-def _key(key: str) -> str:
-    default, kinds = KEYS[key].default, alternatives(KEYS[key].type)
-    kinds = [get_args(kind)[0] if get_origin(kind) is list else kind for kind in kinds]
-    words = [word for kind in kinds for word in choices(kind)]
-    if isinstance(default, str | int | float) and default != "":
-        key_and_default = f"{key}: {default if isinstance(default, str) else json.dumps(default)}"
-    else:
-        key_and_default = key
-    among = f" ({'/'.join(words)})" if words else ""
-    return f"- `{key_and_default}`{among}. {descriptions()[key].replace('<', '&lt;')}\n"
+def _key(action: Action, kinds: tuple[object, ...]) -> str:
+    items = [get_args(kind)[0] if get_origin(kind) is list else kind for kind in kinds]
+    words = [word for kind in items for word in choices(kind)]
+    default = f": {default_of(action)}" if default_of(action) else ""
+    among = f" ({'/'.join(words)})" if len(words) > 1 else ""
+    return f"- `{action.dest}{default}`{among}. {' '.join(str(action.help).split()).replace('<', '&lt;')}\n"
 
 
-def _command(parser: ArgumentParser) -> str:
-    takes_recipe = any(action.dest == "train.lr" for action in parser._actions)
-    shared = {"help", "json", "debug", *(KEYS if takes_recipe else ())}
+def _command(parser: Parser) -> str:
+    shared = {"help", "json", "debug", *(KEYS if "train.lr" in parser.kinds else ())}
     flags = [
         _flag(action) for action in parser._actions if action.option_strings and action.dest not in shared
     ]
     start = (parser.usage or "").removesuffix(" [flags]") % {"prog": parser.prog}
     usage = textwrap.fill(" ".join([start, *flags]), 100, subsequent_indent="    ", break_on_hyphens=False)
-    return f"\n## {parser.prog.split()[1]}\n\n{parser.description}\n\n```text\n{usage}\n```\n"
+    return f"# {parser.description}\n{usage}\n"
 
 
 def _flag(action: Action) -> str:

@@ -24,6 +24,7 @@ def run(capsys):
     return run
 
 
+@pytest.mark.slow
 def test_help_needs_no_torch():
     script = f"""
 import sys
@@ -88,10 +89,8 @@ def test_the_schema_takes_the_shipped_recipes_and_refuses_mistakes(run):
         assert not validator.is_valid(mistake)
 
 
-@pytest.mark.parametrize(
-    ("arguments", "status"),
-    [(["--help"], 0), pytest.param(["fit", "recipe.yaml"], 1, marks=pytest.mark.slow), (["no"], 2)],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("arguments", "status"), [(["--help"], 0), (["fit", "recipe.yaml"], 1), (["no"], 2)])
 def test_a_closed_pipe_is_no_success_for_a_run_that_it_cuts_short(work, arguments, status):
     reading, writing = os.pipe()
     os.close(reading)
@@ -103,9 +102,11 @@ def test_a_closed_pipe_is_no_success_for_a_run_that_it_cuts_short(work, argument
 
 def test_print_config_shows_flags_over_the_recipe_over_the_defaults(run, work):
     flags = ["--train.lr", "1e-4", "--tokens.add", '["[PAD]", "1"]', "--data.delimiter", "#"]
+    flags += ["--train.optimizer", "Muon"]
     config = YAML(typ="safe").load(run("fit", work.recipe, *flags, "--print_config")[1])
     assert (config["train"]["lr"], config["train"]["batch_size"], config["lora"]["rank"]) == (1e-4, 4, 8)
     assert (config["tokens"]["add"], config["data"]["delimiter"]) == (["[PAD]", "1"], "#")
+    assert config["train"]["optimizer"] == "muon"
     assert not work.output.exists()
 
 
@@ -116,6 +117,7 @@ def test_print_config_shows_flags_over_the_recipe_over_the_defaults(run, work):
         ("--model gpt2", "Did you mean --model.name?"),
         ("--train.max_steps many", "train.max_steps must be a whole number, not 'many'."),
         ("--tokens.add [<a>] --tokens.add [<b>]", "--tokens.add is given twice"),
+        ("--tokens.add+ a", "Did you mean --tokens.add?"),
         ("--train.lr -1", "train.lr must be above 0"),
         ("--data.train missing.txt", "missing.txt"),
         ("--data.train empty.txt", "empty.txt"),
@@ -160,12 +162,19 @@ def test_a_template_in_a_flag_is_read_as_in_a_recipe(typed):
 def test_only_null_and_brackets_are_syntax_in_a_flag():
     given = parse(["fit", "--train.save_epochs", "null", "--data.system", "[x]", "--lora.targets", "[a, b]"])
     assert given == {
-        "verb": "fit",
+        "source": None,
         "train.save_epochs": None,
         "data.system": "[x]",
         "lora.targets": ["a", "b"],
     }
-    assert parse(["generate", "m", "--prompt", "null"])["prompt"] == "null"
+
+
+@pytest.mark.parametrize("text", ["null", "# hi", "[SEP]", "a: b", "{a}", "007", "yes", " a ", "", "- a"])
+def test_a_prompt_stays_the_text_that_was_typed(text):
+    assert parse(["generate", "m", "--prompt", text]) == {"model": "m", "prompt": text}
+    assert parse(["fit", "--data.text_column", text])["data.text_column"] == (
+        None if text == "null" else text
+    )
 
 
 @pytest.mark.parametrize(

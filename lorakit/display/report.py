@@ -12,11 +12,10 @@ from typing import Any, NamedTuple
 import jinja2
 
 from lorakit.console import counted, duration, harmless
-from lorakit.display import comparison_table, interval_text, score_label, score_text, short_names
 from lorakit.display.preview import data_facts, shortened
 from lorakit.recipe import Recipe
 from lorakit.recipe_file import dump_recipe
-from lorakit.results import Answer, CompareResult, FitResult, PreviewResult
+from lorakit.results import Answer, CompareResult, FitResult, PreviewResult, interval_text, score_text
 
 SHOWN_ANSWERS = 6
 OTHER = "(no label)"
@@ -44,8 +43,8 @@ def render_report(
     answers: Sequence[Answer],
 ) -> str:
     """`samples` are the answers to the sample prompts, and `answers` those that were scored."""
-    scored = [each for each in answers if "score" in each]
-    wrong = [each for each in scored if each["prediction"] not in each["references"]]
+    scored = [answer for answer in answers if "score" in answer]
+    wrong = [answer for answer in scored if answer["prediction"] not in answer["references"]]
     # Prompts that the user chose are worth seeing beside the scored ones.
     own = samples if recipe.report.prompts or not answers else []
     return render(
@@ -58,7 +57,9 @@ def render_report(
         summary=_summary(recipe, data, result),
         chart=chart([Curves(history, result.kept_step)]),
         samples=[*own, *varied(answers)],
-        mistakes=varied(sorted(wrong, key=lambda each: each["score"])[: max(SHOWN_ANSWERS, len(wrong) // 4)]),
+        mistakes=varied(
+            sorted(wrong, key=lambda answer: answer["score"])[: max(SHOWN_ANSWERS, len(wrong) // 4)]
+        ),
         wrong=len(wrong),
         confusion=confusion_matrix(answers) if result.majority_share is not None else None,
         data=data_facts(data),
@@ -79,12 +80,12 @@ def varied(answers: Sequence[Answer]) -> list[Answer]:
 
 def confusion_matrix(answers: Sequence[Answer]) -> dict[str, Any]:
     """For each expected label, how often each was given."""
-    labels = sorted({label for each in answers for label in each["references"]})
+    labels = sorted({label for answer in answers for label in answer["references"]})
     counts = Counter[tuple[str, str | None]]()
-    for each in answers:
-        said, right = each["prediction"], each["references"]
+    for answer in answers:
+        said, right = answer["prediction"], answer["references"]
         counts[said if said in right else right[0], said if said in labels else None] += 1
-    given = [*labels, *[None] * any(said is None for _, said in counts)]
+    given = [*labels, *{said for _, said in counts if said is None}]
     return {
         "given": [label or OTHER for label in given],
         "rows": [(label, [counts[label, said] for said in given]) for label in labels],
@@ -95,7 +96,7 @@ def _figures(result: FitResult) -> list[tuple[str, str, str, str]]:
     """A label, the figure before and after, and the latter's interval."""
     figures = [
         (
-            score_label(name, result),
+            result.score_label(name),
             score_text(name, result.base_scores[name]) if name in result.base_scores else "",
             score_text(name, score),
             interval_text(name, result.score_intervals.get(name)),
@@ -112,9 +113,10 @@ def _summary(recipe: Recipe, data: PreviewResult, result: FitResult) -> list[tup
     names = [Path(name).name for name in ([files] if isinstance(files, str) else files)]
     held_out = f"{data.eval_examples:,}" if data.eval_examples else "none"
     method = f"{lora.variant} of rank {lora.rank}" if train.method == "lora" else train.method
-    more = f" and {len(names) - 3:,} more" * (len(names) > 3)
+    more = f" and {len(names) - 3:,} more" if len(names) > 3 else ""
+    quantized = "" if recipe.model.quantize == "none" else f", in {recipe.model.quantize}"
     return [
-        ("Model", recipe.model.name + f", in {recipe.model.quantize}" * (recipe.model.quantize != "none")),
+        ("Model", recipe.model.name + quantized),
         (
             "Data",
             f"{', '.join(names[:3])}{more}: {counted(data.examples, 'example')}, and {held_out} held out",
@@ -135,22 +137,22 @@ def render_comparison(
     result: CompareResult, curves: Sequence[Curves], answers: Sequence[list[Answer]]
 ) -> str:
     outputs = [run.output for run in result.runs]
-    names = short_names(outputs)
-    said = [{each["prompt"]: each["prediction"] for each in own} for own in answers]
-    shared = [each for each in answers[0] if all(each["prompt"] in own for own in said)]
-    disputed = [each for each in shared if len({own[each["prompt"]] for own in said}) > 1]
+    (_, *names), *table = result.by_run()
+    said = [{answer["prompt"]: answer["prediction"] for answer in own} for own in answers]
+    shared = [answer for answer in answers[0] if all(answer["prompt"] in own for own in said)]
+    disputed = [answer for answer in shared if len({own[answer["prompt"]] for own in said}) > 1]
     shown = varied(disputed) or varied(shared)
     samples = [
-        ("Prompt", [each["prompt"] for each in shown]),
-        ("Expected", ["".join(each["references"][:1]) for each in shown]),
-        *((name, [own[each["prompt"]] for each in shown]) for name, own in zip(names, said, strict=True)),
+        ("Prompt", [answer["prompt"] for answer in shown]),
+        ("Expected", ["".join(answer["references"][:1]) for answer in shown]),
+        *((name, [own[answer["prompt"]] for answer in shown]) for name, own in zip(names, said, strict=True)),
     ]
     return render(
         "comparison",
         names=names,
         best=outputs.index(result.best) if result.best else None,
         verdict=result.verdict,
-        table=comparison_table(result.runs),
+        table=[(label, cells) for label, *cells in table],
         chart=chart(curves),
         samples=samples,
     )

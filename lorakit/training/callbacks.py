@@ -10,7 +10,7 @@ from transformers import TrainerCallback, TrainerControl, TrainerState, Training
 
 from lorakit.adapter.manifest import Manifest
 from lorakit.adapter.write import describe_checkpoint
-from lorakit.display import TrainingProgress
+from lorakit.display.terminal import TrainingProgress
 from lorakit.errors import RunError
 from lorakit.system import processes
 from lorakit.system.allocator import close_gaps

@@ -10,11 +10,10 @@ from typing import Any
 
 from lorakit.adapter.manifest import Manifest, read_record
 from lorakit.adapter.write import has_run
-from lorakit.display import short_names
 from lorakit.errors import UserError
 from lorakit.model.files import reading
 from lorakit.recipe import Recipe
-from lorakit.results import Answer, ComparedRun, CompareResult, FitResult
+from lorakit.results import Answer, ComparedRun, CompareResult, FitResult, short_names
 from lorakit.system.file_names import ANSWERS, MANIFEST, METRICS, RUN
 
 

@@ -13,13 +13,13 @@ from lorakit.adapter.write import describe_checkpoint, save_weights
 from lorakit.data.dataset import TokenizedData, held_out_digests
 from lorakit.data.sample_prompts import expected_answers
 from lorakit.data.template import AnswerTemplate
-from lorakit.display import score_label, score_text, show_before_and_after, with_interval
 from lorakit.display.report import render_report
+from lorakit.display.terminal import show_before_and_after
 from lorakit.errors import RunError, UserError
 from lorakit.model.load import ModelSpec, build_model
 from lorakit.model.speedups import load_for_generation
 from lorakit.recipe import Recipe
-from lorakit.results import Answer, FitResult, Scores
+from lorakit.results import Answer, FitResult, Scores, score_text, with_interval
 from lorakit.system.file_names import REPORT, RUN
 from lorakit.system.hardware import Hardware, explaining_exhausted_memory, peak_memory
 from lorakit.training.dpo import with_preferences
@@ -134,7 +134,7 @@ def findings_of(result: FitResult) -> list[str]:
         )
         score = with_interval(name, result.scores, result.score_intervals)
         findings.append(
-            f"On {result.scored_prompts:,} held-out prompts, {score_label(name, result)} {went} {score}."
+            f"On {result.scored_prompts:,} held-out prompts, {result.score_label(name)} {went} {score}."
         )
     return [
         *findings,

@@ -13,7 +13,7 @@ from lorakit.adapter.open import SavedModel, new_tokens, open_saved
 from lorakit.adapter.trained_on import data_to_resume, earlier_data
 from lorakit.data.dataset import TokenizedData
 from lorakit.data.prepare import prepare
-from lorakit.display import TrainingProgress
+from lorakit.display.terminal import TrainingProgress
 from lorakit.model.files import check_float
 from lorakit.model.load import ModelSpec, build_model, meta_model, scratch_config
 from lorakit.model.lora import lora_config

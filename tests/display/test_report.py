@@ -1,11 +1,10 @@
 import re
 from html.parser import HTMLParser
-from types import SimpleNamespace
 
 import pytest
 
 from lorakit.display.report import confusion_matrix, varied
-from lorakit.results import Scores
+from lorakit.results import FitResult
 from lorakit.training.finish import advice_for, findings_of
 
 NASTY = "</td><script>alert(1)</script> [bold]x[/bold] {{ 7*7 }} \x1b]0;title\x07"
@@ -23,6 +22,11 @@ class Page(HTMLParser):
 
     def handle_data(self, data):
         self.text += data
+
+
+def fit_result(**fields):
+    figures = {"steps": 9, "kept_step": 5, "tokens": 99, "tokens_per_second": 9, "peak_memory_mb": 9}
+    return FitResult(output="out", eval_loss=2, base_perplexity=20, perplexity=7, **figures, **fields)
 
 
 def test_users_text_stays_text_in_the_report_and_the_terminal(work, capsys):
@@ -52,8 +56,7 @@ def test_users_text_stays_text_in_the_report_and_the_terminal(work, capsys):
     ],
 )
 def test_the_verdict_follows_the_curve(losses, words):
-    result = SimpleNamespace(**vars(Scores()), kept_step=5, base_perplexity=20, perplexity=7, train_loss=4)
-    result.helped = min(losses, key=losses.get) > 0 if losses else None
+    result = fit_result(train_loss=4, helped=min(losses, key=losses.get) > 0 if losses else None)
     assert words in str([findings_of(result), advice_for(losses, result)])
 
 
@@ -62,15 +65,14 @@ def test_the_verdict_follows_the_curve(losses, words):
     [(0.1, 0.7, "commonest label (70%)"), (0.7, 0.3, "may be chance"), (0.1, 0.3, None)],
 )
 def test_the_verdict_doubts_a_score_that_proves_little(before, commonest, words):
-    scores = Scores(
+    result = fit_result(
+        train_loss=1,
+        helped=True,
         scores={"exact_match": 0.8},
         base_scores={"exact_match": before},
         score_intervals={"exact_match": [0.6, 0.9]},
         scored_prompts=24,
         majority_share=commonest,
-    )
-    result = SimpleNamespace(
-        **vars(scores), base_perplexity=20, perplexity=7, train_loss=1, helped=True, kept_step=5
     )
     findings, (*doubts, _) = findings_of(result), advice_for({0: 3, 5: 2}, result)
     assert f"accuracy went from {before:.0%} to 80% (95% interval: 60% to 90%)" in findings[0]
@@ -96,4 +98,4 @@ def test_the_confusion_matrix_has_a_column_for_what_is_no_label():
         "given": ["a", "b", "(no label)"],
         "rows": [("a", [1, 2, 0]), ("b", [0, 1, 1])],
     }
-    assert [each["references"] for each in varied(answers)[:2]] == [["a"], ["b"]]
+    assert [answer["references"] for answer in varied(answers)[:2]] == [["a"], ["b"]]
