@@ -9,7 +9,7 @@ import logging
 import os
 import re
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
 from importlib.metadata import version
 from pkgutil import resolve_name
@@ -87,7 +87,7 @@ def _run(arguments: list[str]) -> None:
         return
     verb, as_json, _ = arguments[0], options.pop("json", False), options.pop("debug", False)
     if shell := options.get("print_completion"):
-        print(shtab.complete(build_parser(VERBS)[0], shell))
+        print(shtab.complete(_whole_parser(verb_parser), shell))
     elif verb not in VERBS:
         print(json.dumps(recipe_schema(), indent=2))
     elif listing := options.pop("listing", None):
@@ -113,12 +113,12 @@ def function_of(verb: str) -> Callable[..., Any]:
 def parse(arguments: list[str]) -> dict[str, Any]:
     """Only what was typed, so that no default buries a recipe's value. The command checks the values."""
     verb = arguments[0]
-    if verb not in VERBS and not verb.startswith("-"):
-        raise UserError(f"{verb} is not a command.{did_you_mean(verb, VERBS)} There are {', '.join(VERBS)}.")
     if verb in VERBS:
-        parser, arguments = build_parser([verb])[1][verb], arguments[1:]  # Imports no other verb.
+        parser, arguments = verb_parser(verb), arguments[1:]  # Imports no other verb.
+    elif verb.startswith("-"):
+        parser = _whole_parser(lambda verb: Parser())  # The overview needs no verb's flags.
     else:
-        parser = build_parser(VERBS)[0]
+        raise UserError(f"{verb} is not a command.{did_you_mean(verb, VERBS)} There are {', '.join(VERBS)}.")
     parser.check_flags([word.partition("=")[0] for word in arguments])
     return {key: parser.read(key, text) for key, text in parser.parse_args(arguments, defaults=False).items()}
 
@@ -155,6 +155,9 @@ class Parser(ArgumentParser):
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         if stray := re.match(r"unrecognized arguments: (\S+)", message, re.IGNORECASE):
             message = f"{stray[1]} follows no flag. Put quotes around a value that has spaces"
+        if missing := re.search(r"are required: (.*)", message):
+            names = (f"--{name}" if name in self.kinds else name.upper() for name in missing[1].split(", "))
+            message = f"{self.prog} needs {' and '.join(names)}"
         stop = "" if message.endswith((".", "?")) else "."
         raise UserError(f"{message}{stop} See `{self.prog} --help`.")
 
@@ -196,8 +199,7 @@ class Parser(ArgumentParser):
         return list in map(get_origin, self.kinds.get(key, ()))
 
 
-def build_parser(verbs: Iterable[str]) -> tuple[Parser, dict[str, Parser]]:
-    """The whole parser, and its part for each verb."""
+def _whole_parser(part: Callable[[str], Parser]) -> Parser:
     parser = Parser(
         prog="lorakit",
         usage="lorakit COMMAND ...",
@@ -212,18 +214,16 @@ def build_parser(verbs: Iterable[str]) -> tuple[Parser, dict[str, Parser]]:
     commands = parser.add_subcommands(
         required=False, dest="verb", title="commands", description="Each has its own --help."
     )
-    by_verb = {verb: _verb_parser(verb) for verb in verbs}
-    for verb, part in by_verb.items():
-        commands.add_subcommand(verb, part, help=part.description)
-        part.prog = f"lorakit {verb}"
-    return parser, by_verb
+    for verb in VERBS:
+        commands.add_subcommand(verb, part(verb), help=_summary(function_of(verb)))
+    return parser
 
 
-def _verb_parser(verb: str) -> Parser:
+def verb_parser(verb: str) -> Parser:
     """Not by add_function_arguments, which runs the imports under TYPE_CHECKING, torch among them."""
     function = function_of(verb)
     helps = {arg.arg_name: arg.description for arg in docstring_parser.parse(function.__doc__ or "").params}
-    parser = Parser(usage="%(prog)s [flags]", description=_summary(function))
+    parser = Parser(prog=f"lorakit {verb}", usage="%(prog)s [flags]", description=_summary(function))
     parser.add_argument("--json", action="store_true", help="Print the result as one JSON object.")
     parser.add_argument("--debug", action="store_true", help="Show tracebacks and the libraries' warnings.")
     for place, (name, parameter) in enumerate(inspect.signature(function).parameters.items()):

@@ -6,7 +6,7 @@ from argparse import Action
 from pathlib import Path
 from typing import get_args, get_origin
 
-from lorakit.cli import VERBS, Parser, build_parser, default_of
+from lorakit.cli import VERBS, Parser, default_of, verb_parser
 from lorakit.errors import choices
 from lorakit.recipe_file import KEYS, SECTIONS, recipe_schema
 
@@ -35,7 +35,7 @@ Results go to stdout, and all else to stderr. The exit status is 2 for a mistake
 
 
 def generated_files() -> dict[Path, str]:
-    parsers = build_parser(VERBS)[1]
+    parsers = {verb: verb_parser(verb) for verb in VERBS}
     commands = "\n".join(map(_command, parsers.values()))
     keys = "".join(_section(name, parsers["fit"]) for name in ("", *SECTIONS))
     return {

@@ -9,9 +9,10 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-import torch
-from torch import Tensor
+if TYPE_CHECKING:  # `--help` imports this module.
+    import torch
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 _GLIBC = platform.libc_ver()[0] == "glibc"
@@ -46,8 +47,10 @@ def mapped_files() -> list[range]:
     return [range(int(start, 16), int(end, 16)) for start, end in spans]
 
 
-def retype(parameter: Tensor, dtype: torch.dtype) -> None:
+def retype(parameter: "torch.Tensor", dtype: "torch.dtype") -> None:
     """Copies it a few rows at a time and discards the old ones, so that it is never in memory twice."""
+    import torch
+
     old, parameter.data = parameter.data, torch.empty_like(parameter, dtype=dtype)
     for rows, part in zip(
         *(torch.atleast_1d(each).split(4096) for each in (parameter.data, old)), strict=True
@@ -56,7 +59,7 @@ def retype(parameter: Tensor, dtype: torch.dtype) -> None:
         discard(part)
 
 
-def discard(tensor: Tensor) -> None:
+def discard(tensor: "torch.Tensor") -> None:
     """Gives back the pages of a tensor that is a mapped file's, or will never be read again.
 
     Loaded weights are views of one mapped file, whose pages stay resident for as long as any view lives.
