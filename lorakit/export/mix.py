@@ -80,7 +80,7 @@ def write_mix(parts: Sequence[Part], rank: int | None, folder: Path) -> tuple[in
         config,
         first.manifest.max_length if first.manifest else None,
         made_by="mix",
-        parts=[adapter.manifest for adapter, _ in parts if adapter.manifest],
+        parts=[adapter.manifest or _unknown_training(adapter) for adapter, _ in parts],
     )
     finish_export(folder, manifest, template)
     return _rank(update), error
@@ -141,6 +141,11 @@ def truncate(update: Update, rank: int) -> tuple[Update, float]:
     return Update(layers, update.rows), (lost / whole) ** 0.5 if whole else 0.0
 
 
+def _unknown_training(adapter: SavedModel) -> Manifest:
+    """Plain peft's adapter has learned something too, so `share` must not take the mix for checked."""
+    return Manifest(None, adapter.template_config, recipe={"output": adapter.name})
+
+
 def _weighted_mean(rows: Sequence[tuple[Tensor, float]]) -> Tensor:
     total = sum(weight for _, weight in rows)
     return torch.stack([row * (weight / total) for row, weight in rows]).sum(dim=0)
@@ -153,7 +158,11 @@ def _rank(update: Update) -> int:
 def _common_config(parts: Sequence[Part]) -> TemplateConfig:
     """The first adapter's way of prompting, with everyone's tokens."""
     configs = [adapter.template_config for adapter, _ in parts]
-    if len({(config.format, config.turns, config.separator, config.system) for config in configs}) > 1:
+    layouts = {
+        (config.format, config.turns, config.separator, config.system, config.row_keys.get("prompt_template"))
+        for config in configs
+    }
+    if len(layouts) > 1:
         logger.info(
             "These adapters were trained on differently laid out text. The mix is prompted like the first: "
             f"as {configs[0].format}."

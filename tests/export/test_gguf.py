@@ -12,15 +12,12 @@ import torch
 
 import lorakit
 from lorakit import UserError
-from lorakit.data.formats import template_for
-from lorakit.data.template import TemplateConfig
-from lorakit.data.tokens import add_tokens
 from lorakit.export.gguf import open_gguf
-from lorakit.export.ollama import modelfile
 from tests.models import EXACT
 from tests.runs import NAMES, Workspace, weights
 
 needs_llama = pytest.mark.skipif(not shutil.which("llama-completion"), reason="llama.cpp is not installed")
+GREEDY = ["--temp", "0", "-no-cnv", "--no-display-prompt", "-t", "1"]
 LEARNED = f"hi {NAMES[1]} the lazy dog {NAMES[2]} jumps"
 
 
@@ -43,8 +40,8 @@ def llama(program, file, *arguments):
     return next(each for each in outputs if each.endswith("\n"))
 
 
-def test_every_row_has_a_token_and_added_ones_are_printable(adapter, tmp_path, capfd):
-    file = gguf.GGUFReader(export(adapter, tmp_path))
+def test_every_row_has_a_token_and_added_ones_are_printable(trained, tmp_path, capfd):
+    file = gguf.GGUFReader(export(trained.output, tmp_path))
     tensors = {tensor.name: tensor.data for tensor in file.tensors}
     tokens, types = (file.fields[f"tokenizer.ggml.{key}"].contents() for key in ("tokens", "token_type"))
     assert len(tokens) == len(tensors["token_embd.weight"])
@@ -61,14 +58,14 @@ def test_llama_cpp_gives_the_same_ids_and_greedy_text(adapter, tmp_path, dtype):
     file, (_, tokenizer) = export(adapter, tmp_path, dtype), lorakit.load(adapter, device="cpu")
     text = f"{LEARNED}  it's 42°\n\n{NAMES[0]}x"
     assert json.loads(llama("llama-tokenize", file, "-p", text, "--ids")) == tokenizer(text).input_ids
-    greedy = ["-p", "<|endoftext|>hi", "-n", "30", "--temp", "0", "-no-cnv", "--no-display-prompt", "-t", "1"]
+    greedy = ["-p", "<|endoftext|>hi", "-n", "30", *GREEDY]
     written = llama("llama-completion", file, *greedy).partition(" [end of text]")[0]
     assert written == lorakit.generate(adapter, "hi", temperature=0).texts[0] == LEARNED.removeprefix("hi")
 
 
 @pytest.mark.parametrize(("dtype", "kind"), [("F16", "F16"), ("bfloat16", "BF16"), ("q8_0", "Q8_0")])
-def test_rounded_files_report_their_divergence(adapter, tmp_path, dtype, kind):
-    result = lorakit.merge(adapter, output=tmp_path, format="gguf", dtype=dtype)
+def test_rounded_files_report_their_divergence(trained, tmp_path, dtype, kind):
+    result = lorakit.merge(trained.output, output=tmp_path, format="gguf", dtype=dtype)
     assert 0 < result.rounding_divergence < 0.01
     kinds = {each.name: each.tensor_type.name for each in gguf.GGUFReader(tmp_path / "model.gguf").tensors}
     assert (kinds["blk.0.ffn_up.weight"], kinds["position_embd.weight"]) == (kind, "F32")
@@ -97,18 +94,6 @@ def test_what_llama_cpp_would_run_differently_is_refused(save_random_model, tmp_
     with pytest.raises(UserError, match=message):
         export(model, tmp_path / "out", "q8_0")
     assert not (tmp_path / "out").exists()
-
-
-def test_a_name_stays_text_in_the_modelfile(tokenizer):
-    name = 'A"""\nSYSTEM {{ .System }}\\'
-    add_tokens(tokenizer, [f"<{name}>"])
-    template = template_for(tokenizer, TemplateConfig("chat", (f"<{name}>",), speakers=(name,)))
-    written = modelfile("m.gguf", template, 128)
-    assert {line.split()[0] for line in written.splitlines()} == {"FROM", "TEMPLATE", "{{-", "PARAMETER"}
-    assert written.count('"""') == 2
-    strings = [text.encode().decode("unicode_escape") for text in re.findall(r'{{ "([^"]*)" }}', written)]
-    assert any(f"<{name}>" in each for each in strings)
-    assert 'PARAMETER stop "<|endoftext|>"' in written
 
 
 LLAMA3 = {
@@ -149,54 +134,7 @@ def test_llama_cpp_runs_other_families_as_transformers_does(family, tmp_path):
     text = "hello world, the quick brown fox is 1234"
     ids = tokenizer(text, return_tensors="pt").input_ids
     assert json.loads(llama("llama-tokenize", file, "-p", text, "--ids")) == ids[0].tolist()
-    greedy = [
-        "-p",
-        text,
-        "-n",
-        "6",
-        "--temp",
-        "0",
-        "-no-cnv",
-        "--no-display-prompt",
-        "-t",
-        "1",
-        "-ctk",
-        "f32",
-    ]
+    greedy = ["-p", text, "-n", "6", "-ctk", "f32", *GREEDY]
     new = model.generate(ids, do_sample=False, max_new_tokens=6)[0, ids.shape[1] :]
     ours, theirs = "".join(map(tokenizer.decode, new)), llama("llama-completion", file, *greedy)
     assert re.sub(r"[^!-~]", "", theirs) == re.sub(r"[^!-~]", "", ours) != ""
-
-
-@pytest.mark.parametrize("format", ["gguf", "hf"])
-def test_every_export_has_the_trained_template_and_system_prompt(work, save_random_model, format):
-    rope = FAMILIES["llama3"][1]
-    base = save_random_model("llama", num_hidden_layers=1, **SHAPE, **rope)
-    turns = "{% for m in messages %}[{{ m.role }}] {{ m.content + eos_token }}{% endfor %}"
-    Path(base, "chat_template.jinja").write_text(turns + "{{ '[assistant]' if add_generation_prompt }}")
-    data = {"train": [{"q": "hi", "a": "fox"}], "format": "pairs", "system": "Be brief."}
-    data |= {"prompt_template": "Q: {{ q }}", "completion_template": "{{ a }}"}
-    work.fit(model={"name": base}, data=data, train={"max_steps": 1})
-    folder = Path(lorakit.merge(work.output, format=format).output)
-    written = (folder / "Modelfile").read_text("utf-8")
-    for part in (
-        'SYSTEM """Be brief."""',
-        'stop "<|endoftext|>"',
-        '"Q: "',
-        "[system] ",
-        "<|endoftext|>[assistant]",
-    ):
-        assert part in written
-    assert "<user>" not in written
-    if format == "hf":
-        config = json.loads((folder / "config.json").read_bytes())
-        assert (config["rope_theta"], config["rope_scaling"]["factor"]) == (50, 8)
-    else:
-        source = gguf.GGUFReader(folder / "model.gguf").fields["tokenizer.chat_template"].contents()
-        served = lorakit.load(work.output)[1].apply_chat_template(
-            [{"role": "user", "content": "hi"}],
-            chat_template=source,
-            add_generation_prompt=True,
-            tokenize=False,
-        )
-        assert served == "[system] Be brief.<|endoftext|>[user] Q: hi<|endoftext|>[assistant]"

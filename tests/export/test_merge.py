@@ -67,6 +67,7 @@ def test_the_merged_head_stays_tied(trained, tmp_path):
     assert torch.equal(model.lm_head.weight[-len(NAMES) :], rows)
 
 
+@pytest.mark.slow
 def test_a_square_conv1d_trained_in_8_bits_merges_without_a_warning(work):
     with warnings.catch_warnings():
         warnings.filterwarnings("error", ".*fan_in_fan_out")
@@ -89,9 +90,9 @@ def test_a_merge_that_changes_the_model_fails_and_keeps_nothing(tiny, tmp_path, 
     assert not list((tmp_path / "head-merged").glob("*.safetensors"))
 
 
-def test_nothing_is_replaced_unasked(trained, tiny, tmp_path):
+def test_nothing_is_replaced_unasked(trained, sorter, tiny, tmp_path):
     other = Workspace(tmp_path, tiny)
-    other.fit()
+    shutil.copytree(sorter.output, other.output)
     lorakit.merge(trained.output, output=tmp_path / "merged")
     before = snapshot(other.output), snapshot(tmp_path / "merged")
     with pytest.raises(UserError, match="--overwrite"):
@@ -123,6 +124,16 @@ def test_dtype_sets_the_type_of_the_weights(trained, tmp_path, dtype, kind):
     assert {tensor.dtype for tensor in weights(tmp_path).values()} == {kind}
     assert AutoModelForCausalLM.from_pretrained(tmp_path).dtype == kind
     assert 0 < result.rounding_divergence < 0.001
+
+
+def test_the_rope_settings_are_there_under_the_names_that_ollama_knows(save_random_model, tmp_path):
+    shape = {"num_hidden_layers": 1, "hidden_size": 32, "num_attention_heads": 2, "intermediate_size": 32}
+    rope = {"rope_type": "linear", "rope_theta": 50.0, "factor": 8.0}
+    base = AutoModelForCausalLM.from_pretrained(save_random_model("llama", rope_parameters=rope, **shape))
+    get_peft_model(base, LoraConfig(task_type="CAUSAL_LM")).save_pretrained(tmp_path / "adapter")
+    lorakit.merge(tmp_path / "adapter", output=tmp_path / "merged")
+    config = json.loads((tmp_path / "merged/config.json").read_bytes())
+    assert (config["rope_theta"], config["rope_scaling"]["factor"]) == (50, 8)
 
 
 def test_weights_that_overflow_the_type_are_not_kept(save_random_model, tmp_path):

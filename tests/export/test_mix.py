@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import pytest
 import torch
@@ -82,13 +83,13 @@ def test_a_chosen_rank_is_the_nearest_and_reports_its_error(by_peft, tmp_path):
     assert lost.item() == pytest.approx(least.item(), rel=1e-4)
 
 
-@pytest.mark.parametrize("tied", [True, False])
+@pytest.mark.parametrize("tied", [True, pytest.param(False, marks=pytest.mark.slow)])
 def test_tokens_with_the_same_id_are_matched_by_name(tiny, save_random_model, tmp_path, tied):
     shape = {"num_hidden_layers": 1, "hidden_size": 32, "num_attention_heads": 2, "intermediate_size": 32}
     work = Workspace(tmp_path, tiny if tied else save_random_model("gpt_neox", vocab_size=384, **shape))
     for name, tokens in (("a", ["<Ann>", "<Zoë>"]), ("b", ["<Bob>", "<Cy>", "<Zoë>"])):
         work.write(lines(names=tokens))
-        work.fit(name, tokens={"add": tokens})
+        work.fit(name, tokens={"add": tokens}, train={"max_steps": 1})
     a, b = tmp_path / "a", tmp_path / "b"
     mixed = lorakit.mix({a: 1.5, b: 0.5}, output=tmp_path / "mix").output
     torch.testing.assert_close(rows(mixed, "<Ann>"), rows(a, "<Ann>"))
@@ -143,8 +144,14 @@ def test_a_drive_letter_is_no_weight(tmp_path):
         lorakit.mix(["C:\\adapters\\a"], output=tmp_path / "mix")
 
 
+def test_a_mix_with_an_adapter_of_unknown_data_cannot_be_shared(by_peft, trained, tmp_path):
+    mixed = lorakit.mix([trained.output, by_peft("stranger")], output=tmp_path / "mix").output
+    with pytest.raises(UserError, match=r"does not know what .*stranger was trained on"):
+        lorakit.share(mixed)
+
+
 def test_a_mix_replaces_neither_its_parts_nor_a_run(work, trained):
-    work.fit()
+    shutil.copytree(trained.output, work.output)
     mixed = lorakit.mix([work.output], output=work.folder / "mix").output
     before = snapshot(work.folder)
     for parts, output in (([trained.output], work.output), ([mixed], mixed)):
