@@ -45,7 +45,7 @@ def set_up(extras: "list[str]", versions: "str | None") -> Path:
     python = folder / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
     stamps = [folder / f".{extra}" for extra in extras or ["core"]]
     changed = max(Path(name).stat().st_mtime for name in ("pyproject.toml", "constraints.txt"))
-    if all(each.exists() and each.stat().st_mtime >= changed for each in stamps) and versions != "newest":
+    if all(stamp.exists() and stamp.stat().st_mtime >= changed for stamp in stamps) and versions != "newest":
         return python
 
     print(f"Installing lorakit into {folder.name}. The first time, this takes some minutes.", flush=True)

@@ -83,7 +83,7 @@ class ModelSection:
     name: str = _path("openai-community/gpt2", or_hub_id=True)
     """A Hub id, a model folder, or an adapter folder to train further."""
     revision: str | None = None
-    """The Hub branch, tag or commit. The adapter records the commit that was used."""
+    """The Hub branch, tag or commit."""
     quantize: Quantize = "none"
     """Quantize the frozen weights to 8 or 4 bits. The saved adapter is a standard one either way."""
     trust_remote_code: bool = False
@@ -97,20 +97,20 @@ class DataSection:
     train: str | list[str] | None = _path(None, or_hub_id=True)  # noqa: RUF009 (it returns a field)
     """A file, folder, glob, list of them, or a Hub data set id. Required."""
     eval: str | list[str] | None = _path(None, or_hub_id=True)  # noqa: RUF009
-    """Validation data, given like data.train. Without it, eval_fraction of data.train is held out."""
+    """Validation data, given like data.train."""
     eval_fraction: float = _number(0.1, FRACTION)
-    """The fraction of the training data to hold out for validation. 0 turns validation off."""
+    """The fraction held out if there is no data.eval. 0 turns validation off."""
     format: FormatName = "auto"
     """text: running text cut into blocks. lines: an example per line or row. pairs: prompts and
     completions, with the loss on the completion. chat: messages with speakers."""
     text_column: str | None = None
-    """The table column that holds the text."""
+    """The column with the text."""
     prompt_column: str | None = None
-    """The table column that holds the prompts of pairs."""
+    """The column with the prompts."""
     completion_column: str | None = None
-    """The table column that holds the completions of pairs."""
+    """The column with the completions."""
     speaker_column: str | None = None
-    """The table column that holds the speakers of a chat."""
+    """The column with a chat's speakers."""
     system: str | None = None
     """The system prompt of every pair or conversation, as a template over the row. It is saved with the
     adapter. Default: the row's own."""
@@ -132,11 +132,11 @@ class DataSection:
     sheet: str | None = None
     """The sheet of an Excel workbook. Default: the first with the wanted columns."""
     config: str | None = None
-    """The configuration of a Hub data set."""
+    """A Hub data set's configuration."""
     split: str = "train"
-    """The split of a Hub data set that is trained on."""
+    """The split to train on."""
     eval_split: str | None = None
-    """The split of a Hub data set that is used for validation."""
+    """The split to validate on."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -174,7 +174,7 @@ class LoraSection:
     """LoRA's hyperparameters."""
 
     rank: int = _number(8, Range(1, 4097))
-    """The rank of each layer's update. The adapter's size grows with it."""
+    """The rank of each layer's update."""
     alpha: float = _number(16, POSITIVE)
     """The update is scaled by alpha / rank."""
     dropout: float = _number(0.0, FRACTION)
@@ -193,7 +193,7 @@ class ScratchSection:
     layers: int = _number(4, Range(1, 1025))
     """Transformer blocks."""
     width: int = _number(256, Range(1, 65537))
-    """The size of the hidden state. A multiple of heads."""
+    """The hidden size, a multiple of heads."""
     heads: int = _number(4, COUNT)
     """Attention heads in each block."""
     context: int = _number(1024, Range(2, 2**20))
@@ -207,14 +207,13 @@ class TrainSection:
     method: Literal["lora", "full", "scratch"] = "lora"
     """lora trains an adapter, full every weight, and scratch a new GPT-2. The last two save a full model."""
     objective: ObjectiveName = "auto"
-    """The loss function. sft, supervised fine-tuning, is cross-entropy on the tokens in the loss mask. dpo
-    learns to prefer chosen answers to rejected ones. auto is dpo for rows with a rejected answer."""
+    """sft is cross-entropy. dpo prefers chosen answers to rejected ones; auto takes it for such rows."""
     epochs: int = _number(3, COUNT)
     """Passes over the data."""
     max_steps: int | None = _number(None, COUNT)
     """Optimizer steps. Replaces epochs."""
     max_minutes: float | None = _number(None, POSITIVE)
-    """A time budget. A few steps are timed, and the run is shortened to end within it."""
+    """The run is shortened to end within this time."""
     batch_size: int = _number(16, COUNT)
     """Examples per optimizer step, over all devices."""
     micro_batch_size: int | None = _number(None, COUNT)
@@ -223,14 +222,14 @@ class TrainSection:
     gradient_checkpointing: bool | None = None
     """Recompute activations to save memory. Default: only when nothing else fits."""
     optimizer: Literal["adamw", "muon"] = "adamw"
-    """muon is for lora only. At its default rate it needs about a quarter fewer steps."""
+    """muon, for lora only, needs about a quarter fewer steps."""
     lr: float | None = _number(None, POSITIVE)
     """The peak learning rate. Default: 2e-3 for lora, or 5e-3 with muon; 1e-4 for full, and 1e-3 for
     scratch. Under dpo, a quarter of that."""
     schedule: Literal["linear", "cosine", "constant"] = "linear"
-    """The learning rate schedule after the warm-up."""
+    """The learning rate after the warm-up."""
     warmup: float = _number(0.05, FRACTION)
-    """The fraction of the steps that are learning rate warm-up."""
+    """The fraction of the steps that warm up."""
     weight_decay: float = _number(0.0, Range(0))
     """Each step shrinks the trained weights by this share, times the learning rate."""
     seed: int = _number(0, Range(0, 2**32))
@@ -240,19 +239,19 @@ class TrainSection:
     precision: Precision = "auto"
     """auto uses bf16 or fp16 mixed precision where the hardware has it natively. fp32 is exact."""
     save_steps: int | None = _number(None, COUNT)
-    """Save a checkpoint every so many steps."""
+    """Steps between checkpoints."""
     save_epochs: int | None = _number(1, COUNT)
-    """Save a checkpoint every so many epochs."""
+    """Epochs between checkpoints."""
     save_minutes: float | None = _number(10, POSITIVE)
-    """Save a checkpoint when the last one is this old."""
+    """The most minutes between checkpoints."""
     keep_checkpoints: int = _number(2, COUNT)
-    """How many of the newest checkpoints are kept. The best one is kept too."""
+    """How many of the newest are kept, beside the best."""
     eval_steps: int | None = _number(None, COUNT)
-    """Run validation every so many steps. Default: with each checkpoint by save_steps or save_epochs."""
+    """Steps between evaluations. Default: as save_steps and save_epochs."""
     keep_best: bool = True
-    """Save the checkpoint with the lowest validation loss as the result, instead of the last one."""
+    """The result is the checkpoint with the lowest validation loss, not the last."""
     patience: int | None = _number(None, COUNT)
-    """Early stopping: stop after so many evaluations in a row without a lower validation loss."""
+    """Stop early, after so many evaluations without a lower validation loss."""
 
     @property
     def peak_lr(self) -> float:
@@ -280,14 +279,13 @@ class ReportSection:
     """Scores for the answers to held-out prompts, before and after training. Default: exact_match if the
     completions are a few labels. [] turns that off."""
     prompts: list[str] = field(default_factory=list)
-    """Prompts to generate samples from: before training, at each evaluation and at the end. Default: four
-    from the data."""
+    """Prompts to sample from at each evaluation. Default: four from the data."""
     sample_tokens: int = _number(40, Range(0))
     """The most tokens in a sample. 0 turns samples off."""
     parameters: bool = False
-    """Show a table of every parameter before training."""
+    """List every parameter before training."""
     to: list[Literal["tensorboard", "wandb", "mlflow"]] = field(default_factory=list)
-    """Experiment trackers to log to, as in the Trainer's report_to. Install them yourself."""
+    """Experiment trackers, which you install yourself."""
 
 
 @dataclass(frozen=True, kw_only=True)

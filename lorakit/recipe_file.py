@@ -41,8 +41,8 @@ KEYS: dict[str, dataclasses.Field[Any]] = {
     for key in (dataclasses.fields(top.type) if dataclasses.is_dataclass(top.type) else [top])
 }
 SECTIONS: dict[str, Any] = {top.name: top.type for top in dataclasses.fields(Recipe) if top.name not in KEYS}
-_RETIRED = {"data.version"} - KEYS.keys()
-"""Earlier releases stored these in recipes."""
+_RETIRED = {"data.version"}
+"""Stored recipes have these. Not in compat.py, whose imports would keep every misspelt key waiting."""
 _USUAL_NAMES = {
     "learning_rate": "lr",
     "model": "name",

@@ -14,15 +14,15 @@ ROOT = Path(__file__).parents[1]
 KEYS_OPENING = """\
 # Recipe keys
 
-Each key, with its default and choices. [The schema](recipe.schema.json) has the types and ranges.
+[The schema](recipe.schema.json) has the types and ranges.
 
 """
 COMMANDS_OPENING = """\
 # Commands
 
-`lorakit COMMAND --help` explains each flag. Every command takes `--json`, to print its
+`lorakit COMMAND --help` explains each flag. All take `--json`, to print the
 [result](../lorakit/results.py) as one object, and `--debug`, for tracebacks. `fit` and `preview` also take
-every [recipe key](recipe-keys.md).
+every [recipe key](recipe-keys.md). `lorakit --print_completion bash` prints a completion script.
 
 ```text
 """

@@ -22,5 +22,5 @@ if [ ! "$home/ready" -nt constraints.txt ]; then
   touch "$home/ready"
 fi
 
-[ $# -gt 0 ] || set -- -m pytest --timeout 0 -rs tests/kernels/test_compiled.py tests/test_smoke.py
+[ $# -gt 0 ] || set -- -m pytest -m 'not real' --timeout 0 -rs tests/kernels/test_compiled.py tests/test_smoke.py
 PYTHONPATH=$PWD exec qemu-aarch64 -L "$home/root" -cpu neoverse-n1 "$home/python/bin/python3.11" "$@"

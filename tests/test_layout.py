@@ -11,8 +11,6 @@ import lorakit
 from lorakit.cli import main
 from tests.runs import lines, python
 
-pytestmark = pytest.mark.slow
-
 PACKAGE = Path(lorakit.__file__).parent
 MOST_FILES = 999
 
@@ -43,6 +41,7 @@ def fit(tmp_path, tiny):
     return ["fit", str(table), "--model.name", tiny, "--model.quantize", "none", "--output"]
 
 
+@pytest.mark.slow
 def test_a_fit_trains_without_the_folders_that_plug_in(fit, tmp_path):
     shutil.copytree(PACKAGE, tmp_path / "lorakit")
     for folder in ("fast", "chats", "export"):
@@ -59,6 +58,7 @@ runpy.run_module("lorakit", run_name="__main__")
     assert (tmp_path / "out/adapter_model.safetensors").exists()
 
 
+@pytest.mark.slow
 def test_a_fit_enters_few_files_before_its_first_step_ends(fit, tmp_path):
     """A file counts if it is only imported, too."""
     assert main([*fit, str(tmp_path / "to-warm-the-caches")]) == 0
@@ -66,3 +66,9 @@ def test_a_fit_enters_few_files_before_its_first_step_ends(fit, tmp_path):
     ours = [file.relative_to(PACKAGE).as_posix() for file in entered if file.is_relative_to(PACKAGE)]
     assert "training/trainer.py" in ours
     assert len(ours) <= MOST_FILES, " ".join(ours)
+
+
+def test_every_folder_is_a_package():
+    """The import rules of `make lint` pass over one that is not, and say nothing."""
+    folders = {file.parent for file in PACKAGE.rglob("*.py")}
+    assert [folder for folder in folders if not (folder / "__init__.py").exists()] == []

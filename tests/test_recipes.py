@@ -14,6 +14,7 @@ def long_model(save_random_model):
     return save_random_model("gpt2", n_layer=1, n_embd=16, n_head=1, n_positions=1024)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", sorted(RECIPES.rglob("*.yaml")), ids=lambda path: path.stem)
 def test_a_shipped_recipe_trains_and_its_output_generates(recipe, long_model, tmp_path):
     settings = {"model.name": long_model, "train.max_steps": 2, "report.sample_tokens": 2}

@@ -39,9 +39,9 @@ def test_it_installs_the_build_for_the_card_or_else_pips(script, monkeypatch, ca
     monkeypatch.setattr(subprocess, "call", lambda command: run(command).returncode)
     for _ in range(2):
         script.set_up(["dev"], None)
-    first, *rest = [each for each in commands if ".[dev] --constraint constraints.txt" in each]
+    first, *rest = [line for line in commands if ".[dev] --constraint constraints.txt" in line]
     assert f"--torch-backend {build}" in first
-    assert ["-m pip install" in each for each in rest] == ([] if has_index else [True])
+    assert ["-m pip install" in line for line in rest] == ([] if has_index else [True])
 
 
 @pytest.mark.parametrize(
@@ -69,4 +69,4 @@ def test_every_dependency_has_an_oldest_version(script):
     dependencies = tomllib.loads(Path("pyproject.toml").read_text())["project"]["dependencies"]
     pins = script.lower_bounds().split()
     assert "torch==2.11" in pins
-    assert all(any(each.startswith(pin.partition("==")[0]) for pin in pins) for each in dependencies)
+    assert all(any(line.startswith(pin.partition("==")[0]) for pin in pins) for line in dependencies)

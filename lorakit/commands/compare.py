@@ -1,13 +1,15 @@
 """lorakit compare: finished runs side by side."""
 
+import logging
 import os
 from collections.abc import Sequence
 from pathlib import Path
 
 from lorakit.commands import command
-from lorakit.console import notice
 from lorakit.errors import UserError
 from lorakit.results import CompareResult
+
+logger = logging.getLogger(__name__)
 
 
 @command
@@ -35,7 +37,7 @@ def compare(
         _write_page(
             Path(output).expanduser(), render_comparison(result, curves, [run.answers() for run in finished])
         )
-        notice(f"Wrote {output}.")
+        logger.info(f"Wrote {output}.")
     return result
 
 

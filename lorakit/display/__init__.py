@@ -1,0 +1,1 @@
+"""What people see of data and runs: in the terminal, and as HTML pages."""
