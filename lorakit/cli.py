@@ -196,7 +196,7 @@ class Parser(ArgumentParser):
         return read_list(text) if self._takes_list(key) else text
 
     def _takes_list(self, key: str) -> bool:
-        return list in map(get_origin, self.kinds.get(key, ()))
+        return any(get_origin(kind) is list for kind in self.kinds.get(key, ()))
 
 
 def _whole_parser(part: Callable[[str], Parser]) -> Parser:
@@ -229,7 +229,7 @@ def verb_parser(verb: str) -> Parser:
     for place, (name, parameter) in enumerate(inspect.signature(function).parameters.items()):
         is_required = parameter.default is parameter.empty
         if place == 0:
-            is_list = Sequence in map(get_origin, alternatives(parameter.annotation))
+            is_list = any(get_origin(kind) is Sequence for kind in alternatives(parameter.annotation))
             parser.usage = f"%(prog)s {name.upper()}{'...' if is_list else ''} [flags]"
             count = "+" if is_list else None if is_required else "?"
             parser.add_argument(

@@ -15,7 +15,7 @@ from ruamel import yaml
 from ruamel.yaml.error import MarkedYAMLError
 
 from lorakit.errors import UserError, alternatives, checked, did_you_mean
-from lorakit.recipe import Range, Recipe
+from lorakit.recipe import Recipe
 from lorakit.rows import IN_MEMORY, Data, named
 from lorakit.system.file_names import looks_like_hub_id
 from lorakit.system.text_file import read_text
@@ -54,17 +54,6 @@ _USUAL_NAMES = {
 }
 
 
-Value = str | list[str] | None
-
-
-class _Entry(NamedTuple):
-    key: str
-    """Dotted, such as train.lr."""
-    value: Value
-    blank: bool
-    line: int
-
-
 class _Setting(NamedTuple):
     value: Any
     where: str
@@ -89,10 +78,11 @@ def load_recipe(source: Data | None, settings: Mapping[str, Any], *, needs_data:
     values = {key: _checked(key, setting) for key, setting in given.items()}
     if needs_data and not values.get("data.train"):
         raise UserError(f"{file or 'The command'} names no data. Set data.train to the file of your text.")
-    recipe = Recipe(
-        output=values.get("output") or _default_output(file),
-        **{name: _section(name, values) for name in SECTIONS},
-    )
+    sections = {
+        name: section(**{KEYS[key].name: values[key] for key in values if key.startswith(f"{name}.")})
+        for name, section in SECTIONS.items()
+    }
+    recipe = Recipe(output=values.get("output") or _default_output(file), **sections)
     _check_together(recipe, given)
     return recipe
 
@@ -118,16 +108,24 @@ def _argument(key: str, value: Any) -> _Setting:
 def _read(path: Path, children: tuple[Path, ...]) -> dict[str, _Setting]:
     if path.resolve() in children or len(children) > MAX_EXTENDS:
         raise UserError(f"{path}: extends runs in a circle, or over {MAX_EXTENDS} deep. Remove one of them.")
-    settings = {}
-    for key, value, blank, line in _read_entries(path):
+    text = _KEY.sub(lambda key: key[0].replace("\xa0", " "), read_text(path, max_bytes=MAX_BYTES))
+    root = _compose(_FENCE.sub("", text), path)
+    if not isinstance(root, yaml.MappingNode):
+        raise UserError(f"{path}: a recipe consists of `key: value` lines. `lorakit init DATA` writes one.")
+    settings, lines = {}, dict[str, int]()
+    for key, line, node in _walk(root, "", path):
         where = f"{path}, line {line}: "
-        if blank and key in SECTIONS:
+        if key in lines:
+            raise UserError(f"{where}{key} is already given on line {lines[key]}. Keep one.")
+        lines[key] = line
+        is_blank = isinstance(node, yaml.ScalarNode) and not node.value and not node.style
+        if key in SECTIONS and (is_blank or isinstance(node, yaml.MappingNode)):
             continue
         if key != "extends":
             _check_known(key, where)
-        if blank:
+        if is_blank:
             raise UserError(f"{where}{key} has no value. Give it one, or delete the line for the default.")
-        settings[key] = _Setting(value, where, path.parent.absolute())
+        settings[key] = _Setting(_value(node, where + key), where, path.parent.absolute())
     if (parent := settings.pop("extends", None)) is None:
         return settings
     if not isinstance(parent.value, str) or not (file := _path(parent.value, path.parent)).is_file():
@@ -195,11 +193,6 @@ def _path(name: str, folder: Path) -> Path:
     return folder / Path(name if (folder / name).exists() else name.replace("\\", "/")).expanduser()
 
 
-def _section(name: str, values: Mapping[str, Any]) -> Any:
-    own = {KEYS[key].name: value for key, value in values.items() if key.startswith(f"{name}.")}
-    return SECTIONS[name](**own)
-
-
 def _default_output(source: str | os.PathLike[str] | None) -> str:
     stem = Path(os.fspath(source or "run").removesuffix(".gz")).stem
     return str(Path.cwd() / "adapters" / (re.sub(r"[^\w.-]+", "-", stem).strip("-.") or "run"))
@@ -230,21 +223,7 @@ def _check_together(recipe: Recipe, given: Mapping[str, _Setting]) -> None:
             raise UserError(f"{given[key].where}{key} {message}")
 
 
-def _read_entries(path: Path) -> list[_Entry]:
-    text = _KEY.sub(lambda key: key[0].replace("\xa0", " "), read_text(path, max_bytes=MAX_BYTES))
-    root = _compose(_FENCE.sub("", text), path)
-    if not isinstance(root, yaml.MappingNode):
-        raise UserError(f"{path}: a recipe consists of `key: value` lines. `lorakit init DATA` writes one.")
-    entries: dict[str, _Entry] = {}
-    for entry in _walk(root, "", path):
-        if (first := entries.setdefault(entry.key, entry)) is not entry:
-            raise UserError(
-                f"{path}, line {entry.line}: {entry.key} is already given on line {first.line}. Keep one."
-            )
-    return list(entries.values())
-
-
-def read_list(text: str) -> Value:
+def read_list(text: str) -> str | list[str] | None:
     """A flag's list in brackets, by the same rules. Anything else stays text."""
     try:
         return _value(_compose(text, "flag"), "flag") if text.startswith("[") else text
@@ -275,21 +254,18 @@ def _compose(text: str, where: object) -> yaml.Node | None:
         raise UserError(f"{where}: not a recipe ({cause}). A recipe is `key: value` lines.") from error
 
 
-def _walk(mapping: yaml.MappingNode, section: str, path: Path) -> Iterator[_Entry]:
+def _walk(mapping: yaml.MappingNode, prefix: str, path: Path) -> Iterator[tuple[str, int, yaml.Node]]:
+    """Each dotted key, with its line and its value. YAML's own loader would keep neither line nor text."""
     for name, node in mapping.value:
         line = name.start_mark.line + 1
         if not isinstance(name, yaml.ScalarNode):
             raise UserError(f"{path}, line {line}: a key must be a word. Write `key: value`.")
-        key = section + name.value.strip()
-        if isinstance(node, yaml.MappingNode) and not section:
-            yield _Entry(key, None, True, line)
+        yield (key := prefix + name.value.strip()), line, node
+        if isinstance(node, yaml.MappingNode):
             yield from _walk(node, f"{key}.", path)
-        else:
-            blank = isinstance(node, yaml.ScalarNode) and not node.value and not node.style
-            yield _Entry(key, _value(node, f"{path}, line {line}: {key}"), blank, line)
 
 
-def _value(node: yaml.Node | None, where: str) -> Value:
+def _value(node: yaml.Node | None, where: str) -> str | list[str] | None:
     if isinstance(node, yaml.ScalarNode):
         return None if node.tag == "tag:yaml.org,2002:null" else node.value
     if not isinstance(node, yaml.SequenceNode) or any(item.id != "scalar" for item in node.value):
@@ -327,10 +303,6 @@ def recipe_schema() -> dict[str, Any]:
         section["properties"].pop("$schema", None)  # jsonargparse allows this key, and we do not.
         for key, entry in section["properties"].items():
             if f"{name}.{key}" in KEYS and (allowed := KEYS[f"{name}.{key}"].metadata.get("range")):
-                entry |= _bounds(allowed)
+                entry["minimum" if allowed.low_allowed else "exclusiveMinimum"] = allowed.low
+                entry |= {"exclusiveMaximum": allowed.high} if allowed.high < math.inf else {}
     return schema
-
-
-def _bounds(allowed: Range) -> dict[str, float]:
-    low = {"minimum" if allowed.low_allowed else "exclusiveMinimum": allowed.low}
-    return low if allowed.high == math.inf else {**low, "exclusiveMaximum": allowed.high}

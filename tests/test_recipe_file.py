@@ -56,6 +56,7 @@ def test_values_mean_what_their_key_declares(load):
         ("train:\n  lr: 1\ntrain:\n  seed: 2", "line 3: train is already given on line 1"),
         ("train:\n  lr: 1\ntrain.lr: 2", "line 3: train.lr is already given"),
         ("tokens:\n  add: [[PAD]]", "line 2: tokens.add is nested too deeply"),
+        ("train: &a {lr: *a}", "line 1: train.lr is nested too deeply"),
         ("train:\n\tlr: 1", "line 2: not valid YAML"),
         (
             "chat:\n  private_words: Smith, Elm Street",
@@ -71,7 +72,7 @@ def test_values_mean_what_their_key_declares(load):
         pytest.param(
             f"report: {{prompts: [&a {'x' * 9000}{', *a' * 9000}]}}", "expands to more", id="aliases"
         ),
-        pytest.param("#" * 2**21, "larger than the limit", id="large"),
+        pytest.param("#" * 2**21, "the limit of 1,048,576 bytes", id="large"),
     ],
 )
 def test_a_mistake_names_the_file_and_the_key(load, text, message):
