@@ -21,7 +21,7 @@ from lorakit.chats.export import (
     oldest_first,
     parsed,
 )
-from lorakit.system.text_file import open_bytes
+from lorakit.system.text_file import TextFile
 
 _STAMP = re.compile(
     r"[\[(]?(?P<date>\d{1,4}[./-]\d\d?[./-]\d{1,4}|[^\W\d]{3} [ \d]\d)?[\]\[ ,T@]{0,3}"
@@ -32,7 +32,7 @@ _STAMP = re.compile(
 _SPEECH = re.compile(r"<[ @+%~&]?(?P<nick>[^<>\n]{1,60})>:?(?:\s|$)")
 _ACTION = re.compile(r"\*\s(?!.*\b(?:has (?:joined|left|quit)|is now known as|sets mode)\b|\w+: )")
 _NOTICE = re.compile(r"(?:[-=*]{3,}|-!-|-->|<--|Session \w+:)\s")
-_COLOUR = re.compile(r"\x03(?:\d\d?(?:,\d\d?)?)?|[\x02\x0f\x11\x16\x1d-\x1f]")
+_COLOUR = re.compile(r"\x03(?:\d\d?(?:,\d\d?)?)?|\x1b\[[\d;]*m|[\x02\x0f\x11\x16\x1d-\x1f]")
 _DATE = re.compile(r"(?<!\d)((?:19|20)\d\d)[-_./]?(\d\d)[-_./]?(\d\d)(?!\d)")
 _DAY = timedelta(days=1)
 _UNDATED = datetime(1000, 1, 1)  # The first day of a log that has only times of day.
@@ -126,14 +126,17 @@ def read_mail(file: ExportFile, export: Export) -> None:
 
 def _mails(file: ExportFile) -> Iterator[bytes]:
     """As bytes, since each mail declares its own encoding. The mailbox module cannot read inside a zip."""
-    lines: list[bytes] = []
-    with open_bytes(file.path) as binary:
-        for line in binary:
-            if lines and not lines[-1].strip() and re.match(rb"From \S+ .*\d:\d\d", line):
-                yield b"".join(lines)
-                lines = []
-            lines.append(re.sub(rb"^(?:>(?=>*From )|\xef\xbb\xbf)", b"", line))
-    yield b"".join(lines)
+    raw = TextFile(file.path, "latin-1")  # A character for each byte, unless the file has a byte-order mark.
+    encoding = "latin-1" if raw.encoding == "latin-1" else "utf-8"
+    lines: list[str] = []
+    for line in raw.lines():
+        if lines and not lines[-1].strip() and re.match(r"From \S+ .*\d:\d\d", line):
+            yield "".join(lines).encode(encoding)
+            lines = []
+        # The email module takes "base64 " with its space for an unknown encoding.
+        is_encoding = line.lower().startswith("content-transfer-encoding:")
+        lines.append(f"{line.rstrip()}\n" if is_encoding else re.sub("^>(?=>*From )", "", line))
+    yield "".join(lines).encode(encoding)
 
 
 def _parse_mail(mail: EmailMessage) -> Entry:

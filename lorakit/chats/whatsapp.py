@@ -62,8 +62,10 @@ def _lines(file: ExportFile, first: re.Match[str]) -> Iterator[tuple[int, str, r
         has_crlf = first["bracket"] and re.search(f"\r\n{MARK}?\\[", stream.read(2**20))
     layout, is_sure = _layout(first), True
     for number, raw in enumerate(file.lines(newline=""), 1):
-        header = _header(line := raw.rstrip("\r\n") + "\n")
-        yield number, line, header if header and _layout(header) == layout else None, is_sure
+        if (header := _header(line := raw.rstrip("\r\n") + "\n")) and _layout(header) != layout:
+            header = None
+            _tell_of_paste(file)
+        yield number, line, header, is_sure
         is_sure = not has_crlf or raw.endswith("\r\n")
 
 
@@ -78,6 +80,8 @@ def _entries(file: ExportFile, first: re.Match[str], order: str) -> Iterator[tup
             passages.append(_Passage(number, header, time, [line]))
         elif passages:
             passages[-1].lines.append(line)
+            if header:
+                _tell_of_paste(file)
         elif line.strip():
             yield number, Drop.PREAMBLE
     yield from (_entry(passage, bodies) for passage in _fold_pastes(file, passages, until=datetime.max))
@@ -91,8 +95,12 @@ def _fold_pastes(file: ExportFile, passages: list[_Passage], until: datetime) ->
             kept.append(passage)
         else:
             kept[-1].lines.extend(passage.lines)
-            file.notify(f"{file.place.name}: some lines look like messages, but were read as pasted text.")
+            _tell_of_paste(file)
     return kept
+
+
+def _tell_of_paste(file: ExportFile) -> None:
+    file.notify(f"{file.place.name}: some lines look like messages, but were read as pasted text.")
 
 
 def _entry(passage: _Passage, bodies: "_Bodies") -> tuple[int, Entry]:

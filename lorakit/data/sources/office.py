@@ -224,32 +224,32 @@ def read_pdf(file: TextFile, tally: Tally) -> str:
             f"{file.name}: no text on page {', '.join(empty[:10])}{' and more' if empty[10:] else ''}."
         )
         tally.dropped["pages without text (a scan needs OCR first)"] += len(empty)
-    for edge in (0, -1):
-        _drop_running_heads(pages, edge, tally)
+    # A page has its number once. If that is at the foot, what rises with it at the top is a heading.
+    has_numbered_feet = _drop_running_heads(pages, -1, tally, may_be_numbered=True)
+    _drop_running_heads(pages, 0, tally, may_be_numbered=not has_numbered_feet)
     return "\n".join(line.rstrip() for lines in pages for line in lines)
 
 
-def _drop_running_heads(pages: list[list[str]], edge: int, tally: Tally) -> None:
-    """A first or last line that is no sentence, and recurs: with the page's number, or on a third of them."""
+def _drop_running_heads(pages: list[list[str]], edge: int, tally: Tally, *, may_be_numbered: bool) -> bool:
+    """A first or last line that is no sentence, and recurs: with the page's number, or on a third of them.
+
+    Returns whether any had the page's number.
+    """
 
     def numbered(line: str, page: int) -> set[tuple[str, int, str]]:
+        if _HEADING.match(line.strip()) or not may_be_numbered:
+            return set()
         return {(line[: n.start()], int(n[0]) - page, line[n.end() :]) for n in re.finditer(r"\d+", line)}
 
     edges = {page: lines[edge] for page, lines in enumerate(pages) if lines[1:]}
-    heads = {
-        page: line
-        for page, line in edges.items()
-        if re.fullmatch(r".{0,80}[^.?!。:]", line.strip()) and not _HEADING.match(line.strip())
-    }
+    heads = {page: line for page, line in edges.items() if re.fullmatch(r".{0,80}[^.?!。:]", line.strip())}
     same = Counter(heads.values())
     alike = Counter(form for page, line in heads.items() for form in numbered(line, page))
     for page, line in heads.items():
-        recurs = [alike[form] for form in numbered(line, page)]
-        if 3 * same[line] >= len(edges):
-            recurs.append(same[line])
-        if max(recurs, default=0) >= 3:
+        if same[line] >= max(3, len(edges) / 3) or any(alike[form] >= 3 for form in numbered(line, page)):
             del pages[page][edge]
             tally.dropped["page numbers and running heads"] += 1
+    return max(alike.values(), default=0) >= 3
 
 
 def read_word(file: TextFile, tally: Tally) -> str:

@@ -135,7 +135,13 @@ def named_rows(
         width = _usual_width(sample)
         names = ["text"] if width == 1 and "column 1" not in named else numbered_columns(width)
         if data.header == "auto":
-            tally.remark(f"{name} has no header, it seems, so every row is data. data.header overrides that.")
+            tally.remark(f"{name} has no header, it seems. data.header overrides that.")
+            titles = itertools.takewhile(lambda cells: filled(cells) < min(2, width), sample)
+            # Unless they stand apart or lack cells, they may be rows whose other cells are empty.
+            if (top := list(titles)) and (not top[-1] or len(top[-1]) < width):
+                tally.dropped["titles above a table"] += len(
+                    list(itertools.islice(rows, sum(map(bool, top))))
+                )
     else:
         above = sum(map(bool, sample[:position]))
         header, origin = next(itertools.islice(rows, above, None))
