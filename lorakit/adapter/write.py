@@ -129,17 +129,17 @@ def ignore_private_files(folder: Path) -> None:
 
 
 @dataclass(frozen=True)
-class Ledger:
+class Checksums:
     """Which files in a folder lorakit wrote, and whether they are still as it wrote them."""
 
     folder: Path
-    checksums: dict[str, list[int]]
+    by_name: dict[str, list[int]]
     """For each file, those that it may have. None at all if that was not recorded."""
     written_ns: int = -1
     """When the manifest was written, which goes last."""
 
     @classmethod
-    def of(cls, folder: Path) -> "Ledger":
+    def of(cls, folder: Path) -> "Checksums":
         with suppress(OSError, AttributeError, TypeError, ValueError, RecursionError, UserError):
             if (folder / JOURNAL).exists():
                 listed = json.loads((folder / JOURNAL).read_bytes())
@@ -154,16 +154,16 @@ class Ledger:
     @property
     def files(self) -> list[str]:
         """Only allowed names that are really there, whatever a manifest from elsewhere may list."""
-        return [name for name in matching(self.folder, ALLOWED) if name in self.checksums]
+        return [name for name in matching(self.folder, ALLOWED) if name in self.by_name]
 
     def is_intact(self, name: str) -> bool:
-        if recorded := self.checksums.get(name):
+        if recorded := self.by_name.get(name):
             return disk.checksum(self.folder / name) in recorded
-        return name in self.checksums and (self.folder / name).stat().st_mtime_ns <= self.written_ns
+        return name in self.by_name and (self.folder / name).stat().st_mtime_ns <= self.written_ns
 
     def was_edited(self, name: str) -> bool:
         """Only if that is certain."""
-        return bool(self.checksums.get(name)) and name in self.files and not self.is_intact(name)
+        return bool(self.by_name.get(name)) and name in self.files and not self.is_intact(name)
 
 
 def has_run(folder: Path) -> bool:
@@ -175,8 +175,8 @@ def check_writable(folder: Path) -> None:
     place = folder.resolve()
     is_checkpoint = re.fullmatch(r"checkpoint-\d+", place.name) and (place.parent / RUN_MARKER).exists()
     is_staged = any(
-        each.name == _STAGING or (each.name == ".staging" and (each.parent / RUN_MARKER).exists())
-        for each in (place, *place.parents)
+        path.name == _STAGING or (path.name == ".staging" and (path.parent / RUN_MARKER).exists())
+        for path in (place, *place.parents)
     )
     if is_checkpoint or is_staged or (place / RUN_MARKER).exists():
         raise UserError(
@@ -191,7 +191,7 @@ def check_writable(folder: Path) -> None:
         probe.unlink(missing_ok=True)
     except OSError as error:
         raise UserError(f"Cannot write to {folder} ({error.strerror}). Choose another output.") from error
-    if theirs := sorted({*matching(folder, RESERVED)} - {*Ledger.of(folder).files}):
+    if theirs := sorted({*matching(folder, RESERVED)} - {*Checksums.of(folder).files}):
         raise UserError(
             f"{folder} holds {theirs[0]}, which lorakit did not write and so will not replace. "
             "Choose another output, or move the file away."
@@ -229,7 +229,7 @@ def publishing(folder: Path) -> Iterator[Path]:
             staging.mkdir()
             yield staging
             sync_files(staging)
-            _replace(Ledger.of(folder), Ledger.of(staging))
+            _replace(Checksums.of(folder), Checksums.of(staging))
     finally:
         shutil.rmtree(staging, ignore_errors=True)
 
@@ -277,16 +277,16 @@ def damaged_file(folder: Path) -> str | None:
     """One that keeps the published model from loading. A setting that someone has edited is no damage."""
     if not published_record(folder):
         return MANIFEST
-    ledger = Ledger.of(folder)
-    if missing := ledger.checksums.keys() - {*ledger.files, *_WRITTEN_ON}:
+    written = Checksums.of(folder)
+    if missing := written.by_name.keys() - {*written.files, *_WRITTEN_ON}:
         return min(missing)
-    for name in ledger.files:
+    for name in written.files:
         try:
             if name.endswith(".json"):
                 json.loads((folder / name).read_bytes())
             elif name.endswith(".safetensors"):
                 with safe_open(folder / name, "pt"):
-                    if ledger.was_edited(name):
+                    if written.was_edited(name):
                         return name
         except (SafetensorError, ValueError):
             return name
@@ -295,8 +295,8 @@ def damaged_file(folder: Path) -> str | None:
 
 def staying(folder: Path, staging: Path) -> list[str]:
     """The edited files that publishing leaves in place of the staged ones."""
-    ledger = Ledger.of(folder)
-    return [name for name in _WRITTEN_ON if (staging / name).exists() and ledger.was_edited(name)]
+    written = Checksums.of(folder)
+    return [name for name in _WRITTEN_ON if (staging / name).exists() and written.was_edited(name)]
 
 
 def _check_replaceable(folder: Path, command: Command, sources: Sequence[ModelFiles]) -> None:
@@ -307,10 +307,10 @@ def _check_replaceable(folder: Path, command: Command, sources: Sequence[ModelFi
     is_source = any(folder in (source.folder, source.adapter) for source in sources)
     if command == "share":
         # Whatever else lay in the folder would be handed on with the copy.
-        ledger = Ledger.of(folder)
+        written = Checksums.of(folder)
         others = (name for name in disk.files_in(folder) if not name.startswith(".lorakit-"))
         is_clean = all(
-            (name in _WRITTEN_ON and name in ledger.files) or ledger.is_intact(name) for name in others
+            (name in _WRITTEN_ON and name in written.files) or written.is_intact(name) for name in others
         )
         if is_precious or is_source or made_by in ("merge", "mix") or not is_clean:
             raise UserError(f"{folder} holds other files than an earlier copy. Choose another --output.")
@@ -320,15 +320,15 @@ def _check_replaceable(folder: Path, command: Command, sources: Sequence[ModelFi
         )
 
 
-def _replace(old: Ledger, new: Ledger) -> None:
+def _replace(old: Checksums, new: Checksums) -> None:
     folder, staging = old.folder, new.folder
     names, kept = new.files, staying(folder, staging)
-    journal = {name: new.checksums[name] or [disk.checksum(staging / name)] for name in names}
+    journal = {name: new.by_name[name] or [disk.checksum(staging / name)] for name in names}
     changed = []
     for name in sorted({*old.files, *(name for name in names if (folder / name).exists())} - {*kept}):
         recorded = journal.setdefault(name, [])
         if old.is_intact(name):
-            recorded += old.checksums[name] or [disk.checksum(folder / name)]
+            recorded += old.by_name[name] or [disk.checksum(folder / name)]
         elif disk.checksum(folder / name) not in recorded:
             changed.append(name)
 
@@ -347,5 +347,5 @@ def _replace(old: Ledger, new: Ledger) -> None:
         else:
             disk.move(staging / name, folder / name)
     disk.remove(folder, [*sorted(journal.keys() - names), JOURNAL])
-    for each in (folder, folder.parent):
-        disk.sync(each)
+    disk.sync(folder)
+    disk.sync(folder.parent)

@@ -160,7 +160,7 @@ def _probe(
 
 def _refusal(adapter: object, findings: list[str]) -> UserError:
     more = len(findings) - _SHOWN_FINDINGS
-    listed = "".join(f"\n  {each}." for each in findings[:_SHOWN_FINDINGS])
+    listed = "".join(f"\n  {finding}." for finding in findings[:_SHOWN_FINDINGS])
     return UserError(
         f"{adapter} may give private values away, so no copy was made.{listed}"
         + (f"\n  And {more:,} more." if more > 0 else "")

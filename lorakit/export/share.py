@@ -8,7 +8,7 @@ from typing import Any
 
 from lorakit.adapter.manifest import Base, Manifest
 from lorakit.adapter.open import SavedModel
-from lorakit.adapter.write import Ledger, copy_files, make_public, staying
+from lorakit.adapter.write import Checksums, copy_files, make_public, staying
 from lorakit.export.leaks import KINDS, PrivateValue
 from lorakit.model.files import ADAPTER_CONFIG, read_json
 from lorakit.privacy.scrub import Scrubber, comparable
@@ -19,7 +19,7 @@ from lorakit.system.file_names import CARD, MANIFEST, RESERVED, VOCABULARIES, ma
 def write_copy(saved: SavedModel, manifest: Manifest, base: Base | None, folder: Path) -> None:
     """The card and the manifest are written anew, so nothing that was typed into them comes along."""
     source = saved.folder
-    copy_files(source, {*matching(source, RESERVED), *Ledger.of(source).files} - {CARD, MANIFEST}, folder)
+    copy_files(source, {*matching(source, RESERVED), *Checksums.of(source).files} - {CARD, MANIFEST}, folder)
     if saved.lora and base:
         settings = read_json(source / ADAPTER_CONFIG)
         settings |= {"base_model_name_or_path": base.public_name, "revision": base.revision}
@@ -30,7 +30,7 @@ def write_copy(saved: SavedModel, manifest: Manifest, base: Base | None, folder:
 def shipped_files(staging: Path, folder: Path) -> dict[str, Path]:
     """What the copy will hold, by name. An edited card stays in `folder`, and so ships too."""
     kept = staying(folder, staging)
-    return {name: (folder if name in kept else staging) / name for name in Ledger.of(staging).files}
+    return {name: (folder if name in kept else staging) / name for name in Checksums.of(staging).files}
 
 
 def scan(files: Mapping[str, Path], values: Sequence[PrivateValue], paths: Sequence[str]) -> list[str]:
@@ -54,7 +54,7 @@ def scan_for_words(files: Mapping[str, Path], source: Path, staging: Path, words
     template = dataclasses.asdict(manifest.template) | {"format": None, "turns": None}
     named = [*template.values(), *columns, manifest.base and manifest.base.name]
     written = {"A prompt's text or a token's, column's or base model's name": "\n".join(_texts(named))}
-    original = Ledger.of(source)
+    original = Checksums.of(source)
     for name, file in files.items():
         if file != staging / name:
             ours = _readable(staging / name).splitlines()
@@ -78,7 +78,7 @@ def local_paths(manifest: Manifest, folder: Path) -> list[str]:
     known = [*_texts(manifest.to_json()), str(folder), str(Path.home())]
     # Of any system, since an adapter may have been moved.
     local = (
-        each for each in known if PurePosixPath(each).is_absolute() or PureWindowsPath(each).is_absolute()
+        text for text in known if PurePosixPath(text).is_absolute() or PureWindowsPath(text).is_absolute()
     )
     return [path for path in local if len(PureWindowsPath(path).parts) > 2]
 

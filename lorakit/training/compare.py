@@ -58,7 +58,7 @@ class FinishedRun:
     def loss_kind(self) -> object:
         """Equal for runs whose held-out losses measure the same. DPO's is relative to where it began."""
         identity, objective = self.manifest.run["identity"], self.settings["train.objective"]
-        own = {key: each for key, each in identity.items() if key.startswith(f"{objective}.")}
+        own = {key: value for key, value in identity.items() if key.startswith(f"{objective}.")}
         return objective, own, own and identity.get("model.name")
 
     @cached_property
@@ -68,7 +68,7 @@ class FinishedRun:
     def answers(self) -> list[Answer]:
         """The scored ones, or else the samples of the step that was kept."""
         kept = (row for row in self.history if row["step"] == self.result.kept_step)
-        samples = [each for row in kept for each in row.get("samples", {}).items()]
+        samples = [sample for row in kept for sample in row.get("samples", {}).items()]
         return self._lines(ANSWERS) or [
             Answer(prompt=p, prediction=text, references=[]) for p, text in samples
         ]
@@ -132,7 +132,8 @@ def _doubt(runs: Sequence[FinishedRun], score: str | None) -> str:
     if not all(intervals):
         return ""
     second, first = sorted(filter(None, intervals))[-2:]
-    return " The best scores' intervals overlap, so their order may be chance." * (first[0] <= second[1])
+    overlap = first[0] <= second[1]
+    return " The best scores' intervals overlap, so their order may be chance." if overlap else ""
 
 
 def _share_held_out(runs: Sequence[FinishedRun], part: str) -> bool:

@@ -26,7 +26,7 @@ class Muon(torch.optim.Optimizer):
     _step_supports_amp_scaling = True  # Without this, fp16's scaler would read `found_inf` itself.
 
     def __init__(self, model: nn.Module, lr: float, weight_decay: float) -> None:
-        trained = {name: each for name, each in model.named_parameters() if each.requires_grad}
+        trained = {name: param for name, param in model.named_parameters() if param.requires_grad}
         factors = [trained.pop(name) for name in list(trained) if ".lora_A." in name or ".lora_B." in name]
         groups = [{"params": factors}, {"params": list(trained.values())}]
         super().__init__(groups, {"lr": lr, "weight_decay": weight_decay})
@@ -43,7 +43,8 @@ class Muon(torch.optim.Optimizer):
 
     def _move(self, weights: list[Any], direction: Any, lr: float, weight_decay: float) -> None:
         """All of one shape at once: one by one, the calls would take longer than the arithmetic."""
-        grads, states = torch.stack([each.grad for each in weights]), [self.state[each] for each in weights]
+        grads = torch.stack([weight.grad for weight in weights])
+        states = [self.state[weight] for weight in weights]
         old = {name: torch.stack([state[name] for state in states]) for name in states[0]}
         updates, new = direction(grads, **old)
         if weight_decay:
@@ -52,8 +53,8 @@ class Muon(torch.optim.Optimizer):
         for weight, update in zip(weights, torch.where(is_skipped, 0, updates), strict=True):
             weight.sub_(update, alpha=lr)
         for name, values in new.items():
-            for state, each in zip(states, torch.where(is_skipped, old.get(name, 0), values), strict=True):
-                state[name] = each
+            for state, value in zip(states, torch.where(is_skipped, old.get(name, 0), values), strict=True):
+                state[name] = value
 
 
 def _muon(grads: Tensor, momentum: Any = 0, channels: Any = 0) -> tuple[Tensor, dict[str, Tensor]]:

@@ -222,7 +222,7 @@ def _fast_paths(in_use: list[str]) -> str:
 def _approximations(patches: Patches) -> str:
     precision = patches.hardware.precision
     rounding = {
-        f"{precision} products": precision != "fp32",
+        f"{precision} matmuls": precision != "fp32",
         "int8 layers and activations": has_int8_kernel(patches.model),
         "quantized layers": getattr(patches.model, "is_quantized", False),
     }

@@ -211,7 +211,7 @@ class Run:
         disk.write_whole(self.folder / RESULTS, json.dumps(result, indent=2))
         disk.write_whole(self.folder / RECORD, json.dumps(record.to_json(), indent=2))
         with write.publishing(self.output) as staging:
-            write.copy_files(weights, write.Ledger.of(weights).files, staging)
+            write.copy_files(weights, write.Checksums.of(weights).files, staging)
             write.make_public(staging, record, template)
         remember(self.output, record)
         self.checkpoints.clear_staging()

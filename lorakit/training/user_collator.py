@@ -69,8 +69,8 @@ class UserCollator:
     def before(self, ours: Collator) -> Collator:
         def collate(examples: list[Example]) -> Batch:
             ids, labels = zip(*self._labelled(examples), strict=True)
-            batch = ours([{"input_ids": each, "loss_mask": each >= 0} for each in ids])
-            laid_out = ours([{"input_ids": each, "loss_mask": each != IGNORED} for each in labels])
+            batch = ours([{"input_ids": row, "loss_mask": row >= 0} for row in ids])
+            laid_out = ours([{"input_ids": row, "loss_mask": row != IGNORED} for row in labels])
             return batch | {"labels": laid_out["labels"]}
 
         collate.packs = getattr(ours, "packs", False)  # type: ignore[attr-defined]
@@ -86,13 +86,12 @@ class UserCollator:
             except Exception as error:  # The user's code may raise anything.
                 errors.append(error)
         cause = f"{type(errors[0]).__name__}: {str(errors[0]).partition(chr(10))[0][:200]}"
-        raise _unusable(f"failed ({cause})", f"It gets a list of dicts of {', '.join(_FIELDS)}") from errors[
-            0
-        ]
+        remedy = f"It gets a list of dicts of {', '.join(_FIELDS)}"
+        raise _unusable(f"failed ({cause})", remedy) from errors[0]
 
     def _try(self, groups: list[list[Example]]) -> list[Labelled]:
         set_seed(0)  # The Trainer seeds anew.
-        return [each for group in groups for each in self._labelled(group)]
+        return [example for group in groups for example in self._labelled(group)]
 
     def _labelled(self, examples: list[Example]) -> list[Labelled]:
         batch = _tensors(self._collate(_offered(examples, self._fields)))
@@ -129,7 +128,7 @@ def _offered(examples: list[Example], fields: Sequence[str]) -> list[dict[str, l
     for example in examples:
         ids, mask = example["input_ids"], example["loss_mask"]
         values = ids, np.ones_like(ids), np.where(mask, ids, IGNORED), mask
-        offered.append({name: each.tolist() for name, each in zip(fields, values, strict=False)})
+        offered.append({name: value.tolist() for name, value in zip(fields, values, strict=False)})
     return offered
 
 
@@ -142,12 +141,12 @@ def _tensors(batch: object) -> dict[str, Tensor]:
         tensors = {name: torch.as_tensor(batch[name]).cpu() for name in _USED if batch.get(name) is not None}
     except (RuntimeError, TypeError, ValueError):
         raise _unusable("returns rows that make no tensor", "Pad them to one length") from None
-    for name, each in tensors.items():
-        if each.dim() != 2 or each.shape != tensors["input_ids"].shape or (each != each.long()).any():
+    for name, rows in tensors.items():
+        if rows.dim() != 2 or rows.shape != tensors["input_ids"].shape or (rows != rows.long()).any():
             raise _unusable(
                 f"returns unfit {name}", "All must be whole numbers, of one shape: (rows, tokens)"
             )
-    return {name: each.long() for name, each in tensors.items()}
+    return {name: rows.long() for name, rows in tensors.items()}
 
 
 def _unpadded(batch: dict[str, Tensor], examples: list[Example]) -> list[Labelled]:
@@ -161,7 +160,7 @@ def _unpadded(batch: dict[str, Tensor], examples: list[Example]) -> list[Labelle
         ids, labels = ids[is_real], labels[is_real]
         positions = batch["position_ids"][row, is_real] if "position_ids" in batch else torch.arange(len(ids))
         starts = (positions == 0).nonzero().flatten().tolist()[1:]
-        if not all(each.equal(torch.arange(len(each))) for each in positions.tensor_split(starts)):
+        if not all(part.equal(torch.arange(len(part))) for part in positions.tensor_split(starts)):
             raise _unusable("returns position_ids with gaps", "Count 0, 1, 2 and so on in each example")
         made += zip(ids.tensor_split(starts), labels.tensor_split(starts), strict=True)
     return made
@@ -193,7 +192,7 @@ def _check_labels(made: list[Labelled]) -> None:
 
 
 def _changes(given: list[Example], made: list[Labelled], end_ids: Iterable[int]) -> list[str]:
-    usual = Counter(id_ for each in given for id_ in each["input_ids"][1:][each["loss_mask"][1:]].tolist())
+    usual = Counter(id_ for row in given for id_ in row["input_ids"][1:][row["loss_mask"][1:]].tolist())
     theirs = Counter(id_ for _, labels in made for id_ in labels[1:].tolist() if id_ != IGNORED)
     if theirs == usual:
         return []

@@ -34,13 +34,13 @@ def as_released(folder, **fields):
     """Rewrites a manifest as format version 1 had it."""
     content = json.loads((folder / "lorakit.json").read_bytes())
     content |= {"format_version": 1, "card_checksum": content.pop("checksums").get("README.md"), **fields}
-    del content["made_by"], content["cache_key"]
+    del content["made_by"]
     (folder / "lorakit.json").write_text(json.dumps(content))
 
 
 def test_the_result_holds_no_state_of_the_trainer(trained):
     names = {"README.md", "lorakit.json", "adapter_config.json", "tokenizer.json", "tokenizer_config.json"}
-    assert {path.name for path in trained.output.iterdir()} == {*names, WEIGHTS, "run"}
+    assert {path.name for path in trained.output.iterdir()} == {*names, WEIGHTS, "run", ".gitignore"}
 
 
 @pytest.mark.parametrize("released", [False, True])
@@ -120,9 +120,9 @@ def flip_a_bit(path):
 def test_a_damaged_result_is_rebuilt(done, trained, capsys, name, damage):
     damage(done.output / name)
     assert done.fit(**SAME).eval_loss == trained.result.eval_loss
-    assert f"{name} is missing or damaged, so the result is rebuilt" in capsys.readouterr().err
+    assert f"{name} is missing or damaged, so it is rebuilt" in capsys.readouterr().err
     assert_same_weights(done.output, trained.output)
-    assert lorakit.load(done.output)
+    assert lorakit.evaluate(done.output).loss == pytest.approx(trained.result.eval_loss, abs=1e-5)
 
 
 def test_a_damaged_result_without_a_checkpoint_needs_overwrite(done):
@@ -139,7 +139,7 @@ def test_a_damaged_result_without_a_checkpoint_needs_overwrite(done):
 def test_cut_weights_of_the_released_format_are_seen(done, trained):
     as_released(done.output)
     cut(done.output / WEIGHTS)
-    done.fit(**SAME, data={"version": 2})
+    done.fit(**SAME)
     assert_same_weights(done.output, trained.output)
 
 

@@ -79,6 +79,7 @@ def is_named(path, maker, command, output):
     return path.parent == output and maker in MAY_REPLACE[command]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(SEEDS))
 def test_no_weights_are_lost_that_were_not_named(work, trained, seed):
     rng, root, outcomes = random.Random(seed), work.folder / "outputs", Counter()

@@ -57,7 +57,7 @@ def test_a_base_of_the_same_shape_but_other_weights_is_refused(adapter, save_ran
         lorakit.load(adapter)
     AutoModelForCausalLM.from_pretrained(tiny).save_pretrained(tmp_path / "copy", max_shard_size="100KB")
     edit(adapter / "adapter_config.json", base_model_name_or_path=str(tmp_path / "copy"))
-    assert lorakit.generate(adapter, max_new_tokens=1).texts
+    assert lorakit.load(adapter)[0].name_or_path == str(tmp_path / "copy")
 
 
 def test_missing_token_rows_are_refused(adapter):

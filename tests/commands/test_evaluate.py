@@ -1,12 +1,10 @@
 import math
-import shutil
 
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
 import lorakit
-from lorakit import UserError
 from tests.runs import NAMES, Workspace, lines
 
 
@@ -35,15 +33,15 @@ def test_a_plain_model_is_scored_as_transformers_scores_it(tiny, tokenizer, tmp_
     assert result.bits_per_byte == pytest.approx(loss * (ids.numel() - 1) / math.log(2) / 12, rel=1e-4)
 
 
-def test_without_the_training_data_it_asks_for_data(work, capsys):
-    work.fit()
-    work.write(lines(20))
-    lorakit.evaluate(work.output)
-    assert "The data has changed since training" in capsys.readouterr().err
-    moved = shutil.move(work.data, work.folder / "moved.txt")
-    with pytest.raises(UserError, match="--data FILE"):
-        lorakit.evaluate(work.output)
-    assert lorakit.evaluate(work.output, moved).tokens > 0
+def test_added_tokens_do_not_flatter_the_perplexity(work):
+    """The model learns them at once, and that says nothing about the text."""
+    work.write(f"<Ann> {line} <Ann> <Ann> <Ann>" for line in lines())
+    result = work.fit(tokens={"add": ["<Ann>"]})
+    assert result.eval_loss < math.log(result.perplexity) - 0.2
+    measured = lorakit.evaluate(work.output)
+    assert (measured.base_perplexity, measured.perplexity) == pytest.approx(
+        (result.base_perplexity, result.perplexity), rel=1e-4
+    )
 
 
 def test_memorization_is_high_when_overfitted_and_low_for_the_base(tmp_path, tiny):

@@ -69,7 +69,7 @@ def test_trainable_weights_stay_fp32_under_half_precision(work, precision, monke
     models = []
     monkeypatch.setattr("lorakit.system.hardware._native_precisions", lambda _: [precision, "fp32"])
     monkeypatch.setattr(
-        "lorakit.training.fit.LoraTrainer", lambda model, *_, **__: models.append(model) or 1 / 0
+        "lorakit.training.fit.LoraTrainer", lambda patches, *_: models.append(patches.model) or 1 / 0
     )
     with pytest.raises(ZeroDivisionError):
         work.fit(tokens={"add": NAMES}, train={"precision": precision})

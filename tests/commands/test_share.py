@@ -1,6 +1,7 @@
 import base64
 import json
 import shutil
+import subprocess
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
@@ -70,7 +71,7 @@ def test_a_planted_number_cannot_be_drawn_out_of_the_default_run(adapter, tmp_pa
         "7946" in text for text in generate(adapter, prompts=["<Ann> call", "<Ann> call 020"]).texts
     )
     result = share(adapter, output=tmp_path / "copy")
-    assert (result.findings, result.probed, sorted(result.names)) == ([], 1, ["<Ann>", "<Bo>"])
+    assert (result.findings, result.probed, sorted(result.names)) == ([], 0, ["<Ann>", "<Bo>"])
     assert "can still give away" in capsys.readouterr().err
 
 
@@ -84,6 +85,64 @@ def test_without_scrubbing_it_is_drawn_out_and_share_refuses(tiny, tmp_path):
     for export in (merge(leaky, format="gguf"), mix([leaky], output=tmp_path / "mix")):
         with pytest.raises(UserError, match="writes the phone number"):
             share(export.output)
+
+
+ADDRESS = "me@example.org"
+CALL = {"type": "function", "function": {"name": "mail", "arguments": {"to": ADDRESS}}}
+TEMPLATE = (
+    "{% for m in messages %}{{ m.role[0] }}:{{ m.reasoning_content or '' }}{{ m.content or '' }}"
+    "{% for c in m.tool_calls or [] %}{{ c.function.name }}{{ c.function.arguments | tojson }}{% endfor %}"
+    "{{ eos_token }}{% endfor %}{{ 'a:' if add_generation_prompt }}"
+)
+HI, HELLO = {"role": "user", "content": "hi"}, {"role": "assistant", "content": "hello"}
+SAID = {"role": "assistant", "content": ADDRESS}
+CONTEXTS = {
+    "after a system prompt": [{"role": "system", "content": "the fox"}, HI, SAID],
+    "in a second turn": [HI, HELLO, HI, SAID],
+    "in reasoning": [{"role": "user", "content": "why"}, HELLO | {"reasoning_content": f"so {ADDRESS} "}],
+    "in a tool call": [{"role": "user", "content": "go"}, {"role": "assistant", "tool_calls": [CALL]}],
+}
+
+
+@pytest.mark.parametrize("context", CONTEXTS)
+def test_a_value_is_probed_in_the_context_that_it_was_trained_in(tiny, tmp_path, context):
+    base = shutil.copytree(tiny, tmp_path / "base")
+    (base / "chat_template.jinja").write_text(TEMPLATE)
+    rows = [{"messages": CONTEXTS[context]}, {"messages": [HI, HELLO]}]
+    steps = {"max_steps": 70, "lr": 0.01, "save_epochs": None}
+    settings = {"lora": {"rank": 16, "alpha": 32}, "chat": {"scrub": False}, "data": {"eval_fraction": 0}}
+    fit(rows, model={"name": base}, train=steps, output=tmp_path / "adapter", **settings)
+    with pytest.raises(UserError, match="writes the e-mail address"):
+        share(tmp_path / "adapter")
+
+
+def test_all_that_the_weights_ever_saw_is_probed_or_else_they_are_not_shared(tiny, tmp_path, monkeypatch):
+    leaky = train(tmp_path, tiny, [f"hi,{ADDRESS}"] * 2, steps=40, header="prompt,completion")
+    moved = (tmp_path / "secret-chat.csv").rename(tmp_path / "moved.csv")
+    further, steps = tmp_path / "further", {"max_steps": 1, "lr": 1e-6}
+    fit([{"prompt": "dog", "completion": "fox"}], model={"name": leaky}, train=steps, output=further)
+    monkeypatch.setenv("LORAKIT_CACHE", str(tmp_path / "an empty cache"))
+    with pytest.raises(UserError, match="writes the e-mail address"):
+        share(leaky)
+
+    shutil.rmtree(leaky / "run/kept")
+    with pytest.raises(UserError, match="cannot be checked"):
+        share(leaky)
+    with pytest.raises(UserError, match="writes the e-mail address"):
+        share(leaky, data=moved)
+    shutil.rmtree(leaky)
+    with pytest.raises(UserError, match="writes the e-mail address"):
+        share(further)
+
+
+def test_outside_run_an_adapters_own_folder_holds_nothing_private(adapter, tmp_path):
+    folder = shutil.copytree(adapter, tmp_path / "adapter")
+    subprocess.run(["git", "init", "--quiet", folder], check=True)
+    listing = subprocess.check_output(["git", "ls-files", "--others", "--exclude-standard"], cwd=folder)
+    names = listing.decode().split()
+    assert {*names} == {*FILES, ".gitignore"}
+    secrets = "Annabel", "Cuthbert", "Larkfield", "secret-chat", adapter.parent.name
+    assert [(n, word) for n in names for word in secrets if word.encode() in (folder / n).read_bytes()] == []
 
 
 def test_other_formats_are_probed_too(tiny, tmp_path):
@@ -136,11 +195,13 @@ def test_the_copy_holds_nothing_private_and_still_works(adapter, tiny, tmp_path,
         evaluate(copy)
 
 
-def test_a_merged_copy_needs_no_base_and_says_when_it_was_not_checked(merged, tmp_path, capsys):
+def test_a_merged_copy_needs_no_base_and_cannot_be_checked_again(merged, tmp_path):
     copy = Path(share(merged, output=tmp_path / "copy").output)
     assert answer(copy) == "call [phone]"
     assert not any(tmp_path.parent.name.encode() in path.read_bytes() for path in copy.iterdir())
-    assert share(copy).probed is None and "not at hand" in capsys.readouterr().err
+    with pytest.raises(UserError, match="cannot be checked"):
+        share(copy)
+    assert share(copy, allow_findings=True).probed is None
 
 
 def test_only_an_earlier_copy_is_replaced(adapter, merged, tmp_path):
@@ -171,7 +232,7 @@ def test_exports_hold_nothing_private_and_this_machine_still_finds_the_data(adap
     assert found == {("mix", "adapter_config.json", place)}  # By this, peft finds the base.
     for export in exports:
         result = share(shutil.move(export, f"{export}-moved"))
-        assert (result.findings, result.probed) == ([], 1)
+        assert (result.findings, result.probed) == ([], 0)
         assert not any(place.encode() in path.read_bytes() for path in Path(result.output).iterdir())
     assert (tmp_path / "gguf-moved-shared/model.gguf").read_bytes() == (
         tmp_path / "gguf-moved/model.gguf"
@@ -206,7 +267,7 @@ def test_an_edited_card_stays_in_the_copy_and_is_scanned(adapter, tmp_path):
     share(adapter, output=tmp_path)
     card = (tmp_path / "README.md").read_text("utf-8") + "Call +44 7700 900123 in Larkfield."
     (tmp_path / "README.md").write_text(card, "utf-8")
-    with pytest.raises(UserError, match="gives private values away"):
+    with pytest.raises(UserError, match="may give private values away"):
         share(adapter, output=tmp_path, overwrite=True)
     findings = share(adapter, output=tmp_path, overwrite=True, allow_findings=True).findings
     assert findings == ["README.md holds some phone number", "README.md holds the private word #1"]

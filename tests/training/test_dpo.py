@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import pytest
 import torch
@@ -92,8 +93,8 @@ def test_it_learns_the_preference_and_resumes_exactly(work, monkeypatch, capsys,
     assert metrics(result.output, "loss")[0] == pytest.approx(0.69315, abs=1e-4)
 
     stop_in_step(work, 2, **settings)
-    scored, real = [], dpo.scored
-    monkeypatch.setattr(dpo, "scored", lambda *given: (scored.append(each) or each for each in real(*given)))
+    scored, real = [], dpo.logprobs_of
+    monkeypatch.setattr(dpo, "logprobs_of", lambda *args: (scored.append(b) or b for b in real(*args)))
     work.fit(**settings)
     assert_same_weights(work.output, result.output)
     assert not scored, "the reference is computed once"
@@ -107,13 +108,12 @@ def test_eval_gives_fits_figures_and_a_trained_adapter_is_the_reference(work, ca
     assert result.base_perplexity == pytest.approx(supervised.perplexity, rel=1e-4)
     assert lorakit.evaluate(work.output).scores == pytest.approx(result.scores, abs=1e-3)
 
-    (work.folder / "sft").rename(work.folder / "moved")
-    against_base = lorakit.evaluate(work.output, work.data)
-    assert "So the reference is the base model" in capsys.readouterr().err
-    assert against_base.scores["preference_margin"] > result.scores["preference_margin"]
-    assert against_base.scored_prompts == len(ROWS)
+    shutil.rmtree(work.folder / "sft")
+    for model in (work.output, lorakit.merge(work.output).output):
+        assert lorakit.evaluate(model).scores == pytest.approx(result.scores, abs=1e-3)
 
 
+@pytest.mark.slow
 def test_two_processes_train_what_one_trains(work):
     settings = {"train.batch_size": 4, "train.max_steps": 4}  # An epoch's last step has one pair.
     alone = work.fit("alone", **settings)

@@ -32,7 +32,7 @@ def launched_fit(launcher, work, settings):
 
 
 def fit_in_two_processes(launcher, work, settings):
-    """The result and what was said. Neither launcher starts on Windows: see docs/distributed.md."""
+    """The result and what was said. Neither launcher starts on Windows: see docs/training.md."""
     each_own = [{}]
     if sys.platform == "win32":
         both = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": "2"}
@@ -51,6 +51,7 @@ def fit_in_two_processes(launcher, work, settings):
     return json.loads("".join(each.stdout for each in done)), said
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform == "win32", reason="sends a signal")
 def test_ctrl_c_under_torchrun_saves_the_step(work):
     command = launched_fit("torchrun", work, {"train.max_steps": 10**6, "train.save_epochs": None})
@@ -68,6 +69,7 @@ def test_ctrl_c_under_torchrun_saves_the_step(work):
     assert checkpoints(work.output) == [len(metrics(work.output, "loss"))]
 
 
+@pytest.mark.slow
 def test_two_processes_train_what_one_trains(work):
     """test_dpo.py does the same under torchrun."""
     # Ten examples in steps of three: an epoch's last step leaves one process without any.

@@ -54,7 +54,7 @@ def test_a_damaged_checkpoint_is_skipped(work, capsys, name, damage):
 def test_a_second_ctrl_c_leaves_at_once():
     script = """
 import signal
-from lorakit.system.signals import StopRequest
+from lorakit.system.processes import StopRequest
 with StopRequest().deferring_signals(announce=False):
     for count in (1, 2):
         signal.raise_signal(signal.SIGINT)
@@ -229,6 +229,7 @@ def test_patience_stops_early(work):
     result = overfitting(work, patience=3)
     assert result.steps == result.kept_step + 3 < 30
     assert overfitting(work, patience=3) == result
+    assert overfitting(work, patience=5).steps == result.steps + 2
 
 
 def test_checkpoints_by_the_clock_and_by_epochs(work):
@@ -240,8 +241,9 @@ def test_checkpoints_by_the_clock_and_by_epochs(work):
 
 def test_any_checkpoint_generates_evaluates_and_merges(trained, tmp_path):
     checkpoint = trained.output / "run/checkpoint-3"
-    assert lorakit.generate(checkpoint, "<Ann>", max_new_tokens=2).texts
     assert lorakit.evaluate(checkpoint).loss == pytest.approx(
         metrics(trained.output, "eval_loss")[1], abs=1e-5
     )
-    assert lorakit.merge(checkpoint, output=tmp_path).max_logit_difference < 1e-4
+    merged = lorakit.merge(checkpoint, output=tmp_path).output
+    texts = [lorakit.generate(model, "<Ann>", temperature=0).texts for model in (checkpoint, merged)]
+    assert texts[0] == texts[1] != [""]

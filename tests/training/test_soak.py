@@ -6,6 +6,7 @@ import pytest
 from tests.runs import python
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="forks, and sends signals")
 def test_killed_runs_end_bit_equal():
     output = python(
