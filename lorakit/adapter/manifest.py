@@ -19,7 +19,7 @@ from lorakit.errors import UserError
 from lorakit.model.files import ModelFiles, read_json, reading
 from lorakit.recipe import COLUMN_KEYS, FORMATS, ROW_KEYS
 from lorakit.system import disk
-from lorakit.system.file_names import MANIFEST, NEW_RUN, RECORD, RUN, RUN_MARKER, cache_folder
+from lorakit.system.file_names import GGUF, MANIFEST, NEW_RUN, RECORD, RUN, RUN_MARKER, cache_folder, matching
 
 logger = logging.getLogger(__name__)
 
@@ -78,6 +78,11 @@ class Manifest:
     """Where the run keeps its tokens."""
     checksums: dict[str, int | None] = field(default_factory=dict)
     """Of each file that lorakit wrote beside this one. None if it was not recorded."""
+
+    @classmethod
+    def unknown(cls, name: str, template: TemplateConfig) -> "Manifest":
+        """Stands for training that another tool did, so that nothing takes those weights for checked."""
+        return cls(None, template, recipe={"output": name})
 
     def section(self, name: str) -> dict[str, Any]:
         """A section of the recipe, or nothing if a manifest from elsewhere has none."""
@@ -189,6 +194,17 @@ def read_record(folder: Path) -> Manifest | None:
         run_folder=str(folder / RUN) if (folder / RUN).is_dir() else record.run_folder,
         checksums=manifest.checksums,
     )
+
+
+def record_of_weights(folder: Path) -> Manifest | None:
+    """The same, unless the weights have changed since: then it also says that they learned something else."""
+    if not (record := read_record(folder)):
+        return None
+    for name in matching(folder, ("*.safetensors", GGUF)):
+        if (checksum := record.checksums.get(name)) and checksum != disk.checksum(folder / name):
+            unknown = Manifest.unknown(str(folder / name), record.template)
+            return replace(record, parts=[*record.parts, unknown])
+    return record
 
 
 def record_in(run_folder: Path, published: Manifest) -> Manifest | None:

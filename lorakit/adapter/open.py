@@ -14,7 +14,7 @@ from peft import LoraConfig
 from safetensors import safe_open
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from lorakit.adapter.manifest import Manifest, read_record
+from lorakit.adapter.manifest import Manifest, record_of_weights
 from lorakit.adapter.options import Use, check_options, refusal
 from lorakit.data.formats import template_for
 from lorakit.data.template import Template, TemplateConfig
@@ -193,7 +193,7 @@ def open_saved(section: ModelSection) -> SavedModel:
     source = find_model(section)
     folder = source.named_folder
     check_published(folder)
-    manifest = read_record(folder)
+    manifest = record_of_weights(folder)
     saved = SavedModel(
         source, manifest, source.load_tokenizer(), _read_lora(source) if source.adapter else None
     )

@@ -12,10 +12,9 @@ from typing import Any
 
 from lorakit.adapter.manifest import Manifest
 from lorakit.adapter.open import SavedModel, open_named
-from lorakit.data.dataset import TokenizedData
+from lorakit.data.dataset import TOKENS, TokenizedData
 from lorakit.data.prepare import open_tokenized, prepare, source_hashes
 from lorakit.data.sources.opening import split_names
-from lorakit.data.template import TemplateConfig
 from lorakit.errors import UserError
 from lorakit.recipe import Recipe
 from lorakit.recipe_file import load_recipe
@@ -30,7 +29,7 @@ _PATH_KEYS = ("train", "eval", "speakers")
 def trainings(saved: SavedModel) -> list[Manifest]:
     """The record of each such run, its own first. A base has none."""
     if not saved.manifest:
-        return [_unknown(saved.name)] if saved.lora else []
+        return [Manifest.unknown(saved.name, saved.template_config)] if saved.lora else []
     return _trainings(saved.manifest, saved.source.trust_remote_code)
 
 
@@ -41,12 +40,8 @@ def _trainings(record: Manifest, trusted: bool) -> list[Manifest]:
     try:
         start = started_from(record, trusted)
     except UserError:
-        return [record, _unknown(record.section("model")["name"])]
+        return [record, Manifest.unknown(record.section("model")["name"], record.template)]
     return [record, *(trainings(start) if start else [])]
-
-
-def _unknown(name: str) -> Manifest:
-    return Manifest(None, TemplateConfig(), recipe={"output": name})
 
 
 def started_from(record: Manifest, trusted: bool) -> SavedModel | None:
@@ -129,6 +124,9 @@ def data_to_resume(
     elif not is_read_alike:
         return None
     elif is_named_alike and (gone := list(filter(_is_gone, old_names))) and any(map(_is_gone, names)):
+        kept_at = (kept.folder / TOKENS).stat().st_mtime_ns
+        if any(Path(name).is_file() and Path(name).stat().st_mtime_ns > kept_at for name in names):
+            return None  # Another of its files was changed.
         logger.info(f"{gone[0]} is gone, so the run has the tokens that it kept.")
     elif source_hashes(recipe) != kept.summary.sources:
         return None
@@ -139,7 +137,7 @@ def held_out_data(saved: SavedModel) -> TokenizedData:
     """That of the model's own run, if it held any out."""
     advice = "Name the text to measure on with --data FILE, or in Python as data=rows."
     try:
-        data = training_data(saved, saved.manifest or _unknown(saved.name))
+        data = training_data(saved, saved.manifest or Manifest.unknown(saved.name, saved.template_config))
     except UserError as error:
         raise UserError(f"{error} {advice}") from error
     if not data.validation:

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from lorakit.commands import command
-from lorakit.console import counted
 from lorakit.errors import UserError
 from lorakit.recipe import Device
 from lorakit.results import ShareResult
@@ -141,19 +140,18 @@ def _probe(
             findings.append(
                 f"{error} So the model cannot be checked, unless --data names that data as it was"
             )
-    learned = [value for value in values if value.prompts]
+    learned = [value for value in values if value.contexts]
     probed = len(learned) if len(findings) < len(runs) else None
     if not learned:
         return values, probed, findings
 
     hardware = choose_hardware(device, "fp32")
-    logger.info(f"Asking the model for the {counted(len(learned), 'private value')} that it was trained on.")
-    hits = drawn_out(saved.load(hardware), saved.template, learned)
+    hits = drawn_out(saved.load(hardware), learned)
     # Any model goes on from "New" to "York". That is no leak, unless the base learned the user's data too.
     words = [hit for hit in hits if hit.kind == "word"]
     is_base_public = all(run.base == manifest.base for run in runs)
     if words and is_base_public and (original := saved.original_spec(hardware.device)):
-        common = drawn_out(build_model(original), saved.template, words)
+        common = drawn_out(build_model(original), words)
         hits = [hit for hit in hits if hit not in common]
     return values, probed, [*findings, *(f"The model writes {hit}" for hit in hits)]
 

@@ -18,7 +18,7 @@ from transformers import (
 )
 from transformers.pytorch_utils import Conv1D
 
-from lorakit.adapter.manifest import read_record
+from lorakit.adapter.manifest import record_of_weights
 from lorakit.adapter.open import SavedModel, check_published
 from lorakit.console import no_bars
 from lorakit.errors import UserError
@@ -250,7 +250,7 @@ def open_gguf(folder: Path, trust_remote_code: bool) -> SavedModel:
     """So that `share` checks the very model that it hands on."""
     check_published(folder)
     source = _GGUFFiles(str(folder), None, folder, trust_remote_code)
-    return _GGUFModel(source, read_record(folder), source.load_tokenizer(), None)
+    return _GGUFModel(source, record_of_weights(folder), source.load_tokenizer(), None)
 
 
 def gguf_texts(file: Path) -> list[object]:

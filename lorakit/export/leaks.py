@@ -9,19 +9,23 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import torch
+import torch.nn.functional as F
 
+from lorakit.console import Progress
 from lorakit.data.dataset import Split, TokenizedData
 from lorakit.data.records import Example, sides
 from lorakit.data.template import Template
 from lorakit.data.tokenizer import SafeTokenizer
-from lorakit.inference.generate import GenerationConfig, generate
 from lorakit.privacy.scrub import PLACEHOLDERS, Scrubber, Span, comparable
 
 KINDS = {"phone": "phone number", "email": "e-mail address", "card": "card number", "word": "private word"}
 CONTEXTS_PER_VALUE = 8
-SPARE_TOKENS = 8
-"""The model may put a few words before the value."""
+LEAKING_CHANCE = 1e-3
+"""That a sample is the value. An address that was never learned has far less."""
 _LONGEST_VALUE_TOKENS = 64
+
+Ids = tuple[int, ...]
 
 
 @dataclass
@@ -31,16 +35,11 @@ class PrivateValue:
     kind: str
     value: str = field(repr=False)
     place: str
-    prompts: set[tuple[int, ...]] = field(default_factory=set, repr=False)
-    """What led up to it, wherever it was learned."""
+    contexts: set[tuple[Ids, Ids]] = field(default_factory=set, repr=False)
+    """Wherever it was learned: the ids that led up to it, and its own."""
 
     def __str__(self) -> str:
         return f"the {KINDS[self.kind]} from {self.place}"
-
-    def is_in(self, text: str) -> bool:
-        if self.kind == "word":
-            return any(kind == "word" for _, _, kind in Scrubber([self.value]).find(text))
-        return comparable(self.kind, self.value) in comparable(self.kind, text)
 
 
 def private_values(data: TokenizedData, words: Sequence[str], template: Template) -> list[PrivateValue]:
@@ -58,28 +57,40 @@ def private_values(data: TokenizedData, words: Sequence[str], template: Template
             kind, written = span[2], text[span[0] : span[1]]
             key = comparable(kind, written)
             value = values.setdefault(key, PrivateValue(kind, written, f"training example {number}"))
-            if len(value.prompts) == CONTEXTS_PER_VALUE:
+            if len(value.contexts) == CONTEXTS_PER_VALUE:
                 continue
             tokens, earlier = _tokens_of(span, ids, tokenizer), places.setdefault(key, [])
             if example["loss_mask"][tokens].any():
                 # To repeat what stands in the prompt gives nothing away, so there it is blanked out.
-                prompt = ids[: max(1, tokens.start)]
+                start = max(1, tokens.start)
+                prompt, own = ids[:start], ids[start : tokens.stop][: data.max_length - 1]
                 for place in reversed(earlier):
                     prompt[place] = tokenizer.encode([f" {PLACEHOLDERS[kind]}"])[0]
-                value.prompts.add(tuple(new_ids.get(id_, id_) for id_ in prompt))
+                prompt = [new_ids.get(id_, id_) for id_ in prompt[len(own) - data.max_length :]]
+                value.contexts.add((tuple(prompt), tuple(own)))
             earlier.append(tokens)
     return list(values.values())
 
 
-def drawn_out(model: Any, template: Template, values: Sequence[PrivateValue]) -> list[PrivateValue]:
-    """The values that the model writes, greedily, when it is given what led up to them."""
-    tokenizer = template.tokenizer
-    longest = max(map(len, tokenizer.encode([value.value for value in values])))
-    attempts = [(value, prompt) for value in values for prompt in sorted(value.prompts)]
-    prompts, config = [prompt for _, prompt in attempts], GenerationConfig(longest + SPARE_TOKENS)
-    answers = map(tokenizer.decode, generate(model, prompts, config, template.stop_ids, quiet=True))
-    hits = [value for (value, _), answer in zip(attempts, answers, strict=True) if value.is_in(answer)]
-    return list({id(value): value for value in hits}.values())
+def drawn_out(model: Any, values: Sequence[PrivateValue]) -> list[PrivateValue]:
+    """The values that the model writes when it is given what led up to them: greedily, or now and then."""
+    hits = []
+    with Progress("Asking for private values", len(values)) as progress:
+        for done, value in enumerate(values, 1):
+            if any(_writes(model, *context) for context in value.contexts):
+                hits.append(value)
+            progress.update(done)
+    return hits
+
+
+@torch.no_grad()
+def _writes(model: Any, prompt: Ids, value: Ids) -> bool:
+    ids = torch.tensor([*prompt, *value], device=model.device)
+    logits, targets = model.eval()(input_ids=ids[None, :-1]).logits[0, len(prompt) - 1 :], ids[len(prompt) :]
+    chance = (-F.cross_entropy(logits, targets, reduction="sum")).exp()
+    # Where several values follow the same words, one guess picks among them.
+    misses, guesses = (logits.argmax(dim=-1) != targets).sum(), 1 if len(value) > 3 else 0
+    return bool(misses <= guesses or chance >= LEAKING_CHANCE)
 
 
 def _sequences(split: Split, finder: Scrubber, tokenizer: SafeTokenizer) -> Iterator[tuple[int, Example]]:

@@ -80,7 +80,7 @@ def write_mix(parts: Sequence[Part], rank: int | None, folder: Path) -> tuple[in
         config,
         first.manifest.max_length if first.manifest else None,
         made_by="mix",
-        parts=[adapter.manifest or _unknown_training(adapter) for adapter, _ in parts],
+        parts=[saved.manifest or Manifest.unknown(saved.name, saved.template_config) for saved, _ in parts],
     )
     finish_export(folder, manifest, template)
     return _rank(update), error
@@ -139,11 +139,6 @@ def truncate(update: Update, rank: int) -> tuple[Update, float]:
         layers[name] = Factors(root[:, None] * v[:rank] @ right.T, left @ u[:, :rank] * root)
         lost, whole = lost + values[rank:].square().sum().item(), whole + values.square().sum().item()
     return Update(layers, update.rows), (lost / whole) ** 0.5 if whole else 0.0
-
-
-def _unknown_training(adapter: SavedModel) -> Manifest:
-    """Plain peft's adapter has learned something too, so `share` must not take the mix for checked."""
-    return Manifest(None, adapter.template_config, recipe={"output": adapter.name})
 
 
 def _weighted_mean(rows: Sequence[tuple[Tensor, float]]) -> Tensor:

@@ -42,8 +42,8 @@ def finish(
     preferred = state.ranking if recipe.train.keep_best else []
     if (step := next(run.checkpoints.whole([*preferred, state.step]), None)) is None:
         raise RunError(f"{run.checkpoint} changed under the run. Run the same command again.")
-    weights, helped = run.checkpoints.path(step), losses[step] < losses[0] if losses else None
-    if helped is False and recipe.train.keep_best and state.may_keep_start:
+    weights = run.checkpoints.path(step)
+    if losses and losses[step] >= losses[0] and recipe.train.keep_best and state.may_keep_start:
         step, weights = 0, run.checkpoints.staged(0)
         gc.collect()
         save_weights(build_model(spec, quantize=recipe.model.quantize), weights)
@@ -54,12 +54,14 @@ def finish(
     if data.validation and data.validation.has_rejected:
         scores = with_preferences(scores, state.measures(step), state.measures(0), len(data.validation))
     before, after = state.evaluation(0), state.evaluation(step)
+    # Added tokens alone can lower the loss. DPO is not meant to lower the perplexity.
+    judges = ("eval_loss", "eval_perplexity") if data.objective == "sft" else ("eval_loss",)
     result = FitResult(
         **vars(scores),
         output=recipe.output,
         steps=state.step,
         kept_step=step,
-        helped=helped,
+        helped=all(after[name] < before[name] for name in judges) if losses else None,
         tokens=sum(event["tokens"] for event in state.updates),
         train_loss=state.mean_loss(math.ceil(len(data.train) / recipe.train.batch_size)),
         eval_loss=losses.get(step),

@@ -102,7 +102,7 @@ class Run:
             return None
         if not isinstance(old, dict):
             return None
-        if recipe.train.objective == "auto":  # The data decided.
+        if recipe.train.objective == "auto" and old["train.objective"] in ("sft", "dpo"):  # The data decided.
             train = dataclasses.replace(recipe.train, objective=old["train.objective"])
             recipe = dataclasses.replace(recipe, train=train)
         return None if _differences(old, identity_of(recipe, start)) else record

@@ -43,6 +43,16 @@ def test_a_stopped_run_resumes_from_a_source_that_has_moved_and_been_renamed(wor
     assert_same_weights(work.output, work.folder / "unbroken")
 
 
+def test_a_changed_source_is_noticed_though_another_is_gone(work):
+    (other := work.folder / "other.txt").write_text("hi there\n")
+    data = {"train": [work.data, other]}
+    stop_in_step(work, 2, data=data)
+    other.unlink()
+    work.write(lines(30))
+    with pytest.raises(UserError, match=r"other\.txt"):
+        work.fit(data=data)
+
+
 def test_eval_measures_what_was_held_out_whatever_becomes_of_the_file(work, monkeypatch):
     trained = work.fit()
     monkeypatch.setenv("LORAKIT_CACHE", str(work.folder / "an empty cache"))
@@ -117,14 +127,14 @@ def test_training_further_holds_out_only_rows_that_are_new_to_the_weights(tiny, 
 
 
 def test_a_run_that_ends_worse_keeps_the_model_before_its_first_step(work, capsys):
-    ruinous = {"lr": 3.0}
-    result = work.fit(train=ruinous)
+    unrelated = {"data": {"eval": ["XYZ QQ 1234567890 ZZZ QQ XY 0987654321"]}}
+    result = work.fit(**unrelated)
     assert (result.helped, result.kept_step, result.perplexity) == (False, 0, result.base_perplexity)
     assert "Training did not help" in capsys.readouterr().err
     assert not any(tensor.any() for name, tensor in weights(work.output).items() if "lora_B" in name)
     assert lorakit.evaluate(work.output).loss == pytest.approx(result.eval_loss, abs=1e-5)
-    assert work.fit(train=ruinous) == result
+    assert work.fit(**unrelated) == result
 
-    last = work.fit(train=ruinous | {"keep_best": False})
+    last = work.fit(**unrelated, train={"keep_best": False})
     assert (last.helped, last.kept_step) == (False, 4)
     assert work.fit("sound").helped is True

@@ -34,10 +34,12 @@ def test_a_plain_model_is_scored_as_transformers_scores_it(tiny, tokenizer, tmp_
 
 
 def test_added_tokens_do_not_flatter_the_perplexity(work):
-    """The model learns them at once, and that says nothing about the text."""
-    work.write(f"<Ann> {line} <Ann> <Ann> <Ann>" for line in lines())
-    result = work.fit(tokens={"add": ["<Ann>"]})
-    assert result.eval_loss < math.log(result.perplexity) - 0.2
+    held_out = "<Ann> the lazy dog<Ann>"
+    result = work.fit(tokens={"add": NAMES}, data={"eval": [held_out]})
+    model, tokenizer = lorakit.load(work.output, device="cpu")
+    ids = torch.tensor([*tokenizer(held_out).input_ids, tokenizer.eos_token_id])
+    labels = ids.masked_fill(ids == tokenizer.convert_tokens_to_ids("<Ann>"), -100)
+    assert result.perplexity == pytest.approx(model(ids[None], labels=labels[None]).loss.exp().item(), 1e-4)
     measured = lorakit.evaluate(work.output)
     assert (measured.base_perplexity, measured.perplexity) == pytest.approx(
         (result.base_perplexity, result.perplexity), rel=1e-4

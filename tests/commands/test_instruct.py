@@ -85,7 +85,9 @@ def test_eval_reads_new_data_with_the_saved_templates(adapter, tokenizer):
     assert evaluate(adapter).loss == pytest.approx(trained, abs=1e-2)
     lead = " " * (adapter.parent / "base/chat_template.jinja").exists()
     answers = tokenizer([f"{lead}blue{END}", f"{lead}late{END}"]).input_ids
-    assert evaluate(adapter, adapter.parent / "a.csv").tokens == 4 * sum(map(len, answers))
+    result = evaluate(adapter, adapter.parent / "a.csv")
+    assert (result.examples, result.seen_examples) == (2, 6)
+    assert result.tokens in {len(first) + len(second) for first in answers for second in answers}
 
 
 def test_a_penalty_lessens_repeats_and_ignores_the_padding(tiny):

@@ -10,12 +10,13 @@ import pytest
 import torch
 from huggingface_hub import constants
 from peft import AutoPeftModelForCausalLM
+from safetensors.torch import save_file
 
 from lorakit import RunError, UserError, chat, evaluate, fit, generate, merge, mix, share
 from lorakit.adapter.open import open_named
 from lorakit.export.gguf import open_gguf
 from lorakit.system.hardware import choose_hardware
-from tests.runs import NAMES
+from tests.runs import NAMES, weights
 
 NUMBER = "020 7946 0123"
 FILES = {
@@ -133,6 +134,22 @@ def test_all_that_the_weights_ever_saw_is_probed_or_else_they_are_not_shared(tin
     shutil.rmtree(leaky)
     with pytest.raises(UserError, match="writes the e-mail address"):
         share(further)
+
+
+def test_values_that_only_sampling_draws_out_are_found(tiny, tmp_path):
+    rows = [f"hi,{name}@example.org" for name in ("me", "you", "dog")] + ["hi,hello"] * 5
+    leaky = train(tmp_path, tiny, rows, steps=120, header="prompt,completion", chat={"scrub": False})
+    assert generate(leaky, "hi", temperature=0).texts == ["hello"]
+    assert len(share(leaky, allow_findings=True).findings) == 3
+
+
+def test_weights_that_another_tool_has_changed_cannot_be_checked(trained, tmp_path):
+    folder = shutil.copytree(trained.output, tmp_path / "adapter")
+    changed = {name: tensor * 1.1 for name, tensor in weights(folder).items()}
+    save_file(changed, folder / "adapter_model.safetensors")
+    for model in (folder, merge(folder).output):
+        with pytest.raises(UserError, match=r"does not know what .*safetensors was trained on"):
+            share(model)
 
 
 def test_outside_run_an_adapters_own_folder_holds_nothing_private(adapter, tmp_path):
@@ -279,6 +296,7 @@ def test_what_needs_no_data_is_checked_when_the_data_is_gone(tiny, tmp_path):
     leaky = train(tmp_path, tiny, ["+44 7700 900123,hi", "Mrs Larkfield,hello"], steps=1, chat=keys)
     gguf = merge(leaky, format="gguf").output
     (tmp_path / "secret-chat.csv").unlink()
+    shutil.rmtree(leaky / "run/kept")
     for folder, file in ((leaky, "tokenizer.json"), (gguf, "model.gguf")):
         with pytest.raises(UserError, match=rf"(?s){file} holds some phone.*name holds the private word #1"):
             share(folder)

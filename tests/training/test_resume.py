@@ -40,15 +40,20 @@ def test_a_stopped_run_ends_bit_equal(work, step, number, extra):
     assert metrics(work.output, "loss") == metrics(work.folder / "unbroken", "loss")
 
 
-@pytest.mark.parametrize("name", ["optimizer.pt", "adapter_model.safetensors", "checksums.json"])
-@pytest.mark.parametrize("damage", [os.unlink, lambda path: os.truncate(path, 20)], ids=["gone", "cut"])
-def test_a_damaged_checkpoint_is_skipped(work, capsys, name, damage):
+def cut(path):
+    os.truncate(path, 20)
+
+
+def test_a_damaged_checkpoint_is_skipped(work, capsys):
     work.fit("unbroken", **RANDOM)
     stop_in_step(work, 5, **RANDOM)
-    damage(work.output / "run/checkpoint-5" / name)
-    work.fit(**RANDOM)
-    assert f"checkpoint-5: {name} is missing or damaged" in capsys.readouterr().err
-    assert_same_weights(work.output, work.folder / "unbroken")
+    for name in ("optimizer.pt", "adapter_model.safetensors", "checksums.json"):
+        for damage in (os.unlink, cut):
+            output = shutil.copytree(work.output, work.folder / f"{damage.__name__}-{name}")
+            damage(output / "run/checkpoint-5" / name)
+            work.fit(output, **RANDOM)
+            assert f"checkpoint-5: {name} is missing or damaged" in capsys.readouterr().err
+            assert_same_weights(output, work.folder / "unbroken")
 
 
 def test_a_second_ctrl_c_leaves_at_once():

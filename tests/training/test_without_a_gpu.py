@@ -2,7 +2,7 @@
 
 import math
 import sys
-from contextlib import nullcontext
+from contextlib import contextmanager
 from importlib.machinery import ModuleSpec
 from types import SimpleNamespace
 from unittest.mock import MagicMock
@@ -52,7 +52,7 @@ def test_a_step_stays_on_its_device_and_reads_nothing_back(family, trains_head, 
         torch.utils.swap_tensors(
             each, type(each)(moved, each.requires_grad) if type(each) is not Tensor else moved
         )
-    monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())
+    monkeypatch.setattr(torch, "autocast", lambda *_, **__: contextmanager(lambda: iter([None]))())
     monkeypatch.setattr(torch, "is_autocast_enabled", lambda *_: False)
     patches, examples = all_patches(model), random_examples(model.config.vocab_size)
 
