@@ -17,7 +17,7 @@ test-avx2: export NUMBA_CPU_NAME = haswell
 test-avx2: export NUMBA_CPU_FEATURES = +avx2,+fma,+f16c
 test-avx2: export ATEN_CPU_CAPABILITY = avx2
 test-avx2: .venv/.dev
-	$(BIN)/python -c "from lorakit.fast.kernels.compiled.instructions import CPU; assert CPU.name == 'AVX2'"
+	$(BIN)/python -c "from lorakit.fast.compiler import CPU; assert CPU.name == 'AVX2'"
 	$(BIN)/python -m pytest -m 'not real' tests/kernels tests/model -k 'int8 or Int8 or test_compiled'
 
 test-real: .venv/.dev

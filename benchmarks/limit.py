@@ -8,10 +8,10 @@ from typing import Any
 import torch
 
 from benchmarks.workloads import Row
-from lorakit.fast.kernels.self_check import int8_obstacle
+from lorakit.fast.ops import int8_obstacle
 from lorakit.model.files import find_model
-from lorakit.model.layers import block_layers, linear_weight
 from lorakit.model.load import ModelSpec, meta_model
+from lorakit.model.lora import block_layers, linear_weight
 from lorakit.recipe import ModelSection
 from lorakit.system.hardware import Hardware
 
@@ -31,7 +31,7 @@ def product_limit(settings: dict[str, Any], rows: list[Row], hardware: Hardware)
         return lambda: (x @ weight.T)[0, 0].item()
 
     def as_integers(x: torch.Tensor, weight: torch.Tensor) -> Callable[[], object]:
-        from lorakit.fast.kernels.compiled.int8 import Int8Matrix
+        from lorakit.fast.int8 import Int8Matrix
 
         matrix = Int8Matrix(weight)
         return lambda: matrix(x)

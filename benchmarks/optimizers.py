@@ -20,11 +20,11 @@ from benchmarks.studies import arguments, print_table, tasks
 from benchmarks.workloads import GPT2, SMOLLM2
 from lorakit.adapter.open import new_tokens, open_saved
 from lorakit.data.prepare import prepare
-from lorakit.fast import patch_names
-from lorakit.model.load import ModelSpec, build_model, meta_model
+from lorakit.fast.patches import patch_names
+from lorakit.model import Speedups
+from lorakit.model.load import ModelSpec, build_model, meta_model, patch
 from lorakit.model.logprobs import token_logprobs
 from lorakit.model.lora import lora_config
-from lorakit.model.speedups import Speedups, patch
 from lorakit.recipe_file import load_recipe
 from lorakit.training.collator import collator_for, step_indices
 from lorakit.training.optimizer import Muon

@@ -8,7 +8,9 @@ import pytest
 import torch
 
 from lorakit.data.records import Example
-from lorakit.fast import FUSED_HEAD, PACKING, SPARSE_HEAD, patch, patch_names
+from lorakit.fast.head import SPARSE_HEAD
+from lorakit.fast.patches import patch, patch_names
+from lorakit.model import FUSED_HEAD, PACKING
 from lorakit.model.files import find_model
 from lorakit.model.load import ModelSpec, build_model, meta_model
 from lorakit.model.logprobs import token_logprobs

@@ -29,8 +29,9 @@ from lorakit.model.files import (
     read_json,
     reading,
 )
-from lorakit.model.layers import block_layers
-from lorakit.model.load import Model, ModelSpec, build_model, meta_model
+from lorakit.model.load import ModelSpec, build_model, meta_model
+from lorakit.model.logprobs import Model
+from lorakit.model.lora import block_layers
 from lorakit.recipe import LoraSection, ModelSection, Recipe
 from lorakit.system.file_names import JOURNAL, MANIFEST
 from lorakit.system.hardware import CPU, Hardware

@@ -15,9 +15,8 @@ def doctor() -> DoctorResult:
     """Show the versions, the CPU, the GPU and the fast paths, and how to mend what is wrong."""
     import torch
 
-    from lorakit.model import fast, has_fast
-    from lorakit.model.quantize import describe_backend, kernel_obstacle
-    from lorakit.model.speedups import choose_device
+    from lorakit.model import describe_backend, fast, has_fast, kernel_obstacle
+    from lorakit.model.load import choose_device
     from lorakit.system.cards import nvidia_cards
     from lorakit.system.hardware import CPU, available_memory, choose_hardware, gpu_obstacle, limit_threads
 
@@ -33,12 +32,15 @@ def doctor() -> DoctorResult:
         problems.append(f"Training is slower than it could be: {obstacle}.{remedy}")
 
     gpus = [torch.cuda.get_device_name(n) for n in range(torch.cuda.device_count())]
+    gpus = gpus or [card.name for card in nvidia_cards()]
+    if torch.backends.mps.is_available():
+        gpus.append("mps")
     return DoctorResult(
         system=f"{platform.platform(terse=True)} on {platform.machine()}, Python {platform.python_version()}",
-        versions=[f"{name} {each}" for name, each in versions.items() if each],
+        versions=[f"{name} {number}" for name, number in versions.items() if number],
         cpu=choose_hardware("cpu").describe().removeprefix("cpu (").removesuffix(")"),
         instructions=list(filter(torch.cpu.get_capabilities().get, _INSTRUCTIONS)),
-        gpus=(gpus or [card.name for card in nvidia_cards()]) + ["mps"] * torch.backends.mps.is_available(),
+        gpus=gpus,
         device=hardware.device.type,
         precision=hardware.precision,
         free_memory_mb=available_memory(hardware.device) // 2**20,

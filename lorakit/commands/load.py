@@ -79,7 +79,7 @@ def weights(
     model: Model, saved: "SavedModel", device: Device, quantize: Quantize = "none", scale: float = 1
 ) -> "PeftModel | PreTrainedModel":
     """Those in memory, or else those of `saved`."""
-    from lorakit.model.speedups import choose_device, load_for_generation
+    from lorakit.model.load import choose_device, load_for_generation
 
     if not isinstance(model, LoadedModel):
         where = choose_device(device, quantize)

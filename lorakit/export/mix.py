@@ -22,9 +22,8 @@ from lorakit.data.template import TemplateConfig
 from lorakit.errors import UserError
 from lorakit.export.merge import save_tokenizer
 from lorakit.model.embeddings import rows_in_place, split_rows
-from lorakit.model.layers import layer_kind
 from lorakit.model.load import ModelSpec, build_model
-from lorakit.model.lora import add_lora, lora_config
+from lorakit.model.lora import add_lora, layer_kind, lora_config
 from lorakit.recipe import LoraSection
 
 logger = logging.getLogger(__name__)

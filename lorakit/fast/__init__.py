@@ -1,80 +1,75 @@
-"""The speed-ups. Each stands in for a part of one model, and only while lorakit runs it.
+"""The speed-ups, and which of them a run gets. The core reaches them through `lorakit.model.FAST` alone.
 
-A patch is a function from a model to its replacements: none, if the model has no such part. To add one, write
-that function and name it in one of the two tables. It is used wherever parity.py finds that it does no harm.
+patches.py       which parts of a model are replaced; start here
+ops.py, head.py  what replaces them: tensors in, tensors out
+parity.py        the check that they train as the plain fp32 model does
+kernels.py       the CPU's kernels in floats, on compiler.py and vectors.py
+int8*.py         the CPU's int8 matmul: its layers, its arithmetic and its innermost loops
+race.py          whether a Mac's CPU beats its GPU
 """
 
-from collections.abc import Callable, Collection, Iterator
-from functools import partial
+import hashlib
+import json
+import logging
+import platform
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from functools import cache
+from importlib.metadata import distributions
+from pathlib import Path
 
-from transformers import PreTrainedModel
+import torch
 
-from lorakit.fast import attention, feed_forward, head, layers, prefixes
-from lorakit.fast.head import INT8_HEAD, SPARSE_HEAD
-from lorakit.fast.kernels.packed_attention import has_flash
-from lorakit.fast.kernels.self_check import float_obstacle
-from lorakit.model.layers import Replacement
-from lorakit.model.load import Model
-from lorakit.model.logprobs import softmax_head
-from lorakit.model.speedups import (
-    FUSED_HEAD,
-    FUSED_INT8,
-    FUSED_LORA,
-    PACKING,
-    SHARED_PREFIXES,
-    Patches,
-    base_of,
-)
-from lorakit.system.hardware import Hardware
+from lorakit.fast.head import SPARSE_HEAD
+from lorakit.fast.ops import float_obstacle, has_flash
+from lorakit.fast.patches import GENERATION_PATCHES, patch_names
+from lorakit.model import FUSED_HEAD, FUSED_LORA, PACKING, SHARED_PREFIXES, Speedups, kernel_obstacle
+from lorakit.model.load import ModelSpec
+from lorakit.recipe import Precision, Quantize
+from lorakit.system.hardware import Hardware, choose_hardware, remembered
 
-Patch = Callable[[PreTrainedModel], list[Replacement]]
+logger = logging.getLogger(__name__)
 
-# Checkpoints store these names.
-EXACT_PATCHES: dict[str, Patch] = {
-    PACKING: attention.pack_attention,
-    SHARED_PREFIXES: prefixes.share_prefixes,
-    "last block on learned tokens": prefixes.skip_unlearned,
-    FUSED_HEAD: head.skip_head,
-    "fused rotary embedding": attention.fuse_rotary,
-    "fused GELU": feed_forward.fuse_gelu,
-    "fused SwiGLU": feed_forward.fuse_swiglu,
-    "fused norms": layers.fuse_norms,
-    FUSED_LORA: layers.fuse_lora,
-    "fused LoRA on unpacked weights": layers.fuse_packed_lora,
-    "direct token rows": layers.look_up_rows,
-}
-APPROXIMATE_PATCHES: dict[str, Patch] = {
-    "attention kept in fp16": attention.narrow_attention,
-    FUSED_INT8: feed_forward.fuse_int8,
-}
-_LAYER_PATCHES = ("fused GELU", "fused SwiGLU", "fused norms", FUSED_LORA, FUSED_INT8)
-"""These need no packed row and no labels, so lorakit also generates with them."""
-GENERATION_PATCHES = (*_LAYER_PATCHES, FUSED_HEAD, INT8_HEAD)
-"""The int8 head takes the place of the model's own for good."""
+_LIBRARIES = ("torch", "transformers", "peft", "bitsandbytes", "numba")
+_SAMPLE_TOKENS = 60
 
 
-def patch_names() -> list[str]:
-    return [*EXACT_PATCHES, *APPROXIMATE_PATCHES, INT8_HEAD, SPARSE_HEAD]
+def choose(
+    spec: ModelSpec,
+    sample: Sequence[Sequence[int]],
+    precision: Precision,
+    quantize: Quantize,
+    earlier: Speedups | None,
+) -> Speedups:
+    """Checked once for each model, machine and software version. `earlier` is what a run began with."""
+    hardware, is_auto = choose_hardware(spec.device.type, precision), precision == "auto"
+    has_kernel = not kernel_obstacle(quantize, spec.device, spec.config)
+    if is_auto and has_kernel:
+        # What lies between its matmuls gains nothing from bf16.
+        hardware = replace(hardware, precision="fp32")
+    # Whoever names a precision gets no shortcut that they did not ask for.
+    names = [name for name in patch_names() if is_auto or name != SPARSE_HEAD]
+    if quantize != "none" and not spec.train:
+        names = list(GENERATION_PATCHES) if has_kernel else []
+    # What passed on a handful of tokens is not taken to hold for more.
+    tokens = min(_SAMPLE_TOKENS, sum(map(len, sample)))
+    key = _key(spec, hardware, [quantize, has_kernel, is_auto, names, tokens])
 
+    def check(hardware: Hardware, names: list[str]) -> Speedups:
+        from lorakit.fast.parity import ParityCheck, samples_of
 
-def patch(model: Model, hardware: Hardware, allowed: Collection[str], generating: bool = False) -> Patches:
-    """Those of `allowed` that suit the model. The int8 head rounds frozen weights for good."""
-    base = base_of(model.eval())
-    allowed = [name for name in allowed if name in GENERATION_PATCHES or not generating]
-    table = EXACT_PATCHES | APPROXIMATE_PATCHES
-    chosen = {name: found for name, find in table.items() if name in allowed and (found := find(base))}
-    fused_head = head.FusedHead(base, hardware, allowed) if FUSED_HEAD in chosen else None
-    in_layers = [replacement for name in _LAYER_PATCHES for replacement in chosen.get(name, ())]
-    base.generation_patches = partial(_settled, in_layers)
-    approximate = [name for name in chosen if name in APPROXIMATE_PATCHES]
-    return Patches(
-        model,
-        hardware,
-        replacements=[replacement for found in chosen.values() for replacement in found],
-        head=fused_head or softmax_head,
-        exact=[name for name in chosen if name in EXACT_PATCHES],
-        approximate=approximate + (fused_head.approximations if fused_head else []),
-    )
+        if spec.train and not earlier:
+            logger.info("Checking the fast paths against fp32. This is done once for each model and machine.")
+        parity = ParityCheck(spec, samples_of(sample), may_step_down=is_auto)
+        return replace(parity.run(hardware, quantize, names), key=key)
+
+    if not earlier:
+        return remembered(key, lambda: asdict(check(hardware, names)), lambda fields: Speedups(**fields))
+    if earlier.key == key:
+        return earlier
+    # On another machine, or after an upgrade, a run may step down from where it was, and never up.
+    hardware = next((h for h in hardware.and_safer() if h.precision == earlier.precision), hardware)
+    return check(hardware, [name for name in names if name in earlier.patches])
 
 
 def fast_paths(hardware: Hardware) -> list[str]:
@@ -85,13 +80,29 @@ def fast_paths(hardware: Hardware) -> list[str]:
             "FlashAttention" if has_flash(hardware.device, hardware.dtype, 64) else "padded attention"
         )
     if hardware.device.type == "cpu" and not float_obstacle():
-        from lorakit.fast.kernels.compiled.instructions import CPU
+        from lorakit.fast.compiler import CPU
 
         paths += [f"compiled kernels for {CPU.name}", SPARSE_HEAD]
     return paths
 
 
-def _settled(replacements: list[Replacement]) -> Iterator[Replacement]:
-    """No weight changes while one text is written, so a patch may prepare its weights once for all tokens."""
-    for owner, name, value in replacements:
-        yield owner, name, value.settled() if hasattr(value, "settled") else value
+def _key(spec: ModelSpec, hardware: Hardware, settings: object) -> str:
+    """Of all that the result depends on. That includes the back end: a kernel, or its fallback."""
+    adapter = spec.lora and spec.lora.to_dict() | {
+        "trainable_token_indices": bool(spec.lora.trainable_token_indices)
+    }
+    model = [spec.config.to_dict(), spec.scratch or spec.files.identity, adapter, spec.train, spec.scale]
+    on_gpu = hardware.device.type == "cuda"
+    device = torch.cuda.get_device_name(hardware.device) if on_gpu else hardware.device.type
+    machine = [platform.system(), dict(torch.cpu.get_capabilities()), device, hardware.precision]
+    parts = [settings, model, machine, fast_paths(hardware), _software()]
+    text = json.dumps(parts, default=lambda value: sorted(value) if isinstance(value, set) else str(value))
+    return hashlib.sha256(text.encode()).hexdigest()[:32]
+
+
+@cache
+def _software() -> list[str]:
+    package = Path(__file__).parents[1]
+    files = sorted(file for folder in ("fast", "model") for file in (package / folder).rglob("*.py"))
+    versions = [found.version for name in _LIBRARIES for found in distributions(name=name)]
+    return [*versions, hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()]

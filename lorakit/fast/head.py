@@ -1,23 +1,199 @@
-"""The language model head, taken out of the model so that it runs on learned positions only."""
+"""The language model head and its softmax in one pass: on learned positions only, a chunk at a time."""
 
 from collections.abc import Collection
 from functools import cached_property
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from lorakit.fast.kernels.head_logprobs import head_logprobs
-from lorakit.fast.kernels.heads import HalfHead, Head, Int8Head, SparseHead
-from lorakit.fast.kernels.self_check import is_compiled_for
-from lorakit.model.embeddings import split_rows
-from lorakit.model.layers import Replacement, replaced
-from lorakit.model.quantize import has_int8_kernel
+from lorakit.fast.ops import is_compiled_for
+from lorakit.model import HEAD_CHUNK, has_int8_kernel
+from lorakit.model.embeddings import Rows, split_rows
+from lorakit.model.logprobs import Replacement, replaced
 from lorakit.system.allocator import retype
 from lorakit.system.hardware import Hardware
 
 INT8_HEAD = "int8 head and fp16 embedding"
 SPARSE_HEAD = "sparse head gradient"
+CERTAIN = 2**-10
+"""A sparse gradient keeps every probability above this: with its sample of the rest, some 230 a position."""
+
+
+class Head:
+    """The two matmuls of a head, exactly. `weight` is (vocabulary, width)."""
+
+    dtype = torch.float32
+
+    def __init__(self, weight: Tensor) -> None:
+        self.weight = weight
+        self.centre = weight.new_zeros(weight.shape[1])
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """hidden @ (weight - centre).T, in fp32. No centre changes the softmax."""
+        return hidden @ self.weight.T
+
+    def backward(self, probs: Tensor, targets: Tensor) -> Tensor:
+        """probs @ weight"""
+        return probs @ self.weight
+
+
+class HalfHead(Head):
+    """GPT-2's logits lie near -100, where bf16 counts in halves. Without the mean row they lie near zero."""
+
+    def __init__(self, weight: Tensor, dtype: torch.dtype) -> None:
+        self.weight, self.centre, self.dtype = weight, weight.detach().mean(dim=0), dtype
+        self._centred = torch.empty_like(weight, dtype=dtype)
+        torch.sub(weight.detach(), self.centre, out=self._centred)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return (hidden.to(self._centred) @ self._centred.T).float()
+
+    def backward(self, probs: Tensor, targets: Tensor) -> Tensor:
+        return (probs.to(self._centred) @ self._centred).float().addr_(probs.sum(dim=1), self.centre)
+
+
+class Int8Head(Head):
+    """A few channels of GPT-2's last state are a hundred times the rest, and all rows nearly agree in those.
+
+    So the rows are centred, and each channel's spread moves from the rows to the state. That takes the
+    error of a token's loss from 0.38 to 0.02.
+    """
+
+    def __init__(self, weight: Tensor) -> None:
+        from lorakit.fast.int8 import Int8Matrix
+
+        self.weight, self.centre = weight, weight.mean(dim=0)
+        self._spread = weight.std(dim=0).clamp_(min=1e-12)
+        self._matrix = Int8Matrix(weight, prepare=self._evened)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self._matrix(hidden * self._spread)
+
+    def backward(self, probs: Tensor, targets: Tensor) -> Tensor:
+        return (self._matrix(probs, backward=True) * self._spread).addr_(probs.sum(dim=1), self.centre)
+
+    def _evened(self, rows: Tensor) -> Tensor:
+        return (rows - self.centre).div_(self._spread)
+
+
+class SparseHead(Head):
+    """Another head's logits, with a gradient from few rows of the vocabulary. For the CPU.
+
+    A probability p below CERTAIN counts as CERTAIN with chance p / CERTAIN, so the sum is right on average
+    however flat the distribution is. Cutting them off leaves three times the error for as many rows.
+    """
+
+    def __init__(self, dense: Head) -> None:
+        self.weight, self.centre, self._dense = dense.weight, dense.centre, dense
+        self._mean = self.weight.mean(dim=0)
+        vocabulary = len(self.weight)
+        # A window of draws for each target: they vary by position, but not with what else is in the batch.
+        self._thresholds = torch.rand(2 * vocabulary, generator=torch.Generator().manual_seed(0)) * CERTAIN
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self._dense.logits(hidden)
+
+    def backward(self, probs: Tensor, targets: Tensor) -> Tensor:
+        from lorakit.fast.kernels import sample_columns
+
+        columns, counts = sample_columns(probs, self._thresholds, targets, most=round(2 / CERTAIN))
+        positions = torch.repeat_interleave(counts)
+        shares = probs[positions, columns].clamp_(min=CERTAIN)
+        starts = counts.cumsum(0) - counts
+        weights = shares.to(self.weight.dtype)
+        mixed = F.embedding_bag(columns, self.weight, starts, mode="sum", per_sample_weights=weights).float()
+        # The rows have much in common, so mass that the sample misses or doubles goes to their mean.
+        return mixed.addr_(probs.sum(dim=1).index_add_(0, positions, shares, alpha=-1), self._mean)
+
+
+def head_logprobs(hidden: Tensor, head: Head, targets: Tensor, rows: Rows | None = None) -> Tensor:
+    """log_softmax(hidden @ head.weight.T) at the targets."""
+    ids, values = rows or (targets[:0], head.weight.detach()[:0].float())
+    # The head chooses the type of its two large matmuls. All else is cheap, and stays in fp32.
+    with torch.autocast(hidden.device.type, enabled=False):
+        return _Logprobs.apply(
+            hidden.float(), head.weight, values, head, ids, targets, torch.is_grad_enabled()
+        )
+
+
+class _Logprobs(torch.autograd.Function):
+    """But for a factor, a position's gradient is known as soon as its logits are. So forward takes it too."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        rows: Tensor,
+        head: Head,
+        ids: Tensor,
+        targets: Tensor,
+        learning: bool,
+    ) -> Tensor:
+        # The head's own gradient is a sum over the positions, taken as if all counted alike. To check
+        # afterwards that they do would make the host wait for a GPU.
+        alike = hidden.new_ones((len(hidden), 1)) if learning and hidden.is_cpu else None
+        losses, *gradients = _sweep(hidden, head, Rows(ids, rows), targets, learning, alike)
+        ctx.save_for_backward(hidden, rows, ids, targets, *gradients)
+        ctx.head = head
+        return -losses
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, rows, ids, targets, grad_hidden, grad_new, grad_weight = ctx.saved_tensors
+        factors = -upstream[:, None]
+        if grad_weight is not None and (factors == factors[:1]).all():
+            grad_weight = grad_weight * factors[:1].sum()
+        elif ctx.needs_input_grad[1]:
+            grad_weight = _sweep(hidden, ctx.head, Rows(ids, rows), targets, True, factors)[-1]
+        return grad_hidden * factors, grad_weight, (grad_new * factors).T @ hidden, *[None] * 4
+
+
+def _sweep(
+    hidden: Tensor, head: Head, rows: Rows, targets: Tensor, learning: bool, factors: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+    """Each position's cross-entropy, and its gradients: for `hidden`, the rows' logits and the weight."""
+    losses = hidden.new_empty(len(hidden))
+    grad_hidden, grad_new = torch.empty_like(hidden), hidden.new_empty((len(hidden), len(rows.ids)))
+    grad_weight = torch.zeros_like(head.weight) if factors is not None and head.weight.requires_grad else None
+    for start in range(0, len(hidden), HEAD_CHUNK):
+        chunk = slice(start, start + HEAD_CHUNK)
+        h, target = hidden[chunk], targets[chunk, None]
+        scores = head.logits(h)
+        scores[:, rows.ids] = h @ (rows.values - head.centre).T
+        losses[chunk] = _to_probabilities(scores, target)
+        if learning:
+            scores.scatter_(1, target, scores.gather(1, target) - 1)  # Now the logits' gradient.
+            grad_new[chunk] = scores[:, rows.ids]
+            scores.index_fill_(1, rows.ids, 0)
+            if grad_weight is not None and factors is not None:
+                _add_matmul(grad_weight, scores.T, h * factors[chunk], head.dtype)
+            # The target's term is the largest and the only negative one, so it is taken exactly.
+            exact = scores.gather(1, target) * head.weight[target[:, 0]]
+            exact.addmm_(grad_new[chunk], rows.values)
+            grad_hidden[chunk] = exact + head.backward(scores.scatter_(1, target, 0), target[:, 0])
+        del scores  # Or two chunks' logits would be held at once.
+    return losses, grad_hidden, grad_new, grad_weight
+
+
+def _to_probabilities(logits: Tensor, target: Tensor) -> Tensor:
+    """Takes the softmax in place, and returns the losses. Only the likeliest token's can never underflow."""
+    if is_compiled_for(logits):
+        from lorakit.fast.kernels import to_probabilities
+
+        return to_probabilities(logits, target[:, 0])
+    behind = logits.amax(dim=1) - logits.gather(1, target)[:, 0]
+    return behind - torch.softmax(logits, dim=1, out=logits).amax(dim=1).log()
+
+
+def _add_matmul(total: Tensor, left: Tensor, right: Tensor, dtype: torch.dtype) -> None:
+    if dtype == total.dtype:
+        total.addmm_(left, right)
+    else:
+        total.add_(left.to(dtype) @ right.to(dtype))
 
 
 def skip_head(model: PreTrainedModel) -> list[Replacement]:
@@ -37,18 +213,18 @@ class FusedHead:
         }
         self.approximations = [name for name in suits if suits[name] and name in allowed]
         if INT8_HEAD in self.approximations:
-            self._frozen_products  # noqa: B018 (made now, while the weight is still in fp32)
+            self._frozen_head  # noqa: B018 (made now, while the weight is still in fp32)
             _halve_embeddings(model)
             self._layer.forward = model.get_output_embeddings().forward = self._logits
 
     def __call__(self, hidden: Tensor, targets: Tensor) -> Tensor:
         # A frozen head is prepared once; a trained one changes with every step.
-        products = self._products() if self._layer.weight.requires_grad else self._frozen_products
-        return head_logprobs(hidden, products, targets, self._rows)
+        head = self._new_head() if self._layer.weight.requires_grad else self._frozen_head
+        return head_logprobs(hidden, head, targets, self._rows)
 
     def _logits(self, hidden: Tensor) -> Tensor:
         """The model's own head, for generating."""
-        head, rows = self._frozen_products, hidden.flatten(0, -2).float()
+        head, rows = self._frozen_head, hidden.flatten(0, -2).float()
         if rows.requires_grad:
             logits = rows @ head.weight.float().T
         else:
@@ -59,10 +235,10 @@ class FusedHead:
         return logits.unflatten(0, hidden.shape[:-1])
 
     @cached_property
-    def _frozen_products(self) -> Head:
-        return SparseHead(self._products()) if SPARSE_HEAD in self.approximations else self._products()
+    def _frozen_head(self) -> Head:
+        return SparseHead(self._new_head()) if SPARSE_HEAD in self.approximations else self._new_head()
 
-    def _products(self) -> Head:
+    def _new_head(self) -> Head:
         weight = self._layer.weight
         if INT8_HEAD in self.approximations:
             return Int8Head(weight)

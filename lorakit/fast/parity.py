@@ -5,17 +5,10 @@ that will really run. Both are held to the loss and the gradient of stock transf
 """
 
 import gc
-import hashlib
-import json
-import logging
 import math
-import platform
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import asdict, replace
-from functools import cache
-from importlib.metadata import distributions
-from pathlib import Path
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -23,22 +16,17 @@ from peft.tuners import lora
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from lorakit.fast import GENERATION_PATCHES, fast_paths, patch, patch_names
-from lorakit.fast.attention import Unsupported
 from lorakit.fast.head import INT8_HEAD, SPARSE_HEAD
+from lorakit.fast.patches import Unsupported, patch
+from lorakit.model import Speedups
 from lorakit.model.embeddings import split_rows
-from lorakit.model.layers import Replacement, layer_kind, replaced
 from lorakit.model.load import ModelSpec, Quantization, build_model
-from lorakit.model.logprobs import IGNORED, Batch, token_logprobs
-from lorakit.model.quantize import kernel_obstacle
-from lorakit.model.speedups import Patches, Speedups
-from lorakit.recipe import Precision, Quantize
+from lorakit.model.logprobs import IGNORED, Batch, Patches, Replacement, replaced, token_logprobs
+from lorakit.model.lora import layer_kind
+from lorakit.recipe import Quantize
 from lorakit.system.allocator import close_gaps, rare_collections
-from lorakit.system.hardware import CPU, Hardware, choose_hardware, remembered
+from lorakit.system.hardware import CPU, Hardware
 
-logger = logging.getLogger(__name__)
-
-_LIBRARIES = ("torch", "transformers", "peft", "bitsandbytes", "numba")
 _TOKENS, _LONGEST = 60, 21
 _UPDATE = 0.05
 """The size of the made-up LoRA update, beside that of its layer's input."""
@@ -72,46 +60,6 @@ _ROUNDED = Difference(loss=0.06, gradient=0.6, scale=0.25)
 _FOUR_BITS = Difference(loss=0.25, gradient=1.2, scale=0.6)
 
 
-@rare_collections()
-def check(
-    spec: ModelSpec,
-    sample: Sequence[Sequence[int]],
-    precision: Precision,
-    quantize: Quantize,
-    earlier: Speedups | None,
-) -> Speedups:
-    """Done once for each model, machine and version of the software. `earlier` is what a run began with."""
-    hardware, is_auto = choose_hardware(spec.device.type, precision), precision == "auto"
-    has_kernel = not kernel_obstacle(quantize, spec.device, spec.config)
-    if is_auto and has_kernel:
-        hardware = replace(
-            hardware, precision="fp32"
-        )  # What lies between its products gains nothing from bf16.
-    # Whoever names a precision gets no shortcut that they did not ask for.
-    names = [name for name in patch_names() if is_auto or name != SPARSE_HEAD]
-    if quantize != "none" and not spec.train:
-        names = list(GENERATION_PATCHES) if has_kernel else []
-    # Up to five samples. Each takes three examples, unless they are very short.
-    longest_first = sorted(sample, key=len, reverse=True)
-    samples = [sample_rows(longest_first[first:]) for first in range(0, min(15, len(sample)), 3)]
-    parity = ParityCheck(spec, samples, may_step_down=is_auto)
-    key = _key(spec, hardware, [quantize, has_kernel, is_auto, names, sum(map(len, samples[0]))])
-
-    if earlier and earlier.key == key:
-        return earlier
-    if earlier:
-        # On another machine, or after an upgrade, a run may step down from where it was, and never up.
-        hardware = next((h for h in hardware.and_safer() if h.precision == earlier.precision), hardware)
-        return replace(parity.run(hardware, quantize, [n for n in names if n in earlier.patches]), key=key)
-
-    def run() -> dict[str, object]:
-        if spec.train:
-            logger.info("Checking the fast paths against fp32. This is done once for each model and machine.")
-        return asdict(replace(parity.run(hardware, quantize, names), key=key))
-
-    return remembered(key, run, lambda fields: Speedups(**fields))
-
-
 class ParityCheck:
     """It holds one model at a time."""
 
@@ -121,6 +69,7 @@ class ParityCheck:
         self._plain = Measurement(torch.empty(0), {})
         self._measured: dict[tuple[object, ...], Difference] = {}
 
+    @rare_collections()
     def run(self, hardware: Hardware, quantize: Quantize, names: list[str]) -> Speedups:
         """The fastest that passes, from `hardware` and the patches in `names` down.
 
@@ -232,6 +181,12 @@ class ParityCheck:
         return remedy if is_free else f"{remedy} and train.precision: auto"
 
 
+def samples_of(examples: Sequence[Sequence[int]]) -> list[list[Tensor]]:
+    """Up to five. Each takes three examples, unless they are very short."""
+    longest_first = sorted(examples, key=len, reverse=True)
+    return [sample_rows(longest_first[first:]) for first in range(0, min(15, len(examples)), 3)]
+
+
 def sample_rows(examples: Iterable[Sequence[int]]) -> list[Tensor]:
     """The ends of the first few examples, where answers are. Their lengths differ, as packing must cope."""
     rows: list[Tensor] = []
@@ -249,7 +204,7 @@ def sample_rows(examples: Iterable[Sequence[int]]) -> list[Tensor]:
 def measure(patches: Patches, rows: list[Tensor]) -> Measurement:
     """The tokens' losses and, if anything is trained, the gradient. The model is left as it was."""
     model = patches.model
-    trained = {name: each for name, each in model.named_parameters() if each.requires_grad}
+    trained = {name: param for name, param in model.named_parameters() if param.requires_grad}
     if added := split_rows(model.get_input_embeddings())[1]:
         rows = [*rows[:-1], rows[-1].index_fill(0, torch.tensor(len(rows[-1]) // 2), int(added.ids[-1]))]
     with replaced(_as_if_trained(model)), patches.applied():
@@ -290,7 +245,7 @@ def _batch(rows: list[Tensor], packed: bool) -> Batch:
     if packed:
         ids, positions = torch.cat(rows)[None], torch.cat([torch.arange(len(row)) for row in rows])[None]
         return {"input_ids": ids, "labels": torch.cat(learned)[None], "position_ids": positions}
-    ids, labels = (pad_sequence(each, batch_first=True, padding_value=IGNORED) for each in (rows, learned))
+    ids, labels = (pad_sequence(x, batch_first=True, padding_value=IGNORED) for x in (rows, learned))
     return {"input_ids": ids.clamp(min=0), "labels": labels, "attention_mask": (ids >= 0).long()}
 
 
@@ -301,25 +256,3 @@ def _limits(patches: Patches, quantize: Quantization) -> Difference:
     if is_quantized or patches.hardware.precision != "fp32":
         return _ROUNDED
     return _NEAR_EXACT if SPARSE_HEAD in patches.names else _EXACT
-
-
-def _key(spec: ModelSpec, hardware: Hardware, settings: object) -> str:
-    """Of all that the result depends on. That includes the back end: a kernel, or its fallback."""
-    adapter = spec.lora and spec.lora.to_dict() | {
-        "trainable_token_indices": bool(spec.lora.trainable_token_indices)
-    }
-    model = [spec.config.to_dict(), spec.scratch or spec.files.identity, adapter, spec.train, spec.scale]
-    on_gpu = hardware.device.type == "cuda"
-    device = torch.cuda.get_device_name(hardware.device) if on_gpu else hardware.device.type
-    machine = [platform.system(), dict(torch.cpu.get_capabilities()), device, hardware.precision]
-    parts = [settings, model, machine, fast_paths(hardware), _software()]
-    text = json.dumps(parts, default=lambda value: sorted(value) if isinstance(value, set) else str(value))
-    return hashlib.sha256(text.encode()).hexdigest()[:32]
-
-
-@cache
-def _software() -> list[str]:
-    package = Path(__file__).parents[1]
-    files = sorted(file for folder in ("fast", "model") for file in (package / folder).rglob("*.py"))
-    versions = [found.version for name in _LIBRARIES for found in distributions(name=name)]
-    return [*versions, hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()]

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import torch
 
-from lorakit.fast.kernels.self_check import int8_obstacle
+from lorakit.fast.ops import int8_obstacle
 from lorakit.system.hardware import remembered
 
 _TOKENS, _WIDTH, _LAYERS = 512, 768, 8
@@ -19,16 +19,16 @@ def cpu_beats_mps(in_int8: bool) -> bool:
 
 
 def layer_seconds(device: str, in_int8: bool) -> float:
-    """Of a few products as large as gpt2's, at best."""
+    """Of a few matmuls as large as gpt2's, at best."""
     draws = torch.Generator().manual_seed(0)
     x, weight = (torch.randn((rows, _WIDTH), generator=draws).to(device) for rows in (_TOKENS, 4 * _WIDTH))
     multiply: Callable[[torch.Tensor], torch.Tensor]
     if in_int8 and device == "cpu" and not int8_obstacle():
-        from lorakit.fast.kernels.compiled.int8 import Int8Matrix
+        from lorakit.fast.int8 import Int8Matrix
 
         multiply = Int8Matrix(weight)
     else:
-        stored = weight.to(torch.int8) if in_int8 else weight  # bitsandbytes widens it for every product.
+        stored = weight.to(torch.int8) if in_int8 else weight  # bitsandbytes widens it for every matmul.
         multiply = lambda x: x @ stored.float().T  # noqa: E731
     times = []
     for _ in range(3):

@@ -24,7 +24,7 @@ from lorakit.data.records import Prompt
 from lorakit.data.template import Template
 from lorakit.errors import UserError
 from lorakit.model.embeddings import rows_in_place
-from lorakit.model.layers import Replacement, replaced
+from lorakit.model.logprobs import Replacement, replaced
 
 logger = logging.getLogger(__name__)
 

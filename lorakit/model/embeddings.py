@@ -9,7 +9,7 @@ from peft.utils.other import TrainableTokensWrapper
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from lorakit.model.layers import replaced
+from lorakit.model.logprobs import replaced
 
 
 class Rows(NamedTuple):

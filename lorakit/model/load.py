@@ -1,14 +1,18 @@
-"""From a description of a model to the model: `build_model` is the one place where weights load."""
+"""From a description of a model to the model: `build_model` is the one place where weights load.
+
+speedups = choose_speedups(spec, sample)  # Checked against fp32. A run stores this.
+patches = patch(build_model(spec, speedups.precision), speedups)
+"""
 
 import copy
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import torch
-from peft import LoraConfig, PeftModel
+from peft import LoraConfig
 from torch import nn
 from transformers import (
     AutoModelForCausalLM,
@@ -25,16 +29,26 @@ from transformers.models.auto.modeling_auto import (
 
 from lorakit.console import no_bars
 from lorakit.errors import UserError
-from lorakit.model import quantize as quantization
+from lorakit.model import Speedups, fast, has_fast, kernel_obstacle
 from lorakit.model.embeddings import make_rows, move_rows_towards
-from lorakit.model.files import ModelFiles, reading, saved_dtype, saved_quantization
+from lorakit.model.files import ModelFiles, check_float, reading, saved_dtype, saved_quantization
+from lorakit.model.logprobs import Model, Patches
 from lorakit.model.lora import add_lora, copy_adapter, load_adapter, offline, rewrites_base
-from lorakit.recipe import Quantize, ScratchSection
-from lorakit.system.hardware import CPU, DTYPES
+from lorakit.recipe import Device, Precision, Quantize, ScratchSection
+from lorakit.system.allocator import keep_freed_memory
+from lorakit.system.hardware import CPU, DTYPES, Hardware, choose_hardware, gpu_obstacle
 
-Model = PeftModel | PreTrainedModel
+logger = logging.getLogger(__name__)
+
 Quantization = Quantize | Literal["streamed"]
 """Streamed, the frozen layers stay in their file: exact and small, but slow. That suits a reference."""
+
+# Not the prompts: they may be empty, and a model should pass or fail whatever it is asked.
+_PROBES = (
+    "The train left the station at nine, and by noon it had crossed the river and reached the hills.",
+    "Could you tell me how much this costs? I would like to pay for it before the shop closes.",
+    "Mix the flour with two eggs and a little milk, then let the dough rest for half an hour.",
+)
 
 # Offline, it warns about each kernel that it then does not find.
 logging.getLogger("kernels").setLevel(logging.ERROR)
@@ -89,8 +103,68 @@ def build_model(spec: ModelSpec, precision: str = "fp32", quantize: Quantization
     else:
         model = load_adapter(base, spec.files, config, spec.scale)
     if precision != "fp32":
-        quantization.store_frozen_as(base, DTYPES[precision])
+        from lorakit.model.quantize import store_frozen_as
+
+        store_frozen_as(base, DTYPES[precision])
     return model
+
+
+def choose_device(wanted: Device, quantize: Quantize = "none") -> torch.device:
+    """A card that is passed over is named, and on a Mac the GPU has to beat the CPU."""
+    device = choose_hardware(wanted).device
+    if wanted == "auto" and device == CPU and (obstacle := gpu_obstacle()):
+        logger.info(f"Using the CPU. {obstacle}")
+    if wanted == "auto" and device.type == "mps" and has_fast() and fast("cpu_beats_mps")(quantize == "int8"):
+        logger.info(
+            "Using the CPU, which is faster at this than the Mac's GPU. The device mps overrides that."
+        )
+        return CPU
+    return device
+
+
+def choose_speedups(
+    spec: ModelSpec,
+    sample: Sequence[Sequence[int]],
+    precision: Precision = "auto",
+    quantize: Quantize = "none",
+    stored: Mapping[str, Any] | None = None,
+) -> Speedups:
+    """The fastest precision and the patches that give the plain model's loss and gradient on `sample`.
+
+    `sample` is the token ids of the longest examples. `stored` is what a run that resumes began with.
+    """
+    if not has_fast():
+        return Speedups("fp32" if precision == "auto" else precision)
+    speedups = fast("choose")(spec, sample, precision, quantize, Speedups(**stored) if stored else None)
+    if speedups.refusal and stored is None:
+        raise UserError(f"{spec.files.adapter or spec.files.name}: {speedups.refusal}")
+    if speedups.refusal:
+        logger.info(f"This run goes on as it began, but {speedups.refusal}")
+    for notice in speedups.notices:
+        logger.info(notice)
+    return speedups
+
+
+def patch(model: Model, speedups: Speedups) -> Patches:
+    """Prepares those of the patches that the model has a part for."""
+    hardware = Hardware(model.eval().device, speedups.precision)
+    patches = fast("patch")(model, hardware, speedups.patches) if has_fast() else Patches(model, hardware)
+    if hardware.device == CPU:
+        keep_freed_memory()
+    return replace(patches, deviation=speedups.deviation)
+
+
+def load_for_generation(
+    spec: ModelSpec, quantize: Quantize = "none", checked: Collection[str] | None = None
+) -> Model:
+    """In fp32, or quantized if that passes the parity check. `checked` are patches that a run passed."""
+    if quantize == "none" or not has_fast():
+        return build_model(spec, quantize=quantize)
+    if checked is None:
+        sample = spec.files.load_tokenizer()(list(_PROBES), add_special_tokens=False).input_ids
+        checked = choose_speedups(spec, sample, "fp32", quantize).patches
+    model = build_model(spec, quantize=quantize)
+    return fast("patch")(model, Hardware(spec.device, "fp32"), checked, generating=True).model
 
 
 def meta_model(spec: ModelSpec) -> PreTrainedModel:
@@ -138,19 +212,28 @@ def _load_base(
             f"{files.adapter} rewrites its base when it loads (init_lora_weights), which needs float "
             "weights. Do not quantize it, or run `lorakit merge` on it first."
         )
-    bits = quantization.effective_quantize(files, "none" if quantize == "streamed" else quantize)
-    if not quantization.kernel_obstacle(bits, device, files.config):
-        return quantization.to_int8(_from_pretrained(files, CPU, saved_dtype(files)))
-    if bits != "none":
-        options = quantization.bitsandbytes_options(files, bits, dtype)
-        return quantization.keep_trainable(_from_pretrained(files, device, torch.float32, **options))
-    if quantize == "streamed":
-        from lorakit.model.streaming import streamed
+    bits = saved_quantization(files)  # A base that was saved in bitsandbytes form stays as it is.
+    if quantize not in ("none", "streamed", bits):
+        check_float(files, f"quantizing to {quantize}")
+        bits = "int8" if quantize == "int8" else "nf4"
+    if bits == quantize == "none" and (dtype == torch.float32 or device == CPU):
+        return _from_pretrained(files, device, torch.float32)
 
-        return streamed(_from_pretrained(files, CPU, saved_dtype(files)))
-    if dtype != torch.float32 and device != CPU:
-        return quantization.to_gpu_in_16_bits(_from_pretrained(files, CPU, saved_dtype(files)), dtype, device)
-    return _from_pretrained(files, device, torch.float32)
+    from lorakit.model.quantize import (
+        bitsandbytes_options,
+        keep_trainable,
+        streamed,
+        to_gpu_in_16_bits,
+        to_int8,
+    )
+
+    if bits != "none" and kernel_obstacle(bits, device, files.config):
+        options = bitsandbytes_options(files, bits, dtype)
+        return keep_trainable(_from_pretrained(files, device, torch.float32, **options))
+    mapped = _from_pretrained(files, CPU, saved_dtype(files))
+    if bits == "int8":
+        return to_int8(mapped)
+    return streamed(mapped) if quantize == "streamed" else to_gpu_in_16_bits(mapped, dtype, device)
 
 
 @no_bars()

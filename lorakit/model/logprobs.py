@@ -1,18 +1,32 @@
-"""The forward pass: the log-probability that a model gives each learned token of a batch."""
+"""The forward pass: the log-probability that a model gives each learned token of a batch.
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+with patches.applied():  # Outside, it is a stock model.
+    logprobs = token_logprobs(patches.model, batch, patches.head)
+"""
+
+import inspect
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from numpy.typing import NDArray
+from peft import PeftModel
 from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from lorakit.model import PACKING
+from lorakit.system.hardware import Hardware
 
 IGNORED = -100
 """The label of a token that is not learned."""
 
+Model = PeftModel | PreTrainedModel
+Replacement = tuple[object, str, object]
+"""An object, the name of one of its attributes, and what takes that attribute's place."""
 Batch = dict[str, Any]
 """What a collator makes: `input_ids` and `labels`, with `position_ids` if packed or else `attention_mask`."""
 Head = Callable[[Tensor, Tensor], Tensor]
@@ -26,7 +40,7 @@ class PackedRow:
     ids: NDArray[np.int64]
     lengths: list[int]
     shared: list[int]
-    """How many tokens each example takes over from the one before it: see fast/attention.py."""
+    """How many tokens each example takes over from the one before it: see fast/patches.py."""
     learned: NDArray[np.int64]
     """The places whose next token is learned."""
 
@@ -73,13 +87,64 @@ def _forward_packed(model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor, lis
     """The same for each example in the one row. An example ends where the next position is 0."""
     is_last = batch["position_ids"].roll(-1) == 0
     ids, positions, targets = (
-        each[~is_last] for each in (batch["input_ids"], batch["position_ids"], batch["labels"].roll(-1))
+        values[~is_last] for values in (batch["input_ids"], batch["position_ids"], batch["labels"].roll(-1))
     )
     lengths, learned = batch["position_ids"][is_last].tolist(), targets != IGNORED
     row = PackedRow(ids.numpy(), lengths, [0] * len(lengths), np.flatnonzero(learned))
     inputs = {"input_ids": ids[None], "position_ids": positions[None], "logits_to_keep": row.learned}
     # transformers hands unknown arguments on to the blocks and to attention, where the patches read `packed`.
     outputs = model(
-        **{name: to_device(each, model) for name, each in inputs.items()}, packed=row, use_cache=False
+        **{name: to_device(values, model) for name, values in inputs.items()}, packed=row, use_cache=False
     )
-    return outputs.logits[0], targets, [int(each.sum()) for each in learned.split(lengths)]
+    return outputs.logits[0], targets, [int(mask.sum()) for mask in learned.split(lengths)]
+
+
+@dataclass(frozen=True)
+class Patches:
+    """The speed-ups on one model. With none, it is the plain model in the hardware's precision."""
+
+    model: Model
+    hardware: Hardware
+    replacements: list[Replacement] = field(default_factory=list)
+    head: Head = softmax_head
+    """What turns the patched model's outputs into log-probabilities."""
+    exact: list[str] = field(default_factory=list)
+    approximate: list[str] = field(default_factory=list)
+    deviation: str = ""
+
+    @property
+    def names(self) -> list[str]:
+        return self.exact + self.approximate
+
+    @property
+    def packs(self) -> bool:
+        """Whether the model keeps examples apart that lie end to end in one row."""
+        return PACKING in self.exact
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        """Around the forward and the backward pass. Autocast wraps only the first, as torch advises."""
+        base = base_of(self.model)
+        with (
+            replaced(self.replacements),
+            replaced([(base, "forward", self.hardware.autocast()(base.forward))]),
+        ):
+            yield
+
+
+@contextmanager
+def replaced(replacements: Iterable[Replacement]) -> Iterator[None]:
+    """On these very objects: no class is changed, and so no other model."""
+    with ExitStack() as undo:
+        for owner, name, new in replacements:
+            old = getattr(owner, name)
+            if inspect.ismethod(old) and name not in vars(owner):
+                undo.callback(delattr, owner, name)
+            else:
+                undo.callback(setattr, owner, name, old)
+            setattr(owner, name, new)
+        yield
+
+
+def base_of(model: Model) -> PreTrainedModel:
+    return model.get_base_model() if isinstance(model, PeftModel) else model

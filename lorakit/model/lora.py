@@ -5,6 +5,7 @@ x @ W.T + (alpha / rank) * x @ A.T @ B.T. A starts random and B as zeros, so tra
 model itself. The adapter is every A and B, and the embedding rows of any added tokens.
 """
 
+import re
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -14,14 +15,19 @@ from huggingface_hub import constants
 from peft import LoraConfig, PeftModel, get_peft_model, get_peft_model_state_dict, set_peft_model_state_dict
 from peft.tuners.lora import LoraLayer
 from safetensors.torch import load_file
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from lorakit.errors import UserError, did_you_mean
 from lorakit.model.embeddings import trainable_rows
 from lorakit.model.files import ADAPTER_WEIGHTS, ModelFiles
-from lorakit.model.layers import block_layers, layer_kind, outside_text, replaced
+from lorakit.model.logprobs import replaced
 from lorakit.recipe import LoraSection
+
+_MAMBAS = ("mamba", "mamba2", "falcon_mamba", "falcon_h1", "nemotron_h")
+_READ_DIRECTLY = (".out_proj", ".dt_proj")
+"""Mamba takes these layers' weights without calling them, so neither LoRA nor int8 can stand in."""
 
 
 def lora_config(section: LoraSection, float_base: PreTrainedModel, token_ids: Sequence[int]) -> LoraConfig:
@@ -41,7 +47,7 @@ def lora_config(section: LoraSection, float_base: PreTrainedModel, token_ids: Se
         lora_alpha=section.alpha,
         lora_dropout=section.dropout,
         target_modules=section.targets or kinds,
-        exclude_modules=outside_text(float_base),
+        exclude_modules=_outside_text(float_base),
         use_rslora=section.variant == "rslora",
         use_dora=section.variant == "dora",
         fan_in_fan_out=any(isinstance(layer, Conv1D) for layer in layers.values()),
@@ -118,3 +124,44 @@ def _check_tensor_names(model: PeftModel, files: ModelFiles) -> None:
 
 def _is_named(layer_name: str, target: str) -> bool:
     return f".{layer_name}".endswith(f".{target}")
+
+
+def block_layers(model: PreTrainedModel) -> dict[str, nn.Linear | Conv1D]:
+    """The linear layers that text goes through, but for the head, by name.
+
+    GPT-2's are Conv1D: a Linear with its weight transposed.
+    """
+    is_nested = model.config.get_text_config() is not model.config
+    body = set((model.get_decoder() if is_nested else model).modules())
+    body -= set(model.get_output_embeddings().modules())
+    bypassed = _READ_DIRECTLY if model.config.model_type in _MAMBAS else ()
+    return {
+        name: layer
+        for name, layer in model.named_modules()
+        if isinstance(layer, nn.Linear | Conv1D) and layer in body and not name.endswith(bypassed)
+    }
+
+
+def _outside_text(model: PreTrainedModel) -> str | None:
+    """A pattern for all but the language model, whose layers may have namesakes in an image encoder."""
+    if model.config.get_text_config() is model.config:
+        return None
+    decoder = next(name for name, module in model.named_modules() if module is model.get_decoder())
+    return rf"(?!{re.escape(decoder)}\.).*"
+
+
+def is_plain_linear(layer: nn.Module) -> bool:
+    """A subclass may compute anything. Falcon's only adds its bias in a step of its own."""
+    return type(layer) in (nn.Linear, Conv1D) or type(layer).__name__ == "FalconLinear"
+
+
+def linear_weight(layer: nn.Linear | Conv1D) -> Tensor:
+    """As (outputs, inputs)."""
+    return layer.weight.T if isinstance(layer, Conv1D) else layer.weight
+
+
+def layer_kind(layer_name: str) -> str:
+    """transformer.h.3.attn.c_proj -> attn.c_proj"""
+    parts = layer_name.split(".")
+    numbered = [index for index, part in enumerate(parts[:-1]) if part.isdigit()]
+    return ".".join(parts[numbered[-1] + 1 :]) if numbered else layer_name

@@ -13,15 +13,21 @@ from transformers import PreTrainedModel
 
 from lorakit.console import size
 from lorakit.errors import UserError
-from lorakit.model.layers import block_layers, linear_weight
+from lorakit.model import (
+    FUSED_HEAD,
+    FUSED_INT8,
+    FUSED_LORA,
+    HEAD_CHUNK,
+    PACKING,
+    SHARED_PREFIXES,
+    Speedups,
+    kernel_obstacle,
+)
 from lorakit.model.load import ModelSpec, meta_model
-from lorakit.model.quantize import kernel_obstacle
-from lorakit.model.speedups import FUSED_HEAD, FUSED_INT8, FUSED_LORA, PACKING, SHARED_PREFIXES, Speedups
+from lorakit.model.lora import block_layers, linear_weight
 from lorakit.recipe import Quantize, TrainSection
 from lorakit.system.hardware import Hardware, available_memory, choose_hardware
 
-HEAD_CHUNK = 256
-"""The positions that the fused head takes at a time. Their logits take 51 MB with GPT-2's vocabulary."""
 _FASTEST_TOKENS = {"cpu": 1024, "mps": 4096, "cuda": 16384}
 """Beyond this many tokens at once, a micro-batch costs memory and gains no speed."""
 _LIBRARIES = 660 * 2**20
@@ -115,8 +121,7 @@ class MemoryEstimate:
         on_cpu = self.hardware.device.type == "cpu"
         training = self._weights() + self._learning() + _GAPS * self.passing(tokens, checkpointing)
         # bitsandbytes reads the whole mapped file before it lets go.
-        by_bitsandbytes = on_cpu and self.quantize != "none" and not self._integer_kernel
-        loading = (self._in_blocks * 4 + self._weights()) * by_bitsandbytes
+        loading = self._in_blocks * 4 + self._weights() if on_cpu and self._bitsandbytes else 0
         return int(_HEADROOM * (_LIBRARIES * on_cpu + max(training, loading)))
 
     def passing(self, tokens: int, checkpointing: bool) -> float:
@@ -140,11 +145,7 @@ class MemoryEstimate:
             head = (6 * tokens + 2 * width * has_rows) * vocabulary * 4
 
         # DoRA and bitsandbytes make float copies of one layer's weight at a time.
-        copies = (
-            4
-            if self.lora and self.lora.use_dora
-            else 2 * (self.quantize != "none" and not self._integer_kernel)
-        )
+        copies = 4 if self.lora and self.lora.use_dora else 2 if self._bitsandbytes else 0
         return blocks + head + copies * 4 * max(outputs * inputs for outputs, inputs in self._shapes.values())
 
     def _kept_per_token(self) -> float:
@@ -215,6 +216,10 @@ class MemoryEstimate:
     @property
     def _integer_kernel(self) -> bool:
         return not kernel_obstacle(self.quantize, self.hardware.device, self.model.config)
+
+    @property
+    def _bitsandbytes(self) -> bool:
+        return self.quantize != "none" and not self._integer_kernel
 
 
 def _remedy(estimate: MemoryEstimate, available: int) -> str:

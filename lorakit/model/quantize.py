@@ -1,54 +1,24 @@
-"""Keeping a base's frozen layers in 16, 8 or 4 bits: with lorakit's int8 kernel, or else bitsandbytes."""
+"""Keeping a base's frozen layers in 16, 8 or 4 bits, or in their file. A run in fp32 needs none of it."""
 
+from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import BitsAndBytesConfig, PreTrainedConfig, PreTrainedModel
+from transformers import BitsAndBytesConfig, PreTrainedModel
 
-from lorakit.model import fast, has_fast
-from lorakit.model.files import ModelFiles, check_float, saved_quantization
-from lorakit.model.layers import convertible_layers, linear_weight
+from lorakit.model import fast
+from lorakit.model.files import ModelFiles, saved_quantization
+from lorakit.model.lora import block_layers, is_plain_linear, linear_weight
 from lorakit.recipe import Quantize
-from lorakit.system.allocator import close_gaps, discard, retype
-
-
-def effective_quantize(files: ModelFiles, asked: Quantize) -> Quantize:
-    """A base that was saved in bitsandbytes form stays as it is."""
-    saved = saved_quantization(files)
-    if asked not in ("none", saved):
-        check_float(files, f"quantizing to {asked}")
-    return asked if saved == "none" else saved
-
-
-def kernel_obstacle(quantize: Quantize, device: torch.device, config: PreTrainedConfig | None) -> str | None:
-    """Why the int8 kernel cannot hold this base, or None if it can."""
-    if quantize != "int8" or device.type != "cpu":
-        return "the integer kernel is for int8 on a CPU"
-    if getattr(config, "quantization_config", None):
-        return "the model is saved in its form"
-    return fast("int8_obstacle")() if has_fast() else "the integer kernel is not installed"
-
-
-def describe_backend(quantize: Quantize, device: torch.device, config: PreTrainedConfig | None = None) -> str:
-    """What multiplies the quantized layers, and why nothing faster does."""
-    obstacle = kernel_obstacle(quantize, device, config)
-    return f"bitsandbytes ({obstacle})" if obstacle else "lorakit's integer kernel"
-
-
-def has_int8_kernel(model: nn.Module) -> bool:
-    return any(map(is_int8, model.modules()))
-
-
-def is_int8(layer: nn.Module) -> bool:
-    """Without importing the class, and with it the compiler."""
-    return type(layer).__name__ == "Int8Linear"
+from lorakit.system.allocator import close_gaps, discard, mapped_files, retype
 
 
 @torch.no_grad()
 def to_int8(model: PreTrainedModel) -> PreTrainedModel:
     """Rounds one layer at a time out of the mapped file, so that the float model is never in memory."""
-    for name, layer in convertible_layers(model).items():
+    for name, layer in _convertible_layers(model).items():
         model.set_submodule(name, fast("int8_layer")(linear_weight(layer), layer.bias))
         discard(layer.weight)
         close_gaps()
@@ -87,7 +57,7 @@ def keep_trainable(model: PreTrainedModel) -> PreTrainedModel:
 
 def to_gpu_in_16_bits(model: PreTrainedModel, dtype: torch.dtype, device: torch.device) -> PreTrainedModel:
     """Layer by layer from the mapped file, or the GPU would need room for all of it in fp32."""
-    rounded = convertible_layers(model).values()
+    rounded = _convertible_layers(model).values()
     for layer in rounded:
         _hold_in(layer, dtype, device)
     kept = {id(param) for layer in rounded for param in layer.parameters()}
@@ -99,8 +69,8 @@ def to_gpu_in_16_bits(model: PreTrainedModel, dtype: torch.dtype, device: torch.
 
 
 def store_frozen_as(model: PreTrainedModel, dtype: torch.dtype) -> None:
-    """Rounds the frozen block layers for good, where autocast would round them anew for every product."""
-    for name, layer in convertible_layers(model).items():
+    """Rounds the frozen block layers for good, where autocast would round them anew for every matmul."""
+    for name, layer in _convertible_layers(model).items():
         if "lora_" in name:
             continue  # Frozen for now perhaps, but they are what gets saved.
         if layer.weight.dtype != dtype and not any(param.requires_grad for param in layer.parameters()):
@@ -118,3 +88,77 @@ def _hold_in(layer: nn.Module, dtype: torch.dtype, device: torch.device) -> None
     layer.to(dtype).to(device)
     layer.register_forward_pre_hook(lambda _, inputs: inputs[0].to(dtype))
     layer.register_forward_hook(widen)
+
+
+def _convertible_layers(model: PreTrainedModel) -> dict[str, Any]:
+    """The block layers that can be held in fewer bits. A shared weight is still needed by its other owner."""
+    owners = Counter(param.data_ptr() for _, param in model.named_parameters(remove_duplicate=False))
+    return {
+        name: layer
+        for name, layer in block_layers(model).items()
+        if is_plain_linear(layer) and owners[layer.weight.data_ptr()] == 1
+    }
+
+
+def streamed(model: PreTrainedModel) -> PreTrainedModel:
+    """A model in fp32 whose frozen matrices stay in their file, and are read for one matmul at a time.
+
+    It takes a model on the CPU, loaded in the type it was saved in, so that its weights are only mapped.
+    """
+    if not hasattr(Tensor, "_make_wrapper_subclass"):  # Without it, the reference only takes more memory.
+        return model.float()
+    files, head = mapped_files(), model.get_output_embeddings()
+    for module in model.modules():
+        for name, weight in list(module.named_parameters(recurse=False)):
+            if weight.dim() < 2 or module is head or isinstance(module, nn.Embedding):
+                weight.data = weight.data.float()
+            else:
+                pages = weight.data if any(weight.data_ptr() in span for span in files) else None
+                setattr(module, name, nn.Parameter(Streamed(weight.data, pages), requires_grad=False))
+    model.config.dtype = torch.float32
+    return model.float()
+
+
+class Streamed(Tensor):
+    """Passes for an fp32 tensor. So the backward pass keeps this, and not a float copy of every matrix."""
+
+    stored: Tensor
+    pages: Tensor | None
+    """The part of a mapped file that `stored` is a view of. It can be given back, and read again."""
+
+    def __new__(cls, stored: Tensor, pages: Tensor | None = None) -> "Streamed":
+        self = Tensor._make_wrapper_subclass(cls, stored.shape, strides=stored.stride(), dtype=torch.float32)
+        self.stored, self.pages = stored, pages
+        return self
+
+    @classmethod
+    def __torch_dispatch__(cls, operator: Any, types: Any, args: Any, kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs = kwargs or {}
+        if operator.is_view:
+            views = operator(args[0].stored, *args[1:], **kwargs)
+            return _mapped(lambda view: cls(view, args[0].pages), Tensor, views)
+        if operator.overloadpacket.__name__.endswith("_") and isinstance(args[0], cls):
+            args[0].data = args[0].stored.to(torch.float32, copy=True)
+        widened, options = _mapped(lambda tensor: tensor.stored.float(), cls, (args, list(kwargs.values())))
+        result = operator(*widened, **dict(zip(kwargs, options, strict=True)))
+        _mapped(cls._give_back, cls, args)
+        return result
+
+    def _give_back(self) -> None:
+        if self.pages is not None:
+            discard(self.pages)
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, values: Tensor) -> None:
+        """Some ways to start an adapter, such as PiSSA, change the base. That matrix then stays in memory."""
+        self.stored, self.pages = getattr(values, "stored", values), getattr(values, "pages", None)
+
+
+def _mapped(change: Callable[[Any], Any], kind: type, value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return type(value)(_mapped(change, kind, item) for item in value)
+    return change(value) if isinstance(value, kind) else value

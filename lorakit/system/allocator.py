@@ -17,8 +17,8 @@ if TYPE_CHECKING:  # `--help` imports this module.
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 _GLIBC = platform.libc_ver()[0] == "glibc"
 
-# For products in bf16, oneDNN and torch each keep the code for their last 1,024 shapes, and nearly every
-# packed row is a new shape. They read these before their first product.
+# For matmuls in bf16, oneDNN and torch each keep the code for their last 1,024 shapes, and nearly every
+# packed row is a new shape. They read these before their first matmul.
 os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "64")
 os.environ.setdefault("LRU_CACHE_CAPACITY", "64")
 
@@ -41,9 +41,7 @@ def close_gaps() -> None:
 def mapped_files() -> list[range]:
     """The addresses at which files are mapped. Only Linux says."""
     lines = Path("/proc/self/maps").read_bytes().splitlines() if sys.platform == "linux" else []
-    spans = (
-        fields[0].split(b"-") for fields in map(bytes.split, lines) if int(fields[4])
-    )  # It has an inode.
+    spans = (span.split(b"-") for span, _, _, _, inode, *_ in map(bytes.split, lines) if int(inode))
     return [range(int(start, 16), int(end, 16)) for start, end in spans]
 
 
@@ -52,9 +50,8 @@ def retype(parameter: "torch.Tensor", dtype: "torch.dtype") -> None:
     import torch
 
     old, parameter.data = parameter.data, torch.empty_like(parameter, dtype=dtype)
-    for rows, part in zip(
-        *(torch.atleast_1d(each).split(4096) for each in (parameter.data, old)), strict=True
-    ):
+    new_parts, old_parts = (torch.atleast_1d(whole).split(4096) for whole in (parameter.data, old))
+    for rows, part in zip(new_parts, old_parts, strict=True):
         rows.copy_(part)
         discard(part)
 

@@ -4,6 +4,7 @@ import json
 import math
 import os
 import re
+import shutil
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -16,7 +17,6 @@ import torch
 
 from lorakit.errors import RunError, UserError
 from lorakit.recipe import Precision
-from lorakit.system.cards import Card, nvidia_cards
 from lorakit.system.file_names import cache_folder
 
 T = TypeVar("T")
@@ -29,7 +29,7 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 @dataclass(frozen=True)
 class Hardware:
-    """Where the model runs, and in what type its matrix products are taken."""
+    """Where the model runs, and in what type its matmuls are taken."""
 
     device: torch.device
     precision: str
@@ -45,7 +45,7 @@ class Hardware:
     def and_safer(self) -> list["Hardware"]:
         """This, and then each slower precision that rounds less. Every GPU with bf16 has fp16."""
         between = ["fp16"] if self.precision == "bf16" and self.device.type == "cuda" else []
-        return [replace(self, precision=each) for each in dict.fromkeys([self.precision, *between, "fp32"])]
+        return [replace(self, precision=name) for name in dict.fromkeys([self.precision, *between, "fp32"])]
 
     def describe(self) -> str:
         if self.device.type == "cuda":
@@ -71,6 +71,10 @@ def choose_hardware(device: str = "auto", precision: Precision = "auto") -> Hard
 
 def gpu_obstacle() -> str | None:
     """If there is a graphics card that torch cannot use: why, and what mends it."""
+    if not (torch.cuda.is_available() or shutil.which("nvidia-smi")):
+        return None
+    from lorakit.system.cards import Card, nvidia_cards
+
     torch_ = f"torch {torch.__version__}"
     if not torch.cuda.is_available():
         cards = [] if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1") else nvidia_cards()
@@ -81,7 +85,7 @@ def gpu_obstacle() -> str | None:
 
     card, built_for = torch.cuda.get_device_properties(_own_card()), torch.cuda.get_arch_list()
     if torch.version.hip:
-        if _amd_name(card) in (each.partition(":")[0] for each in built_for):
+        if _amd_name(card) in (name.partition(":")[0] for name in built_for):
             return None
         return (
             f"{torch_} has no code for the {card.name} ({_amd_name(card)}), only for {', '.join(built_for)}. "
@@ -90,7 +94,7 @@ def gpu_obstacle() -> str | None:
     nvidia = Card(card.name, (card.major, card.minor))
     if nvidia.has_code_in(built_for):
         return None
-    others = " Or choose another card with CUDA_VISIBLE_DEVICES." * (torch.cuda.device_count() > 1)
+    others = " Or choose another card with CUDA_VISIBLE_DEVICES." if torch.cuda.device_count() > 1 else ""
     return f"{torch_} has no code for the {card.name}. {nvidia.remedy}{others}"
 
 
@@ -216,7 +220,7 @@ def _cgroups(controller: str) -> Iterator[Path]:
         # Version 2 has a single tree and names no controller; version 1 has a tree for each.
         if not controllers or controller in controllers.split(","):
             root, group = _CGROUPS / controllers, Path(path.lstrip("/"))
-            yield from (root / each for each in (group, *group.parents))
+            yield from (root / level for level in (group, *group.parents))
 
 
 def _words(file: Path) -> list[str]:
@@ -230,13 +234,13 @@ def _read(file: Path) -> str:
         return ""
 
 
-def remembered(name: str, judge: Callable[[], Any], read: Callable[[Any], T]) -> T:
-    """`judge` gives JSON's types, which `read` takes. What cannot be read or written is only judged again."""
-    file = cache_folder() / "verdicts" / f"{name}.json"
+def remembered(name: str, measure: Callable[[], Any], read: Callable[[Any], T]) -> T:
+    """`measure` gives JSON's types, which `read` takes. What is not kept whole is measured again."""
+    file = cache_folder() / "checks" / f"{name}.json"
     with suppress(OSError, TypeError, ValueError):
         return read(json.loads(file.read_bytes()))
-    verdict = judge()
+    result = measure()
     with suppress(OSError):
         file.parent.mkdir(parents=True, exist_ok=True)
-        file.write_text(json.dumps(verdict), encoding="utf-8")
-    return read(verdict)
+        file.write_text(json.dumps(result), encoding="utf-8")
+    return read(result)

@@ -21,8 +21,8 @@ from transformers import PreTrainedTokenizerBase
 from lorakit.data.dataset import Split
 from lorakit.data.records import Example, sides
 from lorakit.errors import UserError
+from lorakit.model import SAMPLE_SIZE
 from lorakit.model.logprobs import IGNORED, Batch, common_length
-from lorakit.model.speedups import SAMPLE_SIZE
 from lorakit.system import processes
 
 Collator = Callable[[list[Any]], Batch]

@@ -20,8 +20,7 @@ from lorakit.console import Progress
 from lorakit.data.dataset import content_digest
 from lorakit.data.records import Example, sides
 from lorakit.inference.metrics import interval, mean_of
-from lorakit.model.logprobs import Batch, to_device
-from lorakit.model.speedups import Patches
+from lorakit.model.logprobs import Batch, Patches, to_device
 from lorakit.recipe import Recipe
 from lorakit.results import Scores
 from lorakit.system import processes

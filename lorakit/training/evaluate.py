@@ -17,8 +17,7 @@ from lorakit.data.template import AnswerTemplate, without_reasoning
 from lorakit.errors import UserError
 from lorakit.inference.generate import GenerationConfig, generate
 from lorakit.inference.metrics import checked_metrics, interval, scorer_for
-from lorakit.model.logprobs import IGNORED, Batch, token_logprobs
-from lorakit.model.speedups import Patches
+from lorakit.model.logprobs import IGNORED, Batch, Patches, token_logprobs
 from lorakit.results import Answer, Scores, perplexity
 from lorakit.system import processes
 from lorakit.training.objectives import Objective

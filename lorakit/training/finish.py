@@ -16,8 +16,7 @@ from lorakit.data.template import AnswerTemplate
 from lorakit.display.report import render_report
 from lorakit.display.terminal import show_before_and_after
 from lorakit.errors import RunError, UserError
-from lorakit.model.load import ModelSpec, build_model
-from lorakit.model.speedups import load_for_generation
+from lorakit.model.load import ModelSpec, build_model, load_for_generation
 from lorakit.recipe import Recipe
 from lorakit.results import Answer, FitResult, Scores, score_text, with_interval
 from lorakit.system.file_names import REPORT, RUN

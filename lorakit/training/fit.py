@@ -15,9 +15,8 @@ from lorakit.data.dataset import TokenizedData
 from lorakit.data.prepare import prepare
 from lorakit.display.terminal import TrainingProgress
 from lorakit.model.files import check_float
-from lorakit.model.load import ModelSpec, build_model, meta_model, scratch_config
+from lorakit.model.load import ModelSpec, build_model, choose_device, meta_model, patch, scratch_config
 from lorakit.model.lora import lora_config
-from lorakit.model.speedups import choose_device, patch
 from lorakit.recipe import PREFERENCE_OBJECTIVES, Recipe
 from lorakit.results import DryRunResult, FitResult
 from lorakit.system import processes

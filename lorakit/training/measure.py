@@ -25,8 +25,7 @@ from lorakit.data.records import Example
 from lorakit.data.template import Template
 from lorakit.errors import UserError
 from lorakit.inference.generate import GenerationConfig, generate
-from lorakit.model.load import ModelSpec, build_model
-from lorakit.model.speedups import choose_speedups, load_for_generation, patch
+from lorakit.model.load import ModelSpec, build_model, choose_speedups, load_for_generation, patch
 from lorakit.recipe import DpoSection, Quantize
 from lorakit.results import Answer, EvalResult, Scores, perplexity
 from lorakit.training.collator import MicroBatchSize, collator_for, parity_sample

@@ -12,8 +12,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from lorakit.model.logprobs import IGNORED, Batch
-from lorakit.model.speedups import Patches
+from lorakit.model.logprobs import IGNORED, Batch, Patches
 from lorakit.recipe import OBJECTIVES, Recipe
 from lorakit.training.collator import Collator, StepLoader
 

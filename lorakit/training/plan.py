@@ -13,10 +13,10 @@ from transformers import PreTrainedModel
 from lorakit.console import aligned, counted, duration, size
 from lorakit.data.dataset import TokenizedData
 from lorakit.display.preview import data_facts
-from lorakit.model.load import ModelSpec, meta_model
+from lorakit.model import FUSED_HEAD, PACKING, Speedups, describe_backend, has_int8_kernel
+from lorakit.model.load import ModelSpec, choose_speedups, meta_model
+from lorakit.model.logprobs import Patches
 from lorakit.model.memory import MemoryPlan, plan_memory
-from lorakit.model.quantize import describe_backend, has_int8_kernel
-from lorakit.model.speedups import FUSED_HEAD, PACKING, Patches, Speedups, choose_speedups
 from lorakit.recipe import LoraSection, Recipe, TrainSection
 from lorakit.results import DryRunResult
 from lorakit.system import processes

@@ -25,9 +25,8 @@ from lorakit.adapter.write import save_weights
 from lorakit.data.dataset import TokenizedData
 from lorakit.errors import Interrupted, UserError
 from lorakit.inference.generate import GenerationConfig, generate_texts
-from lorakit.model.logprobs import Batch, to_device, token_logprobs
+from lorakit.model.logprobs import Batch, Patches, to_device, token_logprobs
 from lorakit.model.memory import MemoryPlan
-from lorakit.model.speedups import Patches
 from lorakit.recipe import Recipe, TrainSection
 from lorakit.system import processes
 from lorakit.system.file_names import TENSORBOARD

@@ -9,7 +9,7 @@ from transformers import TrainerCallback
 
 import lorakit
 from lorakit.errors import UserError
-from lorakit.fast.kernels.packed_attention import has_flash, packed_attention
+from lorakit.fast.ops import has_flash, packed_attention
 from lorakit.system.hardware import choose_hardware
 from tests.models import assert_near_stock_peft
 from tests.runs import NAMES, assert_same_weights, stop_in_step

@@ -2,8 +2,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from lorakit.fast.kernels.head_logprobs import Rows, head_logprobs
-from lorakit.fast.kernels.heads import HalfHead, Head, Int8Head, SparseHead
+from lorakit.fast.head import HalfHead, Head, Int8Head, SparseHead, head_logprobs
+from lorakit.model.embeddings import Rows
 from tests.kernels.errors import error, worst_error
 from tests.models import needs_int8
 

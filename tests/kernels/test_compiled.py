@@ -4,16 +4,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from lorakit.fast.kernels.self_check import float_obstacle, int8_obstacle
+from lorakit.fast.ops import float_obstacle, int8_obstacle, rotate
 from tests.kernels.errors import error, worst_error
 
 try:
-    from lorakit.fast.kernels.compiled import int8, softmax
-    from lorakit.fast.kernels.compiled.activations import activation
-    from lorakit.fast.kernels.compiled.attention import attention
-    from lorakit.fast.kernels.compiled.int8_linear import Int8Layers, Int8Linear, Lora
-    from lorakit.fast.kernels.compiled.norm import norm
-    from lorakit.fast.kernels.compiled.rotary import rotate
+    from lorakit.fast import int8, kernels
+    from lorakit.fast.int8_linear import Int8Layers, Int8Linear, Lora
+    from lorakit.fast.kernels import activation, attention, norm
 except NotImplementedError as lack:
     pytest.skip(str(lack), allow_module_level=True)
 
@@ -127,8 +124,10 @@ def test_norms(kept, limit):
     [([1], [0]), ([5, 49, 1, 130], [0] * 4), ([60, 70, 70, 9, 4, 20], [0, 55, 70, 3, 0, 4])],
     ids=["a token", "apart", "shared prefixes"],
 )
-@pytest.mark.parametrize(("key_heads", "width", "narrows"), [(4, 64, False), (2, 24, False), (1, 80, True)])
-def test_attention(lengths, shared, key_heads, width, narrows):
+@pytest.mark.parametrize(
+    ("key_heads", "width", "saves_fp16"), [(4, 64, False), (2, 24, False), (1, 80, True)]
+)
+def test_attention(lengths, shared, key_heads, width, saves_fp16):
     total = sum(lengths) - sum(shared)
     query, key, value = inputs = [leaf(total, heads, width) for heads in (4, key_heads, key_heads)]
     allowed, seen, token = torch.zeros((total, total), dtype=torch.bool), [], 0
@@ -140,9 +139,9 @@ def test_attention(lengths, shared, key_heads, width, narrows):
     keys, values = (each.repeat_interleave(4 // key_heads, dim=1) for each in (key, value))
     scores = (torch.einsum("qhd,khd->hqk", query, keys) * 0.2).masked_fill(~allowed, -torch.inf)
     plain = torch.einsum("hqk,khd->qhd", scores.softmax(-1), values)
-    fast = attention(*inputs, lengths, shared, 0.2, narrows=narrows)
+    fast = attention(*inputs, lengths, shared, 0.2, saves_fp16=saves_fp16)
     # With one token, the queries' and keys' gradients are zero.
-    assert worst_error(fast, plain, inputs if total > 1 else [value]) < (2e-3 if narrows else 1e-5)
+    assert worst_error(fast, plain, inputs if total > 1 else [value]) < (2e-3 if saves_fp16 else 1e-5)
 
 
 @pytest.mark.parametrize("tokens", [1, 37])
@@ -161,11 +160,11 @@ def test_large_queries_and_keys_are_not_kept_in_fp16(monkeypatch):
 
     def error():
         return worst_error(
-            *(attention(*inputs, [40], [0], 0.2, narrows=each) for each in (True, False)), inputs
+            *(attention(*inputs, [40], [0], 0.2, saves_fp16=each) for each in (True, False)), inputs
         )
 
     assert error() == 0
-    monkeypatch.setattr("lorakit.fast.kernels.compiled.attention._LARGEST_NARROWED", torch.inf)
+    monkeypatch.setattr(kernels, "_LARGEST_IN_FP16", torch.inf)
     assert error() > 0.1
 
 
@@ -173,11 +172,11 @@ def test_large_queries_and_keys_are_not_kept_in_fp16(monkeypatch):
 def test_the_softmax_and_its_sample(vocabulary):
     logits, targets = 5 * torch.randn(6, vocabulary) - 100, torch.randint(vocabulary, (6,))
     probs, thresholds = logits.clone(), torch.rand(2 * vocabulary) / 100
-    losses = softmax.to_probabilities(probs, targets)
+    losses = kernels.to_probabilities(probs, targets)
     torch.testing.assert_close(losses, F.cross_entropy(logits, targets, reduction="none"))
     torch.testing.assert_close(probs, logits.softmax(1))
     above = probs > torch.stack([thresholds[first : first + vocabulary] for first in targets])
-    columns, counts = softmax.sample(probs, thresholds, targets, vocabulary)
+    columns, counts = kernels.sample_columns(probs, thresholds, targets, vocabulary)
     assert (columns.tolist(), counts.tolist()) == (above.nonzero()[:, 1].tolist(), above.sum(1).tolist())
 
 

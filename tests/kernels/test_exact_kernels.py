@@ -3,10 +3,10 @@ import torch
 import torch.nn.functional as F
 from transformers.models.llama.modeling_llama import rotate_half
 
-from lorakit.fast.kernels.head_logprobs import HEAD_CHUNK, Rows, head_logprobs
-from lorakit.fast.kernels.heads import Head
-from lorakit.fast.kernels.lora_linear import lora_linear
-from lorakit.fast.kernels.rotary import rotate
+from lorakit.fast.head import Head, head_logprobs
+from lorakit.fast.ops import lora_linear, rotate
+from lorakit.model import HEAD_CHUNK
+from lorakit.model.embeddings import Rows
 
 
 def leaves(*shapes):

@@ -27,7 +27,7 @@ def test_the_kernels_on(name):
     if not torch.cpu.get_capabilities().get(flag):
         pytest.skip(f"this CPU lacks {name}")
     script = (
-        "import sys, pytest; from lorakit.fast.kernels.compiled.instructions import CPU; "
+        "import sys, pytest; from lorakit.fast.compiler import CPU; "
         "print(f'[{CPU.name}]'); sys.exit(pytest.main(sys.argv[1:]))"
     )
     held = os.environ | {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": features}

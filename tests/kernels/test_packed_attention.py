@@ -6,8 +6,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from lorakit.fast.kernels import packed_attention as module
-from lorakit.fast.kernels.packed_attention import packed_attention
+from lorakit.fast import ops
+from lorakit.fast.ops import packed_attention
 
 LAYOUTS = {
     "one": ((5,), (0,)),
@@ -16,6 +16,11 @@ LAYOUTS = {
     "shared": ((6, 9, 4, 4, 3), (0, 4, 2, 4, 0)),
     "very uneven": ((2,) * 20 + (60,), (0,) * 21),
 }
+
+
+@pytest.fixture(autouse=True)
+def without_kernels(monkeypatch):
+    monkeypatch.setattr(ops, "float_obstacle", lambda: "as on a GPU")
 
 
 def plain(query, key, value, lengths, shared, scale):
@@ -41,7 +46,7 @@ def like_flash_attention(q, k, v, bounds, _, longest, __, *, scale, window_size)
 @pytest.mark.parametrize("key_heads", [4, 2])
 @pytest.mark.parametrize("flash", [False, True])
 def test_it_equals_a_masked_softmax(layout, key_heads, flash, monkeypatch):
-    monkeypatch.setattr(module, "has_flash", lambda *_: flash)
+    monkeypatch.setattr(ops, "has_flash", lambda *_: flash)
     monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", like_flash_attention)
     torch.manual_seed(0)
     tokens = sum(layout[0]) - sum(layout[1])
@@ -52,7 +57,7 @@ def test_it_equals_a_masked_softmax(layout, key_heads, flash, monkeypatch):
 
 
 def test_torch_takes_the_arguments_that_flash_attention_gets(monkeypatch):
-    monkeypatch.setattr(module, "has_flash", lambda *_: True)
+    monkeypatch.setattr(ops, "has_flash", lambda *_: True)
     heads = torch.empty((3, 12, 2, 8), device="meta", dtype=torch.bfloat16)
     assert packed_attention(*heads, (5, 9), (0, 2), 0.3).shape == (12, 2, 8)
 

@@ -8,9 +8,10 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
-from lorakit.fast import SPARSE_HEAD, patch, patch_names
-from lorakit.fast.kernels.compiled.int8_linear import Int8Linear
+from lorakit.fast.head import SPARSE_HEAD
+from lorakit.fast.int8_linear import Int8Linear
 from lorakit.fast.parity import ParityCheck, sample_rows
+from lorakit.fast.patches import patch, patch_names
 from lorakit.system.hardware import Hardware
 from tests.families import BOTH, FAMILIES, FUSES, PACKS
 from tests.models import (

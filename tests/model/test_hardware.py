@@ -7,7 +7,7 @@ import torch
 import lorakit
 from lorakit.errors import UserError
 from lorakit.fast import race
-from lorakit.model.speedups import choose_device
+from lorakit.model.load import choose_device
 from lorakit.system import cards
 from lorakit.system.hardware import choose_hardware, gpu_obstacle
 
@@ -40,6 +40,7 @@ def pretend(monkeypatch):
         monkeypatch.setattr(torch.backends.mps, "is_available", lambda: mps)
         driver = {"run": lambda *_, **__: SimpleNamespace(stdout=smi)}
         monkeypatch.setattr(cards, "subprocess", SimpleNamespace(**vars(subprocess) | driver))
+        monkeypatch.setattr("lorakit.system.hardware.shutil", SimpleNamespace(which=lambda _: smi))
         if cpu_features:
             monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: cpu_features)
 
@@ -101,7 +102,7 @@ def test_fit_and_doctor_give_the_same_advice(pretend, work, capsys):
 
 def test_doctor_names_what_keeps_the_kernels_from_running(pretend, monkeypatch):
     pretend()
-    monkeypatch.setattr("lorakit.fast.kernels.self_check.int8_obstacle", lambda: "LLVM is broken")
+    monkeypatch.setattr("lorakit.fast.ops.int8_obstacle", lambda: "LLVM is broken")
     [problem] = lorakit.doctor().problems
     assert "LLVM is broken" in problem and "pip install" in problem
 

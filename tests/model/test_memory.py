@@ -8,11 +8,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from transformers import GPT2Config, GPT2LMHeadModel
 
-from lorakit.fast import patch_names
+from lorakit.fast.patches import patch_names
+from lorakit.model import kernel_obstacle
 from lorakit.model.load import meta_model
 from lorakit.model.lora import lora_config
 from lorakit.model.memory import MemoryEstimate
-from lorakit.model.quantize import kernel_obstacle
 from lorakit.recipe import LoraSection
 from lorakit.system import hardware
 from lorakit.system.hardware import Hardware

@@ -2,7 +2,7 @@ import pytest
 import torch
 from peft.utils.integrations import dequantize_module_weight
 
-from lorakit.fast import FUSED_HEAD, PACKING
+from lorakit.model import FUSED_HEAD, PACKING
 from tests.models import (
     all_patches,
     gradients,
@@ -39,7 +39,7 @@ def test_variants_equal_stock_peft(tiny, variant):
 @pytest.mark.parametrize("checkpointing", [False, True])
 def test_llamas_own_patches_equal_stock_peft(tiny_llama, checkpointing, is_compiled, monkeypatch):
     if not is_compiled:
-        monkeypatch.setattr("lorakit.fast.kernels.self_check.float_obstacle", lambda: "as on a GPU")
+        monkeypatch.setattr("lorakit.fast.ops.float_obstacle", lambda: "as on a GPU")
     model = lora_model(tiny_llama)
     if checkpointing:
         model.gradient_checkpointing_enable()
@@ -49,7 +49,7 @@ def test_llamas_own_patches_equal_stock_peft(tiny_llama, checkpointing, is_compi
 
 @pytest.mark.parametrize("quantize", ["int8", "nf4"])
 def test_bitsandbytes_layers_equal_stock_peft_on_the_same_weights(tiny, quantize, monkeypatch):
-    monkeypatch.setattr("lorakit.fast.kernels.self_check.int8_obstacle", lambda: "as on a GPU")
+    monkeypatch.setattr("lorakit.fast.ops.int8_obstacle", lambda: "as on a GPU")
     model, reference = lora_model(tiny, quantize=quantize), lora_model(tiny)
     reference.load_state_dict({n: p for n, p in model.named_parameters() if p.requires_grad}, strict=False)
     for name, layer in model.named_modules():

@@ -6,9 +6,9 @@ from peft import PeftModel
 
 from lorakit.fast.head import INT8_HEAD, SPARSE_HEAD
 from lorakit.inference.generate import GenerationConfig, generate
-from lorakit.model import quantize as quantizing
-from lorakit.model.layers import block_layers
+from lorakit.model import describe_backend, has_int8_kernel
 from lorakit.model.load import build_model
+from lorakit.model.lora import block_layers
 from lorakit.system.hardware import Hardware
 from tests.models import (
     EXACT,
@@ -47,7 +47,7 @@ def load(folder, hardware=EXACT, quantize="none"):
 def test_int8(tiny, options, precision):
     model, patches = assert_near_stock_peft(tiny, Hardware(CPU, precision), "int8", sparse=True, **options)
     assert {INT8_HEAD, SPARSE_HEAD} <= set(patches.names)
-    assert quantizing.has_int8_kernel(model)
+    assert has_int8_kernel(model)
 
 
 @needs_int8
@@ -96,9 +96,9 @@ def test_nf4_still_trains_after_an_evaluation_on_a_cpu_with_bf16(tiny, monkeypat
 
 
 def test_bitsandbytes_steps_in_and_says_why(tiny, monkeypatch):
-    monkeypatch.setattr("lorakit.fast.kernels.self_check.int8_obstacle", lambda: "too slow")
+    monkeypatch.setattr("lorakit.fast.ops.int8_obstacle", lambda: "too slow")
     assert load(tiny, quantize="int8").is_loaded_in_8bit
-    assert quantizing.describe_backend("int8", CPU) == "bitsandbytes (too slow)"
+    assert describe_backend("int8", CPU) == "bitsandbytes (too slow)"
 
 
 @pytest.mark.parametrize("options", [{}, {"variant": "dora"}, {"targets": ["attn.c_proj"]}])

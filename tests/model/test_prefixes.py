@@ -25,7 +25,7 @@ BATCHES = {
 @pytest.mark.parametrize("compiled", [True, False])
 def test_a_prefix_is_computed_once(rows, computed, family, compiled, request, monkeypatch):
     if not compiled:
-        monkeypatch.setattr("lorakit.fast.kernels.self_check.float_obstacle", lambda: "as on a GPU")
+        monkeypatch.setattr("lorakit.fast.ops.float_obstacle", lambda: "as on a GPU")
     model = lora_model(request.getfixturevalue(family))
     examples = [
         Example(input_ids=np.array(ids), loss_mask=np.arange(len(ids)) >= start) for ids, start in rows

@@ -6,8 +6,9 @@ import torch
 from transformers import AutoTokenizer
 
 from benchmarks.arithmetic import MODELS
-from lorakit.fast import SPARSE_HEAD, patch, patch_names
+from lorakit.fast.head import SPARSE_HEAD
 from lorakit.fast.parity import ParityCheck, sample_rows
+from lorakit.fast.patches import patch, patch_names
 from lorakit.model.embeddings import split_rows
 from lorakit.system.hardware import Hardware
 from tests.models import (

@@ -77,7 +77,7 @@ def test_a_base_in_bitsandbytes_form_trains_and_is_named_where_floats_are_needed
 
 
 def test_dora_trains_on_the_int8_of_bitsandbytes(tiny, monkeypatch):
-    monkeypatch.setattr("lorakit.fast.kernels.self_check.int8_obstacle", lambda: "no kernel here")
+    monkeypatch.setattr("lorakit.fast.ops.int8_obstacle", lambda: "no kernel here")
     models = [lora_model(tiny, variant="dora", quantize=kind) for kind in ("int8", "none")]
     assert models[0].is_loaded_in_8bit
     got, expected = (

@@ -14,8 +14,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from transformers import TrainerCallback
 
-from lorakit.model.layers import block_layers
 from lorakit.model.load import build_model
+from lorakit.model.lora import block_layers
 from lorakit.system import hardware as hardware_module
 from lorakit.training.optimizer import Muon
 from lorakit.training.trainer import LoraTrainer
@@ -45,7 +45,7 @@ def test_a_step_stays_on_its_device_and_reads_nothing_back(family, trains_head, 
     model = lora_model(request.getfixturevalue(family), new_tokens=0 if trains_head else 2)
     if trains_head:
         model.get_output_embeddings().requires_grad_()
-    monkeypatch.setattr("lorakit.fast.kernels.self_check.float_obstacle", lambda: "as on a GPU")
+    monkeypatch.setattr("lorakit.fast.ops.float_obstacle", lambda: "as on a GPU")
     monkeypatch.setattr("lorakit.fast.head._head_is_plain", lambda _: True)  # It needs values.
     for each in [*model.parameters(), *model.buffers()]:
         moved = each.to(META)
@@ -84,7 +84,7 @@ def test_weights_reach_the_device_in_their_final_type(tiny):
 @pytest.mark.parametrize("optimizer", ["adamw", "muon"])
 def test_the_host_waits_once_a_step(work, optimizer, monkeypatch):
     """All that stems from the model counts as on the device. Reading it waits, unless nothing was queued."""
-    monkeypatch.setattr("lorakit.fast.kernels.self_check.float_obstacle", lambda: "as on a GPU")
+    monkeypatch.setattr("lorakit.fast.ops.float_obstacle", lambda: "as on a GPU")
     on_device, waits, queued = torch.utils.weak.WeakIdKeyDictionary(), [], []
 
     def read(tensor):

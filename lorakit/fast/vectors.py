@@ -9,6 +9,10 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
 
+from lorakit.fast.compiler import CPU
+
+ROWS, COLUMNS, LANES = 6, CPU.columns, CPU.lanes
+"""A matmul's innermost loop works out a tile of so many rows and columns, in registers of so many floats."""
 I8, I16, I32, F32 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.FloatType()
 _STORED = {
     types.float32: F32,
@@ -43,7 +47,7 @@ class Emitter:
         return getattr(self.builder, name)
 
     def call(self, name: str, result: Any, *values: Any, **options: Any) -> Any:
-        kind = ir.FunctionType(result, [each.type for each in values])
+        kind = ir.FunctionType(result, [value.type for value in values])
         function = cgutils.get_or_insert_function(self.builder.module, kind, f"llvm.{name}")
         return self.builder.call(function, values, **options)
 
@@ -64,8 +68,10 @@ class Emitter:
         """The last dimension is taken to be contiguous."""
         parts = self.context.make_array(kind)(self.context, self.builder, array)
         first = self.bitcast(parts.data, I8.as_pointer())
-        for each, stride in zip(index[:-1], cgutils.unpack_tuple(self.builder, parts.strides), strict=False):
-            first = self.gep(first, [self.mul(each, stride)])
+        for position, stride in zip(
+            index[:-1], cgutils.unpack_tuple(self.builder, parts.strides), strict=False
+        ):
+            first = self.gep(first, [self.mul(position, stride)])
         return self.gep(self.bitcast(first, parts.data.type), [index[-1]])
 
     def read(self, address: Any, element: Any, lanes: int) -> Any:
@@ -97,7 +103,7 @@ class Emitter:
         pairs = (
             zip(kind, cgutils.unpack_tuple(self.builder, index), strict=True) if is_tuple else [(kind, index)]
         )
-        return [self.context.cast(self.builder, value, each, types.intp) for each, value in pairs]
+        return [self.context.cast(self.builder, value, source, types.intp) for source, value in pairs]
 
 
 def emitting(emit: Callable[..., Any]) -> Callable[..., Any]:
@@ -204,13 +210,6 @@ def largest(_: Any, vector: Any) -> Any:
 
 
 @intrinsic
-def pair_sums(_: Any, vector: Any) -> Any:
-    """Lanes 0 and 1 both get their sum, and so do 2 and 3, and so on."""
-    swapped = [lane ^ 1 for lane in range(vector.lanes)]
-    return vector(vector), emitting(lambda e, v: e.fadd(v, e.shuffle(v, swapped)))
-
-
-@intrinsic
 def exp(_: Any, vector: Any) -> Any:
     """For arguments up to 80, within 3e-7. Below -40 it is zero, as denormal floats would be slow."""
 
@@ -230,33 +229,7 @@ def exp(_: Any, vector: Any) -> Any:
 
 
 @intrinsic
-def hadamard(_: Any, vector: Any) -> Any:
-    """Multiplies each 32 lanes by the Hadamard matrix of ones and minus ones."""
-
-    def emit(e: Emitter, x: Any) -> Any:
-        lanes = range(vector.lanes)
-        for bit in (1, 2, 4, 8, 16):
-            signs = ir.Constant(x.type, [-1.0 if lane & bit else 1.0 for lane in lanes])
-            x = e.math("fma", x, signs, e.shuffle(x, [lane ^ bit for lane in lanes]))
-        return x
-
-    return vector(vector), emitting(emit)
-
-
-@intrinsic
-def copy_transposed(_: Any, target: Any, to: Any, source: Any, at: Any) -> Any:
-    """Sixteen bytes, as a matrix of 4 by 4."""
-
-    def emit(e: Emitter, target_: Any, to_: Any, source_: Any, at_: Any) -> None:
-        block = e.read(e.address(source, source_, *e.indices(at, at_)), I8, 16)
-        turned = e.shuffle(block, [lane % 4 * 4 + lane // 4 for lane in range(16)])
-        e.write(e.address(target, target_, *e.indices(to, to_)), turned)
-
-    return types.none(target, to, source, at), emitting(emit)
-
-
-@intrinsic
-def copy_turned(_: Any, target: Any, to: Any, source: Any, at: Any) -> Any:
+def transpose_floats(_: Any, target: Any, to: Any, source: Any, at: Any) -> Any:
     """Eight floats from each of eight places along the source's first dimension, as the target's columns."""
 
     def emit(e: Emitter, target_: Any, to_: Any, source_: Any, at_: Any) -> None:
@@ -266,8 +239,8 @@ def copy_turned(_: Any, target: Any, to: Any, source: Any, at: Any) -> Any:
             low = [lane ^ bit | 8 if lane & bit else lane for lane in range(8)]
             high = [lane | 8 if lane & bit else lane ^ bit for lane in range(8)]
             rows = [e.shuffle(rows[i & ~bit], high if i & bit else low, rows[i | bit]) for i in range(8)]
-        for i, each in enumerate(rows):
-            e.write(e.address(target, target_, e.plus(row, i), column), each)
+        for i, lanes in enumerate(rows):
+            e.write(e.address(target, target_, e.plus(row, i), column), lanes)
 
     return types.none(target, to, source, at), emitting(emit)
 
@@ -279,3 +252,44 @@ def any_above(_: Any, vector: Any, limits: Any) -> Any:
         return e.icmp_unsigned("!=", e.bitcast(e.fcmp_ordered(">", x, y), mask), mask(0))
 
     return types.boolean(vector, limits), emitting(emit)
+
+
+@intrinsic(prefer_literal=True)
+def float_tile(
+    _: Any, out: Any, a: Any, b: Any, corner: Any, span: Any, rows: Any, columns: Any, adds: Any
+) -> Any:
+    """The tile of a[:, span] @ b[span] at `corner`, stored in `out` or added to it. `a` may be transposed."""
+
+    def emit(e: Emitter, out_: Any, a_: Any, b_: Any, corner_: Any, span_: Any, *_: Any) -> None:
+        (i, j), (start, stop) = e.indices(corner, corner_), e.indices(span, span_)
+        places = [
+            (row, column)
+            for row in range(rows.literal_value)
+            for column in range(0, columns.literal_value, LANES)
+        ]
+        targets = {(r, c): e.address(out, out_, e.plus(i, r), e.plus(j, c)) for r, c in places}
+        zero = ir.Constant(ir.VectorType(F32, LANES), None)
+        sums = {
+            place: cgutils.alloca_once_value(
+                e.builder, e.read(target, F32, LANES) if adds.literal_value else zero
+            )
+            for place, target in targets.items()
+        }
+        left = e.context.make_array(a)(e.context, e.builder, a_)
+        with cgutils.for_range(e.builder, stop, start) as loop:
+            right = {
+                c: e.read_floats(e.address(b, b_, loop.index, e.plus(j, c)), b.dtype, LANES)
+                for r, c in places
+                if not r
+            }
+            for r, c in places:
+                if not c:
+                    address = cgutils.get_item_pointer(
+                        e.context, e.builder, a, left, [e.plus(i, r), loop.index]
+                    )
+                    factor = e.splat(e.load(address), LANES)
+                e.store(e.math("fma", factor, right[c], e.load(sums[r, c])), sums[r, c])
+        for place, target in targets.items():
+            e.write(target, e.load(sums[place]))
+
+    return types.none(out, a, b, corner, span, rows, columns, adds), emitting(emit)

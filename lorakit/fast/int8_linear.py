@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lorakit.fast.kernels.compiled import activations
-from lorakit.fast.kernels.compiled.compiler import Array
-from lorakit.fast.kernels.compiled.int8 import PANEL, Int8Matrix, Rounded, padded, thin_gradient
+from lorakit.fast.compiler import Array
+from lorakit.fast.int8 import PANEL, Int8Matrix, Rounded, lora_gradient, padded
+from lorakit.fast.kernels import GATE_GRAD, GELU, GELU_GRAD, PLAIN, SWIGLU, UP_GRAD
 
 
 class Lora(NamedTuple):
@@ -60,7 +60,9 @@ class Int8Layers:
     def __call__(self, x: Tensor) -> Tensor:
         rows, ready = x.reshape(-1, x.shape[-1]).float(), self.ready or list(map(_ready, self.layers))
         if torch.is_grad_enabled():
-            out = _Layers.apply(rows, ready, *(each for layer in self.layers for each in (layer.a, layer.b)))
+            out = _Layers.apply(
+                rows, ready, *(param for layer in self.layers for param in (layer.a, layer.b))
+            )
         else:
             out = _forward_all(rows, ready)[0]
         return out.view(*x.shape[:-1], -1)
@@ -71,12 +73,12 @@ class Int8Layers:
 
 
 class _Layers(torch.autograd.Function):
-    """It keeps each layer's input as the bytes that the product used, and the gates in fp16."""
+    """It keeps each layer's input as the bytes that the matmul used, and the gates in fp16."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, layers: Sequence[_Ready], *_: Tensor) -> Tensor:
         out, kept, gates = _forward_all(x, layers)
-        ctx.save_for_backward(*(torch.from_numpy(each) for rounded in kept for each in rounded), *gates)
+        ctx.save_for_backward(*(torch.from_numpy(array) for rounded in kept for array in rounded), *gates)
         ctx.layers = layers
         return out
 
@@ -87,11 +89,7 @@ class _Layers(torch.autograd.Function):
         kept = [Rounded(*map(Tensor.numpy, saved[n * size : (n + 1) * size])) for n in range(len(ctx.layers))]
         gates, needed = saved[len(kept) * size :], ctx.needs_input_grad[0]
         grad, *of_last = _backward(last, kept[-1], padded(grad.float()), needed or bool(firsts))
-        modes = (
-            [activations.TIMES_SILU_SLOPE, activations.TIMES_SILU]
-            if gates[1:]
-            else [activations.TIMES_GELU_SLOPE]
-        )
+        modes = [GATE_GRAD, UP_GRAD] if gates[1:] else [GELU_GRAD]
         grad_x, of_firsts = None if firsts else grad, []
         for layer, own, mode in zip(firsts, kept, modes, strict=False):
             part, *of_factors = _backward(layer, own, grad, needed, mode=mode, gates=gates)
@@ -102,11 +100,11 @@ class _Layers(torch.autograd.Function):
 
 def _forward_all(x: Tensor, layers: Sequence[_Ready]) -> tuple[Tensor, list[Rounded], tuple[Tensor, ...]]:
     (*firsts, last), x = layers, padded(x)
-    passes = [layer.matrix.multiply(x, layer.a, layer.scaled_b, dtype=torch.float16) for layer in firsts]
+    passes = [layer.matrix.matmul(x, layer.a, layer.scaled_b, dtype=torch.float16) for layer in firsts]
     gates = tuple(out for out, _ in passes)
-    mode = (activations.PLAIN, activations.GELU, activations.SILU_TIMES)[len(gates)]
-    out, rounded = last.matrix.multiply(x, last.a, last.scaled_b, mode=mode, gates=gates)
-    return _cut(out, last.matrix.outputs.width), [*(each for _, each in passes), rounded], gates
+    mode = (PLAIN, GELU, SWIGLU)[len(gates)]
+    out, rounded = last.matrix.matmul(x, last.a, last.scaled_b, mode=mode, gates=gates)
+    return _cut(out, last.matrix.outputs.width), [*(kept for _, kept in passes), rounded], gates
 
 
 def _backward(
@@ -114,11 +112,11 @@ def _backward(
 ) -> tuple[Any, Any, Any]:
     """The gradients of the input if it is needed, of a, and of b."""
     matrix, a, scaled_b, scale = layer
-    grad_x, rounded = matrix.multiply(grad, scaled_b, a, backward=True, only_rounds=not needed, **options)
+    grad_x, rounded = matrix.matmul(grad, scaled_b, a, backward=True, only_rounds=not needed, **options)
     if not len(a):
         return grad_x, None, None
-    grad_a = thin_gradient(rounded.narrow, 1, kept, matrix.inputs)
-    grad_b = thin_gradient(kept.narrow, scale, rounded, matrix.outputs)
+    grad_a = lora_gradient(rounded.low_rank, 1, kept, matrix.inputs)
+    grad_b = lora_gradient(kept.low_rank, scale, rounded, matrix.outputs)
     return grad_x, torch.from_numpy(grad_a), torch.from_numpy(grad_b.T)
 
 

@@ -1,4 +1,4 @@
-"""Products with a frozen matrix on the CPU's integer instructions, in both directions from one copy.
+"""Matmuls with a frozen matrix on the CPU's integer instructions, in both directions from one copy.
 
 With H a Hadamard rotation of each 32 channels, which spreads outliers, the matrix is kept as
 
@@ -22,29 +22,41 @@ import torch.nn.functional as F
 from numba import prange
 from torch import Tensor
 
-from lorakit.fast.kernels.compiled import amx
-from lorakit.fast.kernels.compiled.activations import PLAIN, activated
-from lorakit.fast.kernels.compiled.compiler import Array, empty, empty_array, helper, kernel
-from lorakit.fast.kernels.compiled.instructions import AMX, CPU
-from lorakit.fast.kernels.compiled.tasks import claimed, new_tasks, scratch
-from lorakit.fast.kernels.compiled.tiles import (
+from lorakit.fast.compiler import (
+    AMX,
+    CPU,
+    Array,
+    claimed,
+    empty,
+    empty_array,
+    helper,
+    kernel,
+    new_tasks,
+    scratch,
+)
+from lorakit.fast.int8_tiles import (
+    AMX_ROWS,
+    STRIDES,
+    amx_begin,
+    amx_end,
+    amx_tile,
+    byte_tile,
+    hadamard,
+    pair_sums,
+    set_starts,
+    transpose_bytes,
+)
+from lorakit.fast.kernels import PLAIN, activated
+from lorakit.fast.vectors import (
     COLUMNS,
     LANES,
     ROWS,
-    STRIDES,
-    byte_tile,
-    float_tile,
-    set_starts,
-)
-from lorakit.fast.kernels.compiled.vectors import (
     absolute,
-    copy_transposed,
+    float_tile,
     full,
-    hadamard,
     larger,
     largest,
     load,
-    pair_sums,
     prefetch,
     store,
     total,
@@ -53,7 +65,7 @@ from lorakit.fast.kernels.compiled.vectors import (
 GROUP, PANEL = 32, 64
 """Channels that are rotated together, and outputs in one task. Widths are padded to whole panels."""
 _ZERO, _IN_16_BITS, _HAS_AMX = CPU.zero, CPU.sums_in_16_bits, CPU == AMX
-_MOST_ROWS = amx.ROWS if _HAS_AMX else ROWS
+_MOST_ROWS = AMX_ROWS if _HAS_AMX else ROWS
 _LARGEST_WEIGHT = _ZERO if _IN_16_BITS else 127
 _LARGEST_PAIR = (2**15 - 1) // (2 * _LARGEST_WEIGHT) - 1
 """Of two neighbouring inputs, before rounding: the instruction would cut their products' sum off."""
@@ -65,11 +77,11 @@ _NO_FLOATS, _NO_HALVES = np.empty((0, 0), np.float32), np.empty((0, 0), np.uint1
 
 
 class Rounded(NamedTuple):
-    """A product's input as bytes, with LoRA's narrow product of it."""
+    """A matmul's input as bytes, with LoRA's down projection of it."""
 
     values: Array
     steps: Array
-    narrow: Array
+    low_rank: Array
 
 
 class Side(NamedTuple):
@@ -117,11 +129,11 @@ class Int8Matrix:
         words = whole.view(torch.uint8).add_(_ZERO).view(torch.int32).unflatten(0, (-1, COLUMNS))
         self._strips = words.transpose(1, 2).contiguous().view(torch.uint8).numpy()
 
-    def multiply(
+    def matmul(
         self,
         x: Tensor,
-        thin: Array = _NO_FLOATS,
-        wide: Array = _NO_FLOATS,
+        down: Array = _NO_FLOATS,
+        up: Array = _NO_FLOATS,
         *,
         backward: bool = False,
         mode: int = PLAIN,
@@ -129,7 +141,7 @@ class Int8Matrix:
         dtype: torch.dtype = torch.float32,
         only_rounds: bool = False,
     ) -> tuple[Tensor, Rounded]:
-        """x @ weight.T + bias + x @ thin.T @ wide, or backward with x @ weight. All widths are padded.
+        """x @ weight.T + bias + x @ down.T @ up, or backward with x @ weight. All widths are padded.
 
         With a `mode`, the input is that function of x and the `gates`, and is never stored as floats.
         """
@@ -138,30 +150,30 @@ class Int8Matrix:
         rows = count + _MOST_ROWS  # A tile may reach past the end.
         values, steps = empty_array((rows, width), np.int8), np.empty(rows, np.float32)
         starts = np.empty((rows, width // 32 + 8 if _IN_16_BITS else 1), np.int32)
-        narrow = np.empty((rows, len(thin)), np.float32)
+        low_rank = np.empty((rows, len(down)), np.float32)
         u, v = (gates[0], gates[-1]) if gates else (_NO_HALVES, _NO_HALVES)
-        _round(values, steps, starts, narrow, count, mode, x, u, v, source.scales, source.longest, thin)
+        _round(values, steps, starts, low_rank, count, mode, x, u, v, source.scales, source.longest, down)
         out = empty((0 if only_rounds else count, len(target.scales)), dtype)
         floats, halves = (out, _NO_HALVES) if dtype == torch.float32 else (_NO_FLOATS, out)
         if out.shape[0]:
-            _multiply(
+            _matmul(
                 floats,
                 halves,
                 values,
                 steps,
                 starts,
-                narrow,
+                low_rank,
                 self._strips,
                 backward,
                 target.scales,
                 target.bias,
-                wide,
+                up,
             )
-        return out, Rounded(values[:count], steps, narrow)
+        return out, Rounded(values[:count], steps, low_rank)
 
     def __call__(self, x: Tensor, *, backward: bool = False) -> Tensor:
-        """The bare product, at any width."""
-        product, _ = self.multiply(padded(x.float()), backward=backward)
+        """Without LoRA, at any width."""
+        product, _ = self.matmul(padded(x.float()), backward=backward)
         return product[:, : (self.inputs if backward else self.outputs).width]
 
     def dequantize(self) -> Tensor:
@@ -174,11 +186,11 @@ class Int8Matrix:
         return (_SIGNS @ weight).flatten(0, 1)[: self.outputs.width, : self.inputs.width]
 
 
-def thin_gradient(narrow: Array, scale: float, rounded: Rounded, side: Side) -> Array:
-    """scale * narrow.T @ x, from the bytes of x."""
-    rank = narrow.shape[1]
+def lora_gradient(low_rank: Array, scale: float, rounded: Rounded, side: Side) -> Array:
+    """scale * low_rank.T @ x, from the bytes of x."""
+    rank = low_rank.shape[1]
     out = np.zeros((rank + -rank % 8, len(side.scales)), np.float32)
-    _add_thin_product(out, narrow, float(scale), rounded.values, rounded.steps, side.scales)
+    _lora_gradient(out, low_rank, float(scale), rounded.values, rounded.steps, side.scales)
     return out[:rank, : side.width]
 
 
@@ -215,8 +227,8 @@ def _length(row: Array, width: int) -> float:
     for k in range(0, part, 8):
         sums = full(0, 8)
         for i in range(STRIDES):
-            each = load(row, i * part + k, 8)
-            sums = sums + each * each
+            y = load(row, i * part + k, 8)
+            sums = sums + y * y
         top = larger(top, pair_sums(sums))
     return math.sqrt(largest(top))
 
@@ -233,8 +245,8 @@ def _longest(threads: int, whole: Array) -> tuple[float, float]:
                 for n in range(start, start + 2):
                     tops[thread, 0] = max(tops[thread, 0], _length(whole[n], inputs))
                     for k in range(0, inputs, 32):
-                        each = load(whole, (n, k), 32)
-                        store(squares, k, load(squares, k, 32) + each * each)
+                        y = load(whole, (n, k), 32)
+                        store(squares, k, load(squares, k, 32) + y * y)
             for k in range(0, inputs, 32):
                 tops[thread, 1] = max(tops[thread, 1], largest(load(squares, k, 32)))
     along = across = 0.0
@@ -244,22 +256,22 @@ def _longest(threads: int, whole: Array) -> tuple[float, float]:
 
 
 @helper
-def _thin_products(narrow: Array, m: int, pair: Array, thin: Array) -> None:
-    """narrow[m : m + 2] = pair @ thin.T"""
-    last = len(thin) - 1
-    for r in range(0, len(thin), 4):
+def _down_project(low_rank: Array, m: int, pair: Array, down: Array) -> None:
+    """low_rank[m : m + 2] = pair @ down.T"""
+    last = len(down) - 1
+    for r in range(0, len(down), 4):
         r1, r2, r3 = min(r + 1, last), min(r + 2, last), min(r + 3, last)
         a0 = a1 = a2 = a3 = b0 = b1 = b2 = b3 = full(0, LANES)
         for k in range(0, pair.shape[1], LANES):
             a, b = load(pair, (0, k), LANES), load(pair, (1, k), LANES)
-            t0, t1 = load(thin, (r, k), LANES), load(thin, (r1, k), LANES)
-            t2, t3 = load(thin, (r2, k), LANES), load(thin, (r3, k), LANES)
+            t0, t1 = load(down, (r, k), LANES), load(down, (r1, k), LANES)
+            t2, t3 = load(down, (r2, k), LANES), load(down, (r3, k), LANES)
             a0, a1, a2, a3 = a0 + a * t0, a1 + a * t1, a2 + a * t2, a3 + a * t3
             b0, b1, b2, b3 = b0 + b * t0, b1 + b * t1, b2 + b * t2, b3 + b * t3
-        narrow[m, r], narrow[m + 1, r] = total(a0), total(b0)
-        narrow[m, r1], narrow[m + 1, r1] = total(a1), total(b1)
-        narrow[m, r2], narrow[m + 1, r2] = total(a2), total(b2)
-        narrow[m, r3], narrow[m + 1, r3] = total(a3), total(b3)
+        low_rank[m, r], low_rank[m + 1, r] = total(a0), total(b0)
+        low_rank[m, r1], low_rank[m + 1, r1] = total(a1), total(b1)
+        low_rank[m, r2], low_rank[m + 1, r2] = total(a2), total(b2)
+        low_rank[m, r3], low_rank[m + 1, r3] = total(a3), total(b3)
 
 
 @helper
@@ -277,13 +289,13 @@ def _rotate_row(
     """Returns the step to round by."""
     top = top_pair = poison = full(0, GROUP)
     for k in range(0, len(scales), GROUP):
-        each = activated(mode, x, u, v, (m, k))
-        store(plain, k, each)
-        each = hadamard(each) * load(scales, k, GROUP)
-        store(rotated, k, each)
-        top, poison = larger(top, absolute(each)), poison + each * 0
+        y = activated(mode, x, u, v, (m, k))
+        store(plain, k, y)
+        y = hadamard(y) * load(scales, k, GROUP)
+        store(rotated, k, y)
+        top, poison = larger(top, absolute(y)), poison + y * 0
         if _IN_16_BITS:
-            top_pair = larger(top_pair, absolute(pair_sums(each)))
+            top_pair = larger(top_pair, absolute(pair_sums(y)))
     step = max(largest(top) * (1 / 127), 1e-30)
     if _IN_16_BITS:
         # Rounding 16 numbers adds at most 2 to their length.
@@ -312,7 +324,7 @@ def _round(
     values: Array,
     steps: Array,
     starts: Array,
-    narrow: Array,
+    low_rank: Array,
     count: int,
     mode: int,
     x: Array,
@@ -320,9 +332,9 @@ def _round(
     v: Array,
     scales: Array,
     longest: float,
-    thin: Array,
+    down: Array,
 ) -> None:
-    """One pass over each row: the activation, LoRA's narrow product, the rotation and the rounding."""
+    """One pass over each row: the activation, LoRA's down projection, the rotation and the rounding."""
     tasks, width = new_tasks(), values.shape[1]
     for _ in prange(threads):
         pair, rotated = scratch(2, width, np.float32), scratch(1, width, np.float32)[0]
@@ -331,7 +343,7 @@ def _round(
                 steps[m] = _rotate_row(pair[m % 2], rotated, m, mode, x, u, v, scales, longest)
                 _round_row(values[m], starts[m], rotated, steps[m])
                 if m % 2 or m == count - 1:
-                    _thin_products(narrow, m - m % 2, pair, thin)
+                    _down_project(low_rank, m - m % 2, pair, down)
 
 
 @helper
@@ -341,36 +353,36 @@ def _transpose_panel(panel: Array, strips: Array, first: int) -> None:
         for k in range(0, PANEL, 4):
             for n in range(0, COLUMNS, 4):
                 to = (k // COLUMNS, (strip * COLUMNS + n) // 4, k % COLUMNS * 4)
-                copy_transposed(panel, to, strips, (strip, (first + k) // 4, 4 * n))
+                transpose_bytes(panel, to, strips, (strip, (first + k) // 4, 4 * n))
 
 
 @kernel
-def _multiply(
+def _matmul(
     threads: int,
     floats: Array,
     halves: Array,
     values: Array,
     steps: Array,
     starts: Array,
-    narrow: Array,
+    low_rank: Array,
     strips: Array,
     backward: bool,
     scales: Array,
     bias: Array,
-    wide: Array,
+    up: Array,
 ) -> None:
     """Into `floats` or `halves`. The scales, the bias and LoRA follow while a tile is at hand."""
     tasks, count = new_tasks(), max(len(floats), len(halves))
     for _ in prange(threads):
         depth = values.shape[1] // 4 if backward else 0
-        turned = scratch(depth, 4 * PANEL, np.uint8).reshape(PANEL // COLUMNS, depth, 4 * COLUMNS)
+        transposed = scratch(depth, 4 * PANEL, np.uint8).reshape(PANEL // COLUMNS, depth, 4 * COLUMNS)
         sums = scratch(_MOST_ROWS, PANEL, np.int32)
         if _HAS_AMX:
-            amx.take_registers()
+            amx_begin()
         for n in claimed(tasks, len(scales), PANEL):
             if backward:
-                _transpose_panel(turned, strips, n)
-            panel = turned if backward else strips[n // COLUMNS : (n + PANEL) // COLUMNS]
+                _transpose_panel(transposed, strips, n)
+            panel = transposed if backward else strips[n // COLUMNS : (n + PANEL) // COLUMNS]
             m = 0
             while m < count:
                 rows = min(_MOST_ROWS, count - m) if count - m > 2 else 1
@@ -386,39 +398,41 @@ def _multiply(
                     elif rows <= ROWS:
                         byte_tile(sums, values, starts, panel, (m, strip), ROWS)
                     elif _HAS_AMX:
-                        amx.matrix_tile(sums, values, starts, panel, m)
+                        amx_tile(sums, values, starts, panel, m)
                 for i in range(rows):
                     y = hadamard(load(sums, (i, 0), PANEL) * load(scales, n, PANEL))
                     y = y * steps[m + i] + load(bias, n, PANEL)
-                    for r in range(len(wide)):
-                        y = y + load(wide, (r, n), PANEL) * narrow[m + i, r]
+                    for r in range(len(up)):
+                        y = y + load(up, (r, n), PANEL) * low_rank[m + i, r]
                     if len(floats):
                         store(floats, (m + i, n), y)
                     else:
                         store(halves, (m + i, n), y)
                 m += rows
         if _HAS_AMX:
-            amx.release_registers()
+            amx_end()
 
 
 @kernel
-def _add_thin_product(
-    threads: int, out: Array, narrow: Array, scale: float, values: Array, steps: Array, scales: Array
+def _lora_gradient(
+    threads: int, out: Array, low_rank: Array, scale: float, values: Array, steps: Array, scales: Array
 ) -> None:
     """The rotation and the scales are undone on the result, which is small."""
     tasks, rank, (count, width) = new_tasks(), len(out), values.shape
     factors = np.zeros((count, rank), np.float32)
     for m in range(count):
-        for r in range(narrow.shape[1]):
-            factors[m, r] = narrow[m, r] * steps[m]
-    turned, share = factors.T, -(-width // (threads * PANEL)) * PANEL
+        for r in range(low_rank.shape[1]):
+            factors[m, r] = low_rank[m, r] * steps[m]
+    transposed, share = factors.T, -(-width // (threads * PANEL)) * PANEL
     for _ in prange(threads):
         for first in claimed(tasks, width, share):
             last = min(first + share, width)
             for m in range(0, count, 32):
                 for k in range(first, last, _HALF_TILE):
                     for r in range(0, rank, 8):
-                        float_tile(out, turned, values, (r, k), (m, min(m + 32, count)), 8, _HALF_TILE, True)
+                        float_tile(
+                            out, transposed, values, (r, k), (m, min(m + 32, count)), 8, _HALF_TILE, True
+                        )
             for r in range(rank):
                 for k in range(first, last, GROUP):
                     rotated = load(out, (r, k), GROUP) / load(scales, k, GROUP)
