@@ -4,6 +4,7 @@ Their manifests and states are upgraded as they are read. Their runs kept no tok
 more, and count only if they have the fingerprint that the run recorded.
 """
 
+import copy
 import itertools
 import json
 import re
@@ -11,34 +12,47 @@ import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
+from datetime import date
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from lorakit.data import columns, cutting, dataset
-from lorakit.data.cache import cached
-from lorakit.data.chat_format import Chat
-from lorakit.data.dataset import SPLIT, TOKENS, Summary, TokenizedData
-from lorakit.data.formats import Format, Lines, Pairs, RunningText, format_named, open_data, template_for
-from lorakit.data.prepare import prepare
-from lorakit.data.records import Conversation, plain
-from lorakit.data.sources.opening import held_out_sources
-from lorakit.data.sources.source import Source
-from lorakit.data.split import LEFT_OUT, TRAIN, VALIDATION
-from lorakit.data.tally import Tally
-from lorakit.data.template import RunningTextTemplate, Template, TemplateConfig
-from lorakit.data.tokens import add_tokens
+from lorakit.chats import messenger, scrub
+from lorakit.chats.values import find_numbers
+from lorakit.data import columns, dataset, examples, rows, split, transforms
+from lorakit.data.dataset import SPLIT, TOKENS, Summary, TokenizedData, cached
+from lorakit.data.detect import detect
+from lorakit.data.jinja_template import JinjaTemplate
+from lorakit.data.prepare import Rules, prepare
+from lorakit.data.records import (
+    Conversation,
+    Example,
+    Message,
+    Row,
+    Tally,
+    map_strings,
+    plain,
+    shared_start,
+    with_system,
+)
+from lorakit.data.sources.kinds import Table
+from lorakit.data.split import LEFT_OUT, TRAIN, VALIDATION, Grouped
+from lorakit.data.template import TemplateConfig, template_for
+from lorakit.data.tokenizer import SafeTokenizer, add_tokens, speaker_of
+from lorakit.data.transforms import Conversations, Reading
+from lorakit.data.turns import read_turns
 from lorakit.errors import UserError
-from lorakit.privacy import scrub
-from lorakit.privacy.numbers import find_numbers
-from lorakit.recipe import DataSection, Recipe
+from lorakit.recipe import Recipe
 from lorakit.results import perplexity
 from lorakit.system.file_names import cache_folder
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
+
+    from lorakit.adapter.manifest import Manifest
 
 Json = dict[str, Any]
 
@@ -50,6 +64,8 @@ def upgrade_manifest(content: Json) -> Json:
     """lorakit.json as today's release would have written it."""
     template = {"turns": "people", "speakers": [], "system": None, "row_keys": {}} | content["template"]
     template.pop("version", None)
+    if template["turns"] in ("roles", "model"):  # Version 1's two ways to lay out roles.
+        template["turns"] = "rendered"
     run, recipe = dict(content["run"]), dict(content["recipe"])
     if "identity" in run:
         run["identity"] = _BEFORE_THE_KEY | run["identity"]
@@ -86,21 +102,22 @@ def _made_by(content: Json) -> str | None:
 def tokenize_again(
     recipe: Recipe,
     tokenizer: "PreTrainedTokenizerBase",
-    config: TemplateConfig,
-    fingerprint: str,
+    run: "Manifest",
+    settings: Json,
     earlier: Sequence[TokenizedData],
     *,
     may_be_cached: bool = True,
 ) -> TokenizedData | None:
     """The data of a run that kept none, from its recipe. None if it no longer gives those very tokens."""
-    add_tokens(tokenizer, config.tokens)
-    candidates = _read_again(recipe, tokenizer, config, earlier)
-    if may_be_cached:
-        candidates = itertools.chain(candidates, _left_in_cache(recipe, config))
-    matches = (found for found in candidates if dataset.fingerprint(*found[:2]) == fingerprint)
+    add_tokens(tokenizer, run.template.tokens)
+    configs = [replace(run.template, date=day) for day in _days(run, tokenizer)] or [run.template]
+    again = (_read_again(recipe, tokenizer, config, settings, earlier) for config in configs)
+    candidates = itertools.chain(*again, _left_in_cache(recipe, configs[0]) if may_be_cached else ())
+    matches = (found for found in candidates if dataset.fingerprint(*found[:2]) == run.data_fingerprint)
     if not (match := next(matches, None)):
         return None
     tokens, parts, summary, questions = match
+    config = replace(run.template, date=summary.template.get("date", configs[0].date))
 
     def write(folder: Path) -> Summary:
         shutil.copyfile(tokens, folder / TOKENS)
@@ -108,7 +125,18 @@ def tokenize_again(
         dataset.write_questions(folder, questions)
         return replace(summary, template=asdict(config))
 
-    return TokenizedData(*cached([fingerprint, summary, config], write), template_for(tokenizer, config))
+    return TokenizedData(
+        *cached([run.data_fingerprint, summary, config], write), template_for(tokenizer, config)
+    )
+
+
+def _days(run: "Manifest", tokenizer: "PreTrainedTokenizerBase") -> list[str]:
+    """A template that writes the date wrote that of the day on which the run began."""
+    if run.template.date or not (run.template.has_answers and "strftime_now" in str(tokenizer.chat_template)):
+        return []
+    times = [file.stat().st_mtime for file in Path(run.run_folder).rglob("*")] if run.run_folder else []
+    began = date.fromtimestamp(min(times)) if times else date.today()
+    return [date.fromordinal(began.toordinal() + days).isoformat() for days in (0, -1, 1, -2, -3)]
 
 
 Candidate = tuple[Path, NDArray[np.int8], Summary, list[dataset.Question]]
@@ -118,14 +146,15 @@ def _read_again(
     recipe: Recipe,
     tokenizer: "PreTrainedTokenizerBase",
     config: TemplateConfig,
+    settings: Json,
     earlier: Sequence[TokenizedData],
 ) -> Iterator[Candidate]:
     with suppress(UserError):  # A run of today's, whose run/ was deleted.
-        data = prepare(recipe, tokenizer, None, config, earlier=earlier, trained=True)
+        data = prepare(recipe, tokenizer, None, config, settings=settings, earlier=earlier, trained=True)
         yield data.folder / TOKENS, np.load(data.folder / SPLIT), data.summary, data.questions()
-    for formats in (_VERSION_2, _VERSION_1):
-        with suppress(UserError):
-            data = prepare(recipe, tokenizer, None, config, trained=True, formats=formats)
+    for rules in (_VERSION_2, _VERSION_1, _VERSION_2_ZIPPED):
+        with suppress(UserError, ValueError):
+            data = prepare(recipe, tokenizer, None, config, trained=True, rules=rules)
             parts = np.load(data.folder / SPLIT)
             parts[parts == LEFT_OUT] = VALIDATION  # They measured on these too.
             yield data.folder / TOKENS, parts, data.summary, data.questions()
@@ -135,7 +164,8 @@ def _left_in_cache(recipe: Recipe, config: TemplateConfig) -> Iterator[Candidate
     """Version 2's own entries serve even where the files are gone, or today's readers make more of them."""
     changed_at = 0
     with suppress(UserError):
-        sources = open_data(recipe.data, Tally())[1] + held_out_sources(recipe.data, Tally())
+        spec = detect(recipe, Tally())
+        sources = spec.sources + spec.eval_sources
         changed_at = max(
             (file.stat().st_mtime_ns for source in sources for file in source.files), default=2**63
         )
@@ -149,8 +179,7 @@ def _left_in_cache(recipe: Recipe, config: TemplateConfig) -> Iterator[Candidate
             )
             held = np.arange(len(groups)) >= old["train_count"]
             if recipe.data.eval_fraction and not held.any():
-                hold_out = format_named(config.format).hold_out
-                held = hold_out(groups, recipe.data.eval_fraction, recipe.train.seed, Tally())
+                held = split.hold_out(groups, recipe.data.eval_fraction, recipe.train.seed, config, Tally())
             kept = {key: old[key] for key in ("objective", "dropped", "longest", "sample_prompts", "chat")}
             unscored = {"an earlier release kept no prompts": int(held.sum())}
             summary = Summary(
@@ -166,63 +195,180 @@ def _left_in_cache(recipe: Recipe, config: TemplateConfig) -> Iterator[Candidate
             yield tokens, np.where(held, VALIDATION, TRAIN).astype(np.int8), summary, []
 
 
-class _Scrubber1(scrub.Scrubber):
+# Version 2's rules, where they differ from today's.
+
+
+class _Scrubber2(scrub.Scrubber):
+    """It left tools and numbers alone."""
+
+    def scrub(self, conversation: Conversation, has_roles: bool) -> Conversation:
+        return super().scrub(conversation._replace(tools=()), has_roles)._replace(tools=conversation.tools)
+
+    def _nested(self, value: Any) -> Any:
+        return map_strings(value, self.scrub_text)
+
+
+def _conversations_2(reading: Reading, scrubber: type[scrub.Scrubber] = _Scrubber2) -> Conversations:
+    """It scrubbed no lines or text, merged no labels, and took one rejected answer for dpo."""
+    spec, chat = reading.spec, reading.spec.chat
+    sources, eval_sources = ([*map(_with_prompts_2, part)] for part in (spec.sources, spec.eval_sources))
+    reading.spec = replace(spec, sources=sources, eval_sources=eval_sources)
+    found = transforms.transformed(
+        reading, [_weights_2, transforms.choose_speakers, transforms.end_with_an_answer]
+    )
+    if spec.format.name in ("chat", "pairs") and chat.scrubs(by_default=spec.format.has_people):
+        found = scrub.scrubbed(found, reading, scrubber(chat.private_words))
+    found, reading.objective = transforms.spool(found, reading), reading.recipe.train.objective
+    if reading.objective == "auto":
+        is_dpo = spec.format.has_roles and any(row.rejected and not row.held_out for row in found)
+        reading.objective = "dpo" if is_dpo else "sft"
+    return transforms.settle_people(transforms.settle_roles(found, reading), reading)
+
+
+def _weights_2(conversations: Conversations, reading: Reading) -> Conversations:
+    """chat.learn overrode a weight of 0. chat.rename spread it to equal answers."""
+    chat = reading.spec.chat
+    for row in conversations:
+        if reading.spec.format.has_roles and (chat.rename or chat.leave_out or chat.learn):
+            off = {m.content for m in row.messages if m.role == "assistant" and not (m.train or chat.learn)}
+            row = row._replace(messages=[m._replace(train=m.content not in off) for m in row.messages])
+        yield row
+
+
+def _with_prompts_2(source: Any) -> Any:
+    """An implied prompt ended only at a space."""
+
+    def with_prompt(row: Row) -> Row:
+        chosen, rejected = row.cells.get("chosen"), row.cells.get("rejected")
+        if len(row.cells) > 2 or not (isinstance(chosen, str) and isinstance(rejected, str)):
+            return row
+        if chosen.lstrip().startswith(("Human:", "[", "{")):
+            return row
+        end = len(re.sub(r"\S*\Z", "", shared_start(chosen, rejected)))
+        return Row(
+            {"prompt": chosen[:end].rstrip(), "chosen": chosen[end:], "rejected": rejected[end:]}, row.origin
+        )
+
+    return (
+        replace(source, rows=lambda tally: map(with_prompt, source.rows(tally)))
+        if isinstance(source, Table)
+        else source
+    )
+
+
+# Version 1's.
+
+
+class _Scrubber1(_Scrubber2):
     """It took every number and address for private, and saw through no disguise."""
 
     def __init__(self, words: Sequence[str]) -> None:
         super().__init__(words)
         self._words = scrub.word_pattern(words, gap=r"\s+", dashes=re.compile("(?!)"))
 
-    def _spans(self, text: str) -> list[scrub.Span]:
-        spans: list[scrub.Span] = [*find_numbers(text)]
-        spans += [(*match.span(), "email") for match in scrub.EMAIL.finditer(text)]
-        return spans + [
-            (*match.span(), "word") for match in (self._words.finditer(text) if self._words else ())
+    def find(self, text: str) -> list[scrub.Span]:
+        addresses: list[scrub.Span] = [(*match.span(), "email") for match in scrub.EMAIL.finditer(text)]
+        return [*find_numbers(text), *addresses, *self._words_in(text)]
+
+
+def _conversations_1(reading: Reading, scrubber: type[scrub.Scrubber] = _Scrubber1) -> Conversations:
+    """Pairs had no chat template. Roles were scrubbed and held out as people's messages are."""
+    spec, is_pairs = reading.spec, reading.spec.format.name == "pairs"
+    if not spec.format.has_roles:
+        return _conversations_2(reading, scrubber)
+    parts = [(source, False) for source in spec.sources] + [(source, True) for source in spec.eval_sources]
+    read = partial(_pair_1, data=spec.data) if is_pairs else _turns_1
+    tables = ((source, held) for source, held in parts if isinstance(source, Table))
+    found: Conversations = [
+        Conversation(messages, held_out=held)
+        for table, held in tables
+        for row in table.rows(Tally())
+        if (messages := read(row))
+    ]
+    if is_pairs:
+        return found
+    found = transforms.choose_speakers(found, reading)
+    if spec.chat.scrubs(by_default=True):
+        found = scrub.scrubbed(found, reading, scrubber(spec.chat.private_words))
+    if not spec.eval_sources:
+        whole = [list(conversation.messages) for conversation in found]
+        train, latest = messenger.hold_out_latest(whole, spec.data.eval_fraction, may_cut=False)
+        found = [*map(Conversation, train), *(Conversation(messages, held_out=True) for messages in latest)]
+    reading.config = replace(reading.config, turns="rendered", system=None)
+    return list(transforms.end_with_an_answer(found, reading))
+
+
+def _pair_1(row: Row, data: Any) -> list[Message]:
+    asks = data.prompt_column or columns.known_column(row, columns.PROMPT_NAMES) or ""
+    answers = data.completion_column or columns.known_column(row, columns.COMPLETION_NAMES) or ""
+    prompt, completion = rows.cell_text(row, asks, Tally()), rows.cell_text(row, answers, Tally())
+    is_alpaca = not data.prompt_column and plain(asks) == "instruction"
+    context_column = columns.known_column(row, ("input", "context")) if is_alpaca else None
+    if context_column and (context := rows.cell_text(row, context_column, Tally())).strip():
+        prompt = f"{prompt}\n\n{context}"
+    return [Message("user", prompt, False), Message("assistant", completion)] if completion.strip() else []
+
+
+def _turns_1(row: Row) -> list[Message]:
+    cells: Json = row.cells
+    turns = read_turns(cells.get("messages") or cells.get("conversations") or [], row.origin, Tally())
+    return [
+        message._replace(content=message.content.replace("\r\n", "\n").strip(" \t\r\n"), extras=None)
+        for message in with_system(turns, cells.get("system"))
+        if message.role != "tool" and message.content.strip()
+    ]
+
+
+class _Roles1(JinjaTemplate):
+    """The messages and what the template writes between them were tokenized apart."""
+
+    def encode(self, conversations: Sequence[Conversation], tally: Tally | None = None) -> list[Example]:
+        return list(map(self._example, conversations))
+
+    def length(self, conversation: Conversation) -> int:
+        return len(self._example(conversation)["input_ids"])
+
+    def _example(self, conversation: Conversation) -> Example:
+        lead = " " if self._gaps(["user", "assistant"])[1].endswith(" ") else ""
+        gaps = [
+            gap.removesuffix(lead) for gap in self._gaps([message.role for message in conversation.messages])
         ]
+        ids, *afters = self.tokenizer.pretrained(gaps, add_special_tokens=False).input_ids
+        mask, contents = (
+            [False] * len(ids),
+            self._nameless.encode([lead + text for text in conversation.contents]),
+        )
+        for message, content, after in zip(conversation.messages, contents, afters, strict=True):
+            closing = next((place for place, id_ in enumerate(after, 1) if id_ in self.stop_ids), 0)
+            ids += content + after
+            mask += [message.train] * (len(content) + closing) + [False] * (len(after) - closing)
+        return Example(input_ids=np.array(ids, np.int32), loss_mask=np.array(mask))
+
+    @cached_property
+    def _nameless(self) -> SafeTokenizer:
+        return SafeTokenizer(self.tokenizer.pretrained, [t for t in self.config.tokens if not speaker_of(t)])
+
+    def _gaps(self, roles: list[str]) -> list[str]:
+        return self._apply([{"role": role, "content": "\ue000"} for role in roles], (), False).split("\ue000")
 
 
-class _Template1(Template):
-    """It added a start and an end token even to a text that spelled its own."""
-
-    def _after_start(self, ids: list[int]) -> list[int]:
-        return ids
-
-    def _ended(self, texts: list[str]) -> list[list[int]]:
-        return [[*ids, self.end_id] for ids in self.tokenizer.encode(texts)]
-
-
-class _Lines1(Lines):
-    template_class = _Template1
-
-
-class _RunningText1(RunningText):
-    template_class = type("_RunningTextTemplate1", (_Template1, RunningTextTemplate), {})
+def _examples_1(
+    conversations: Conversations, template: Any, objective: str, max_length: int, tally: Tally
+) -> Iterator[Grouped]:
+    """A text that spelled its own start and end got a second of each. No piece repeated its prompt."""
+    if template.config.turns == "rendered":
+        template = _Roles1(template.tokenizer.pretrained, template.config)
+    elif not template.config.takes_messages:
+        template = copy.copy(template)
+        template.started, template.without_end = lambda ids: [template.start_id, *ids], str
+        template._layout = template._text
+    for example, group in examples.examples_of(conversations, template, objective, max_length, tally):
+        yield from (
+            (piece, group) for piece in examples.truncate(example, max_length, tally, repeats_prompt=False)
+        )
 
 
-class _Chat1(Chat):
-    """Data with roles was read as a messenger's is."""
-
-    scrubber_class = _Scrubber1
-
-
-class _Pairs1(Pairs):
-    """Always in the plain template, without a system prompt, and cut like any other example."""
-
-    cut = staticmethod(cutting.split)
-    read = Format.read
-
-    def parse(self, source: Source, data: DataSection, tally: Tally) -> Iterator[Conversation]:
-        for row in source.rows(tally):
-            asks = data.prompt_column or columns.known_column(row, columns.PROMPT_NAMES) or ""
-            answers = data.completion_column or columns.known_column(row, columns.COMPLETION_NAMES) or ""
-            prompt, completion = columns.cell_text(row, asks, tally), columns.cell_text(row, answers, tally)
-            is_alpaca = not data.prompt_column and plain(asks) == "instruction"
-            context_column = columns.known_column(row, ("input", "context")) if is_alpaca else None
-            if context_column and (context := columns.cell_text(row, context_column, tally)).strip():
-                prompt = f"{prompt}\n\n{context}"
-            if completion.strip():
-                yield Conversation.pair(prompt, completion, row.origin)
-
-
-_VERSION_2: dict[str, type[Format]] = {}
-_VERSION_1 = {"lines": _Lines1, "text": _RunningText1, "chat": _Chat1, "pairs": _Pairs1}
+_VERSION_2 = Rules("2", _conversations_2, examples.examples_of)
+_VERSION_1 = Rules("1", _conversations_1, _examples_1)
+_VERSION_2_ZIPPED = Rules("2, zipped", partial(_conversations_1, scrubber=_Scrubber2), _examples_1)
+"""It read a zip of conversations with roles as version 1 did."""

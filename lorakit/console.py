@@ -84,12 +84,6 @@ def show_notices() -> None:
     package.propagate = False  # Or a program that sets up logging would see each one twice.
 
 
-def notice(*messages: str) -> None:
-    """Going away: use the module's own logger."""
-    for message in messages:
-        logger.info(message)
-
-
 @contextmanager
 def showing_results() -> Iterator[None]:
     """The command line prints results. A call from Python only returns them."""

@@ -5,13 +5,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
 # What a recipe can choose is named here, not imported, so that `--help` needs no torch.
-FORMATS = {
-    # `auto` asks them from the last to the first, so the more particular ones go below.
-    "lines": "lorakit.data.formats:Lines",
-    "text": "lorakit.data.formats:RunningText",
-    "chat": "lorakit.data.chat_format:Chat",
-    "pairs": "lorakit.data.formats:Pairs",
-}
+FORMATS = ("lines", "text", "chat", "pairs")
 
 OBJECTIVES = {
     "sft": "lorakit.training.objectives:SFTLoss",

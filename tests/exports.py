@@ -1,7 +1,7 @@
 """The messengers' readers with the times and chats that `preview --records` does not print."""
 
 from lorakit.chats import apps
-from lorakit.data.tally import Tally
+from lorakit.data.records import Tally
 from lorakit.recipe import DataSection
 
 

@@ -1,27 +1,16 @@
-"""A format and an objective are each a class and a line in recipe.py."""
+"""An objective is a class and a line in recipe.py."""
 
 import dataclasses
 import math
 
 import pytest
 
-import lorakit
-from lorakit.data.formats import Pairs
-from lorakit.data.records import Conversation
 from lorakit.errors import UserError
-from lorakit.recipe import FORMATS, OBJECTIVES
+from lorakit.recipe import OBJECTIVES
 from lorakit.recipe_file import load_recipe
 from lorakit.training.fit import fit
 from lorakit.training.objectives import Objective
 from tests.runs import assert_same_weights, metrics
-
-
-class Backwards(Pairs):
-    wants = "plain"
-
-    def parse(self, source, data, tally):
-        for number, line in enumerate(source.lines(), 1):
-            yield Conversation.pair(line.strip(), line.strip()[::-1], number)
 
 
 class MeanOfExamples(Objective):
@@ -37,13 +26,6 @@ def fit_with(work, section, output="out", train=None, **keys):
     recipe = load_recipe(work.recipe, {"output": work.folder / output, "train": train or {}})
     recipe = dataclasses.replace(recipe, **{section: dataclasses.replace(getattr(recipe, section), **keys)})
     return fit(recipe, overwrite=False, dry_run=False, began=0)
-
-
-def test_a_new_format_trains_and_is_prompted_as_it_was_trained(work, monkeypatch):
-    monkeypatch.setitem(FORMATS, "backwards", f"{__name__}:Backwards")
-    work.write(["dog", "train"])
-    fit_with(work, "data", format="backwards", eval_fraction=0, train={"max_steps": 60, "save_epochs": None})
-    assert lorakit.generate(work.output, prompts=["dog", "train"], temperature=0).texts == ["god", "niart"]
 
 
 def test_a_new_objective_trains_evaluates_and_is_part_of_the_runs_identity(work, monkeypatch):

@@ -1,11 +1,12 @@
 """The README.md of an adapter or model: the Hub's metadata, and code that loads this very folder."""
 
 from lorakit.adapter.manifest import Manifest
-from lorakit.data.template import AnswerTemplate, RunningTextTemplate, Template
+from lorakit.data.records import Message
+from lorakit.data.template import ChatTemplate
 from lorakit.recipe_file import dump_yaml
 
 
-def model_card(manifest: Manifest, template: Template, *, is_adapter: bool) -> str:
+def model_card(manifest: Manifest, template: ChatTemplate, *, is_adapter: bool) -> str:
     """Users' text appears only as string literals in code blocks, so it can never become markup."""
     base, relation = manifest.base, "adapter" if is_adapter else "finetune"
     metadata = {
@@ -41,17 +42,15 @@ def model_card(manifest: Manifest, template: Template, *, is_adapter: bool) -> s
     return "\n\n".join(parts) + "\n"
 
 
-def _usage(template: Template, is_adapter: bool) -> str:
+def _usage(template: ChatTemplate, is_adapter: bool) -> str:
     library, loader = (
         ("peft", "AutoPeftModelForCausalLM") if is_adapter else ("transformers", "AutoModelForCausalLM")
     )
-    tokens = template.config.tokens if isinstance(template, RunningTextTemplate) else ()
+    tokens = template.config.tokens if template.config.format == "text" else ()
     prompt = _literal(tokens[0] if tokens else "Hello")
     messages = ""
-    if template.takes_messages:
-        said = [("user", "Hello")]
-        if isinstance(template, AnswerTemplate):
-            said = [(message.speaker, message.text) for message in template.question(said).messages]
+    if template.config.takes_messages:
+        said = [message[:2] for message in template.with_defaults([Message("user", "Hello")])]
         lines = "".join(f'    {{"role": "{role}", "content": {_literal(text)}}},\n' for role, text in said)
         messages = f"messages = [\n{lines}]\n"
         prompt = "tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)"

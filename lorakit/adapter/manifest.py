@@ -14,7 +14,7 @@ from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any, Literal, get_args
 
 from lorakit.data.template import TemplateConfig, Turns
-from lorakit.data.tokens import speaker_token
+from lorakit.data.tokenizer import speaker_token
 from lorakit.errors import UserError
 from lorakit.model.files import ModelFiles, read_json, reading
 from lorakit.recipe import COLUMN_KEYS, FORMATS, ROW_KEYS
@@ -120,7 +120,7 @@ class Manifest:
     def _without_private_words(self, keys: dict[str, Any]) -> dict[str, Any]:
         if not self.private_words:
             return keys
-        from lorakit.privacy.scrub import Scrubber
+        from lorakit.chats.scrub import Scrubber
 
         scrubber = Scrubber(self.private_words)
         return {key: value for key, value in keys.items() if not any(scrubber.find(str(value)))}

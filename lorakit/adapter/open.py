@@ -16,9 +16,8 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from lorakit.adapter.manifest import Manifest, record_of_weights
 from lorakit.adapter.options import Use, check_options, refusal
-from lorakit.data.formats import template_for
-from lorakit.data.template import Template, TemplateConfig
-from lorakit.data.tokens import speaker_token
+from lorakit.data.template import ChatTemplate, TemplateConfig, template_for
+from lorakit.data.tokenizer import speaker_token
 from lorakit.errors import UserError
 from lorakit.model.embeddings import trainable_rows
 from lorakit.model.files import (
@@ -69,7 +68,7 @@ class SavedModel:
         return range(len(base), len(self.tokenizer))
 
     @cached_property
-    def template(self) -> Template:
+    def template(self) -> ChatTemplate:
         return template_for(self.tokenizer, self.template_config)
 
     def check_use(self, use: Use) -> None:
@@ -110,7 +109,7 @@ class SavedModel:
         new_ids = range(len(files.load_tokenizer()), len(self.tokenizer))
         return ModelSpec(files, device, len(self.tokenizer), new_tokens(self.template, new_ids))
 
-    def spec_with(self, template: Template, device: torch.device) -> ModelSpec:
+    def spec_with(self, template: ChatTemplate, device: torch.device) -> ModelSpec:
         """With rows for the further tokens of `template`, as training on that began."""
         size = len(template.tokenizer.pretrained)
         rows = new_tokens(template, range(len(self.tokenizer), size))
@@ -174,7 +173,7 @@ class SavedModel:
             raise refusal(self.folder, trait, Use.TRAIN)
 
 
-def new_tokens(template: Template, new_ids: Sequence[int]) -> dict[int, list[int]]:
+def new_tokens(template: ChatTemplate, new_ids: Sequence[int]) -> dict[int, list[int]]:
     """For a ModelSpec. A speaker's row starts near the tokens that spell the name."""
     tokenizer = template.tokenizer
     names = {tokenizer.added_ids[speaker_token(name)]: f" {name}" for name in template.config.speakers}

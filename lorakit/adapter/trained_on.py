@@ -16,7 +16,7 @@ from lorakit.data.dataset import TOKENS, TokenizedData
 from lorakit.data.prepare import open_tokenized, prepare, source_hashes
 from lorakit.data.sources.opening import split_names
 from lorakit.errors import UserError
-from lorakit.recipe import Recipe
+from lorakit.recipe import ROW_KEYS, Recipe
 from lorakit.recipe_file import load_recipe
 from lorakit.rows import IN_MEMORY, Data
 from lorakit.system.file_names import KEPT
@@ -78,7 +78,7 @@ def training_data(saved: SavedModel, run: Manifest, moved: Data | None = None) -
     from lorakit.compat import tokenize_again
 
     earlier = _known(saved, [run for part in run.parts for run in _trainings(part, False)])
-    if again := tokenize_again(_recipe_of(run, moved), tokenizer, run.template, fingerprint, earlier):
+    if again := tokenize_again(_recipe_of(run, moved), tokenizer, run, inherited_settings(run), earlier):
         return again
     raise UserError(
         f"The tokens that {name} was trained on are not kept, and its data is gone or has changed."
@@ -88,6 +88,24 @@ def training_data(saved: SavedModel, run: Manifest, moved: Data | None = None) -
 def earlier_data(start: SavedModel) -> list[TokenizedData]:
     """All that can be found of what a model has learned."""
     return _known(start, trainings(start))
+
+
+def inherited_settings(record: Manifest | None) -> dict[str, Any]:
+    """How a run read its data: by its own keys, and by those that it took over from the run before."""
+    if not record:
+        return {}
+    handed_down = inherited_settings(record.parts[0] if record.parts else None)
+    own = (record.section("data") | record.section("chat")).items()
+    keys = {
+        key: value for key, value in handed_down.items() if key not in ROW_KEYS
+    } | record.template.row_keys
+    keys |= {key: value for key, value in own if value not in (None, [])}
+    config = record.template
+    return keys | {
+        "format": config.format,
+        "has_people": config.has_people,
+        "private_words": record.private_words,
+    }
 
 
 def _known(saved: SavedModel, runs: Iterable[Manifest]) -> list[TokenizedData]:
@@ -116,8 +134,8 @@ def data_to_resume(
         kept = tokenize_again(
             replace(recipe, data=same_length),
             copy.deepcopy(start.tokenizer),
-            run.template,
-            run.data_fingerprint or "",
+            run,
+            inherited_settings(start.manifest),
             earlier,
             may_be_cached=is_read_alike and is_named_alike,
         )
@@ -167,7 +185,10 @@ def data_to_score(saved: SavedModel, data: Data, given: dict[str, Any]) -> Token
         )
         recipe = replace(recipe, data=replace(recipe.data, split=split))
     limit, config = saved.source.position_limit, saved.template_config
-    tokens = prepare(recipe, saved.tokenizer, limit, config, trained=True, for_scoring=True)
+    settings = inherited_settings(manifest) if keys.get("format") == recipe.data.format else {}
+    tokens = prepare(
+        recipe, saved.tokenizer, limit, config, settings=settings, trained=True, for_scoring=True
+    )
     for notice in [
         *tokens.notices,
         *(f"Dropped {reason}: {count:,}." for reason, count in tokens.dropped.items()),

@@ -20,7 +20,7 @@ from transformers import PreTrainedModel
 from lorakit.adapter.card import model_card
 from lorakit.adapter.manifest import Command, Manifest, NewerFormat, read_manifest, read_record, remember
 from lorakit.console import no_bars
-from lorakit.data.template import Template
+from lorakit.data.template import ChatTemplate
 from lorakit.errors import RunError, UserError
 from lorakit.model.files import ADAPTER_CONFIG, ModelFiles, read_json
 from lorakit.system import disk
@@ -68,21 +68,21 @@ def copy_files(source: Path, names: Iterable[str], folder: Path) -> None:
         shutil.copyfile(source / name, folder / name)
 
 
-def describe_checkpoint(folder: Path, record: Manifest, template: Template) -> None:
+def describe_checkpoint(folder: Path, record: Manifest, template: ChatTemplate) -> None:
     """Add to trained weights all else that an adapter's folder holds."""
     tokenizer = template.tokenizer.pretrained
-    tokenizer.chat_template = template.jinja() or tokenizer.chat_template
+    tokenizer.chat_template = template.jinja or tokenizer.chat_template
     tokenizer.save_pretrained(folder)
     _describe(folder, record, template)
 
 
-def finish_export(folder: Path, record: Manifest, template: Template) -> None:
+def finish_export(folder: Path, record: Manifest, template: ChatTemplate) -> None:
     """Make the staged files of a merge or mix fit to leave. The record stays on this machine."""
     make_public(folder, record, template)
     remember(folder, record)
 
 
-def make_public(folder: Path, record: Manifest, template: Template) -> None:
+def make_public(folder: Path, record: Manifest, template: ChatTemplate) -> None:
     """Keep only allowed files, without their paths, and add the manifest and a card that goes with them."""
     disk.remove(folder, {*disk.files_in(folder)} - {*matching(folder, ALLOWED)})
     for name in matching(folder, _SETTINGS):
@@ -90,7 +90,7 @@ def make_public(folder: Path, record: Manifest, template: Template) -> None:
     _describe(folder, record.public(is_adapter=(folder / ADAPTER_CONFIG).exists()), template)
 
 
-def _describe(folder: Path, manifest: Manifest, template: Template) -> None:
+def _describe(folder: Path, manifest: Manifest, template: ChatTemplate) -> None:
     """Add the stop tokens, the model card and, last, the manifest with the other files' checksums."""
     if (file := folder / "generation_config.json").exists():
         settings = read_json(file)
@@ -103,7 +103,7 @@ def _describe(folder: Path, manifest: Manifest, template: Template) -> None:
     _write_json(folder / MANIFEST, listing.to_json())
 
 
-def with_stops(eos_token_id: int | list[int] | None, template: Template) -> int | list[int]:
+def with_stops(eos_token_id: int | list[int] | None, template: ChatTemplate) -> int | list[int]:
     """A base may stop only at the end of a text, and so run on past the end of the turn that it learned."""
     own = [eos_token_id] if isinstance(eos_token_id, int) else eos_token_id or []
     ids = list(dict.fromkeys([*template.stop_ids, *own]))

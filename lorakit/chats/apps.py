@@ -8,11 +8,10 @@ from typing import NamedTuple
 
 from lorakit.chats import logs, rows, whatsapp
 from lorakit.chats.export import Drop, Export, ExportFile, merge_overlaps
-from lorakit.data.records import Row
+from lorakit.data.records import Row, Tally
 from lorakit.data.sources.files import is_zip, unzip, visible_files
 from lorakit.data.sources.kinds import suffix_of
 from lorakit.data.sources.tables import column_names, json_keys
-from lorakit.data.tally import Tally
 from lorakit.errors import UserError
 from lorakit.recipe import DataSection
 

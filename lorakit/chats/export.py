@@ -6,15 +6,14 @@ import re
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from enum import StrEnum
 from functools import cached_property
 from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
-from lorakit.data.records import Message, Origin
-from lorakit.data.tally import Tally
+from lorakit.data.records import Message, Origin, Tally
 from lorakit.recipe import DataSection
 from lorakit.system.text_file import TextFile
 
@@ -88,7 +87,6 @@ class Export:
     apps: list[str] = field(default_factory=list)
     messages: list[Message] = field(default_factory=list)
     """Chat by chat, each oldest first. Times have no zone: they are UTC if the export gives one."""
-    role_based: bool = False
 
     def add(
         self, file: ExportFile | str, chat: str, entries: Iterable[tuple[int, Entry]], unit: str = "line"
@@ -104,7 +102,7 @@ class Export:
             else:
                 speaker, origin = sys.intern(entry.speaker.strip()), Origin(source, number, unit)
                 text = entry.text.replace("\r\n", "\n").strip(" \t\r\n")
-                self.messages.append(Message(speaker, text, origin, chat, entry.time, entry.learned))
+                self.messages.append(Message(speaker, text, entry.learned, origin, chat, entry.time))
 
     def drop(self, why: Drop, count: int = 1) -> None:
         self.tally.dropped[f"messages ({why})"] += count
@@ -188,14 +186,14 @@ def _same_chat(one: Chat, other: Chat) -> bool:
     start = max(_mark(one[0])[0], _mark(other[0])[0])
     end = min(_mark(one[-1])[0], _mark(other[-1])[0])
     ours, theirs = (
-        {mark: message.speaker for message in chat if start <= (mark := _mark(message))[0] <= end}
+        {mark: message.role for message in chat if start <= (mark := _mark(message))[0] <= end}
         for chat in (one, other)
     )
     shared = ours.keys() & theirs.keys()
     if 2 * len(shared) <= min(len(ours), len(theirs)):
         return False
     is_dialogue = len({ours[mark] for mark in shared}) > 1
-    return is_dialogue or {message.speaker for message in one} == {message.speaker for message in other}
+    return is_dialogue or {message.role for message in one} == {message.role for message in other}
 
 
 def _merge(copies: Sequence[Chat]) -> Chat:
@@ -213,11 +211,11 @@ def _merge(copies: Sequence[Chat]) -> Chat:
         seen: Counter[tuple[datetime, str]] = Counter()
         added = []
         for message in file:
-            mark = _mark(message) if len(copies) > 1 else (_time(message), message.text)
+            mark = _mark(message) if len(copies) > 1 else (_time(message), message.content)
             seen[mark] += 1
             if seen[mark] > kept[mark]:
                 kept[mark] += 1
-                added.append(message if message.chat == name else replace(message, chat=name))
+                added.append(message if message.chat == name else message._replace(chat=name))
         additions.append(added)
     # Unlike a sort, this keeps each file's own order where its clock steps back.
     return list(heapq.merge(*additions, key=_time))
@@ -225,7 +223,7 @@ def _merge(copies: Sequence[Chat]) -> Chat:
 
 def _mark(message: Message) -> tuple[datetime, str]:
     """What two phones agree on: one may write no seconds, and each has its own names for people."""
-    return _time(message).replace(second=0, microsecond=0), message.text
+    return _time(message).replace(second=0, microsecond=0), message.content
 
 
 def _time(message: Message) -> datetime:

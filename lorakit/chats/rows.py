@@ -345,10 +345,12 @@ def read_rows(rows: Iterator[Row], source: str, export: Export) -> None:
         return Said(_as_text(cells[speaker]), _as_text(cells[text]), _time(when))
 
     chats: defaultdict[str, Entries] = defaultdict(list)
+    seen: dict[str, None] = {}
     for row in itertools.chain([first], rows):
         cells = {plain(name): cell for name, cell in row.cells.items()}
         chats[str(cells.get(chat))].append((row.origin.line, parsed(parse, cells)))
-        export.tally.unused.update(name for name in cells if name not in (speaker, text, chat, *stamp))
+        seen |= dict.fromkeys(cells)
+    export.tally.name_unused(name for name in seen if name not in (speaker, text, chat, *stamp))
     for name, entries in chats.items():
         export.add(source, f"{source}#{name}", oldest_first(entries), first.origin.unit)
 

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import logging
 import os
 import re
 from dataclasses import replace
@@ -9,18 +10,18 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from lorakit.commands import command
-from lorakit.console import notice
 from lorakit.errors import UserError
-from lorakit.recipe import DataSection, Recipe
+from lorakit.recipe import Recipe
 from lorakit.recipe_file import load_recipe
 from lorakit.results import InitResult
 from lorakit.system.disk import write_whole
 
 if TYPE_CHECKING:
-    from lorakit.data.formats import Format
-    from lorakit.data.sources.source import Source
-    from lorakit.data.tally import Tally
+    from lorakit.data.detect import Format
 
+logger = logging.getLogger(__name__)
+
+SAMPLE_ROWS = 2000
 _RECIPE = """\
 # See what will be learned with `lorakit preview`, then train with `lorakit fit`, each followed by this file.
 # `lorakit fit --help` lists every key. Paths are relative to this file.
@@ -78,46 +79,42 @@ def init(
         chat=_CHAT if format_.wants == "export" else "",
     )
     _write(path, text, overwrite)
-    notice(f"Wrote {path}. Check it with `lorakit preview`, then train it with `lorakit fit`.")
+    logger.info(f"Wrote {path}. Check it with `lorakit preview`, then train it with `lorakit fit`.")
     return InitResult(str(path), format_.name)
 
 
 def _inspect(recipe: Recipe) -> tuple["Format", str]:
     """The format, and the recipe's lines about columns."""
-    from lorakit.data.formats import Lines, format_named, open_data
-    from lorakit.data.proposal import SAMPLE_ROWS, propose
-    from lorakit.data.sources.opening import Table
-    from lorakit.data.tally import Tally
+    from lorakit.data import columns
+    from lorakit.data.detect import FORMATS, detect
+    from lorakit.data.records import Tally
+    from lorakit.data.sources.kinds import Table
+    from lorakit.data.transforms import Reading, read
 
-    tally, lines = Tally(), ""
-    format_, sources = open_data(recipe.data, tally)
-    first = sources[0].first_row if isinstance(sources[0], Table) else None
-    if isinstance(format_, Lines) and first and len(first.cells) > 1:
-        keys = propose(list(itertools.islice(sources[0].rows(Tally()), SAMPLE_ROWS)))
-        format_ = format_named("lines" if "text_column" in keys else "pairs")
-        notice("The recipe has a guess at what to learn from the columns. Check it.")
+    spec = detect(recipe, tally := Tally())
+    format_, source, lines = spec.format, spec.sources[0], ""
+    first = source.first_row if isinstance(source, Table) else None
+    if isinstance(source, Table) and first and format_.name == "lines" and len(first.cells) > 1:
+        keys = columns.propose(list(itertools.islice(source.rows(Tally()), SAMPLE_ROWS)))
+        format_ = FORMATS["lines" if "text_column" in keys else "pairs"]
+        logger.info("The recipe has a guess at what to learn from the columns. Check it.")
         lines = f"  # The columns are {', '.join(map(_quoted, list(first.cells)[:30]))}.\n"
         lines += "".join(f"  {key}: {_quoted(value)}  # a guess\n" for key, value in keys.items())
     else:
-        lines = _leaving_out_verdicts(format_, sources, recipe.data, tally)
-    notice(*(each for each in tally.notices() if not each.startswith("Format:")))  # The recipe says that.
+        # Training would ask about these.
+        if (
+            first
+            and format_.has_roles
+            and (unused := columns.overlooked(first, columns.find(first, spec.data), spec.data))
+        ):
+            spec = replace(spec, data=replace(spec.data, unused_columns=unused))
+            listed = ", ".join(map(_quoted, unused))
+            lines = f"  unused_columns: [{listed}]  # a guess: check that they may be left out\n"
+        next(read(spec.sources, Reading(spec, recipe, tally)))  # It refuses data without any.
+    for notice in tally.notices():
+        if not notice.startswith("Format:"):  # The recipe says that.
+            logger.info(notice)
     return format_, lines
-
-
-def _leaving_out_verdicts(
-    format_: "Format", sources: list["Source"], data: DataSection, tally: "Tally"
-) -> str:
-    """Reads a record, which refuses data without any. Training would ask about the listed columns."""
-    from lorakit.data.columns import Overlooked
-
-    while True:
-        try:
-            next(format_.records(sources, data, tally))
-        except Overlooked as error:
-            data = replace(data, unused_columns=[*data.unused_columns, error.column])
-            continue
-        listed = ", ".join(map(_quoted, data.unused_columns))
-        return f"  unused_columns: [{listed}]  # a guess: check that they may be left out\n" if listed else ""
 
 
 def _relative(name: str, folder: Path) -> str:

@@ -2,13 +2,15 @@
 
 import itertools
 import json
+import logging
 import os
 import sys
-from collections import Counter
+from collections import Counter, deque
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from lorakit.commands import command
-from lorakit.console import harmless, notice, shows_results
+from lorakit.console import harmless, shows_results
 from lorakit.display.preview import show_preview, show_replaced
 from lorakit.recipe import Recipe
 from lorakit.recipe_file import load_recipe
@@ -17,8 +19,10 @@ from lorakit.rows import Data
 
 if TYPE_CHECKING:
     from lorakit.data.dataset import TokenizedData
-    from lorakit.data.records import Example
+    from lorakit.data.records import Conversation, Example
     from lorakit.data.tokenizer import SafeTokenizer
+
+logger = logging.getLogger(__name__)
 
 
 @command
@@ -29,11 +33,9 @@ def preview(source: Data | None = None, **settings: Any) -> PreviewResult:
         source: A recipe, or a data file to read on defaults.
         **settings: Recipe keys, which win over the recipe's.
     """
-    from lorakit.privacy.values import replaced_values
-
     recipe = load_recipe(source, settings)
-    data = _prepare(recipe)
-    notice(*data.notices)
+    data, inherited = _prepare(recipe)
+    _log(data.notices)
     if shows_results():
         examples, tokenizer = data.train.dataset, data.template.tokenizer
         show_preview(
@@ -43,29 +45,28 @@ def preview(source: Data | None = None, **settings: Any) -> PreviewResult:
                 spans(side, tokenizer) for side in (examples[index], examples[index].get("rejected")) if side
             ],
         )
-        if data.chat and data.chat.replaced:
-            show_replaced(replaced_values(recipe))
+        if data.summary.scrubbed:
+            show_replaced(_replaced_values(recipe, inherited))
     return data.overview()
 
 
 def print_records(source: str | os.PathLike[str] | None = None, **settings: Any) -> None:
     """Print the training records as they were read, one JSON object a line. Needs no model."""
-    from lorakit.data.formats import open_data
-    from lorakit.data.tally import Tally
+    from lorakit.data.detect import detect
+    from lorakit.data.records import Tally
+    from lorakit.data.transforms import Reading, read
 
-    data, tally = load_recipe(source, settings).data, Tally()
-    format_, sources = open_data(data, tally)
-    for record in format_.records(sources, data, tally):
-        print(*map(_json_line, format_.as_json(record)), sep="\n")
-    notice(*tally.notices(), *tally.drops())
+    recipe, tally = load_recipe(source, settings), Tally()
+    spec = detect(recipe, tally)
+    for conversation in read(spec.sources, Reading(spec, recipe, tally)):
+        print(*map(_json_line, _records(conversation, spec.format.name)), sep="\n")
+    _log(tally.notices(), tally.dropped)
 
 
 def print_examples(source: str | os.PathLike[str] | None = None, **settings: Any) -> None:
     """Print every training example as the model gets it, one JSON object a line."""
-    from lorakit.data.tally import Tally
-
-    data = _prepare(load_recipe(source, settings))
-    notice(*data.notices, *Tally(dropped=Counter(data.dropped)).drops())
+    data, _ = _prepare(load_recipe(source, settings))
+    _log(data.notices, data.dropped)
 
     def fields(example: Any) -> dict[str, Any]:
         shown = [
@@ -91,7 +92,8 @@ def spans(example: "Example", tokenizer: "SafeTokenizer") -> list[tuple[str, boo
     ]
 
 
-def _prepare(recipe: Recipe) -> "TokenizedData":
+def _prepare(recipe: Recipe) -> tuple["TokenizedData", dict[str, Any]]:
+    """With the settings that the model hands down."""
     from lorakit.data.prepare import prepare
     from lorakit.data.template import TemplateConfig
     from lorakit.model.files import find_model
@@ -100,19 +102,54 @@ def _prepare(recipe: Recipe) -> "TokenizedData":
     model = find_model(recipe.model)
     if not (model.adapter or (model.folder / MANIFEST).exists() or (model.folder / JOURNAL).exists()):
         # A plain base has nothing more to check, and importing peft would cost 2 s and 100 MiB.
-        return prepare(recipe, model.load_tokenizer(), model.position_limit, TemplateConfig())
+        return prepare(recipe, model.load_tokenizer(), model.position_limit, TemplateConfig()), {}
 
     from lorakit.adapter.open import open_saved
-    from lorakit.adapter.trained_on import earlier_data
+    from lorakit.adapter.trained_on import earlier_data, inherited_settings
 
     start = open_saved(recipe.model)
-    return prepare(
-        recipe,
-        start.tokenizer,
+    limit, settings, earlier = (
         start.source.position_limit,
-        start.template_config,
-        earlier=earlier_data(start),
+        inherited_settings(start.manifest),
+        earlier_data(start),
     )
+    return prepare(
+        recipe, start.tokenizer, limit, start.template_config, settings=settings, earlier=earlier
+    ), settings
+
+
+def _replaced_values(recipe: Recipe, inherited: dict[str, Any]) -> Counter[tuple[str, str]]:
+    """What scrubbing takes out. The data is read again, since the cache must not hold these."""
+    from lorakit.data.detect import detect
+    from lorakit.data.records import Tally
+    from lorakit.data.transforms import TRANSFORMS, Reading, scrub, transformed
+
+    reading = Reading(detect(recipe, Tally(), inherited), recipe, Tally())
+    deque(transformed(reading, TRANSFORMS[: TRANSFORMS.index(scrub) + 1]), 0)
+    return reading.replaced or Counter()
+
+
+def _records(conversation: "Conversation", format_name: str) -> list[dict[str, Any]]:
+    if format_name in ("lines", "text"):
+        return [{"text": text} for text in conversation.contents]
+    if format_name == "pairs" and conversation.is_pair:
+        names = ("system", "prompt", "completion")[-len(conversation.messages) :]
+        records: list[dict[str, Any]] = [dict(zip(names, conversation.contents, strict=True))]
+    else:
+        records = [
+            {"speaker": m.alias or m.role, "text": m.content, **(m.extras or {})}
+            for m in conversation.messages
+        ]
+    if conversation.rejected:
+        records[-1]["rejected"] = "\n\n".join(m.content for m in conversation.rejected if m.train)
+    return records
+
+
+def _log(notices: list[str], dropped: Mapping[str, int] | None = None) -> None:
+    from lorakit.data.records import drops
+
+    for notice in [*notices, *drops(dropped or {})]:
+        logger.info(notice)
 
 
 def _json_line(record: dict[str, Any]) -> str:

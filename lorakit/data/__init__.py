@@ -1,1 +1,1 @@
-"""From files to a tokenized data set: source -> row -> record -> example. Nothing here imports torch."""
+"""From files to tokens: source -> row -> conversation -> example. Nothing here imports torch."""

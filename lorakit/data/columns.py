@@ -1,16 +1,19 @@
-"""Which of a table's columns hold the text, or the prompt and the answer. The others are named as unused."""
+"""Which of a table's columns hold the text, or the prompt and the answer: by their names, or by a guess."""
 
-import itertools
-from collections.abc import Collection, Iterable, Iterator
+import re
+from collections import Counter
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import astuple, dataclass
+from keyword import iskeyword
+from typing import TYPE_CHECKING
 
-from lorakit.data.records import Row, Text, plain, whole_characters
-from lorakit.data.row_template import RowTemplate, row_template
-from lorakit.data.tally import Tally
+from lorakit.data.records import Row, plain
 from lorakit.data.turns import ROLES, decoded, turns_in
 from lorakit.errors import UserError, did_you_mean
 from lorakit.recipe import TEMPLATE_KEYS, DataSection
-from lorakit.system.text_file import MAX_RECORD_CHARACTERS
+
+if TYPE_CHECKING:
+    from lorakit.data.row_template import RowTemplate
 
 # Each in order of preference.
 TEXT_NAMES = ("text", "content", "body", "sentence", "prompt", "line")
@@ -25,8 +28,27 @@ _CHOSEN = ("chosen", "chosen response", "response chosen", "preferred output")
 _REJECTED = ("rejected", "rejected response", "response rejected", "non preferred output")
 SYSTEM_NAMES = ("system", "system prompt", "system message", "system instruction", "systeminstruction")
 _VERDICTS = ("label", "kto tag", "correct", "is correct", "accepted", "approved", "thumbs up")
+KNOWN_VERDICTS = ("true", "false", "", "none", "1", "0", "yes", "no", "good", "bad")
 _SCORES = ("score", "rating", "reward", "quality", "grade", "verdict", "feedback", "weight")
 LIKE_AN_ANSWER = (*_ANSWERS, *_CHOSEN, "label", "labels", "answers", "summary", "translation", "reference")
+
+MAX_LABELS = 30
+MAX_LABEL_CHARACTERS = 40
+_LIKE_A_CLASS = (
+    "category",
+    "class",
+    "intent",
+    "sentiment",
+    "topic",
+    "department",
+    "queue",
+    "priority",
+    "tag",
+)
+_LIKE_AN_ID = re.compile(
+    r"(.* )?(id|uuid|guid|key|index|idx|url|date|time|timestamp|no|number|at)|unnamed.*|"
+)
+_RESERVED = ("row", "range", "self", "true", "false", "none", "loop")
 
 
 @dataclass
@@ -46,7 +68,11 @@ class Columns:
     """Whether the answer is a good one."""
 
 
-def templates(data: DataSection) -> dict[str, RowTemplate]:
+def templates(data: DataSection) -> dict[str, "RowTemplate"]:
+    if not (data.system or data.prompt_template or data.completion_template):
+        return {}
+    from lorakit.data.row_template import row_template
+
     return {key: row_template(key, source) for key in TEMPLATE_KEYS if (source := getattr(data, key))}
 
 
@@ -81,8 +107,10 @@ def holds_messages(row: Row, data: DataSection) -> bool:
 
 def find(row: Row, data: DataSection) -> Columns:
     """What the recipe names, and for the rest what the columns' own names say."""
-    prompt, answer = (name and _existing(row, name) for name in (data.prompt_column, data.completion_column))
-    taken = {prompt, answer} | {column for each in templates(data).values() for column in each.columns(row)}
+    prompt, answer = (name and existing(row, name) for name in (data.prompt_column, data.completion_column))
+    taken = {prompt, answer} | {
+        column for template in templates(data).values() for column in template.columns(row)
+    }
     unwanted = set(map(plain, data.unused_columns))
     free = {
         name: cell for name, cell in row.cells.items() if name not in taken and plain(name) not in unwanted
@@ -123,77 +151,40 @@ def used(row: Row, found: Columns, data: DataSection) -> set[str]:
     return by_templates | set(filter(None, astuple(found)))
 
 
-def refuse_to_overlook(row: Row, found: Columns, data: DataSection) -> None:
-    """Columns that were only guessed must not leave out a second answer, or a judgement of the first."""
-    if not (data.completion_column or data.completion_template or found.rejected):
-        for column in _unused(row, used(row, found, data), data):
-            if plain(column) in (*_SCORES, *_VERDICTS, *(_ANSWERS if found.answer else ())):
-                raise overlooked(row, column)
-
-
-class Overlooked(UserError):
-    def __init__(self, message: str, column: str = "") -> None:
-        super().__init__(message)
-        self.column = column
-
-
-def overlooked(row: Row, column: str) -> Overlooked:
-    return Overlooked(
-        f"{row.origin}: the column {column!r} looks like the answer or a verdict on it, and would be left "
-        f"out. The columns are {row.listed()}. Say what to learn with data.prompt_template and "
-        "data.completion_template, which `lorakit init` proposes; a row whose completion comes out empty is "
-        "dropped. Or, to leave the column out, add it to data.unused_columns.",
-        column,
+def overlooked(row: Row, found: Columns, data: DataSection) -> list[str]:
+    """What a guess at the columns must not leave out: a second answer, or a judgement of the first."""
+    if data.completion_column or data.completion_template:
+        return []
+    telling = () if found.rejected else (*_SCORES, *_VERDICTS, *(_ANSWERS if found.answer else ()))
+    names = [name for name in _unused(row, used(row, found, data), data) if plain(name) in telling]
+    return (
+        names
+        if not found.verdict or verdict(row, found.verdict) in KNOWN_VERDICTS
+        else [*names, found.verdict]
     )
 
 
-def count_unused(row: Row, in_use: Collection[str], tally: Tally) -> None:
-    if len(row.cells) > len(in_use):
-        tally.unused.update(name for name in row.cells if name not in in_use)
+def overlooked_beside(row: Row, text_column: str, data: DataSection) -> list[str]:
+    """Likewise, for a text that may well be a prompt."""
+    words = COMPLETION_NAMES if plain(text_column) == "prompt" else ()
+    names = [] if data.text_column else _unused(row, [text_column], data)
+    return [
+        name for name in names if plain(name) in LIKE_AN_ANSWER or any(word in plain(name) for word in words)
+    ]
 
 
-def texts(rows: Iterator[Row], data: DataSection, tally: Tally) -> Iterator[Text]:
-    if (first := next(rows, None)) is None:
-        return
-    column = data.text_column or known_column(first, TEXT_NAMES)
-    if column is None:
-        if len(first.cells) != 1:
-            raise unclear(
-                first, "data.text_column, or for pairs data.prompt_column and data.completion_column"
-            )
-        [column] = first.cells
-    if not data.text_column and len(first.cells) > 1:
-        tally.remark(f"The text is in the column {column!r}. Set data.text_column for another.")
-    is_guess = not data.text_column
-    for row in itertools.chain([first], rows):
-        in_use = [_existing(row, column)]
-        for name in _unused(row, in_use, data) if is_guess and len(row.cells) > 1 else ():
-            is_answer = plain(column) == "prompt" and any(word in plain(name) for word in COMPLETION_NAMES)
-            if is_answer or plain(name) in LIKE_AN_ANSWER:
-                raise overlooked(row, name)
-        count_unused(row, in_use, tally)
-        if (text := cell_text(row, column, tally)).strip():
-            yield Text(text, row.origin)
-        else:
-            tally.dropped["rows without text"] += 1
+def verdict(row: Row, column: str) -> str:
+    return str(row.cells[column]).strip().lower()
 
 
-def cell_text(row: Row, column: str, tally: Tally) -> str:
-    value = row.cells[_existing(row, column)]
-    if isinstance(value, list | dict | bytes):
-        kind = {list: "a list", dict: "an object", bytes: "bytes"}[type(value)]
+def refuse(row: Row, overlooked: Sequence[str]) -> None:
+    if overlooked:
         raise UserError(
-            f"{row.origin}: {column!r} holds {kind}, not text. Name a column that holds text, or for pairs "
-            "write it out with data.prompt_template or data.completion_template."
+            f"{row.origin}: the column {overlooked[0]!r} looks like the answer or a verdict on it, and would "
+            f"be left out. The columns are {row.listed()}. Say what to learn with data.prompt_template and "
+            "data.completion_template, which `lorakit init` proposes; a row whose completion comes out empty "
+            "is dropped. Or, to leave the column out, add it to data.unused_columns."
         )
-    if not isinstance(value, str):
-        return "" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
-    if len(value) > MAX_RECORD_CHARACTERS:
-        raise UserError(
-            f"{row.origin}: {column!r} is longer than the limit of {MAX_RECORD_CHARACTERS:,} characters. "
-            "Split it, or save it as a .txt file."
-        )
-    return whole_characters(str(value), tally)
 
 
 def unclear(row: Row, keys: str) -> UserError:
@@ -230,7 +221,7 @@ def _is_listed(row: Row, names: Iterable[str]) -> bool:
     )
 
 
-def _existing(row: Row, column: str) -> str:
+def existing(row: Row, column: str) -> str:
     """The column as this row spells it."""
     if found := column if column in row.cells else known_column(row, [plain(column)]):
         return found
@@ -238,3 +229,58 @@ def _existing(row: Row, column: str) -> str:
         f"{row.origin}: there is no column {column!r}.{did_you_mean(column, row.cells)} "
         f"The columns are {row.listed()}."
     )
+
+
+def propose(rows: Sequence[Row]) -> dict[str, str]:
+    """Data keys, for `init`. Training refuses to guess so far; a recipe is there to be read."""
+    first = rows[0]
+    values = {name: [str(row.cells.get(name) or "").strip() for row in rows] for name in first.cells}
+    named = [name for name in values if any(values[name]) and not _LIKE_AN_ID.fullmatch(plain(name))]
+    named = named or list(values)
+    wordy = [name for name in named if sum(" " in cell for cell in values[name]) * 2 >= len(rows)]
+    wordy += [name for name in named if isinstance(first.cells[name], list | dict) and name not in wordy]
+    text = known_column(first, TEXT_NAMES)
+
+    # Prompts that are sorted into categories are a list of prompts, and no task.
+    classes = () if text and plain(text) == "prompt" else _LIKE_A_CLASS
+    answer = known_column(first, [*LIKE_AN_ANSWER, *classes])
+    if not answer and not text and len(wordy) == 2:
+        return {"prompt_column": wordy[0], "completion_column": wordy[1]}
+    if not answer and not text and wordy and named[-1] not in wordy and _labels(values[named[-1]]):
+        answer = named[-1]
+    others = [name for name in named if name != answer and plain(name) not in SYSTEM_NAMES]
+    asked = [
+        name for name in others if name in (*wordy, text) or plain(name) in ("subject", "title")
+    ] or others
+    if not (answer and asked):
+        return {"text_column": text or max(named, key=lambda name: sum(map(len, values[name])))}
+    keys = {"prompt_template": "\n".join(map(_field, asked)), "completion_template": _field(answer)}
+    if labels := _labels(values[answer]):
+        return {"system": f"Answer with one of: {', '.join(labels)}."} | keys
+    return keys
+
+
+def spellings(labels: Counter[str]) -> dict[str, str]:
+    """For each label, the commonest of those that differ from it only in case or spacing."""
+    commonest: dict[str, str] = {}
+    return {label: commonest.setdefault(folded(label), label) for label, _ in labels.most_common()}
+
+
+def folded(label: str) -> str:
+    return " ".join(label.casefold().split())
+
+
+def _labels(values: list[str]) -> list[str]:
+    """A few short values, each of which recurs. One with a brace would be read as Jinja."""
+    distinct = sorted(set(spellings(Counter(filter(None, values))).values()))
+    are_labels = 1 < len(distinct) <= min(MAX_LABELS, len(values) // 2)
+    return (
+        distinct
+        if are_labels and all(len(label) < MAX_LABEL_CHARACTERS and "{" not in label for label in distinct)
+        else []
+    )
+
+
+def _field(name: str) -> str:
+    is_a_name = re.fullmatch(r"[A-Za-z]\w*", name) and not iskeyword(name) and name.lower() not in _RESERVED
+    return f"{{{{ {name} }}}}" if is_a_name else f"{{{{ row[{name!r}] }}}}"

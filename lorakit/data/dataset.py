@@ -1,4 +1,4 @@
-"""Tokenized data on disk: a folder in the cache, of which a run keeps its own copy.
+"""Tokenized data on disk: a folder in the cache, of which a run keeps its own copy. And prompts from it.
 
 tokens.arrow     every example's ids and loss mask, which `datasets` maps into memory
 split.npy        for each example: TRAIN, VALIDATION or LEFT_OUT
@@ -10,28 +10,34 @@ import hashlib
 import json
 import os
 import shutil
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import tokenizers
 from numpy.typing import NDArray
 
 from lorakit.data.records import Example, Prompt, sides
-from lorakit.data.sample_prompts import choose_prompts
+from lorakit.data.sources.kinds import Source
 from lorakit.data.split import TRAIN, VALIDATION, Grouped, Mask, digest, passages
+from lorakit.data.template import ChatTemplate
+from lorakit.errors import UserError
 from lorakit.results import ChatFacts, PreviewResult
 from lorakit.system import disk
-
-if TYPE_CHECKING:
-    from lorakit.data.template import Template
+from lorakit.system.allocator import rare_collections
+from lorakit.system.file_names import cache_folder
 
 TOKENS, SPLIT, QUESTIONS, SUMMARY = "tokens.arrow", "split.npy", "questions.jsonl", "summary.json"
 BATCH_TOKENS = 2**20
+CACHE_GB = 5
+CANDIDATES = 50
+SHORT_CHARACTERS = 200
+OPENING_WORDS = 5
 _IDS = {"input_ids": pa.list_(pa.int32()), "loss_mask": pa.list_(pa.bool_())}
 SCHEMA = pa.schema(
     {
@@ -116,6 +122,10 @@ class Summary:
     """Examples that were to be held out, but are left out as training has them too."""
     sample_prompts: list[str]
     chat: dict[str, Any] | None
+    scrubbed: int = 0
+    """How many private values were replaced."""
+    private_values: dict[str, str] = field(default_factory=dict)
+    """Those that were not: the hash of each, and where it first stands."""
 
     def seal(self, folder: Path) -> None:
         """Goes last, so a folder that has it is whole."""
@@ -133,7 +143,7 @@ class Summary:
 
 
 class TokenizedData:
-    def __init__(self, folder: Path, summary: Summary, template: "Template") -> None:
+    def __init__(self, folder: Path, summary: Summary, template: ChatTemplate) -> None:
         self.folder, self.summary, self.template = folder, summary, template
         self.objective, self.max_length = summary.objective, summary.max_length
         self.dropped, self.notices = summary.dropped, summary.notices
@@ -146,9 +156,19 @@ class TokenizedData:
 
     @cached_property
     def sample_prompts(self) -> list[Prompt]:
-        splits = [split for split in (self.validation, self.train) if split]
-        named = self.template.prompts(self.summary.sample_prompts)
-        return named or choose_prompts(splits, self.template.sample_prompt)
+        """To show the model's progress with: four from across a split, and short ones if there are such."""
+        if self.summary.sample_prompts or self.template.config.has_people:
+            return self.template.prompts(self.summary.sample_prompts)
+        for split in filter(None, (self.validation, self.train)):
+            found = (_leading_to(example, self.template) for example in _spread(split))
+            prompts = {prompt.text: prompt for prompt in found if prompt}
+            if usable := [text for text in prompts if text.strip() and "\ufffd" not in text]:
+                short = [text for text in usable if len(text) <= SHORT_CHARACTERS]
+                if len(short) < 2:
+                    return [prompts[text] for text in sorted(usable, key=len)[:2]]
+                chosen = dict.fromkeys(short[len(short) * quarter // 4] for quarter in (0, 2, 1, 3))
+                return [prompts[text] for text in chosen]
+        return []
 
     def overview(self) -> PreviewResult:
         return PreviewResult(
@@ -260,7 +280,7 @@ def _record_batch(batch: list[Grouped]) -> pa.RecordBatch:
         sum(lengths),
         np.max(lengths, axis=0) * len(lengths),
         sum(targets),
-        np.array([content_digest(*each) for each in examples], np.uint64),
+        np.array([content_digest(*both) for both in examples], np.uint64),
         np.array([group for _, group in batch], np.uint64),
     ]
     return pa.record_batch(columns, schema=SCHEMA)
@@ -268,10 +288,139 @@ def _record_batch(batch: list[Grouped]) -> pa.RecordBatch:
 
 def _lists(examples: Sequence[Example]) -> tuple[list[pa.ListArray], NDArray[np.int32], NDArray[np.int32]]:
     """The ids and masks as Arrow lists, and how many tokens and targets each example has."""
-    ids, masks = [each["input_ids"] for each in examples], [each["loss_mask"] for each in examples]
+    ids, masks = [row["input_ids"] for row in examples], [row["loss_mask"] for row in examples]
     offsets, joined_masks = np.cumsum([0, *map(len, ids)], dtype=np.int32), np.concatenate(masks)
     return (
         [pa.ListArray.from_arrays(offsets, values) for values in (np.concatenate(ids), joined_masks)],
         np.diff(offsets),
         np.add.reduceat(joined_masks, offsets[:-1], dtype=np.int32) - joined_masks[offsets[:-1]],
     )
+
+
+# The cache, in which an entry is found by its content, tokenizer and settings.
+
+
+def cached(key: object, write: Callable[[Path], Summary]) -> tuple[Path, Summary]:
+    """The folder that `write` fills, from the cache if it is there. A second process waits for the first."""
+    # With the code in the key, no change to a reader can meet an entry from before it.
+    code = [tokenizers.__version__, *map(_file_hash, sorted(Path(__file__).parents[1].rglob("*.py")))]
+    cache, limit = cache_folder() / "data", _limit()
+    entry = cache / _hash([key, code])
+    try:
+        cache.mkdir(parents=True, exist_ok=True, mode=0o700)  # The ids spell out private text.
+        with disk.locked(entry.with_suffix(".lock"), wait=True):
+            if summary := Summary.read(entry):
+                os.utime(entry)  # It counts as used.
+                return entry, summary
+            shutil.rmtree(entry, ignore_errors=True)  # Its files may be linked to a run's, so none is reused.
+            entry.mkdir()
+            try:
+                with rare_collections():
+                    summary = write(entry)
+                summary.seal(entry)
+            finally:
+                if not (entry / SUMMARY).exists():
+                    shutil.rmtree(entry, ignore_errors=True)
+            _shrink(cache, limit)
+            return entry, summary
+    except OSError as error:
+        raise UserError(
+            f"{error.filename or cache}: the data cannot be cached ({error.strerror or error}). "
+            "Free some space, or set LORAKIT_CACHE to a folder that you can write to."
+        ) from None
+
+
+def content_hashes(sources: Sequence[Source]) -> list[str]:
+    """One for each source, whatever it is called and wherever it lies."""
+    try:
+        return [_hash([source.identity, *map(_file_hash, source.files)]) for source in sources]
+    except OSError as error:
+        raise UserError(f"{error.filename}: cannot be read ({error.strerror}). Check the file.") from None
+
+
+def _limit() -> float:
+    text = os.environ.get("LORAKIT_CACHE_GB") or CACHE_GB
+    with suppress(ValueError):
+        if float(text) >= 0:
+            return float(text) * 1e9
+    raise UserError(f"LORAKIT_CACHE_GB is {text!r}. Set it to a number of gigabytes, such as {CACHE_GB}.")
+
+
+def _shrink(cache: Path, limit: float) -> None:
+    """Remove the entries that were used longest ago, but none that is locked, such as the one just made."""
+    entries = []
+    for entry in (path for path in cache.iterdir() if path.suffix != ".lock"):
+        with suppress(FileNotFoundError):
+            size = sum(path.stat().st_size for path in (entry, *entry.glob("*")) if path.is_file())
+            entries.append((entry.stat().st_mtime_ns, size, entry))
+    excess = sum(size for _, size, _ in entries) - limit
+    for _, size, entry in sorted(entries):
+        if excess <= 0:
+            break
+        # A run that has the tokens mapped keeps them, or on Windows forbids this.
+        with suppress(OSError), disk.locked(entry.with_suffix(".lock"), wait=False):
+            (entry / TOKENS if entry.is_dir() else entry).unlink(missing_ok=True)
+            shutil.rmtree(entry, ignore_errors=True)
+            excess -= size
+
+
+def _hash(parts: object) -> str:
+    return hashlib.sha256(json.dumps(parts, default=asdict).encode()).hexdigest()[:32]
+
+
+def _file_hash(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+# Prompts from the data, with which to compare the model before and after training.
+
+
+class Exchange(NamedTuple):
+    prompt: Prompt | None
+    """None for a later piece of an answer that was cut."""
+    answer: str
+    is_whole: bool
+
+
+def last_exchange(example: Example, template: ChatTemplate) -> Exchange:
+    """An example's last answer, and the very ids that led to it."""
+    ids = example["input_ids"].tolist()
+    *_, start, end = np.flatnonzero(np.diff(example["loss_mask"], prepend=False, append=False))
+    asked, is_whole = (
+        template.asked_in(template.tokenizer.decode(ids[:start])),
+        ids[end - 1] in template.stop_ids,
+    )
+    answer = template.decode_continuation("", ids[start : end - is_whole])
+    return Exchange(None if asked is None else Prompt(asked, ids[:start]), answer, is_whole)
+
+
+def expected_answers(split: Split, template: ChatTemplate) -> dict[str, str]:
+    """By prompt, for all that the sample prompts are chosen among."""
+    exchanges = (last_exchange(example, template) for example in _spread(split))
+    return {
+        prompt.text: answer if is_whole else f"{answer} …" for prompt, answer, is_whole in exchanges if prompt
+    }
+
+
+def _spread(split: Split) -> Iterator[Example]:
+    return (split.dataset[index] for index in range(0, len(split), max(1, len(split) // CANDIDATES)))
+
+
+def _leading_to(example: Example, template: ChatTemplate) -> Prompt | None:
+    """Its last question, or the first words of one of its lines."""
+    if template.config.has_answers:
+        return last_exchange(example, template).prompt
+    ids = example["input_ids"]
+    text = template.tokenizer.decode(ids[(ids != template.start_id) & (ids != template.end_id)])
+    lines = [line for line in text.split("\n") if line.strip()] or [""]
+    starts_mid_line = len(lines) > 1 and ids[0] != template.start_id
+    words = (max(lines[1:], key=len) if starts_mid_line else lines[0]).strip().split(" ")
+    count = min(OPENING_WORDS, max(1, len(words) // 2))
+    # It must not break off in an added token with a space, such as <Lady Capulet>.
+    parts = tuple(
+        token[:end] for token in template.config.tokens for end in range(1, len(token)) if token[end] == " "
+    )
+    while count < len(words) and " ".join(words[:count]).endswith(parts):
+        count += 1
+    return template.prompts([" ".join(words[:count]) if len(words) > 1 else words[0][:20]])[0]

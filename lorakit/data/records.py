@@ -1,23 +1,31 @@
-"""What the data is called on its way in: a row, then a record, then an example."""
+"""What the data is called on its way in: a row, then a conversation of messages, then an example.
+
+A tally goes along, and counts what is lost on the way.
+"""
 
 import itertools
 import json
 import os
+import re
 import unicodedata
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from datetime import datetime
 from functools import lru_cache
-from typing import Any, NamedTuple, NotRequired, TypedDict
+from typing import Any, NamedTuple, NotRequired, Self, TypedDict
 
 import numpy as np
 from numpy.typing import NDArray
 
-from lorakit.data.tally import Tally
+TEXT = ""
+"""The role of text that nobody says: a line, a table's cell, or a stretch of a file."""
+MAX_NAMES = 100
+_FILE_NAME = re.compile(r".*?\.\w+(?=:? )|")
+_PARTICULARS = re.compile(r'".*"|\b\d[\d,]*')
 
 
-@dataclass(frozen=True, slots=True)
-class Origin:
+class Origin(NamedTuple):
     """A place in the user's data, for messages."""
 
     source: str
@@ -28,8 +36,10 @@ class Origin:
         return f"{self.source}, {self.unit} {self.line}"
 
 
-@dataclass(frozen=True, slots=True)
-class Row:
+NOWHERE = Origin("", 0)
+
+
+class Row(NamedTuple):
     """A table's row or a JSON object, before its columns are given a meaning."""
 
     cells: dict[str, object]
@@ -47,71 +57,73 @@ class Number(str):
     __slots__ = ()
 
 
-@dataclass(frozen=True, slots=True)
-class Text:
-    """A line, a table's cell, or a stretch of a long file."""
-
-    text: str
-    origin: Origin
-    is_stretch: bool = False
-    """Stretches begin and end anywhere, and join up to their file."""
-
-
-@dataclass(frozen=True, slots=True)
-class Message:
-    """What one speaker said: a person, or a role such as user."""
-
-    speaker: str
-    text: str
-    origin: Origin
+class Message(NamedTuple):
+    role: str
+    """Such as user or assistant, or a person's name."""
+    content: str
+    train: bool = True
+    """Whether it is in the loss mask."""
+    origin: Origin = NOWHERE
     chat: str = ""
-    """In an export: equal for the messages of one chat, and for no others."""
+    """In a messenger's export: equal for the messages of one chat, and for no others."""
     time: datetime | None = None
-    learned: bool = True
     extras: dict[str, Any] | None = None
-    """What chat templates take beside the text: reasoning_content, tool_calls, tool_call_id and name."""
+    """What chat templates take beside the content: reasoning_content, tool_calls, tool_call_id and name."""
     alias: str = ""
     """What the file calls this role, such as gpt."""
 
+    @property
+    def is_empty(self) -> bool:
+        return not (self.content.strip() or self.extras)
 
-@dataclass(frozen=True, slots=True)
-class Conversation:
+
+class Conversation(NamedTuple):
+    """What every source ends in. A pair is two messages, and a text is one."""
+
     messages: Sequence[Message]
     tools: Sequence[dict[str, Any]] = ()
-    rejected: "Conversation | None" = None
-    """Of a preference row: the same conversation with the worse answer."""
+    rejected: Sequence[Message] = ()
+    """Of a preference row: the same messages with the worse answer."""
+    held_out: bool = False
+    is_stretch: bool = False
+    """Stretches of text join up to their file."""
 
     @classmethod
-    def pair(cls, prompt: str, completion: str, origin: Origin) -> "Conversation":
-        return cls((Message("user", prompt, origin, learned=False), Message("assistant", completion, origin)))
+    def of_text(cls, text: str, origin: Origin, *, is_stretch: bool = False) -> Self:
+        return cls((Message(TEXT, text, True, origin),), is_stretch=is_stretch)
+
+    @property
+    def origin(self) -> Origin:
+        return self.messages[0].origin
+
+    @property
+    def contents(self) -> list[str]:
+        return [message.content for message in self.messages]
 
     @property
     def is_pair(self) -> bool:
         """A prompt and a completion, and at most a system prompt before them."""
-        speakers = [message.speaker for message in self.messages]
+        roles = [message.role for message in self.messages]
         is_plain = not self.tools and not any(message.extras for message in self.messages)
-        return is_plain and speakers in (["user", "assistant"], ["system", "user", "assistant"])
+        return is_plain and roles in (["user", "assistant"], ["system", "user", "assistant"])
 
     @property
     def question(self) -> "Conversation":
         """Without its last answer."""
-        asked = itertools.dropwhile(lambda message: message.speaker == "assistant", reversed(self.messages))
+        asked = itertools.dropwhile(lambda message: message.role == "assistant", reversed(self.messages))
         return Conversation(list(asked)[::-1], self.tools)
-
-    def with_system(self, text: str | None) -> "Conversation":
-        """With this system prompt, unless it has its own."""
-        if not text or self.messages[0].speaker == "system":
-            return self
-        system = Message("system", text, self.messages[0].origin, learned=False)
-        return replace(self, messages=[system, *self.messages])
 
     @property
     def prompt(self) -> str:
         """What the user said last."""
-        return next((message.text for message in reversed(self.messages) if message.speaker == "user"), "")
+        return next((message.content for message in reversed(self.messages) if message.role == "user"), "")
 
 
-Record = Text | Conversation
+def with_system(messages: Sequence[Message], system: str | None) -> Sequence[Message]:
+    """With this system prompt, unless they have their own."""
+    if not (system and messages) or messages[0].role == "system":
+        return messages
+    return [Message("system", system, False, messages[0].origin), *messages]
 
 
 class Example(TypedDict):
@@ -136,8 +148,43 @@ class Prompt(NamedTuple):
     ids: list[int]
 
 
-def texts_of(record: Record) -> list[str]:
-    return [record.text] if isinstance(record, Text) else [message.text for message in record.messages]
+@dataclass
+class Tally:
+    """It is kept with the tokens, and not logged at once, so that a run from the cache tells the same."""
+
+    dropped: Counter[str] = field(default_factory=Counter)
+    """What is neither trained on nor held out. Each reason names its unit: lines, rows or tokens."""
+    counted: Counter[str] = field(default_factory=Counter)
+    """What was changed or is worth knowing, and how often."""
+    remarks: dict[str, None] = field(default_factory=dict)
+    """Guesses. One that is about a file starts with its name."""
+
+    def remark(self, message: str) -> None:
+        self.remarks[message] = None
+
+    def name_unused(self, columns: Iterable[str]) -> None:
+        if shown := [repr(name[:60]) for name in columns]:
+            more = f" and {len(shown) - MAX_NAMES:,} more" if len(shown) > MAX_NAMES else ""
+            self.remark(f"Columns that are not used: {', '.join(shown[:MAX_NAMES])}{more}.")
+
+    def add(self, other: "Tally") -> None:
+        self.dropped.update(+other.dropped)
+        self.counted.update(other.counted)
+        self.remarks |= other.remarks
+
+    def notices(self) -> list[str]:
+        """Every kind of guess is told, but for a folder of a thousand files only once."""
+        kinds = defaultdict(list)
+        for remark in self.remarks:
+            kinds[_PARTICULARS.sub("", _FILE_NAME.sub("", remark, count=1))].append(remark)
+        told = []
+        for alike in kinds.values():
+            told += alike if len(alike) <= 3 else [f"{alike[0]} Likewise for {len(alike) - 1:,} more files."]
+        return [*told, *(f"{what}: {count:,}." for what, count in self.counted.items() if count)]
+
+
+def drops(dropped: Mapping[str, int]) -> list[str]:
+    return [f"Dropped {reason}: {count:,}." for reason, count in dropped.items() if count]
 
 
 @lru_cache(maxsize=1024)
@@ -146,29 +193,15 @@ def plain(name: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", name).replace("_", " ").casefold().split())
 
 
-def whole_characters(text: str, tally: Tally) -> str:
-    """JSON can spell half of an emoji, which is what cutting a string short in JavaScript leaves."""
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        tally.counted["Cells in which half a character was replaced by \ufffd"] += 1
-        return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-    return text
-
-
 def map_strings(value: Any, change: Callable[[str], Any]) -> Any:
     """At any depth, keys included."""
     if isinstance(value, str):
         return change(value)
     if isinstance(value, dict):
-        return {map_strings(key, change): map_strings(each, change) for key, each in value.items()}
+        return {map_strings(key, change): map_strings(item, change) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return type(value)(map_strings(each, change) for each in value)
+        return type(value)(map_strings(item, change) for item in value)
     return value
-
-
-def map_texts(message: Message, change: Callable[[str], str]) -> Message:
-    return replace(message, text=change(message.text), extras=map_strings(message.extras, change))
 
 
 def with_numbers(cell: object) -> Any:

@@ -1,18 +1,33 @@
 """data.system, data.prompt_template and data.completion_template: sandboxed Jinja over a row.
 
-A row's values are only ever written out. They are never rendered again.
+A row's values are only ever written out. They are never rendered again. A template may come with someone
+else's adapter, so it pays for all that it computes, from a budget of characters and time.
 """
 
 import json
-from functools import lru_cache
+import re
+import time
+from collections.abc import Callable, Iterator, Sequence, Sized
+from functools import lru_cache, wraps
 from typing import Any
 
-from jinja2 import StrictUndefined, TemplateSyntaxError, Undefined, UndefinedError, meta, nodes
+from jinja2 import StrictUndefined, TemplateError, Undefined, UndefinedError, meta, nodes, pass_context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.visitor import NodeTransformer
 
-from lorakit.data.records import Origin, Row, plain, with_numbers
+from lorakit.data.records import NOWHERE, Row, plain, with_numbers
 from lorakit.errors import UserError
 from lorakit.system.text_file import MAX_RECORD_CHARACTERS
+
+MAX_SECONDS = 2
+_BUDGET = 5 * MAX_RECORD_CHARACTERS
+_ITEM_COST = 50
+_TOO_MUCH = "it goes beyond the limit of the time and memory that one row may take"
+_GROWING = {
+    *("center", "ljust", "rjust", "zfill", "expandtabs", "indent", "wordwrap", "tojson", "to_bytes", "round"),
+    *("replace", "translate", "join", "batch", "slice", "urlize", "format", "format_map"),
+}
+"""Filters and methods whose result can be as large as the product of their arguments."""
 
 
 class _Missing(StrictUndefined):
@@ -23,7 +38,7 @@ class _Missing(StrictUndefined):
 
 
 class _Environment(ImmutableSandboxedEnvironment):
-    intercepted_binops = frozenset(["*", "**"])
+    intercepted_binops = frozenset(["*", "**", "%"])
 
     def getattr(self, obj: Any, attribute: str) -> Any:
         """`order.items` is the field, where there is one, and not the method."""
@@ -31,11 +46,94 @@ class _Environment(ImmutableSandboxedEnvironment):
             obj[attribute] if isinstance(obj, dict) and attribute in obj else super().getattr(obj, attribute)
         )
 
+    def call(self, context: Any, function: Any, /, *arguments: Any, **keys: Any) -> Any:  # type: ignore[override]
+        if (name := getattr(function, "__name__", "")) in _GROWING:
+            owner = getattr(getattr(function, "__wrapped__", function), "__self__", "")
+            _check_growth(name, [owner, *arguments, *(keys[key] for key in keys if not key.startswith("_"))])
+        return super().call(context, function, *arguments, **keys)
+
     def call_binop(self, context: Any, operator: str, left: Any, right: Any) -> Any:
-        """A template may come with someone else's adapter, and must not fill the memory."""
-        if operator == "**" or any(isinstance(side, str | list | tuple) for side in (left, right)):
+        if operator == "%":
+            _check_growth("format", [left, *(right if isinstance(right, tuple) else [right])])
+            return left % right
+        if operator == "**" or any(isinstance(side, Sized) or abs(side) > 1e100 for side in (left, right)):
             raise ValueError("only numbers can be multiplied; `| int` or `| float` makes one of a cell")
         return left * right
+
+
+class _Budget:
+    def __init__(self) -> None:
+        self._left, self._deadline = _BUDGET, time.thread_time() + MAX_SECONDS
+
+    def pay(self, value: Any) -> Any:
+        self._left -= _size(value)
+        if self._left < 0 or time.thread_time() > self._deadline:
+            raise ValueError(_TOO_MUCH)
+        return value
+
+
+class _Metered(NodeTransformer):
+    """Sends through the filter `pay` whatever a template builds, compares, loops over or writes."""
+
+    def generic_visit(self, node: nodes.Node, *arguments: Any, **keys: Any) -> nodes.Node:
+        node = super().generic_visit(node)
+        if isinstance(node, nodes.For):
+            node.iter = self._paid(node.iter)
+        elif isinstance(node, nodes.Output):
+            node.nodes = list(map(self._paid, node.nodes))
+        elif isinstance(node, nodes.CallBlock | nodes.FilterBlock) or getattr(node, "filter", None):
+            raise TemplateError("blocks cannot be called or filtered")
+        builds = nodes.BinExpr | nodes.Concat | nodes.Compare | nodes.Filter | nodes.Call | nodes.Literal
+        is_built = isinstance(node, builds | nodes.Getitem) and getattr(node, "ctx", "load") == "load"
+        return self._paid(node) if is_built else node
+
+    def _paid(self, node: Any) -> nodes.Expr:
+        return nodes.Filter(node, "pay", [], [], None, None, lineno=node.lineno)
+
+
+def _size(value: object) -> int:
+    if isinstance(value, dict):
+        return _size([*value.items()])
+    if isinstance(value, list | tuple):
+        return _ITEM_COST + sum(map(_size, value))
+    return _ITEM_COST * len(value) if isinstance(value, range) else _ITEM_COST + _length(value)
+
+
+def _length(value: object) -> int:
+    return len(value) if isinstance(value, Sized) and not isinstance(value, Undefined) else 0
+
+
+def _check_growth(name: str, arguments: Sequence[Any]) -> None:
+    """Before the call, as one call can fill the memory."""
+    if name.startswith("format"):
+        # A field's width has many digits, or comes from an argument.
+        fields = re.findall(r"%[-#+ \d.*]*|\{[^}]*", re.sub(r"(?<=%)\(.*?\)|\{\{", "", str(arguments[0])))
+        if any(re.search(r"\d{4}|\*|.\{", field) for field in fields):
+            raise ValueError(_TOO_MUCH)
+        sizes = [len(fields), _size(arguments[1:])]
+    else:
+        numbers = [abs(value) for value in arguments[1:] if isinstance(value, int)]
+        # 10 ** digits is what rounding costs.
+        sizes = [*(number**3 if name == "round" else number for number in numbers), *map(_extent, arguments)]
+    *_, second, largest = sorted([1, 1, *sizes])
+    if second * largest > 2 * _BUDGET:
+        raise ValueError(_TOO_MUCH)
+
+
+def _extent(value: object) -> int:
+    return _size(value) // _ITEM_COST if isinstance(value, list | tuple | dict) else _length(value)
+
+
+def _checked(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(function)
+    def checked(*arguments: Any, **keys: Any) -> Any:
+        # Jinja puts its own context first for some filters, and passes generators from others.
+        start = int(hasattr(function, "jinja_pass_arg"))
+        given = [list(value) if isinstance(value, Iterator) else value for value in arguments[start:]]
+        _check_growth(name, [*given, *keys.values()])
+        return function(*arguments[:start], *given, **keys)
+
+    return checked
 
 
 def _json(value: Any, indent: int | None = None) -> str:
@@ -50,7 +148,10 @@ def _written(value: Any) -> Any:
 
 
 _ENVIRONMENT = _Environment(undefined=_Missing, keep_trailing_newline=True, finalize=_written)
-_ENVIRONMENT.filters["tojson"] = _json
+_ENVIRONMENT.filters |= {"tojson": _json, "pay": pass_context(lambda context, value: context["$"].pay(value))}
+_ENVIRONMENT.filters |= {
+    name: _checked(name, _ENVIRONMENT.filters[name]) for name in _GROWING & {*_ENVIRONMENT.filters}
+}
 _ENVIRONMENT.globals = {"range": _ENVIRONMENT.globals["range"]}
 
 
@@ -59,8 +160,9 @@ class RowTemplate:
         self.key = key
         try:
             tree = _ENVIRONMENT.parse(source)
-            self._template = _ENVIRONMENT.from_string(source)
-        except (TemplateSyntaxError, RecursionError) as error:
+            metered = _Metered().visit(_ENVIRONMENT.parse(source)).set_environment(_ENVIRONMENT)
+            self._template = _ENVIRONMENT.from_string(metered)
+        except (TemplateError, RecursionError) as error:
             raise UserError(
                 f"data.{key} is not valid Jinja ({error}). Write a column as {{{{ name }}}}, or as "
                 '{{ row["Any name"] }}, and put other braces between {% raw %} and {% endraw %}.'
@@ -73,7 +175,7 @@ class RowTemplate:
         names = [node.name for node in tree.find_all(nodes.Name)]
         self.takes_all = names.count("row") > len(in_row) or bool({None, "items", "values"} & {*in_row})
         """Whether it goes through the whole row."""
-        variables = meta.find_undeclared_variables(tree) - {"row"}
+        variables = meta.find_undeclared_variables(metered) - {"row"}
         self.names = [*sorted(variables), *(name for name in in_row if isinstance(name, str))]
         self.is_fixed = not (self.names or self.takes_all)
 
@@ -87,12 +189,10 @@ class RowTemplate:
         cells = {
             name: by_plain_name[plain(name)] for name in self.names if plain(name) in by_plain_name
         } | cells
-        pieces, length = [], 0
         try:
-            for piece in self._template.generate({"row": cells} | cells):
-                pieces.append(piece)
-                if (length := length + len(piece) + 1) > MAX_RECORD_CHARACTERS:
-                    raise ValueError(f"it writes more than the limit of {MAX_RECORD_CHARACTERS:,} characters")
+            text = self._template.render({"row": cells} | cells | {"$": _Budget()})
+            if len(text) > MAX_RECORD_CHARACTERS:
+                raise ValueError(f"it writes more than the limit of {MAX_RECORD_CHARACTERS:,} characters")
         except UndefinedError as error:
             raise UserError(
                 f"{row.origin}: data.{self.key} asks for what this row lacks ({error}). The columns are "
@@ -100,14 +200,14 @@ class RowTemplate:
             ) from None
         except Exception as error:  # A template is a program, and can fail in any way.
             raise UserError(f"{row.origin}: data.{self.key} failed ({error}). Mend the template.") from None
-        return "".join(pieces)
+        return text
 
     def around(self, text: str) -> str:
         """What someone typed, in the place of the template's one column. With several, as it was typed."""
         if len(set(self.names)) != 1 or self.takes_all:
             return text
         try:
-            marked, filled = (self.render(Row({self.names[0]: each}, Origin("", 0))) for each in ("\0", text))
+            marked, filled = (self.render(Row({self.names[0]: cell}, NOWHERE)) for cell in ("\0", text))
         except UserError:
             return text  # The column is a list or an object.
         before, _, after = marked.partition("\0")

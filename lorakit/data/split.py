@@ -4,12 +4,15 @@ Each example has a group: a hash that is equal for examples that share a prompt,
 """
 
 import hashlib
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
-from lorakit.data.records import Conversation, Example, Record, texts_of
-from lorakit.data.tally import Tally
+from lorakit.data.records import Conversation, Example, Tally
+
+if TYPE_CHECKING:
+    from lorakit.data.template import TemplateConfig
 
 PASSAGE_TOKENS = 32
 _PASSAGE_WEIGHTS = np.cumprod(np.full(PASSAGE_TOKENS, 0x9E3779B97F4A7C15, np.uint64))
@@ -25,11 +28,11 @@ def digest(content: bytes) -> int:
     return int.from_bytes(hashlib.blake2b(content, digest_size=8).digest())
 
 
-def text_group(record: Record) -> int:
+def text_group(conversation: Conversation) -> int:
     """By the line or the prompt, whatever its case and spacing."""
-    messages = record.messages if isinstance(record, Conversation) else ()
-    asked = " ".join(message.text for message in messages if message.speaker == "user")
-    return digest(" ".join((asked.strip() or texts_of(record)[-1]).casefold().split()).encode())
+    messages = conversation.messages
+    asked = " ".join([message.content for message in messages if message.role == "user"])
+    return digest(" ".join((asked.strip() or messages[-1].content).casefold().split()).encode())
 
 
 def passage_group(block: Example) -> int:
@@ -47,40 +50,23 @@ def _passage_hashes(ids: NDArray[np.integer]) -> Groups:
     return np.correlate(ids.astype(np.uint64), _PASSAGE_WEIGHTS[: len(ids)])
 
 
-def random_groups(groups: Groups, fraction: float, seed: int, tally: Tally) -> Mask:
+def hold_out(groups: Groups, fraction: float, seed: int, config: "TemplateConfig", tally: Tally) -> Mask:
     """Which examples to hold out: none if there are too few, and never all."""
-    held, wanted = np.zeros(len(groups), np.bool_), _wanted(groups, fraction)
+    held, wanted = np.zeros(len(groups), np.bool_), min(int(len(groups) * fraction + 0.5), len(groups) - 1)
+    if config.has_people:  # Their latest conversations were held out as they were read.
+        return held
+    # NumPy promises this older generator's numbers for ever, so an upgrade keeps the split.
+    random = np.random.RandomState(seed)
     _, group_of, sizes = np.unique(groups, return_inverse=True, return_counts=True)
-    if wanted and len(sizes) > 1:
-        # NumPy promises this older generator's numbers for ever, so an upgrade keeps the split.
-        order = np.random.RandomState(seed).permutation(np.flatnonzero(sizes <= max(wanted, sizes.min())))
+    if config.format == "text":
+        # Neighbouring blocks share names and phrases, so scattered ones would flatter the model.
+        start = random.randint(len(groups) - wanted + 1)
+        held[start : start + wanted] = True
+    elif wanted and len(sizes) > 1:
+        order = random.permutation(np.flatnonzero(sizes <= max(wanted, sizes.min())))
         taken = max(1, int(np.searchsorted(np.cumsum(sizes[order]), wanted, side="right")))
         held = np.isin(group_of, order[:taken])
-    return _announced(held, "at random", tally)
-
-
-def one_stretch(groups: Groups, fraction: float, seed: int, tally: Tally) -> Mask:
-    """Neighbouring blocks share names and phrases, so scattered ones would flatter the model."""
-    held, wanted = np.zeros(len(groups), np.bool_), _wanted(groups, fraction)
-    start = np.random.RandomState(seed).randint(len(groups) - wanted + 1)
-    held[start : start + wanted] = True
-    return _announced(held, "in one piece", tally)
-
-
-def nothing(groups: Groups, fraction: float, seed: int, tally: Tally) -> Mask:
-    """For a format that holds records out as it reads them."""
-    return np.zeros(len(groups), np.bool_)
-
-
-def _wanted(groups: Groups, fraction: float) -> int:
-    return min(int(len(groups) * fraction + 0.5), len(groups) - 1)
-
-
-def _announced(held: Mask, how: str, tally: Tally) -> Mask:
-    if held.any():
-        tally.remark(
-            f"Held out {held.sum():,} of {len(held):,} examples, {how}. data.eval_fraction sets that."
-        )
-    else:
-        tally.remark("The data is too small or too alike to hold any out.")
+    how = "in one piece" if config.format == "text" else "at random"
+    told = f"Held out {held.sum():,} of {len(held):,} examples, {how}. data.eval_fraction sets that."
+    tally.remark(told if held.any() else "The data is too small or too alike to hold any out.")
     return held

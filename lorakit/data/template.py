@@ -1,30 +1,49 @@
-"""Templates turn records into token ids and a loss mask, and prompts into the very same ids.
+"""A chat template turns messages into token ids and a loss mask, and a prompt into the very same ids.
 
-Text becomes ids nowhere else, so a model is always prompted as it was trained. A model's own chat template is
-in rendered_template.py, and that of a messenger's chats in chat_template.py.
+Text becomes ids nowhere else, so a model is always prompted as it was trained. Our own layouts are here, as
+lists of segments. The model's own template is in jinja_template.py.
 """
 
-import itertools
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+import pkgutil
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from datetime import datetime
+from functools import cache
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from lorakit.data import jinja, sample_prompts
-from lorakit.data.cutting import blocks
-from lorakit.data.records import Conversation, Example, Message, Origin, Prompt, Text, texts_of
-from lorakit.data.row_template import row_template
-from lorakit.data.split import Grouped, passage_group, text_group
-from lorakit.data.tally import Tally
-from lorakit.data.tokenizer import SafeTokenizer, batched
-from lorakit.errors import UserError
-from lorakit.recipe import ROW_KEYS, DataSection
+from lorakit.data.columns import templates
+from lorakit.data.records import Conversation, Example, Message, Prompt, Tally, with_system
+from lorakit.data.tokenizer import SafeTokenizer, speaker_of, speaker_token
+from lorakit.recipe import DataSection
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-Turns = Literal["people", "rendered", "roles", "model"]
+Turns = Literal["people", "rendered"]
+Segment = tuple[str | list[int], bool]
+"""Text or ids, and whether the model learns to write them."""
+
+_OURS = "{#- Written by lorakit. -#}\n"
+_ESCAPES = str.maketrans({"\\": "\\\\", "'": "\\'", "\n": "\\n", "\r": "\\r"})
+_NAMES_JINJA = """\
+{{- bos_token or eos_token -}}
+{%- for message in messages -%}
+  {{- '<' + cast.get(message['role'], message['role']) + '> ' + message['content'] + eos_token -}}
+{%- endfor -%}
+{%- if add_generation_prompt -%}
+  {{- '<' + (speaker or cast.get('assistant', 'assistant')) + '>' -}}
+{%- endif -%}
+"""
+_PAIR_JINJA = """\
+{%- set answered = messages[-1]['role'] == 'assistant' -%}
+{%- set question = messages[-2] if answered else messages[-1] -%}
+{%- set system = messages[0]['content'] + '\\n\\n' if messages[0]['role'] == 'system' else '' -%}
+{{- (bos_token if starts else '') + system + question['content'] + separator -}}
+{{- messages[-1]['content'] + eos_token if answered else '' -}}
+"""
 
 
 @dataclass(frozen=True)
@@ -37,158 +56,181 @@ class TemplateConfig:
     separator: str = "\n"
     """What follows the prompt of a pair."""
     turns: Turns = "people"
-    """people: under their names. rendered: roles in a chat template."""
+    """people: under their names. rendered: roles, in a Jinja template."""
     speakers: tuple[str, ...] = ()
     """Of a chat: those who have a token, with the one who is learned most first."""
     system: str | None = None
     """The system prompt of every training example, which a prompt gets unless it has its own."""
     row_keys: dict[str, str] = field(default_factory=dict, hash=False)
     """The recipe's data keys that turn a row into a conversation, such as prompt_template."""
+    date: str | None = None
+    """For a template that writes today's date: the day on which training began, such as 2025-04-17."""
+
+    @property
+    def has_answers(self) -> bool:
+        """Whether an assistant answers a user."""
+        return self.format == "pairs" or self.turns == "rendered"
+
+    @property
+    def has_people(self) -> bool:
+        return self.format == "chat" and self.turns == "people"
+
+    @property
+    def takes_messages(self) -> bool:
+        """Else the model is prompted with text to continue."""
+        return self.has_answers or self.has_people
 
     @property
     def is_cut_anywhere(self) -> bool:
         """Whether an example is any stretch of a longer text, and not a row of its own."""
-        return self.format == "text" or (self.format == "chat" and self.turns == "people")
+        return self.format == "text" or self.has_people
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "TemplateConfig":
+        datetime.fromisoformat(fields.get("date") or "2000-01-01")  # Raises for what is no date.
         tuples: dict[str, Any] = {key: tuple(fields[key]) for key in ("tokens", "speakers")}
         return cls(**fields | tuples)
 
-    def for_data(self, data: DataSection, format_name: str, tokens: tuple[str, ...]) -> "TemplateConfig":
-        """What a model that was prompted so far as this says starts from, before new data is read."""
-        return TemplateConfig(
-            format_name,
-            tokens,
-            speakers=self.speakers,
-            system=self.system if data.system is None else None,
-            row_keys={key: getattr(data, key) for key in ROW_KEYS if getattr(data, key) is not None},
-        )
 
-
-class Template:
-    """`<start> text <end>`. The start token lets the first word be learned, and the end teaches stopping."""
-
-    takes_messages = False
-    """Whether it is prompted with a user's message, and not with text to continue."""
-
+class ChatTemplate(ABC):
     def __init__(self, tokenizer: "PreTrainedTokenizerBase", config: TemplateConfig) -> None:
         self.config = config
         self.tokenizer = SafeTokenizer(tokenizer, config.tokens)
         self.start_id, self.end_id = self.tokenizer.start_id, self.tokenizer.end_id
         self.stop_ids = [self.end_id]
+        self.jinja: str | None = None
+        """The same layout for other programs. None leaves the tokenizer's own chat template as it is."""
+        self.speaker_ids: dict[str, int] = {}
+        self.cast = {"assistant": "assistant", "user": "user"}
+        """Among people: who plays these roles unless others are chosen."""
+        # The start token lets a line's first word be learned. Elsewhere, a model must expect it.
+        self.starts_with_token = config.format in ("lines", "chat") or self.tokenizer.expects_start
 
-    def encode(self, records: Sequence[Any]) -> list[Example]:
-        """An example for each record."""
-        texts = self._ended([record.text for record in records])
-        return [example(context=[self.start_id], target=self._after_start(ids)) for ids in texts]
+    @abstractmethod
+    def encode(self, conversations: Sequence[Conversation], tally: Tally | None = None) -> list[Example]:
+        """An example for each, however long. The loss is on the messages to train on, and their ends."""
 
-    def examples(self, records: Iterable[Any], max_length: int, tally: Tally) -> Iterator[Grouped]:
-        """Each example with its group. A group is held out whole or not at all."""
-        for batch in batched(records, texts_of):
-            self.tokenizer.count_look_alikes([text for record in batch for text in texts_of(record)], tally)
-            yield from zip(self.encode(batch), map(text_group, batch), strict=True)
+    @abstractmethod
+    def prompt(
+        self, messages: Sequence[Message], tools: Sequence[Any] = (), role: str = "assistant"
+    ) -> list[int]:
+        """The ids after which the model writes the next message, by `role`. Text is continued instead."""
 
-    def encode_prompts(self, prompts: Sequence[str]) -> list[list[int]]:
-        """The ids that stood before the learned tokens in training."""
-        # In training a space is part of the next word's token, so the model has to supply it.
-        return self._started(self.tokenizer.encode([prompt.removesuffix(" ") for prompt in prompts]))
-
-    def prompts(self, texts: Sequence[str]) -> list[Prompt]:
-        return list(map(Prompt, texts, self.encode_prompts(texts)))
-
+    @abstractmethod
     def decode_continuation(self, prompt: str, ids: Sequence[int]) -> str:
         """The text that generated `ids` add to `prompt`."""
-        text = self.tokenizer.decode(ids, continues=bool(prompt))
-        return text.removeprefix(" ") if prompt.endswith(" ") else text
 
-    def sample_prompt(self, example: Example) -> Prompt | None:
-        """A prompt that could lead to this example, to show the model's progress with."""
-        return self.prompts(
-            [sample_prompts.opening_words(example["input_ids"], self.tokenizer, self.config.tokens)]
-        )[0]
-
-    def jinja(self) -> str | None:
-        """The same layout as a chat template for other programs, or None to leave the tokenizer's own."""
-        return None
-
-    @property
-    def starts_with_token(self) -> bool:
-        return True
-
-    def _started(self, prompts: list[list[int]]) -> list[list[int]]:
-        return [
-            [self.start_id, *self._after_start(ids)] if self.starts_with_token or not ids else ids
-            for ids in prompts
-        ]
-
-    def _after_start(self, ids: list[int]) -> list[int]:
-        """A text that was laid out beforehand spells its own start and end, which must not be doubled."""
-        return ids[1:] if len(ids) > 1 and ids[0] == self.start_id else ids
-
-    def _ended(self, texts: list[str]) -> list[list[int]]:
-        if (end := self.tokenizer.pretrained.eos_token) in self.config.tokens:
-            texts = [
-                text.rstrip().removesuffix(end) if text.rstrip().endswith(end) else text for text in texts
-            ]
-        return [[*ids, self.end_id] for ids in self.tokenizer.encode(texts)]
-
-
-class AnswerTemplate(Template):
-    """For a model that answers questions. A pair is a conversation of two turns."""
-
-    takes_messages = True
-
-    def encode_questions(self, questions: Sequence[Conversation]) -> list[list[int]]:
-        """The ids after which the model writes the assistant's next turn."""
-        raise NotImplementedError
-
-    def encode_prompts(self, prompts: Sequence[str]) -> list[list[int]]:
-        return self.encode_questions([self.question([("user", prompt)]) for prompt in prompts])
-
-    def question(self, said: Sequence[tuple[str, str]]) -> Conversation:
-        """What someone typed, by role, with the prompt template and the system prompt of training."""
-        source = self.config.row_keys.get("prompt_template")
-        filled = row_template("prompt_template", source).around if source else str
-        messages = [
-            Message(role, filled(text) if role == "user" else text, Origin("", 0)) for role, text in said
-        ]
-        return Conversation(messages).with_system(self.config.system)
-
+    @abstractmethod
     def asked_in(self, context: str) -> str | None:
         """What the user said last in a decoded prompt. None if it is no whole prompt."""
-        raise NotImplementedError
 
-    def sample_prompt(self, example: Example) -> Prompt | None:
-        return sample_prompts.last_exchange(example, self).prompt
+    def length(self, conversation: Conversation) -> int:
+        return len(self.encode([conversation])[0]["input_ids"])
+
+    def with_defaults(self, messages: Sequence[Message]) -> Sequence[Message]:
+        """What someone typed, with the prompt template and the system prompt of training."""
+        if source := self.config.row_keys.get("prompt_template"):
+            around = templates(DataSection(prompt_template=source))["prompt_template"].around
+            messages = [m._replace(content=around(m.content)) if m.role == "user" else m for m in messages]
+        return with_system(messages, self.config.system)
+
+    def prompts(self, texts: Sequence[str]) -> list[Prompt]:
+        """For what someone typed."""
+        return [Prompt(text, self.prompt(self.with_defaults([Message("user", text)]))) for text in texts]
 
 
-class PairTemplate(AnswerTemplate):
-    """`system, blank line, prompt, line break | completion <end>`. Only what follows the bar is learned."""
+class PlainTemplate(ChatTemplate):
+    """Segments are tokenized apart and joined as ids.
 
-    def encode(self, records: Sequence[Conversation]) -> list[Example]:
-        if odd := next((record for record in records if not record.is_pair), None):
-            raise UserError(
-                f"{odd.messages[0].origin}: this is more than a pair, unlike the first row. "
-                "Set data.format to chat."
+    So no message can forge a turn, and no token spans the place where the model starts to write.
+    """
+
+    def __init__(
+        self, tokenizer: "PreTrainedTokenizerBase", config: TemplateConfig, *, by_lines: bool = False
+    ) -> None:
+        """`by_lines` is for talking to a model of running text, in which each line is a turn."""
+        super().__init__(tokenizer, config)
+        self._layout, self._encoder = self._text, self.tokenizer
+        if config.has_answers:
+            self._layout = self._pair
+            settings = assign("starts", self.starts_with_token) + assign("separator", config.separator)
+            self.jinja = _OURS + settings + _PAIR_JINJA
+        elif config.has_people:
+            self._layout, ids, people = self._people, self.tokenizer.added_ids, config.speakers
+            self._encoder = SafeTokenizer(
+                tokenizer, [token for token in config.tokens if not speaker_of(token)]
             )
-        # The halves are encoded apart, so that no token spans the place where generation starts.
-        prompts = self._encode_prompts(texts_of(record)[:-1] for record in records)
-        completions = self.tokenizer.encode([record.messages[-1].text for record in records])
-        return [
-            example(context=prompt, target=[*completion, self.end_id])
-            for prompt, completion in zip(prompts, completions, strict=True)
-        ]
+            self._spelled = cache(lambda name: self._encoder.encode([speaker_token(name)])[0])
+            names = [token for token in config.tokens if ids[token] not in (self.start_id, self.end_id)]
+            self.speaker_ids = {name: ids[token] for token in names if (name := speaker_of(token))}
+            if people:
+                self.cast = {"assistant": people[0], "user": people[:2][-1]}
+            self._parts = {role: name for role, name in self.cast.items() if role not in people}
+            self.jinja = jinja_for_names(self._parts)
+            if by_lines:
+                self.start_id = self.tokenizer.encode(["\n"])[0][-1]
+                self.stop_ids.insert(0, self.start_id)
 
-    def encode_questions(self, questions: Sequence[Conversation]) -> list[list[int]]:
-        return self._encode_prompts(map(texts_of, questions))
+    def _text(self, messages: Sequence[Message]) -> list[Segment]:
+        return [(self.without_end(messages[-1].content), True), ([self.end_id], True)]
 
-    def _encode_prompts(self, prompts: Iterable[list[str]]) -> list[list[int]]:
-        texts = ["\n\n".join(parts) + self.config.separator for parts in prompts]
-        return self._started(self.tokenizer.encode(texts))
+    def _pair(self, messages: Sequence[Message]) -> list[Segment]:
+        *context, answer = messages
+        prompt = "\n\n".join([message.content for message in context]) + self.config.separator
+        return [(prompt, False), (answer.content, True), ([self.end_id], True)]  # Or it never learns to stop.
+
+    def _people(self, messages: Sequence[Message]) -> list[Segment]:
+        """`<Ann> hello` and an end token. The name is learned too, so the model knows who speaks next."""
+        segments: list[Segment] = []
+        for role, content, train, *_ in messages:
+            name = [self.speaker_ids[role]] if role in self.speaker_ids else self._spelled(role)
+            segments += [(name, train), (content and f" {content}", train), (self.stop_ids[:1], train)]
+        return segments
+
+    def encode(self, conversations: Sequence[Conversation], tally: Tally | None = None) -> list[Example]:
+        layouts = [self._layout(conversation.messages) for conversation in conversations]
+        texts = [part for segments in layouts for part, _ in segments if isinstance(part, str)]
+        encoded, examples = iter(self._encoder.encode(texts)), []
+        for segments in layouts:
+            ids, mask = list[int](), bytearray()
+            for part, train in segments:
+                ids += next(encoded) if isinstance(part, str) else part
+                mask += bytes([train]) * (len(ids) - len(mask))
+            if self.starts_with_token:
+                ids = self.started(ids)
+                mask[: len(mask) + 1 - len(ids)] = b"\0"  # Nothing predicts the first token.
+            examples.append(
+                Example(input_ids=np.array(ids, np.int32), loss_mask=np.frombuffer(mask, np.bool_))
+            )
+        return examples
+
+    def prompt(
+        self, messages: Sequence[Message], tools: Sequence[Any] = (), role: str = "assistant"
+    ) -> list[int]:
+        if not self.config.takes_messages:
+            return self._to_continue(messages[-1].content)
+        system = [message for message in messages if message.role == "system"]
+        if self.config.has_people:
+            turns = [
+                m for m in (*messages, Message(role, "")) if m.role != "system" or m.role in self.speaker_ids
+            ]
+            turns = [turn._replace(role=self._parts.get(turn.role, turn.role)) for turn in turns]
+        else:  # It was trained on one prompt at a time.
+            turns = [*system[:1], messages[-1], Message(role, "")]
+        # An empty answer, without its end.
+        return self.encode([Conversation(turns)])[0]["input_ids"][:-1].tolist()
+
+    def prompts(self, texts: Sequence[str]) -> list[Prompt]:
+        """Among people too, a prompt is free text. It may name a speaker."""
+        if self.config.has_answers:
+            return super().prompts(texts)
+        return [Prompt(text, self._to_continue(text)) for text in texts]
 
     def decode_continuation(self, prompt: str, ids: Sequence[int]) -> str:
-        return self.tokenizer.decode(ids)
+        if self.config.has_answers:
+            return self.tokenizer.decode(ids)
+        text = self.tokenizer.decode(ids, continues=bool(prompt))
+        return text.removeprefix(" ") if prompt.endswith(" ") else text
 
     def asked_in(self, context: str) -> str | None:
         start, separator = self.tokenizer.decode([self.start_id]), self.config.separator
@@ -196,39 +238,37 @@ class PairTemplate(AnswerTemplate):
         text = text.removeprefix(f"{self.config.system}\n\n" if self.config.system else "")
         return text.removesuffix(separator) if text.endswith(separator) else None
 
-    def jinja(self) -> str:
-        return jinja.for_pairs(self.config.separator, starts=self.starts_with_token)
+    def started(self, ids: list[int]) -> list[int]:
+        """A text that was laid out beforehand spells its own start, which must not be doubled."""
+        return ids if len(ids) > 1 and ids[0] == self.start_id else [self.start_id, *ids]
 
-    @property
-    def starts_with_token(self) -> bool:
-        return self.tokenizer.expects_start
+    def without_end(self, text: str) -> str:
+        """Nor must its end."""
+        if self.config.tokens and (end := self.tokenizer.end_token) in self.config.tokens:
+            return text.rstrip().removesuffix(end) if text.rstrip().endswith(end) else text
+        return text
+
+    def _to_continue(self, text: str) -> list[int]:
+        # In training a space is part of the next word's token, so the model has to supply it.
+        [ids] = self.tokenizer.encode([text.removesuffix(" ")])
+        return self.started(ids) if self.starts_with_token or not ids else ids
 
 
-class RunningTextTemplate(Template):
-    """`<start> text <end> text <end> ...` for each source, cut into blocks of max_length."""
+def template_for(tokenizer: "PreTrainedTokenizerBase", config: TemplateConfig) -> ChatTemplate:
+    if config.turns == "rendered":
+        return pkgutil.resolve_name("lorakit.data.jinja_template:JinjaTemplate")(tokenizer, config)
+    return PlainTemplate(tokenizer, config)
 
-    def examples(self, records: Iterable[Text], max_length: int, tally: Tally) -> Iterator[Grouped]:
-        sources = itertools.groupby(records, lambda record: (record.origin.source, record.is_stretch))
-        for (_, in_stretches), own in sources:
-            encode = self._one_text if in_stretches else self._many_texts
-            texts = encode((record.text for record in own), tally)
-            stream = itertools.chain([[self.start_id, *self._after_start(next(texts))]], texts)
-            yield from ((block, passage_group(block)) for block in blocks(stream, max_length))
 
-    @property
-    def starts_with_token(self) -> bool:
-        return self.tokenizer.expects_start
-
-    def _one_text(self, stretches: Iterable[str], tally: Tally) -> Iterator[list[int]]:
-        for batch in batched(self.tokenizer.pieces(stretches, tally)):
-            self.tokenizer.count_look_alikes(batch, tally)
-            yield from self.tokenizer.encode_pieces(batch)
-        yield [self.end_id]
-
-    def _many_texts(self, texts: Iterable[str], tally: Tally) -> Iterator[list[int]]:
-        for batch in batched(texts):
-            self.tokenizer.count_look_alikes(batch, tally)
-            yield from self._ended(batch)
+def template_for_talking(trained: ChatTemplate) -> ChatTemplate | None:
+    """The trained one, if that has turns. Else running text with speakers, or the model's own."""
+    config, tokenizer = trained.config, trained.tokenizer.pretrained
+    if config.takes_messages:
+        return trained
+    names = (token for token in config.tokens if token not in (tokenizer.bos_token, tokenizer.eos_token))
+    if config.format == "text" and (speakers := tuple(filter(None, map(speaker_of, names)))):
+        return PlainTemplate(tokenizer, replace(config, format="chat", speakers=speakers), by_lines=True)
+    return template_for(tokenizer, replace(config, turns="rendered")) if has_own_template(tokenizer) else None
 
 
 def without_reasoning(text: str) -> str:
@@ -237,7 +277,20 @@ def without_reasoning(text: str) -> str:
     return "" if answer.startswith("<think>") else answer
 
 
-def example(context: list[int], target: list[int]) -> Example:
-    """The model sees both, and learns to predict the target."""
-    input_ids = np.array(context + target, np.int32)
-    return Example(input_ids=input_ids, loss_mask=np.arange(len(input_ids)) >= len(context))
+def has_own_template(tokenizer: "PreTrainedTokenizerBase") -> bool:
+    return bool(tokenizer.chat_template) and not str(tokenizer.chat_template).startswith(_OURS)
+
+
+def jinja_for_names(cast: dict[str, str]) -> str:
+    return _OURS + assign("cast", cast) + _NAMES_JINJA
+
+
+def assign(name: str, value: bool | str | dict[str, str]) -> str:
+    return f"{{%- set {name} = {literal(value)} -%}}\n"
+
+
+def literal(value: bool | str | dict[str, str]) -> str:
+    """In Jinja. Not by repr, which writes escapes such as \\u200d that llama.cpp's Jinja lacks."""
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{literal(key)}: {literal(text)}" for key, text in value.items()) + "}"
+    return f"'{value.translate(_ESCAPES)}'" if isinstance(value, str) else str(value)

@@ -1,16 +1,19 @@
-"""Text to ids and back, such that a user's text stays text."""
+"""Text to ids and back, such that a user's text stays text. And the tokens that a recipe adds."""
 
 import hashlib
 import itertools
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from tokenizers import Tokenizer
+from tokenizers import AddedToken, Tokenizer
 
-from lorakit.data.tally import Tally
+from lorakit.data.records import Tally
+from lorakit.data.sources.tables import read_speakers
 from lorakit.errors import UserError
+from lorakit.recipe import TokensSection
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -18,7 +21,9 @@ if TYPE_CHECKING:
 # The tokenizer needs about 150 bytes for each character that it is working on, so long texts go in pieces.
 PIECE_CHARACTERS = 50_000
 BATCH_CHARACTERS = 1_000_000
-_LOOKAROUND = 1000
+MAX_TOKENS = 50_000
+MAX_TOKEN_CHARACTERS = 200
+_LOOKAROUND = MAX_TOKEN_CHARACTERS + 50
 _LIKELY_CUTS = re.compile(r"\S(?=\s)"), re.compile(r"\w(?=\W)|\d(?=\D)")
 
 T = TypeVar("T")
@@ -37,6 +42,7 @@ class SafeTokenizer:
                 "Choose a model that has one."
             )
         self.pretrained = tokenizer
+        self.end_token: str = tokenizer.eos_token
         self.end_id: int = tokenizer.eos_token_id
         self.start_id: int = self.end_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
         self.expects_start = tokenizer("a").input_ids[0] == self.start_id
@@ -64,11 +70,11 @@ class SafeTokenizer:
             return self.encode_pieces(list(texts))
         ignored = Tally()
         pieces = [list(self.pieces([text], ignored)) for text in texts]
-        encoded = iter(self.encode_pieces([piece for each in pieces for piece in each]))
-        return [list(itertools.chain(*itertools.islice(encoded, len(each)))) for each in pieces]
+        encoded = iter(self.encode_pieces([piece for parts in pieces for piece in parts]))
+        return [list(itertools.chain(*itertools.islice(encoded, len(parts)))) for parts in pieces]
 
     def encode_pieces(self, pieces: list[str]) -> list[list[int]]:
-        return [each.ids for each in self._backend.encode_batch_fast(pieces, add_special_tokens=False)]
+        return [piece.ids for piece in self._backend.encode_batch_fast(pieces, add_special_tokens=False)]
 
     def pieces(self, chunks: Iterable[str], tally: Tally) -> Iterator[str]:
         """One text, cut anew at places where the pieces' ids join up to the ids of the whole."""
@@ -127,3 +133,40 @@ def batched(items: Iterable[T], texts: Callable[[Any], list[str]] = lambda text:
             batch, total = [], 0
     if batch:
         yield batch
+
+
+def speaker_token(name: str) -> str:
+    return f"<{name}>"
+
+
+def speaker_of(token: str) -> str | None:
+    return token[1:-1] if token.startswith("<") and token.endswith(">") else None
+
+
+def wanted_tokens(tokens: TokensSection, encoding: str | None, tally: Tally) -> list[str]:
+    names = read_speakers(Path(tokens.speakers), encoding, tally) if tokens.speakers else []
+    speakers = [speaker_token(name) if speaker_of(name) is None else name for name in names]
+    return list(dict.fromkeys([*tokens.add, *speakers]))
+
+
+def add_tokens(tokenizer: "PreTrainedTokenizerBase", tokens: Sequence[str]) -> None:
+    """Add them in order as special tokens. One that the tokenizer has as such keeps its id."""
+    if len(tokens) > MAX_TOKENS:
+        raise UserError(f"tokens: {len(tokens):,} are more than the limit of {MAX_TOKENS:,}. List fewer.")
+    vocabulary, present = tokenizer.get_vocab(), tokenizer.get_added_vocab()
+    new = [token for token in tokens if token not in present]
+    for token in new:
+        if not token.strip() or len(token) > MAX_TOKEN_CHARACTERS:
+            raise UserError(
+                f"tokens: {token[:40]!r} is blank or over {MAX_TOKEN_CHARACTERS} characters. Remove it."
+            )
+        if token in vocabulary:
+            raise UserError(
+                f"tokens.add: {token!r} is already an ordinary token, and adding it would split every word "
+                f"that holds it. Remove it, or write it as <{token}> in the recipe and the data."
+            )
+    tokenizer.add_tokens(
+        [AddedToken(token, special=True, normalized=False) for token in new], special_tokens=True
+    )
+    if "[PAD]" in tokens and tokenizer.pad_token is None:
+        tokenizer.pad_token = "[PAD]"

@@ -7,8 +7,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from lorakit.data.records import Message, Origin, with_numbers
-from lorakit.data.tally import Tally
+from lorakit.data.records import Message, Origin, Tally, with_numbers
 
 ROLES = {
     name: role
@@ -20,7 +19,8 @@ ROLES = {
     }.items()
     for name in names.split()
 }
-"""What chat templates call the speakers that training sets name otherwise."""
+"""What chat templates call the roles that training sets name otherwise."""
+CONTEXT_ROLES = ("system", "user", "tool")
 
 _ROLE_KEYS = ("role", "from", "speaker", "author")
 _CONTENT_KEYS = ("content", "value", "text", "parts", "message")
@@ -84,8 +84,8 @@ def read_tools(cell: object) -> list[dict[str, Any]]:
     declared = (_first(tool, ("functionDeclarations", "function_declarations")) or [tool] for tool in tools)
     return [
         tool if "function" in tool else {"type": "function", "function": tool}
-        for each in declared
-        for tool in each
+        for group in declared
+        for tool in group
     ]
 
 
@@ -98,14 +98,14 @@ def _messages(turn: dict[str, Any], origin: Origin, tally: Tally) -> Iterator[Me
             if key in ROLES:
                 yield from _messages({"role": key, "content": content}, origin, tally)
             else:
-                tally.unused[f"{key} (in a turn)"] += 1
+                tally.counted[f"Turns with the field {key[:60]!r}, which is not used"] += 1
         return
     alias, name, content = name.strip(), name.strip().lower(), _first(turn, _CONTENT_KEYS)
     calls = decoded(_first(turn, _CALL_KEYS)) or []
     if name in ("function_call", "tool_call"):
         name, content, calls = "assistant", None, decoded(content)
     role, reasoning = ROLES.get(name, name), [str(_first(turn, _REASONING_KEYS) or "")]
-    calls, texts, has_media = [_call(each) for each in _listed(calls)], [], False
+    calls, texts, has_media = [_call(call) for call in _listed(calls)], [], False
     if role == "tool" and not _is_parts(content):
         content = _as_text(content)
 
@@ -118,9 +118,9 @@ def _messages(turn: dict[str, Any], origin: Origin, tally: Tally) -> Iterator[Me
         elif call := part if kind == "tool_use" else _first(part, ("functionCall", "function_call")):
             calls.append(_call(call))
         elif kind == "tool_result":
-            yield Message("tool", text_of(part.get("content")), origin, learned=False)
+            yield Message("tool", text_of(part.get("content")), False, origin)
         elif result := _first(part, ("functionResponse", "function_response")):
-            yield Message("tool", _as_text(result.get("response")), origin, learned=False)
+            yield Message("tool", _as_text(result.get("response")), False, origin)
         elif kind in (None, "text", "input_text", "output_text") and _first(part, _CONTENT_KEYS) is not None:
             texts.append(text_of(part))
         else:
@@ -136,16 +136,15 @@ def _messages(turn: dict[str, Any], origin: Origin, tally: Tally) -> Iterator[Me
     extras = {key: turn.get(key) for key in passed_on}
     extras |= {"reasoning_content": "\n".join(filter(None, reasoning)), "tool_calls": calls}
     for key in turn.keys() - _KNOWN_KEYS - {*passed_on}:
-        tally.unused[f"{key} (in a turn)"] += turn[key] not in (None, "", [])
-    learned = role == "assistant" and _is_switched_on(turn, tally)
-    yield Message(
-        role,
-        text,
-        origin,
-        learned=learned,
-        extras={k: v for k, v in extras.items() if v} or None,
-        alias=alias,
-    )
+        tally.counted[f"Turns with the field {key[:60]!r}, which is not used"] += turn[key] not in (
+            None,
+            "",
+            [],
+        )
+    # A role that is not known may yet be renamed to the assistant.
+    train = role not in CONTEXT_ROLES and _is_switched_on(turn, tally)
+    extras = {key: value for key, value in extras.items() if value}
+    yield Message(role, text, train, origin, extras=extras or None, alias=alias)
 
 
 def _is_switched_on(turn: dict[str, Any], tally: Tally) -> bool:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
-from lorakit.data.template import Template
+from lorakit.data.template import ChatTemplate
 from lorakit.export.prompts import END_OF_DEFAULTS, LlamaCppPrompts
 
 if TYPE_CHECKING:
@@ -63,7 +63,9 @@ def pre_tokenizer_name(tokenizer: PreTrainedTokenizerBase) -> str | None:
     return None
 
 
-def write_tokenizer(writer: "GGUFWriter", template: Template, prompts: LlamaCppPrompts, rows: int) -> None:
+def write_tokenizer(
+    writer: "GGUFWriter", template: ChatTemplate, prompts: LlamaCppPrompts, rows: int
+) -> None:
     """One token for each embedding row."""
     tokenizer = template.tokenizer
     model, pre_tokenizer = (

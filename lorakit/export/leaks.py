@@ -12,12 +12,12 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
+from lorakit.chats.scrub import PLACEHOLDERS, Scrubber, Span, comparable, value_hash
 from lorakit.console import Progress
 from lorakit.data.dataset import Split, TokenizedData
 from lorakit.data.records import Example, sides
-from lorakit.data.template import Template
+from lorakit.data.template import ChatTemplate
 from lorakit.data.tokenizer import SafeTokenizer
-from lorakit.privacy.scrub import PLACEHOLDERS, Scrubber, Span, comparable
 
 KINDS = {"phone": "phone number", "email": "e-mail address", "card": "card number", "word": "private word"}
 CONTEXTS_PER_VALUE = 8
@@ -42,7 +42,7 @@ class PrivateValue:
         return f"the {KINDS[self.kind]} from {self.place}"
 
 
-def private_values(data: TokenizedData, words: Sequence[str], template: Template) -> list[PrivateValue]:
+def private_values(data: TokenizedData, words: Sequence[str], template: ChatTemplate) -> list[PrivateValue]:
     """Those in the training split. `template` is that of the model to be asked."""
     tokenizer, finder = data.template.tokenizer, Scrubber(words)
     # A mix has given its parts' added tokens new ids.
@@ -56,7 +56,8 @@ def private_values(data: TokenizedData, words: Sequence[str], template: Template
         for span in sorted(finder.find(text)):
             kind, written = span[2], text[span[0] : span[1]]
             key = comparable(kind, written)
-            value = values.setdefault(key, PrivateValue(kind, written, f"training example {number}"))
+            origin = data.summary.private_values.get(value_hash(kind, written), f"training example {number}")
+            value = values.setdefault(key, PrivateValue(kind, written, origin))
             if len(value.contexts) == CONTEXTS_PER_VALUE:
                 continue
             tokens, earlier = _tokens_of(span, ids, tokenizer), places.setdefault(key, [])

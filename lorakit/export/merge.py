@@ -14,7 +14,7 @@ from lorakit.adapter.manifest import Base, Manifest
 from lorakit.adapter.open import SavedModel, open_named
 from lorakit.adapter.options import Use
 from lorakit.adapter.write import finish_export, save_weights
-from lorakit.data.template import Template
+from lorakit.data.template import ChatTemplate
 from lorakit.errors import RunError, UserError
 from lorakit.export.gguf_tokenizer import SENTENCEPIECE, pre_tokenizer_name
 from lorakit.export.ollama import MAX_CONTEXT, MODELFILE, modelfile
@@ -105,10 +105,10 @@ def write_merged(exporter: Exporter, folder: Path) -> dict[str, Any]:
     }
 
 
-def save_tokenizer(template: Template, folder: Path) -> None:
+def save_tokenizer(template: ChatTemplate, folder: Path) -> None:
     """With the chat template as it is written today, whatever an earlier release saved with the adapter."""
     tokenizer = template.tokenizer.pretrained
-    tokenizer.chat_template = template.jinja() or tokenizer.chat_template
+    tokenizer.chat_template = template.jinja or tokenizer.chat_template
     tokenizer.save_pretrained(folder)
 
 

@@ -17,8 +17,7 @@ from transformers import PreTrainedTokenizerBase
 from lorakit.adapter.manifest import Base, Manifest
 from lorakit.adapter.open import SavedModel
 from lorakit.adapter.write import finish_export, save_weights
-from lorakit.data.formats import template_for
-from lorakit.data.template import TemplateConfig
+from lorakit.data.template import TemplateConfig, template_for
 from lorakit.errors import UserError
 from lorakit.export.merge import save_tokenizer
 from lorakit.model.embeddings import rows_in_place, split_rows

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from lorakit.data.template import Template
+from lorakit.data.template import ChatTemplate
 from lorakit.export.prompts import (
     ANSWER,
     QUESTION,
@@ -73,7 +73,7 @@ def find_layout(prompt: Prompter, system: str | None) -> Layout | None:
 
 
 def modelfile(
-    weights: str, template: Template, context: int, as_sent: Callable[[str], str] = str
+    weights: str, template: ChatTemplate, context: int, as_sent: Callable[[str], str] = str
 ) -> str | None:
     """None if no template can be made. `as_sent` takes from a prompt what Ollama's tokenizer will add."""
 
@@ -115,7 +115,7 @@ def modelfile(
     return "\n".join(lines) + "\n"
 
 
-def _messages(template: Template, plain: Layout, with_system: Layout, question: str) -> list[str]:
+def _messages(template: ChatTemplate, plain: Layout, with_system: Layout, question: str) -> list[str]:
     """`Layout.render` in Go, for either layout."""
 
     def gap(name: str) -> str:
@@ -140,7 +140,7 @@ def _messages(template: Template, plain: Layout, with_system: Layout, question: 
     ]
 
 
-def _question(template: Template, prompt: Prompter, plain: Layout) -> str:
+def _question(template: ChatTemplate, prompt: Prompter, plain: Layout) -> str:
     """The message in the prompt template, unless it was typed in that form."""
     if not any(affixes(template) or ()):
         return "{{ .Content }}"

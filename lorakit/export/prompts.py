@@ -7,10 +7,8 @@ import logging
 import re
 from collections.abc import Callable
 
-from lorakit.data.chat_template import ChatTemplate, SpeakerTemplate, Turn
-from lorakit.data.jinja import assign
-from lorakit.data.records import Conversation, Message, Origin
-from lorakit.data.template import AnswerTemplate, PairTemplate, Template
+from lorakit.data.records import Message
+from lorakit.data.template import ChatTemplate, assign
 from lorakit.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -51,34 +49,18 @@ def conversation(
     return [("system", system), *turns[:-1]] if system else turns[:-1]
 
 
-def prompt_text(template: Template, messages: Messages) -> str:
+def prompt_text(template: ChatTemplate, messages: Messages) -> str:
     """The prompt for just these messages: the system prompt and prompt template of training are not added."""
-    if isinstance(template, ChatTemplate):
-        cast = template.cast if isinstance(template, SpeakerTemplate) else {}
-        messages = [
-            *(each for each in messages if template.has_roles or each[0] != "system"),
-            ("assistant", ""),
-        ]
-        ids = template.prompt(
-            [Turn(cast.get(r, r), template.encode_messages([text])[0]) for r, text in messages]
-        )
-    elif isinstance(template, AnswerTemplate):
-        if isinstance(template, PairTemplate):  # It was trained on one prompt at a time.
-            messages = [*(each for each in messages if each[0] == "system"), messages[-1]]
-        [ids] = template.encode_questions(
-            [Conversation([Message(*each, Origin("", 0)) for each in messages])]
-        )
-    else:
-        [ids] = template.encode_prompts([messages[-1][1]])
+    ids = template.prompt([Message(*message) for message in messages])
     return template.tokenizer.decode(ids, continues=True)
 
 
-def apply_prompt_template(template: Template, text: str) -> str:
+def apply_prompt_template(template: ChatTemplate, text: str) -> str:
     """A user's message in the prompt template of training."""
-    return template.question([("user", text)]).prompt if isinstance(template, AnswerTemplate) else text
+    return template.with_defaults([Message("user", text)])[-1].content
 
 
-def affixes(template: Template) -> tuple[str, str] | None:
+def affixes(template: ChatTemplate) -> tuple[str, str] | None:
     """What the prompt template puts before and after a message. None if it does more than that."""
     before, _, after = apply_prompt_template(template, QUESTION).partition(QUESTION)
     return (before, after) if apply_prompt_template(template, _TRIAL) == before + _TRIAL + after else None
@@ -104,18 +86,20 @@ def try_prompt(prompt: Prompter, messages: Messages) -> str:
 class LlamaCppPrompts:
     """llama.cpp's tokenizer adds a start token and spaces by itself, where the GGUF file tells it to."""
 
-    def __init__(self, template: Template, *, is_sentencepiece: bool) -> None:
+    def __init__(self, template: ChatTemplate, *, is_sentencepiece: bool) -> None:
         self._template, self._tokenizer = template, template.tokenizer.pretrained
         self._start = template.tokenizer.decode([template.start_id])
         self._added = "|".join(map(re.escape, sorted(template.tokenizer.added_ids, key=len, reverse=True)))
-        self._source = template.jinja()
+        self._source = template.jinja
         if not self._source and self._tokenizer.chat_template:
             self._source = self._tokenizer.get_chat_template()
 
         messages = conversation(1)
         trained = prompt_text(template, messages)
         written = (
-            self._render(self._source, messages) if template.takes_messages else trained.replace(" ", "")
+            self._render(self._source, messages)
+            if template.config.takes_messages
+            else trained.replace(" ", "")
         )
         self.adds_start = template.tokenizer.expects_start and trained.startswith(self._start)
         self.adds_space = is_sentencepiece and trained == self._spaced(written)
@@ -130,7 +114,7 @@ class LlamaCppPrompts:
     def chat_template(self) -> str | None:
         """Training's, after lines that apply its system prompt and its prompt template."""
         template = self._template
-        if not (self._source and template.takes_messages):
+        if not (self._source and template.config.takes_messages):
             return self._source
         system, (before, after) = template.config.system, affixes(template) or ("", "")
         defaults = assign("trained_system", system) + _DEFAULT_SYSTEM if system else ""

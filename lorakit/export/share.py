@@ -9,9 +9,9 @@ from typing import Any
 from lorakit.adapter.manifest import Base, Manifest
 from lorakit.adapter.open import SavedModel
 from lorakit.adapter.write import Checksums, copy_files, make_public, staying
+from lorakit.chats.scrub import Scrubber, comparable
 from lorakit.export.leaks import KINDS, PrivateValue
 from lorakit.model.files import ADAPTER_CONFIG, read_json
-from lorakit.privacy.scrub import Scrubber, comparable
 from lorakit.recipe import COLUMN_KEYS
 from lorakit.system.file_names import CARD, MANIFEST, RESERVED, VOCABULARIES, matching
 

@@ -5,15 +5,13 @@ import copy
 import itertools
 import logging
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from lorakit.adapter.open import SavedModel
 from lorakit.console import write
-from lorakit.data.chat_template import ChatTemplate, SpeakerTemplate, Turn
-from lorakit.data.jinja import has_own_template
-from lorakit.data.rendered_template import RenderedTemplate
-from lorakit.data.template import AnswerTemplate, PairTemplate, RunningTextTemplate, Template
-from lorakit.data.tokens import speaker_of
+from lorakit.data.records import Message
+from lorakit.data.template import ChatTemplate, template_for_talking
 from lorakit.errors import UserError, did_you_mean
 from lorakit.inference.generate import GenerationConfig, TextStream, generate, prompt_room
 from lorakit.results import ChatMessage
@@ -32,25 +30,13 @@ COMMANDS = {
 }
 
 
-def chat_template(saved: SavedModel) -> Template | None:
-    """The trained one, if that has turns. Else running text with speakers, or the model's own."""
-    trained, tokenizer = saved.template, saved.tokenizer
-    if trained.takes_messages:
-        return trained
-    tokens = [
-        token for token in trained.config.tokens if token not in (tokenizer.bos_token, tokenizer.eos_token)
-    ]
-    speakers = tuple(filter(None, map(speaker_of, tokens)))
-    if isinstance(trained, RunningTextTemplate) and speakers:
-        return SpeakerTemplate(tokenizer, replace(trained.config, speakers=speakers), by_lines=True)
-    if has_own_template(tokenizer):
-        return RenderedTemplate(tokenizer, replace(trained.config, turns="rendered"))
-    return None
+def chat_template(saved: SavedModel) -> ChatTemplate | None:
+    return template_for_talking(saved.template)
 
 
-def with_system(template: Template | None, system: str | None, name: str) -> Template:
+def with_system(template: ChatTemplate | None, system: str | None, name: str) -> ChatTemplate:
     """The template with another system prompt than training's. An empty one means none."""
-    if not template or (system and isinstance(template, ChatTemplate) and not template.has_roles):
+    if not template or (system and template.config.has_people):
         raise UserError(f"{name} was not trained on roles, so it takes no system prompt. Leave --system out.")
     if system is None:
         return template
@@ -63,8 +49,8 @@ def with_system(template: Template | None, system: str | None, name: str) -> Tem
 class Cast:
     """Who writes and who answers."""
 
-    def __init__(self, template: Template) -> None:
-        people = template if isinstance(template, SpeakerTemplate) and not template.has_roles else None
+    def __init__(self, template: ChatTemplate) -> None:
+        people = template if template.config.has_people else None
         self.has_people, self.names = bool(people), people.config.speakers if people else ()
         self.user, self.assistant = (people.cast[role] if people else role for role in ("user", "assistant"))
         self.listed = ", ".join(self.names[:30]) + (" and more" if len(self.names) > 30 else "")
@@ -103,7 +89,7 @@ class Cast:
 
 class Chat:
     def __init__(
-        self, model: Any, template: Template, cast: Cast, config: GenerationConfig, system: str | None
+        self, model: Any, template: ChatTemplate, cast: Cast, config: GenerationConfig, system: str | None
     ) -> None:
         self._model, self._template, self._cast, self._config = model, template, cast, config
         self._system = [ChatMessage(speaker="system", text=system)] if system else []
@@ -112,7 +98,7 @@ class Chat:
         """How many turns there were before each line that can be taken back."""
         self._draws = itertools.count()
         self._has_forgotten = False
-        self._speaker_ids = template.speaker_ids if isinstance(template, SpeakerTemplate) else {}
+        self._speaker_ids = template.speaker_ids
 
     @property
     def messages(self) -> list[ChatMessage]:
@@ -161,11 +147,9 @@ class Chat:
         template, prompt = self._template, self._prompt(speaker)
         # Indented, a message's later lines cannot pass for someone else's turn.
         label, line_break = (f"{speaker}: ", "\n  ") if self._cast.has_people else ("", "\n")
-        stop_ids, decode = template.stop_ids, lambda ids: template.decode_continuation("", ids)
-        if isinstance(template, ChatTemplate):
-            # A model that has not yet learned to end its turn goes straight on to the next speaker.
-            stop_ids = [template.turn_end_id, template.end_id, *self._speaker_ids.values()]
-            decode = template.decode_message
+        # A model that has not yet learned to end its turn goes straight on to the next speaker.
+        stop_ids = [*template.stop_ids, *self._speaker_ids.values()]
+        decode = partial(template.decode_continuation, label)
         stream = TextStream(decode, lambda text: write(text.replace("\n", line_break)))
         write(label)
         try:
@@ -197,13 +181,8 @@ class Chat:
         return prompt_from(starts[dropped])
 
     def _encode(self, messages: list[ChatMessage], speaker: str) -> list[int]:
-        template, said = self._template, [(message.speaker, message.text) for message in messages]
-        if isinstance(template, AnswerTemplate):
-            said = said[: len(self._system)] + said[-1:] if isinstance(template, PairTemplate) else said
-            return template.encode_questions([template.question(said)])[0]
-        assert isinstance(template, ChatTemplate)
-        turns = [Turn(name, template.encode_messages([text])[0]) for name, text in said]
-        return template.prompt([*turns, Turn(speaker, [])])
+        said = [Message(message.speaker, message.text) for message in messages]
+        return self._template.prompt(self._template.with_defaults(said), role=speaker)
 
     def _next_config(self) -> GenerationConfig:
         """A seed makes the whole conversation repeatable, while a second try still differs from the first."""

@@ -21,7 +21,7 @@ from transformers import (
 
 from lorakit.console import Progress
 from lorakit.data.records import Prompt
-from lorakit.data.template import Template
+from lorakit.data.template import ChatTemplate
 from lorakit.errors import UserError
 from lorakit.model.embeddings import rows_in_place
 from lorakit.model.logprobs import Replacement, replaced
@@ -62,7 +62,7 @@ class GenerationConfig:
 
 def generate_texts(
     model: Any,
-    template: Template,
+    template: ChatTemplate,
     prompts: Sequence[Prompt],
     config: GenerationConfig,
     on_text: Callable[[str], None] | None = None,

@@ -14,12 +14,11 @@ from pathlib import Path
 from typing import Any
 
 from lorakit.console import counted
-from lorakit.data import columns, conversations
-from lorakit.data.records import Prompt
+from lorakit.data import columns, rows
+from lorakit.data.records import Prompt, Tally, drops, with_system
+from lorakit.data.sources.kinds import Table
 from lorakit.data.sources.opening import training_sources
-from lorakit.data.sources.source import Table
-from lorakit.data.tally import Tally
-from lorakit.data.template import AnswerTemplate, Template
+from lorakit.data.template import ChatTemplate
 from lorakit.errors import UserError
 from lorakit.recipe import DataSection
 from lorakit.rows import InMemory
@@ -45,7 +44,7 @@ def texts_or_table(prompts: Any) -> list[str] | Path | InMemory:
     return listed if all(isinstance(prompt, str) for prompt in listed) else InMemory(listed)
 
 
-def read_table(table: Path | InMemory, template: Template) -> list[Prompt]:
+def read_table(table: Path | InMemory, template: ChatTemplate) -> list[Prompt]:
     """A prompt for every row, read as training read it but without the answer."""
     if isinstance(table, Path) and table.is_file() and table.stat().st_size > MAX_FILE_BYTES:
         raise UserError(f"{table} is larger than the limit of {MAX_FILE_BYTES // 2**20} MiB. Split it.")
@@ -62,14 +61,15 @@ def read_table(table: Path | InMemory, template: Template) -> list[Prompt]:
     lacking = columns.named_columns(asking) - {*map(columns.plain, source.first_row.cells)}
     if lacking and columns.known_column(source.first_row, ["prompt", *columns.CHAT_NAMES]):
         data = replace(data, prompt_column=None, prompt_template=None)
-    questions = list(conversations.questions(source.rows(tally), data, tally))
-    for message in [*tally.notices(), *tally.drops()]:
+    questions = list(rows.questions(source.rows(tally), data, tally))
+    for message in [*tally.notices(), *drops(tally.dropped)]:
         logger.info(message)
-    texts = [question.prompt for question in questions]
-    if not isinstance(template, AnswerTemplate):
-        return template.prompts(texts)
-    questions = [question.with_system(template.config.system) for question in questions]
-    return list(map(Prompt, texts, template.encode_questions(questions)))
+    if not template.config.has_answers:
+        return template.prompts([question.prompt for question in questions])
+    system = template.config.system
+    return [
+        Prompt(row.prompt, template.prompt(with_system(row.messages, system), row.tools)) for row in questions
+    ]
 
 
 def _read_lines(path: Path) -> list[str]:

@@ -11,9 +11,8 @@ import torch
 from torch import Tensor
 
 from lorakit.console import counted
-from lorakit.data.dataset import Question, Split, TokenizedData
-from lorakit.data.sample_prompts import last_exchange
-from lorakit.data.template import AnswerTemplate, without_reasoning
+from lorakit.data.dataset import Question, Split, TokenizedData, last_exchange
+from lorakit.data.template import ChatTemplate, without_reasoning
 from lorakit.errors import UserError
 from lorakit.inference.generate import GenerationConfig, generate
 from lorakit.inference.metrics import checked_metrics, interval, scorer_for
@@ -68,7 +67,7 @@ class Task:
     """Prompts with their references, which a model answers and is scored on."""
 
     questions: list[Question]
-    template: AnswerTemplate
+    template: ChatTemplate
     metrics: list[str]
     generation: GenerationConfig
     has_labels: bool
@@ -130,7 +129,7 @@ def task_for(
     """What to ask a model about the data's questions. Without `metrics`, only labels are scored."""
     template, names = data.template, checked_metrics(metrics or ())
     is_asked = bool(names) or needs_answers
-    if not isinstance(template, AnswerTemplate):
+    if not template.config.has_answers:
         if is_asked:
             raise UserError(
                 f"Scores need prompts with answers, and this data is read as {template.config.format}. "
@@ -162,7 +161,7 @@ def task_for(
     return Task(questions, template, names, GenerationConfig(limit, num_beams=num_beams), labelled)
 
 
-def has_labels(split: Split, template: AnswerTemplate) -> bool:
+def has_labels(split: Split, template: ChatTemplate) -> bool:
     """Whether the answers are a few short texts, over and over."""
     if split.target_count > MAX_LABEL_TOKENS * len(split):
         return False

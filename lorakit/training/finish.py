@@ -10,9 +10,7 @@ from pathlib import Path
 from lorakit.adapter.manifest import Manifest
 from lorakit.adapter.open import open_saved
 from lorakit.adapter.write import describe_checkpoint, save_weights
-from lorakit.data.dataset import TokenizedData, held_out_digests
-from lorakit.data.sample_prompts import expected_answers
-from lorakit.data.template import AnswerTemplate
+from lorakit.data.dataset import TokenizedData, expected_answers, held_out_digests
 from lorakit.display.report import render_report
 from lorakit.display.terminal import show_before_and_after
 from lorakit.errors import RunError, UserError
@@ -108,7 +106,7 @@ def _answers(
 
 def _sampled(data: TokenizedData, before: Mapping[str, str], after: Mapping[str, str]) -> list[Answer]:
     expected = {}
-    if after and isinstance(data.template, AnswerTemplate):
+    if after and data.template.config.has_answers:
         expected = expected_answers(data.validation or data.train, data.template)
     return [
         Answer(

@@ -10,7 +10,7 @@ from transformers import TrainerCallback
 
 from lorakit.adapter.manifest import Base, Manifest
 from lorakit.adapter.open import SavedModel, new_tokens, open_saved
-from lorakit.adapter.trained_on import data_to_resume, earlier_data
+from lorakit.adapter.trained_on import data_to_resume, earlier_data, inherited_settings
 from lorakit.data.dataset import TokenizedData
 from lorakit.data.prepare import prepare
 from lorakit.display.terminal import TrainingProgress
@@ -59,7 +59,12 @@ def fit(
         stopped = run.earlier(recipe, start)
         data = stopped and data_to_resume(stopped, recipe, start, learned)
         data = data or prepare(
-            recipe, start.tokenizer, start.source.position_limit, start.template_config, earlier=learned
+            recipe,
+            start.tokenizer,
+            start.source.position_limit,
+            start.template_config,
+            settings=inherited_settings(start.manifest),
+            earlier=learned,
         )
         for notice in data.notices:
             logger.info(notice)

@@ -19,10 +19,9 @@ from torch import Tensor
 from lorakit.adapter.open import SavedModel
 from lorakit.adapter.trained_on import started_from
 from lorakit.console import Progress, counted
-from lorakit.data.chat_template import SpeakerTemplate
 from lorakit.data.dataset import Split, TokenizedData
 from lorakit.data.records import Example
-from lorakit.data.template import Template
+from lorakit.data.template import ChatTemplate
 from lorakit.errors import UserError
 from lorakit.inference.generate import GenerationConfig, generate
 from lorakit.model.load import ModelSpec, build_model, choose_speedups, load_for_generation, patch
@@ -55,7 +54,7 @@ class Outputs:
 @dataclass(frozen=True)
 class Evaluation:
     split: Split
-    template: Template
+    template: ChatTemplate
     task: Task | None
     learned: list[TokenizedData]
     """What the model is known to have been trained on."""
@@ -185,12 +184,12 @@ class Evaluation:
 
 
 def loss_by_speaker(
-    losses: Sequence[float], examples: Sequence[Example], template: Template
+    losses: Sequence[float], examples: Sequence[Example], template: ChatTemplate
 ) -> dict[str, float] | None:
     """From each learned token's loss to each speaker's mean. Those without a token count as one."""
     if template.config.format != "chat":
         return None
-    if not isinstance(template, SpeakerTemplate):
+    if not template.config.has_people:
         return {"assistant": fmean(losses)}
     by_speaker = defaultdict(list)
     for loss, speaker in zip(losses, _speakers(examples, template), strict=True):
@@ -198,14 +197,14 @@ def loss_by_speaker(
     return {name: fmean(own) for name, own in sorted(by_speaker.items(), key=lambda item: -len(item[1]))}
 
 
-def _speakers(examples: Sequence[Example], template: SpeakerTemplate) -> Iterator[str]:
+def _speakers(examples: Sequence[Example], template: ChatTemplate) -> Iterator[str]:
     """Who wrote each learned token. A long message goes on in the next example."""
     names = {id_: name for name, id_ in template.speaker_ids.items()}
     speaker = OTHERS
     for example in examples:
         before = None
         for id_, learned in zip(example["input_ids"].tolist(), example["loss_mask"].tolist(), strict=True):
-            if id_ in names or before in (template.chat_start_id, template.turn_end_id):
+            if id_ in names or before in (template.start_id, template.end_id):
                 speaker = names.get(id_, OTHERS)
             if learned and before is not None:
                 yield speaker

@@ -19,7 +19,7 @@ from lorakit.adapter import write
 from lorakit.adapter.manifest import Manifest, read_record, record_in, remember
 from lorakit.adapter.open import SavedModel
 from lorakit.data.dataset import TokenizedData
-from lorakit.data.template import Template
+from lorakit.data.template import ChatTemplate
 from lorakit.errors import UserError
 from lorakit.recipe import Recipe
 from lorakit.results import FitResult
@@ -200,7 +200,7 @@ class Run:
                 file.write(_json_lines([event]))
 
     def publish(
-        self, weights: Path, record: Manifest, template: Template, report: str, answers: Sequence[Any]
+        self, weights: Path, record: Manifest, template: ChatTemplate, report: str, answers: Sequence[Any]
     ) -> None:
         """Make the checkpoint `weights` the adapter, and this run the one in run/."""
         (self.folder / REPORT).write_text(report, encoding="utf-8")

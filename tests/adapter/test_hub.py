@@ -14,7 +14,7 @@ from huggingface_hub import ModelCard, constants, snapshot_download
 import lorakit
 from lorakit.adapter.card import model_card
 from lorakit.adapter.manifest import Base, Manifest
-from lorakit.data.template import Template, TemplateConfig
+from lorakit.data.template import TemplateConfig, template_for
 from lorakit.model.files import find_model
 from lorakit.recipe import ModelSection
 from tests.runs import python
@@ -120,7 +120,7 @@ def test_a_pinned_commit_that_transformers_cached_opens_offline(tiny, tmp_path, 
 def test_the_card_has_the_hubs_metadata(tokenizer):
     manifest = Manifest(Base("someone/base", COMMIT, None), TemplateConfig())
     assert ModelCard(
-        model_card(manifest, Template(tokenizer, manifest.template), is_adapter=True)
+        model_card(manifest, template_for(tokenizer, manifest.template), is_adapter=True)
     ).data.to_dict() == {
         "base_model": "someone/base",
         "base_model_relation": "adapter",

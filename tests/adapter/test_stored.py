@@ -135,7 +135,7 @@ def test_tokens_that_plain_peft_added_are_recognised_in_prompts(tiny, tokenizer,
     get_peft_model(base, config).save_pretrained(tmp_path / "theirs", save_embedding_layers=False)
     tokenizer.save_pretrained(tmp_path / "theirs")
     for folder in (tmp_path / "theirs", lorakit.merge(tmp_path / "theirs").output):
-        assert open_named(folder, False).template.encode_prompts(["<Ann>"]) == [[ann]]
+        assert open_named(folder, False).template.prompts(["<Ann>"])[0].ids == [ann]
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -18,7 +18,7 @@ CHAT = "17/04/2025, 21:05 - Ann: hi\n17/04/2025, 21:06 - Bo: hello\n"
 
 
 def records(export):
-    return [{"speaker": message.speaker, "text": message.text} for message in export.messages]
+    return [{"speaker": message.role, "text": message.content} for message in export.messages]
 
 
 def expected(sample):
@@ -101,14 +101,14 @@ def test_a_zip_bomb_is_refused_unread(save):
 def test_zips_are_opened_two_deep(save):
     inner = zipped({"chat.txt": CHAT, "deep.zip": zipped({"chat.txt": CHAT.replace("h", "y")})})
     export = read_exports([save(zipped({"inner.zip": inner, "__MACOSX/._inner.zip": "x"}))])
-    assert [message.text for message in export.messages] == ["hi", "hello"]
+    assert [message.content for message in export.messages] == ["hi", "hello"]
     assert "deep.zip was not opened" in export.tally.notices()[0]
 
 
 def test_a_chat_that_was_sent_as_a_file_is_not_read(save):
     transcript = "18/04/2025, 09:00 - Cy: a.txt (file attached)\n18/04/2025, 09:01 - Cy: read that"
     export = read_exports([save(zipped({"a.txt": CHAT, "WhatsApp Chat with Cy.txt": transcript}))])
-    assert [message.text for message in export.messages] == ["read that"]
+    assert [message.content for message in export.messages] == ["read that"]
 
 
 def test_utf16_is_read_inside_a_zip(save):
@@ -129,7 +129,7 @@ def telegram_row(text, **more):
 def test_telegram_flaws_are_mended(save):
     rows = [telegram_row(["BELL \\x41 \udc00", {"text": "🙂", "document_id": "BARE"}])]
     text = json.dumps({"messages": rows}, indent=1).replace("BELL", "\\x07").replace('"BARE"', "files/a.webp")
-    assert read_exports([save(text)]).messages[0].text == "\x07 \\x41 \ufffd🙂"
+    assert read_exports([save(text)]).messages[0].content == "\x07 \\x41 \ufffd🙂"
 
 
 def test_a_telegram_account_keeps_only_conversations(save):
@@ -141,7 +141,7 @@ def test_a_telegram_account_keeps_only_conversations(save):
         "left_chats": {"list": [{"type": "private_group", "messages": group}]},
     }
     export = read_exports([save(account)])
-    assert [message.speaker for message in export.messages] == [f"Deleted account {n}" for n in (1, 2, 1)]
+    assert [message.role for message in export.messages] == [f"Deleted account {n}" for n in (1, 2, 1)]
     assert dropped(export) == {"forwarded": 1, "malformed": 1, "in a channel, bot chat or notes to self": 1}
 
 
@@ -152,7 +152,7 @@ def test_encrypted_messenger_chats(save):
         {"senderName": "Bo", "text": "Bo is my name.", "timestamp": 1000},
     ]
     export = read_exports([save({"participants": ["Zoë", "Bo"], "threadName": "Bo", "messages": rows})])
-    assert [message.text for message in export.messages] == ["Bo is my name.", "café"]
+    assert [message.content for message in export.messages] == ["Bo is my name.", "café"]
 
 
 def test_an_old_discord_package_without_its_account(save):
@@ -172,7 +172,7 @@ def test_slack_channels_stay_apart_and_markup_is_expanded(save):
         "b/2024-04-08.json": day("<https://example.org|this> <mailto:a@example.org>"),
     }
     export = read_exports([save(zipped(members))])
-    assert [message.text for message in export.messages] == ["#b @here &lt;", "this a@example.org"]
+    assert [message.content for message in export.messages] == ["#b @here &lt;", "this a@example.org"]
     assert len({message.chat for message in export.messages}) == 2
 
 
@@ -187,7 +187,7 @@ def test_chatgpt_gives_the_branch_that_was_shown_last(save):
         "old": node("q", "assistant", "No idea."),
     }
     export = read_exports([save([{"create_time": 1.7e9, "mapping": mapping, "current_node": "new"}])])
-    assert [(m.text, m.learned) for m in export.messages] == [
+    assert [(m.content, m.train) for m in export.messages] == [
         ("Why is it flat?", False),
         ("Old yeast.", True),
     ]
@@ -221,7 +221,7 @@ On 1 March 2021, Ann Lee wrote:
 
 def test_a_mailbox_is_what_people_wrote(save):
     export = read_exports([save(MAILBOX)])
-    assert [(m.speaker, m.text) for m in export.messages] == [
+    assert [(m.role, m.content) for m in export.messages] == [
         ("Ann Lee", "At the café? Write to desk@example.org.\n\nFrom noon on."),
         ("Bo", "Yes."),
     ]
@@ -241,7 +241,7 @@ def test_a_table_with_times_and_chats(save):
     path = save(table)
     export = read_exports([path])
     assert recognise_export(path) == "table"
-    assert [message.text for message in export.messages] == ["1", "2", "3"]
+    assert [message.content for message in export.messages] == ["1", "2", "3"]
     assert export.messages[0].time == datetime(2025, 4, 17, 10)
     assert len({message.chat for message in export.messages}) == 2
 

@@ -2,7 +2,7 @@ from datetime import datetime, timedelta
 
 import pytest
 
-from lorakit.data.messengers import split_conversations, summarise
+import lorakit
 from tests.exports import dropped, read_exports, recognise_export
 
 LOG = """--- Log opened
@@ -41,7 +41,7 @@ def test_every_clients_stamps(save, stamps):
     path = save(LOG.format(*stamps))
     first, second = (export := read_exports([path])).messages
     assert recognise_export(path) == recognise_export(path.parent) == "IRC"
-    assert [(m.speaker, m.text) for m in export.messages] == [
+    assert [(m.role, m.content) for m in export.messages] == [
         ("ann", "bo: is it red?"),
         ("bo", "<b> is\n bold"),
     ]
@@ -49,12 +49,11 @@ def test_every_clients_stamps(save, stamps):
     assert dropped(export) == {"written by the app": 3, "/me action": 1, "empty": 1}
 
 
-def test_the_date_comes_from_the_path_or_is_not_made_up(save):
+def test_the_date_comes_from_the_path_or_is_not_made_up(save, tiny):
     text = "[09:00] <ann> a\n[09:01] <bo> b\n[20:00] <ann> c\n"
     assert read_exports([save(text, "chan_20240131.log")]).messages[0].time == datetime(2024, 1, 31, 9)
-    messages = read_exports([save(text), save("[08:00] <cy> d", "later.log")]).messages
-    assert ["".join(m.text for m in each) for each in split_conversations(messages)] == ["ab", "c", "d"]
-    assert summarise(messages, [], 3, None).first is None
+    facts = lorakit.preview([save(text), save("[08:00] <cy> d", "later.log")], model={"name": tiny}).chat
+    assert (facts.conversations, facts.first) == (3, None)
 
 
 @pytest.mark.parametrize(

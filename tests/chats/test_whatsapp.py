@@ -88,7 +88,7 @@ def test_chats_round_trip_in_every_layout(tmp_path_factory, region, ios, chat, d
         tmp_path_factory.getbasetemp(),
         "\ufeff" + text.replace("\r", "").replace("\n", "\r\n") if edited else text,
     )
-    assert [(m.speaker, m.text, m.time) for m in export.messages] == expected
+    assert [(m.role, m.content, m.time) for m in export.messages] == expected
     assert dropped(export) == {"media without a caption": 1}
 
 
@@ -141,7 +141,7 @@ def test_the_whole_file_decides_the_date_order(tmp_path, dates, last, guessed):
 )
 def test_android_bodies(tmp_path, body, kept):
     export = read(tmp_path, f"17/04/2025, 21:05 - Ann: {body}\n17/04/2025, 21:06 - Bo: end")
-    assert [m.text for m in export.messages] == [*filter(None, [kept]), "end"]
+    assert [m.content for m in export.messages] == [*filter(None, [kept]), "end"]
     assert export.tally.dropped.total() == (kept is None)
 
 
@@ -159,7 +159,7 @@ def test_android_bodies(tmp_path, body, kept):
 )
 def test_ios_bodies_in_any_language(tmp_path, mark, body, kept):
     export = read(tmp_path, f"{mark}[17/04/2025, 21:05:00] Ann: {body}\r\n[17/04/2025, 21:06:00] Bo: end\r\n")
-    assert [m.text for m in export.messages] == [*filter(None, [kept]), "end"]
+    assert [m.content for m in export.messages] == [*filter(None, [kept]), "end"]
 
 
 def transcript(*rows):
@@ -168,13 +168,13 @@ def transcript(*rows):
 
 def test_a_groups_notices_are_known_without_their_marks(tmp_path):
     text = transcript((1, "Club: Ann created group “Club”"), (2, "Club: Ann added Bo"), (3, "Bo: Ann left"))
-    assert [m.text for m in read(tmp_path, text).messages] == ["Ann left"]
+    assert [m.content for m in read(tmp_path, text).messages] == ["Ann left"]
 
 
 def test_overlapping_exports_count_once_and_repeats_stay(tmp_path):
     rows = [(1, "Ann: a"), (2, "Bo: ha"), (2, "Bo: ha"), (3, "Ann: b"), (4, "Bo: c")]
     export = read(tmp_path, transcript(*rows[1:]), transcript(*rows[:4]))
-    assert [m.text for m in export.messages] == ["a", "ha", "ha", "b", "c"]
+    assert [m.content for m in export.messages] == ["a", "ha", "ha", "b", "c"]
     assert len({m.chat for m in export.messages}) == 1
     assert dropped(export) == {"also in another export": 3}
 
@@ -183,11 +183,11 @@ def test_one_greeting_sent_to_two_chats_does_not_join_them(tmp_path):
     export = read(
         tmp_path, transcript((1, "Bo: a"), (2, "Ann: hi")), transcript((2, "Ann: hi"), (3, "Cy: b"))
     )
-    assert [m.text for m in export.messages] == ["a", "hi", "hi", "b"]
+    assert [m.content for m in export.messages] == ["a", "hi", "hi", "b"]
     assert len({m.chat for m in export.messages}) == 2
 
 
 def test_mixed_line_ends_and_trailing_spaces_change_nothing(tmp_path):
     ios = "[17/04/2025, 21:05:00] Ann: a\n[17/04/2025, 21:06:00] Bo: b\r\n[17/04/2025, 21:07:00] Ann: c\n"
     android = "18/04/2025, 21:05 - Cy: IMG-20250418-WA0001.jpg (file attached) \nd \n"
-    assert [m.text for m in read(tmp_path, ios, android).messages] == ["a", "b", "c", "d"]
+    assert [m.content for m in read(tmp_path, ios, android).messages] == ["a", "b", "c", "d"]

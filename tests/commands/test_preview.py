@@ -53,7 +53,7 @@ def test_what_scrubbing_replaced_is_shown_and_never_cached(tmp_path, tiny, capsy
         assert "phone 2 +44 7700 900123 Scrubbed: word 1 Larkfield" in " ".join(
             capsys.readouterr().out.split()
         )
-    kept = repr(result).encode() + b"".join(path.read_bytes() for path in tmp_path.glob("cache/*/*"))
+    kept = repr(result).encode() + b"".join(path.read_bytes() for path in tmp_path.glob("cache/*/*/*"))
     assert b"900123" not in kept and b"arkfield" not in kept
 
 

@@ -4,9 +4,8 @@ from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
 from lorakit.data import tokenizer as module
-from lorakit.data.tally import Tally
-from lorakit.data.tokenizer import SafeTokenizer
-from lorakit.data.tokens import add_tokens
+from lorakit.data.records import Tally
+from lorakit.data.tokenizer import SafeTokenizer, add_tokens
 
 NAMES = ["<Lady Capulet>", "<José>", "<😀>"]
 WORDS = [*NAMES, "hello", " world", " ", "  ", "\n", "\n\n", "'s", ".", "é", "日本", "12"]

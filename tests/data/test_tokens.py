@@ -1,7 +1,7 @@
 import pytest
 
-from lorakit.data.tally import Tally
-from lorakit.data.tokens import add_tokens, wanted_tokens
+from lorakit.data.records import Tally
+from lorakit.data.tokenizer import add_tokens, wanted_tokens
 from lorakit.errors import UserError
 from lorakit.recipe import TokensSection
 

@@ -2,8 +2,8 @@ import phonenumbers
 import pytest
 from phonenumbers import PhoneNumberFormat, PhoneNumberType
 
+from lorakit.chats.scrub import Scrubber
 from lorakit.data.records import Message, Origin
-from lorakit.privacy.scrub import Scrubber
 
 
 def said(speaker, text):

@@ -11,9 +11,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lorakit.console import no_bars
-from lorakit.data.records import Origin, Row
+from lorakit.data.records import Origin, Row, Tally
 from lorakit.data.sources.files import is_saved_dataset, parsing
-from lorakit.data.tally import Tally
 from lorakit.errors import UserError
 from lorakit.recipe import DataSection
 from lorakit.system.text_file import TextFile, open_bytes, refuse_bomb

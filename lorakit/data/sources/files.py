@@ -9,8 +9,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, cast
 
+from lorakit.data.records import Tally
 from lorakit.data.sources.kinds import folder_suffixes, suffix_of
-from lorakit.data.tally import Tally
 from lorakit.errors import UserError, did_you_mean
 from lorakit.recipe import DataSection
 from lorakit.system.file_names import OUTPUT_MARKS, looks_like_hub_id, natural_order, without_output

@@ -12,10 +12,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, cast
 
 from lorakit.data.columns import KNOWN_NAMES, named_columns
-from lorakit.data.records import Number, Origin, Row, plain
+from lorakit.data.records import Number, Origin, Row, Tally, plain
 from lorakit.data.sources.files import Splits, are_splits, chosen_split, parsing, split_of
 from lorakit.data.sources.tables import TITLE_ROWS, Cells, is_data, json_keys, matches, numbered_columns
-from lorakit.data.tally import Tally
 from lorakit.data.turns import ROLES, turns_in
 from lorakit.errors import UserError
 from lorakit.recipe import DataSection

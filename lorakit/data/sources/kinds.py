@@ -1,23 +1,29 @@
-"""The kinds of file that hold data. To add one, write its reader and give it a line in KINDS."""
+"""The kinds of source: plain text, a table or a messenger's export. And the kinds of file that hold them.
 
+To add a kind of file, write its reader and give it a line in KINDS.
+"""
+
+import io
+import pkgutil
 from collections.abc import Callable, Iterator
-from importlib import import_module
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
 from importlib.util import find_spec
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from typing import Any, NamedTuple
 
-from lorakit.data.records import Row
+from lorakit.data.records import Row, Tally
 from lorakit.data.sources.tables import read_csv
-from lorakit.data.tally import Tally
+from lorakit.errors import UserError
 from lorakit.recipe import DataSection
-from lorakit.system.text_file import TextFile
+from lorakit.system.text_file import HEAD_CHARACTERS, TextFile
 
 Reader = Callable[[TextFile, DataSection, Tally], Iterator[Row]]
 
 
 def _lazy(module: str, name: str) -> Callable[..., Any]:
     """A reader is imported only when a file needs it."""
-    return lambda *arguments: getattr(import_module(f"lorakit.data.sources.{module}"), name)(*arguments)
+    return lambda *arguments: pkgutil.resolve_name(f"lorakit.data.sources.{module}:{name}")(*arguments)
 
 
 read_json = _lazy("json", "read_json")
@@ -82,6 +88,25 @@ KINDS = [
 ]
 
 
+CHATS = {
+    "recognise": "lorakit.chats.apps:recognise",
+    "files": "lorakit.chats.apps:files",
+    "read": "lorakit.chats.messenger:read",
+    "settle": "lorakit.chats.messenger:settle",
+    "scrub": "lorakit.chats.scrub:scrub",
+    "count": "lorakit.chats.scrub:count",
+}
+"""All that data/ takes from chats/. Other data trains without that package."""
+
+
+def chats(name: str, *, optional: bool = False) -> Any:
+    if find_spec("lorakit.chats"):
+        return pkgutil.resolve_name(CHATS[name])
+    if not optional:
+        raise UserError("People's messages and scrubbing need lorakit/chats, which is missing. Reinstall.")
+    return None
+
+
 def suffix_of(path: PurePath) -> str:
     return PurePath(path.name.lower().removesuffix(".gz")).suffix
 
@@ -97,3 +122,95 @@ def kind_of(file: TextFile, data: DataSection) -> Kind:
 
 def folder_suffixes(data: DataSection) -> dict[str, str | None]:
     return {suffix: kind.missing for suffix, kind in kinds_by_suffix(data).items()}
+
+
+class PlainFile(TextFile):
+    """Text without columns."""
+
+    identity = ""
+
+    @property
+    def files(self) -> tuple[Path, ...]:
+        return (self.path,)
+
+    @property
+    def losses(self) -> Tally:
+        """What the file holds besides its text."""
+        return Tally()
+
+    def rows(self, tally: Tally) -> Iterator[Row]:
+        raise UserError(
+            f"{self.path}: this format needs columns, and this is plain text. Use CSV or JSON Lines."
+        )
+
+
+@dataclass(eq=False)
+class Document(PlainFile):
+    """A file whose text has to be taken out of its markup."""
+
+    extract: Callable[[TextFile, Tally], str] = field(kw_only=True)
+
+    @property
+    def head(self) -> str:
+        return _extracted(self)[0][:HEAD_CHARACTERS]
+
+    @property
+    def losses(self) -> Tally:
+        return _extracted(self)[1]
+
+    def text(self) -> Iterator[str]:
+        text = _extracted(self)[0]
+        return (text[start : start + HEAD_CHARACTERS] for start in range(0, len(text), HEAD_CHARACTERS))
+
+    def lines(self) -> Iterator[str]:
+        return io.StringIO(_extracted(self)[0])
+
+
+@lru_cache(maxsize=1)  # If each kept its own, a folder of documents would be in memory whole.
+def _extracted(document: Document) -> tuple[str, Tally]:
+    tally = Tally()
+    text = document.extract(TextFile(document.path, document.given_encoding, tally.remark), tally)
+    return text.strip("\n") + "\n", tally
+
+
+@dataclass(frozen=True)
+class Table:
+    """Anything with rows. It can be read more than once."""
+
+    name: str
+    files: tuple[Path, ...]
+    """Where its content lies on disk."""
+    rows: Callable[[Tally], Iterator[Row]]
+    identity: str = ""
+    """What tells it from other data, beyond its files' content."""
+
+    @cached_property
+    def first_row(self) -> Row | None:
+        return next(self.rows(Tally()), None)
+
+
+@dataclass(frozen=True)
+class ChatExport:
+    """A messenger's file, folder or zip. It is read whole, as its files refer to each other."""
+
+    path: Path
+    table: Table | None = None
+    """Set where the messages are the rows of a sheet, a data set or the like, and not text files."""
+
+    @property
+    def name(self) -> str:
+        return self.table.name if self.table else self.path.name
+
+    @cached_property
+    def files(self) -> tuple[Path, ...]:
+        return self.table.files if self.table else tuple(chats("files")(self.path))
+
+    @property
+    def identity(self) -> str:
+        """The folders say which files make up a chat."""
+        if self.table:
+            return self.table.identity
+        return "\n".join(file.relative_to(self.path).as_posix() for file in self.files if file != self.path)
+
+
+Source = PlainFile | Table | ChatExport

@@ -7,7 +7,7 @@ from typing import Any
 from lorakit.data.records import Origin, Row
 from lorakit.data.sources.arrow import read_dataset
 from lorakit.data.sources.json import MAX_DEPTH, as_row
-from lorakit.data.sources.source import Table
+from lorakit.data.sources.kinds import Table
 from lorakit.errors import UserError
 from lorakit.rows import InMemory
 

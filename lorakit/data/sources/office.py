@@ -13,10 +13,9 @@ from decimal import ROUND_HALF_UP, Decimal, localcontext
 from typing import Any, BinaryIO
 
 from lorakit.data.columns import KNOWN_NAMES, named_columns
-from lorakit.data.records import Origin, Row
+from lorakit.data.records import Origin, Row, Tally
 from lorakit.data.sources.files import parsing
 from lorakit.data.sources.tables import TITLE_ROWS, Cells, filled, matches, named_rows
-from lorakit.data.tally import Tally
 from lorakit.errors import UserError, did_you_mean
 from lorakit.recipe import DataSection
 from lorakit.system.text_file import TextFile, open_bytes, refuse_larger

@@ -1,6 +1,6 @@
 """From what data.train names to opened sources, each with the reader that suits it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Literal
 
 from lorakit.data.columns import CHAT_NAMES, holds_messages, holds_pairs, named_columns, names_pairs
-from lorakit.data.records import plain
+from lorakit.data.records import Tally, plain
 from lorakit.data.sources.files import (
     expand,
     folder_splits,
@@ -16,9 +16,21 @@ from lorakit.data.sources.files import (
     held_out_files,
     is_dataset_folder,
     training_files,
+    unzip,
 )
-from lorakit.data.sources.kinds import Reader, folder_suffixes, kind_of, read_json, suffix_of
-from lorakit.data.sources.source import ChatExport, Document, PlainFile, Source, Table
+from lorakit.data.sources.kinds import (
+    ChatExport,
+    Document,
+    PlainFile,
+    Reader,
+    Source,
+    Table,
+    chats,
+    folder_suffixes,
+    kind_of,
+    read_json,
+    suffix_of,
+)
 from lorakit.data.sources.tables import (
     looks_like_json,
     may_be_chat,
@@ -26,7 +38,6 @@ from lorakit.data.sources.tables import (
     speaker_columns,
     starts_with_header,
 )
-from lorakit.data.tally import Tally
 from lorakit.errors import UserError
 from lorakit.recipe import DataSection
 from lorakit.rows import IN_MEMORY
@@ -45,7 +56,7 @@ def training_sources(data: DataSection, tally: Tally, wants: Wanted = "any") -> 
     if data.split != "train":
         _require_splits(data.train, "data.split")
     opener, held_out = _opener(data, tally), _held_out_names(data)
-    names = [each for name in _listed(data.train) for each in training_files(name, held_out, data, tally)]
+    names = [file for name in _listed(data.train) for file in training_files(name, held_out, data, tally)]
     if data.format == "auto" and _holds_chats(names, data, opener):
         wants = "export"
     elif wants == "export" and Path(names[0]).exists() and _holds_roles(opener(Path(names[0])), data):
@@ -89,10 +100,25 @@ def split_names(name: str, data: DataSection) -> list[str]:
     return [] if name == IN_MEMORY else list(filter(None, folder_splits(name, data, Tally())))
 
 
-def empty_data(sources: Sequence[Source], tally: Tally) -> UserError:
-    names = sources[0].name + (" and the other files" if len(sources) > 1 else "")
-    reasons = "".join(f" ({reason}: {count:,})" for reason, count in (+tally.dropped).items())
-    return UserError(f"{names}: the data is empty{reasons}. Give a file that has text in it.")
+def app_of(file: TextFile, data: DataSection) -> str | None:
+    """The messenger that a file, folder or zip comes from."""
+    with suppress(UserError):  # Whoever reads it will say why.
+        if not may_be_chat(file, data):
+            return None
+    recognise = chats("recognise", optional=True)
+    return recognise and recognise(file.path, data)
+
+
+def is_from_a_messenger(source: Source, data: DataSection) -> bool:
+    """Although it was opened as text or as a table."""
+    if (
+        isinstance(source, Table)
+        and source.first_row
+        and speaker_columns({*map(plain, source.first_row.cells)}, data, False)
+    ):
+        return True
+    files = (TextFile(path, data.encoding) for path in source.files[:1])
+    return any(not kind_of(file, data).is_binary and app_of(file, data) for file in files)
 
 
 def _opener(data: DataSection, tally: Tally) -> Opener:
@@ -120,8 +146,8 @@ def _holds_chats(names: list[str], data: DataSection, opener: Opener) -> bool:
     local = [Path(name) for name in names if name != IN_MEMORY and not looks_like_hub_id(name)]
     paths = [
         path
-        for each in local
-        for path in ([each] if each.exists() else expand(each, folder_suffixes(data), Tally()))
+        for name in local
+        for path in ([name] if name.exists() else expand(name, folder_suffixes(data), Tally()))
     ]
     exports = (path for path in paths if _is_export(opener(path), data))
     if (export := next(exports, None)) and export != paths[0]:
@@ -133,36 +159,41 @@ def _holds_chats(names: list[str], data: DataSection, opener: Opener) -> bool:
 
 
 def _is_export(file: PlainFile, data: DataSection) -> bool:
-    if suffix_of(file.path) == ".zip":  # No other format comes as a zip.
-        return True
-    return bool(_app(file, data)) and not _holds_roles(file, data)
-
-
-def _app(file: TextFile, data: DataSection) -> str | None:
-    with suppress(UserError):  # Whoever reads it will say why.
-        if not may_be_chat(file, data):
-            return None
-    from lorakit.chats import apps
-
-    return apps.recognise(file.path, data)
+    return bool(suffix_of(file.path) == ".zip" or app_of(file, data)) and not _holds_roles(file, data)
 
 
 def _holds_roles(file: PlainFile, data: DataSection) -> bool:
     """A training set with roles looks like an export, but is read as a table."""
-    if data.speaker_column or data.text_column or suffix_of(file.path) == ".zip":
+    if data.speaker_column or data.text_column or app_of(file, data) not in (None, "table"):
         return False
-    if _app(file, data) not in (None, "table"):
-        return False
+    if suffix_of(file.path) == ".zip":
+        return bool(_zipped_training_set(file.path, data, Tally()))
     try:
-        first = (
-            PlainFile(expand(file.path, folder_suffixes(data), Tally())[0], data.encoding)
-            if file.path.is_dir()
-            else file
-        )
-        source = _open_file(first, data, Tally(), "any")
+        first = expand(file.path, folder_suffixes(data), Tally())[0]
+        source = _open_file(PlainFile(first, data.encoding), data, Tally(), "any")
         return isinstance(source, Table) and _is_training_set(source, data)
     except UserError:
         return False  # Whoever reads it will say why.
+
+
+def _zipped_training_set(path: Path, data: DataSection, tally: Tally) -> Table | None:
+    """Read as the loose file is. Any other zip is taken for a messenger's export."""
+    files = [PlainFile(member, data.encoding, tally.remark) for member in unzip(path, tally.remark)]
+    files = [
+        file
+        for file in files
+        if suffix_of(file.path) in folder_suffixes(data) and file.path.stem.lower() != "readme"
+    ]
+    for file in files:
+        with suppress(UserError):
+            table = _open_file(file, data, tally, "any") if kind_of(file, data).rows else None
+            if isinstance(table, Table) and _is_training_set(table, replace(data, format="chat")):
+                break
+    else:
+        return None
+    if len(files) > 1:
+        raise UserError(f"{path} holds {file.name} and other data. Unpack it, and name the folder or a file.")
+    return replace(table, files=(path,))
 
 
 def _is_training_set(table: Table, data: DataSection) -> bool:
@@ -210,7 +241,7 @@ def _open_dataset(name: str, split: str, data: DataSection) -> Table:
     from lorakit.data.sources import arrow
 
     dataset = arrow.load_split(name, data.config, split)
-    files = tuple(Path(each["filename"]) for each in dataset.cache_files)
+    files = tuple(Path(file["filename"]) for file in dataset.cache_files)
     label = f"{name} ({split})"
     return Table(label, files, lambda _: arrow.read_dataset(dataset, label))
 
@@ -219,6 +250,8 @@ def _open_file(file: PlainFile, data: DataSection, tally: Tally, wants: Wanted) 
     path = file.path
     if path.is_dir():
         return ChatExport(path)
+    if wants != "export" and suffix_of(path) == ".zip" and (table := _zipped_training_set(path, data, tally)):
+        return table
     kind = kind_of(file, data)
     if kind.missing:
         raise UserError(f"{path}: {kind.missing}")

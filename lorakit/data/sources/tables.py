@@ -14,8 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from lorakit.data.columns import KNOWN_NAMES, named_columns
-from lorakit.data.records import Origin, Row, plain
-from lorakit.data.tally import Tally
+from lorakit.data.records import Origin, Row, Tally, plain
 from lorakit.errors import UserError
 from lorakit.recipe import DataSection
 from lorakit.system.text_file import MAX_RECORD_CHARACTERS, TextFile

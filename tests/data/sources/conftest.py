@@ -1,6 +1,6 @@
 import pytest
 
-from lorakit.data.tally import Tally
+from lorakit.data.records import Tally
 from tests import reading
 
 

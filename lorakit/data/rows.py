@@ -1,0 +1,273 @@
+"""From a row to a conversation, whichever way it holds one: a text, a pair, turns, or two rival answers."""
+
+import itertools
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+
+from lorakit.data import columns
+from lorakit.data.columns import Columns
+from lorakit.data.records import Conversation, Message, Row, Tally, map_strings, plain, shared_start
+from lorakit.data.row_template import RowTemplate
+from lorakit.data.turns import decoded, read_tools, read_turns, text_of, turns_in
+from lorakit.errors import UserError
+from lorakit.recipe import DataSection
+from lorakit.system.text_file import MAX_RECORD_CHARACTERS
+
+# Where a prompt may end: between words or sentences, else at a sign, else in a script without spaces.
+_PROMPT_ENDS = [
+    re.compile(f".*{end}", re.DOTALL) for end in (r"[\s。？！：]", r"\W", r"[\u0e00-\u0eff\u3040-\u9fff]")
+]
+
+
+def texts(rows: Iterator[Row], data: DataSection, tally: Tally) -> Iterator[Conversation]:
+    if (first := next(rows, None)) is None:
+        return
+    column = data.text_column or columns.known_column(first, columns.TEXT_NAMES)
+    if column is None:
+        if len(first.cells) != 1:
+            raise columns.unclear(
+                first, "data.text_column, or for pairs data.prompt_column and data.completion_column"
+            )
+        [column] = first.cells
+    if not data.text_column and len(first.cells) > 1:
+        tally.remark(f"The text is in the column {column!r}. Set data.text_column for another.")
+    unused: dict[str, None] = {}
+    for row in itertools.chain([first], rows):
+        if len(row.cells) > 1:
+            in_use = columns.existing(row, column)
+            columns.refuse(row, columns.overlooked_beside(row, in_use, data))
+            unused |= {name: None for name in row.cells if name != in_use}
+        if (text := cell_text(row, column, tally)).strip():
+            yield Conversation.of_text(text, row.origin)
+        else:
+            tally.dropped["rows without text"] += 1
+    tally.name_unused(unused)
+
+
+def conversations(rows: Iterable[Row], data: DataSection, tally: Tally) -> Iterator[Conversation]:
+    """The rows that have an answer to learn. The others are counted."""
+    malformed: dict[str, str] = {}
+    templates = columns.templates(data)
+    for row, found in _with_columns(rows, data, tally, needs_answer=True):
+        if found.verdict and _is_marked_bad(row, found.verdict, data, tally):
+            tally.dropped[f"rows that {found.verdict!r} marks as bad answers"] += 1
+            continue
+        try:
+            conversation = _conversation(row, found, data, templates, tally)
+        except ValueError as error:
+            first = malformed.setdefault(str(error), str(row.origin))
+            tally.dropped[f"rows in which {error} (the first is {first})"] += 1
+            continue
+        if any(m.role not in ("system", "user") and not m.is_empty for m in conversation.messages):
+            yield conversation
+        else:
+            tally.dropped["rows without a completion"] += 1
+
+
+def questions(rows: Iterable[Row], data: DataSection, tally: Tally) -> Iterator[Conversation]:
+    """One for every row, without its answer. It need not have one."""
+    data = replace(data, completion_column=None, completion_template=None)
+    for row, found in _with_columns(rows, data, tally, needs_answer=False):
+        try:
+            yield _conversation(row, found, data, columns.templates(data), tally).question
+        except ValueError as error:
+            raise UserError(f"{row.origin}: {error}. Mend or remove that row.") from None
+
+
+def cell_text(row: Row, column: str, tally: Tally) -> str:
+    value = row.cells[columns.existing(row, column)]
+    if isinstance(value, list | dict | bytes):
+        kind = {list: "a list", dict: "an object", bytes: "bytes"}[type(value)]
+        raise UserError(
+            f"{row.origin}: {column!r} holds {kind}, not text. Name a column that holds text, or for pairs "
+            "write it out with data.prompt_template or data.completion_template."
+        )
+    if not isinstance(value, str):
+        return "" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+    if len(value) > MAX_RECORD_CHARACTERS:
+        raise UserError(
+            f"{row.origin}: {column!r} is longer than the limit of {MAX_RECORD_CHARACTERS:,} characters. "
+            "Split it, or save it as a .txt file."
+        )
+    return _whole_characters(str(value), tally)
+
+
+def _with_columns(
+    rows: Iterable[Row], data: DataSection, tally: Tally, *, needs_answer: bool
+) -> Iterator[tuple[Row, Columns]]:
+    """The rows of a JSON file need not all have the same fields."""
+    known: dict[tuple[str, ...], Columns] = {}
+    unused: dict[str, None] = {}
+    for row in rows:
+        if (names := tuple(row.cells)) not in known:
+            known[names] = _for_training(row, data, tally) if needs_answer else _for_asking(row, data)
+            in_use = columns.used(row, known[names], data)
+            unused |= {name: None for name in names if name not in in_use}
+        yield row, known[names]
+    tally.name_unused(unused)
+
+
+def _for_training(row: Row, data: DataSection, tally: Tally) -> Columns:
+    found = columns.find(row, data)
+    has_prompt, has_answer = found.prompt or data.prompt_template, found.answer or data.completion_template
+    if not columns.holds_messages(row, data):
+        if not (has_answer and (has_prompt or found.rejected)) or found.prompt == (found.answer or ""):
+            raise columns.unclear(row, "data.prompt_column and data.completion_column to two of them")
+        if found.prompt and found.answer and not (data.prompt_column and data.completion_column):
+            prompt = f"{found.prompt!r} with {found.context!r}" if found.context else repr(found.prompt)
+            tally.remark(
+                f"The prompt is {prompt}, and the completion is {found.answer!r}. "
+                "Set data.prompt_column and data.completion_column for others."
+            )
+    columns.refuse(row, columns.overlooked(row, found, data))
+    return found
+
+
+def _for_asking(row: Row, data: DataSection) -> Columns:
+    found = columns.find(row, data)
+    if not (found.prompt or data.prompt_template or found.rejected):
+        only = next(iter(row.cells)) if len(row.cells) == 1 else None
+        found.prompt = columns.known_column(row, columns.TEXT_NAMES) or only
+        if not found.prompt:
+            raise UserError(
+                f"{row.origin}: it is not clear which of the columns {row.listed()} holds the prompts. "
+                "Name it prompt."
+            )
+    if found.prompt or data.prompt_template:
+        found.answer = found.rejected = found.reasoning = None
+    return found
+
+
+def _is_marked_bad(row: Row, column: str, data: DataSection, tally: Tally) -> bool:
+    verdict = columns.verdict(row, column)
+    if verdict in ("true", "false", "", "none"):
+        return verdict == "false"
+    if data.completion_column or data.completion_template:
+        tally.name_unused([column])  # Beside a completion that was asked for, 0 may as well be a class.
+        return False
+    if verdict not in columns.KNOWN_VERDICTS:
+        columns.refuse(row, [column])
+    return verdict in ("0", "no", "bad")
+
+
+def _conversation(
+    row: Row, found: Columns, data: DataSection, templates: dict[str, RowTemplate], tally: Tally
+) -> Conversation:
+    def said(role: str, column: str | None, template: str = "") -> list[Message]:
+        if template in templates:
+            text = _whole_characters(templates[template].render(row), tally)
+        elif not column:
+            return []
+        elif turns := _turns(row, column, role, found):
+            return _read_turns(turns, row, tally)
+        else:
+            text = cell_text(row, column, tally)
+        return [Message(role, text, role == "assistant", row.origin)]
+
+    prompt = said("user", found.prompt, "prompt_template")
+    if found.context and (context := cell_text(row, found.context, tally)).strip():
+        is_material = plain(found.prompt or "") != "instruction" and plain(found.context) != "input"
+        parts = (context, prompt[-1].content) if is_material else (prompt[-1].content, context)
+        prompt[-1] = prompt[-1]._replace(content="\n\n".join(filter(str.strip, parts)))
+    answer = said("assistant", found.answer, "completion_template")
+    rejected = said("assistant", found.rejected)
+    if found.reasoning and (reasoning := cell_text(row, found.reasoning, tally)).strip():
+        answer[-1] = answer[-1]._replace(extras={"reasoning_content": reasoning})
+    if answer and not (prompt or len(answer) > 1) and rejected:
+        prompt, answer, rejected = _with_implied_prompt(answer[0], rejected[0])
+    history = _history(row, found.history, tally) if found.history else []
+
+    def completed(ending: list[Message], tally: Tally) -> list[Message]:
+        is_whole = bool(ending) and ending[0].role != "assistant"
+        context = [] if is_whole else _as_context(prompt) if ending else prompt
+        return _with_system([*history, *context, *ending], row, found, data, tally)
+
+    messages = completed(answer, tally)
+    tools = read_tools(row.cells.get(found.tools)) if found.tools else ()
+    if all(message.is_empty for message in rejected):
+        return Conversation(messages, tools)
+    if not answer:  # The dialogue ends with the chosen answer.
+        prompt = list(Conversation(prompt).question.messages)
+    others = completed(rejected, Tally())
+    # The turns that both sides share are the prompt.
+    pairs = zip(messages[:-1], others[:-1], strict=False)
+    shared = sum(1 for _ in itertools.takewhile(lambda both: both[0].content == both[1].content, pairs))
+    prompt = _as_context(messages[:shared])
+    return Conversation([*prompt, *messages[shared:]], tools, [*prompt, *others[shared:]])
+
+
+def _as_context(messages: Sequence[Message]) -> list[Message]:
+    return [message._replace(train=False) if message.train else message for message in messages]
+
+
+def _turns(row: Row, column: str, role: str, found: Columns) -> list[object] | None:
+    cell = row.cells[column]
+    if isinstance(cell, str) and not found.prompt and cell.lstrip().startswith("Human:"):
+        _, *parts = re.split(r"(?:^\s*|\n\n)(Human|Assistant): ?", cell)
+        return [{"role": name, "content": text} for name, text in zip(parts[::2], parts[1::2], strict=True)]
+    # An answer may well be a text of JSON that looks like a turn.
+    if isinstance(cell, str) and role == "assistant" and not found.rejected:
+        return None
+    turns = turns_in(cell)
+    if not turns and not (found.answer or found.rejected) and plain(column) in columns.CHAT_NAMES:
+        raise ValueError(f"{column!r} is not a list of turns")
+    return turns
+
+
+def _read_turns(turns: list[object], row: Row, tally: Tally) -> list[Message]:
+    mend = partial(_whole_characters, tally=tally)
+    return [
+        message
+        if message.content.isascii() and not message.extras
+        else message._replace(content=mend(message.content), extras=map_strings(message.extras, mend))
+        for message in read_turns(turns, row.origin, tally)
+    ]
+
+
+def _history(row: Row, column: str, tally: Tally) -> list[Message]:
+    """Alpaca's earlier turns: a list of [question, answer]."""
+    earlier = decoded(row.cells.get(column)) or []
+    if not (turns := turns_in(earlier)):
+        if not all(isinstance(exchange, list) and len(exchange) == 2 for exchange in earlier):
+            raise ValueError("the history is not a list of questions with their answers")
+        turns = [{"user": question, "assistant": answer} for question, answer in earlier]
+    return _read_turns(turns, row, tally)
+
+
+def _with_system(
+    messages: list[Message], row: Row, found: Columns, data: DataSection, tally: Tally
+) -> list[Message]:
+    """data.system replaces the row's own, which may be in a column, in the first turn, or in both."""
+    own = [text_of(row.cells.get(found.system))] if found.system else []
+    system = Message("system", "", False, row.origin)
+    if messages and messages[0].role == "system":
+        system, *messages = messages
+        own.append(system.content)
+    text = "\n\n".join(dict.fromkeys(filter(str.strip, own)))
+    if data.system is not None:
+        tally.dropped["system prompts that data.system replaces"] += bool(text)
+        text = columns.templates(data)["system"].render(row) if data.system else ""
+    return [system._replace(content=_whole_characters(text, tally)), *messages] if text.strip() else messages
+
+
+def _with_implied_prompt(
+    chosen: Message, rejected: Message
+) -> tuple[list[Message], list[Message], list[Message]]:
+    """Two whole texts: their prompt is the words with which both begin."""
+    shared = shared_start(chosen.content, rejected.content)
+    length = next((match.end() for end in _PROMPT_ENDS if (match := end.match(shared))), 0)
+    prompt = Message("user", shared[:length].rstrip(), False, chosen.origin)
+    chosen, rejected = (side._replace(content=side.content[length:]) for side in (chosen, rejected))
+    return [prompt], [chosen], [rejected]
+
+
+def _whole_characters(text: str, tally: Tally) -> str:
+    """JSON can spell half of an emoji, which is what cutting a string short in JavaScript leaves."""
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        tally.counted["Cells in which half a character was replaced by \ufffd"] += 1
+        return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    return text
