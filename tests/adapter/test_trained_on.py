@@ -127,7 +127,7 @@ def test_training_further_holds_out_only_rows_that_are_new_to_the_weights(tiny, 
 
 
 def test_a_run_that_ends_worse_keeps_the_model_before_its_first_step(work, capsys):
-    unrelated = {"data": {"eval": ["XYZ QQ 1234567890 ZZZ QQ XY 0987654321"]}}
+    unrelated = {"data": {"eval": ["XYZQ!1234567890" * 5]}}
     result = work.fit(**unrelated)
     assert (result.helped, result.kept_step, result.perplexity) == (False, 0, result.base_perplexity)
     assert "Training did not help" in capsys.readouterr().err

@@ -37,7 +37,7 @@ def test_added_tokens_do_not_flatter_the_perplexity(work):
     held_out = "<Ann> the lazy dog<Ann>"
     result = work.fit(tokens={"add": NAMES}, data={"eval": [held_out]})
     model, tokenizer = lorakit.load(work.output, device="cpu")
-    ids = torch.tensor([*tokenizer(held_out).input_ids, tokenizer.eos_token_id])
+    ids = torch.tensor([tokenizer.eos_token_id, *tokenizer(held_out).input_ids, tokenizer.eos_token_id])
     labels = ids.masked_fill(ids == tokenizer.convert_tokens_to_ids("<Ann>"), -100)
     assert result.perplexity == pytest.approx(model(ids[None], labels=labels[None]).loss.exp().item(), 1e-4)
     measured = lorakit.evaluate(work.output)

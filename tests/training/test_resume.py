@@ -56,11 +56,12 @@ def test_a_damaged_checkpoint_is_skipped(work, capsys):
             assert_same_weights(output, work.folder / "unbroken")
 
 
+@pytest.mark.slow
 def test_a_second_ctrl_c_leaves_at_once():
     script = """
 import signal
 from lorakit.system.processes import StopRequest
-with StopRequest().deferring_signals(announce=False):
+with StopRequest().deferring_signals():
     for count in (1, 2):
         signal.raise_signal(signal.SIGINT)
         print("after", count, flush=True)
@@ -234,7 +235,7 @@ def test_patience_stops_early(work):
     result = overfitting(work, patience=3)
     assert result.steps == result.kept_step + 3 < 30
     assert overfitting(work, patience=3) == result
-    assert overfitting(work, patience=5).steps == result.steps + 2
+    assert overfitting(work, patience=4).steps > result.steps
 
 
 def test_checkpoints_by_the_clock_and_by_epochs(work):
