@@ -26,12 +26,33 @@ class Preview(NamedTuple):
         counts = re.findall(r"Dropped (.+): ([\d,]+)\.", self.told)
         return {reason: int(count.replace(",", "")) for reason, count in counts}
 
+    @property
+    def said(self):
+        """Of a chat: the messages without their speakers."""
+        return [record["text"] for record in self.records]
+
+    @property
+    def unsaid(self):
+        """Of a chat: the dropped messages, by reason."""
+        return {re.sub(r"^messages \((.*)\)$", r"\1", reason): n for reason, n in self.dropped.items()}
+
 
 def preview(path, **data_keys):
     """A refusal is raised, with its message."""
     flags = [f"--data.{key}={value}" for key, value in data_keys.items()]
+    return _preview(path, "--records", *flags)
+
+
+def learned_texts(path, model, **data_keys):
+    """Of each training example, the text that is in the loss mask. Nothing is held out by chance."""
+    flags = [f"--data.{key}={value}" for key, value in {"eval_fraction": 0, **data_keys}.items()]
+    examples = _preview(path, "--examples", "--model.name", model, *flags).records
+    return ["".join(span["text"] for span in example["spans"] if span["learned"]) for example in examples]
+
+
+def _preview(path, *flags):
     with redirect_stdout(io.StringIO()) as out, redirect_stderr(io.StringIO()) as err:
-        status = main(["preview", str(path), "--records", *flags])
+        status = main(["preview", str(path), *flags])
     if status == 2:
         raise UserError(err.getvalue())
     assert status == 0, err.getvalue()

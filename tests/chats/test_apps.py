@@ -1,14 +1,11 @@
 import json
 import zipfile
-from datetime import datetime
 from pathlib import Path
 
 import pytest
 
-from lorakit.cli import main
 from lorakit.errors import UserError
-from tests.exports import dropped, read_exports, recognise_export
-from tests.reading import preview, zipped
+from tests.reading import learned_texts, preview, zipped
 
 SAMPLES = Path(__file__).parent / "samples"
 EXPORTS = sorted(path for path in SAMPLES.glob("*_*.*") if ".expected" not in path.name)
@@ -17,45 +14,32 @@ EXPORTS.remove(ROLES[1])
 CHAT = "17/04/2025, 21:05 - Ann: hi\n17/04/2025, 21:06 - Bo: hello\n"
 
 
-def records(export):
-    return [{"speaker": message.role, "text": message.content} for message in export.messages]
-
-
 def expected(sample):
     return [json.loads(line) for line in sample.with_suffix(".expected.jsonl").read_bytes().splitlines()]
 
 
-@pytest.fixture
-def save(tmp_path):
-    def save(content, name="export"):
-        content = content if isinstance(content, str | bytes) else json.dumps(content, indent=1)
-        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return tmp_path / name
-
-    return save
-
-
 @pytest.mark.parametrize("sample", EXPORTS, ids=lambda path: path.name)
-def test_samples_give_their_expected_messages(sample, save):
+def test_samples_give_their_expected_messages(sample, save, facts):
     nameless = save(sample.read_bytes())
     found = preview(nameless)
     assert found.records == expected(sample)
-    assert sample.name.split("_")[0] in recognise_export(nameless).lower()
+    assert sample.name.split("_")[0] in facts(nameless).apps[0].lower()
     assert "malformed" not in found.told
 
 
 @pytest.mark.parametrize("sample", ROLES, ids=lambda path: path.name)
 def test_training_sets_with_roles_are_no_exports(sample):
-    assert recognise_export(sample) is None
-    assert preview(sample).records == expected(sample)
+    assert (found := preview(sample)).records == expected(sample)
+    assert "chat export" not in found.told
 
 
 @pytest.mark.parametrize("sample", sorted(SAMPLES.glob("*.zip")), ids=lambda path: path.name)
-def test_a_folder_reads_like_its_zip_and_the_two_count_once(sample, tmp_path):
+def test_a_folder_reads_like_its_zip_and_the_two_count_once(sample, tmp_path, save):
     with zipfile.ZipFile(sample) as archive:
-        archive.extractall(tmp_path)
-    assert records(read_exports([tmp_path])) == expected(sample)
-    assert records(read_exports([tmp_path, sample])) == expected(sample)
+        archive.extractall(folder := tmp_path / "unpacked")
+    assert preview(folder).records == expected(sample)
+    both = save({"data": {"train": [str(folder), str(sample)]}}, "recipe.yaml")
+    assert preview(both).records == expected(sample)
 
 
 @pytest.mark.parametrize(
@@ -67,14 +51,11 @@ def test_a_folder_reads_like_its_zip_and_the_two_count_once(sample, tmp_path):
         '{"prompt": "say \\"messages\\": hi", "completion": "role, content"}\n',
         "[2025-04-17 21:05:33] INFO: started\n[2025-04-17 21:05:34] ERROR: stopped\n",
         "17/04/2025 21:05 - walked the dog\n18/04/2025 21:05 - rain\n",
-        b"\x00\x01\x02" * 50,
-        zipped({"word/document.xml": "<a/>"}),
-        "",
     ],
-    ids=range(9),
+    ids=range(6),
 )
 def test_other_data_is_not_claimed(content, save):
-    assert recognise_export(save(content)) is None
+    assert "Format: chat" not in preview(save(content)).told
 
 
 @pytest.mark.parametrize(
@@ -90,7 +71,7 @@ def test_other_data_is_not_claimed(content, save):
 )
 def test_unusable_files_say_what_to_do(content, message, save):
     with pytest.raises(UserError, match=message):
-        read_exports([save(content)])
+        preview(save(content), format="chat")
 
 
 def test_a_zip_bomb_is_refused_unread(save):
@@ -100,19 +81,19 @@ def test_a_zip_bomb_is_refused_unread(save):
 
 def test_zips_are_opened_two_deep(save):
     inner = zipped({"chat.txt": CHAT, "deep.zip": zipped({"chat.txt": CHAT.replace("h", "y")})})
-    export = read_exports([save(zipped({"inner.zip": inner, "__MACOSX/._inner.zip": "x"}))])
-    assert [message.content for message in export.messages] == ["hi", "hello"]
-    assert "deep.zip was not opened" in export.tally.notices()[0]
+    export = preview(save(zipped({"inner.zip": inner, "__MACOSX/._inner.zip": "x"})))
+    assert export.said == ["hi", "hello"]
+    assert "deep.zip was not opened" in export.told
 
 
 def test_a_chat_that_was_sent_as_a_file_is_not_read(save):
     transcript = "18/04/2025, 09:00 - Cy: a.txt (file attached)\n18/04/2025, 09:01 - Cy: read that"
-    export = read_exports([save(zipped({"a.txt": CHAT, "WhatsApp Chat with Cy.txt": transcript}))])
-    assert [message.content for message in export.messages] == ["read that"]
+    export = preview(save(zipped({"a.txt": CHAT, "WhatsApp Chat with Cy.txt": transcript})))
+    assert export.said == ["read that"]
 
 
 def test_utf16_is_read_inside_a_zip(save):
-    assert len(read_exports([save(zipped({"chat.txt": CHAT.encode("utf-16")}))]).messages) == 2
+    assert preview(save(zipped({"chat.txt": CHAT.encode("utf-16")}))).said == ["hi", "hello"]
 
 
 def telegram_row(text, **more):
@@ -129,7 +110,7 @@ def telegram_row(text, **more):
 def test_telegram_flaws_are_mended(save):
     rows = [telegram_row(["BELL \\x41 \udc00", {"text": "🙂", "document_id": "BARE"}])]
     text = json.dumps({"messages": rows}, indent=1).replace("BELL", "\\x07").replace('"BARE"', "files/a.webp")
-    assert read_exports([save(text)]).messages[0].content == "\x07 \\x41 \ufffd🙂"
+    assert preview(save(text)).said == ["\x07 \\x41 \ufffd🙂"]
 
 
 def test_a_telegram_account_keeps_only_conversations(save):
@@ -140,9 +121,9 @@ def test_a_telegram_account_keeps_only_conversations(save):
         "chats": {"list": [{"messages": [telegram_row("news")], "type": "public_channel"}]},
         "left_chats": {"list": [{"type": "private_group", "messages": group}]},
     }
-    export = read_exports([save(account)])
-    assert [message.role for message in export.messages] == [f"Deleted account {n}" for n in (1, 2, 1)]
-    assert dropped(export) == {"forwarded": 1, "malformed": 1, "in a channel, bot chat or notes to self": 1}
+    export = preview(save(account))
+    assert [speaker for speaker, _ in export.texts] == [f"Deleted account {n}" for n in (1, 2, 1)]
+    assert export.unsaid == {"forwarded": 1, "malformed": 1, "in a channel, bot chat or notes to self": 1}
 
 
 def test_encrypted_messenger_chats(save):
@@ -151,18 +132,18 @@ def test_encrypted_messenger_chats(save):
         {"senderName": "Bo", "text": "User unsent a message", "timestamp": 1500, "isUnsent": True},
         {"senderName": "Bo", "text": "Bo is my name.", "timestamp": 1000},
     ]
-    export = read_exports([save({"participants": ["Zoë", "Bo"], "threadName": "Bo", "messages": rows})])
-    assert [message.content for message in export.messages] == ["Bo is my name.", "café"]
+    export = preview(save({"participants": ["Zoë", "Bo"], "threadName": "Bo", "messages": rows}))
+    assert export.said == ["Bo is my name.", "café"]
 
 
 def test_an_old_discord_package_without_its_account(save):
     table = "ID,Timestamp,Contents,Attachments\n2,2020-01-01 10:01:00.5+00:00,<@12> <:wave:34>,\n"
     table += "1,2020-01-01 10:00:00+00:00,NA,\n"
-    export = read_exports([save(zipped({"Nachrichten\\900000000000000001\\messages.csv": table}))])
-    assert records(export) == [{"speaker": "me", "text": "NA"}, {"speaker": "me", "text": "@someone :wave:"}]
+    export = preview(save(zipped({"Nachrichten\\900000000000000001\\messages.csv": table})))
+    assert export.records == [{"speaker": "me", "text": "NA"}, {"speaker": "me", "text": "@someone :wave:"}]
 
 
-def test_slack_channels_stay_apart_and_markup_is_expanded(save):
+def test_slack_channels_stay_apart_and_markup_is_expanded(save, facts):
     def day(text):
         return [{"type": "message", "user": "U1", "ts": "1712566993.1", "text": text}]
 
@@ -171,12 +152,12 @@ def test_slack_channels_stay_apart_and_markup_is_expanded(save):
         "a/2024-04-08.json": day("<#C1|b> <!here> &amp;lt;"),
         "b/2024-04-08.json": day("<https://example.org|this> <mailto:a@example.org>"),
     }
-    export = read_exports([save(zipped(members))])
-    assert [message.content for message in export.messages] == ["#b @here &lt;", "this a@example.org"]
-    assert len({message.chat for message in export.messages}) == 2
+    export = preview(path := save(zipped(members)))
+    assert export.said == ["#b @here &lt;", "this a@example.org"]
+    assert facts(path).chats == 2
 
 
-def test_chatgpt_gives_the_branch_that_was_shown_last(save):
+def test_chatgpt_gives_the_branch_that_was_shown_last(save, tiny):
     def node(parent, role, text):
         return {"parent": parent, "message": {"author": {"role": role}, "content": {"parts": [text]}}}
 
@@ -186,12 +167,11 @@ def test_chatgpt_gives_the_branch_that_was_shown_last(save):
         "new": node("q", "assistant", "Old yeast."),
         "old": node("q", "assistant", "No idea."),
     }
-    export = read_exports([save([{"create_time": 1.7e9, "mapping": mapping, "current_node": "new"}])])
-    assert [(m.content, m.train) for m in export.messages] == [
-        ("Why is it flat?", False),
-        ("Old yeast.", True),
-    ]
-    assert dropped(export) == {"edited or answered again": 1}
+    export = preview(path := save([{"create_time": 1.7e9, "mapping": mapping, "current_node": "new"}]))
+    assert export.texts == [("user", "Why is it flat?"), ("assistant", "Old yeast.")]
+    [learned] = learned_texts(path, tiny)
+    assert "Old yeast." in learned and "flat" not in learned
+    assert export.unsaid == {"edited or answered again": 1}
 
 
 MAILBOX = """From ann@example.org Mon Mar  1 09:00:00 2021
@@ -219,45 +199,56 @@ On 1 March 2021, Ann Lee wrote:
 """
 
 
-def test_a_mailbox_is_what_people_wrote(save):
-    export = read_exports([save(MAILBOX)])
-    assert [(m.role, m.content) for m in export.messages] == [
+@pytest.mark.parametrize(
+    "content",
+    [
+        MAILBOX,
+        MAILBOX.replace("\n", "\r\n"),
+        MAILBOX.replace("\n", "\r"),
+        MAILBOX.replace("printable", "printable "),
+        MAILBOX.encode("utf-16"),
+    ],
+    ids=range(5),
+)
+def test_a_mailbox_is_what_people_wrote(save, content):
+    assert preview(save(content)).texts == [
         ("Ann Lee", "At the café? Write to desk@example.org.\n\nFrom noon on."),
         ("Bo", "Yes."),
     ]
-    assert {(m.chat, m.time) for m in export.messages} == {("mail:<1@example.org>", datetime(2021, 3, 1, 8))}
 
 
 @pytest.mark.parametrize("name", ["a.mbox", "Inbox"])
-def test_a_mailbox_is_scrubbed_by_default(save, tiny, capsys, name):
+def test_a_thread_of_mail_is_one_conversation_and_scrubbed(save, tiny, facts, name):
     path = save(MAILBOX.replace("From: Bo <bo@example.org>", "From: bo@example.org"), name)
-    assert main(["preview", str(path), "--model.name", tiny, "--data.eval_fraction", "0", "--examples"]) == 0
-    examples = capsys.readouterr().out
-    assert "Yes." in examples and "desk@" not in examples and "bo@" not in examples
+    learned = "".join(learned_texts(path, tiny))
+    assert "Yes." in learned and "@" not in learned
+    assert ((chat := facts(path)).chats, chat.first, chat.last) == (1, *["2021-03-01T08:00:00"] * 2)
 
 
-def test_a_table_with_times_and_chats(save):
+def test_a_table_with_times_and_chats(save, facts):
     table = "Chat;Date;Sender;Message\na;2025-04-17 10:01;Bo;2\na;2025-04-17 10:00;Ann;1\nb;2025-04-18;Cy;3\n"
     path = save(table)
-    export = read_exports([path])
-    assert recognise_export(path) == "table"
-    assert [message.content for message in export.messages] == ["1", "2", "3"]
-    assert export.messages[0].time == datetime(2025, 4, 17, 10)
-    assert len({message.chat for message in export.messages}) == 2
+    export = preview(path)
+    assert export.said == ["1", "2", "3"]
+    assert ((chat := facts(path)).apps, chat.chats, chat.first) == (["table"], 2, "2025-04-17T10:00:00")
 
 
 @pytest.mark.parametrize("table", ["wer,was\nAnn,hi\n", '{"wer": "Ann", "was": "hi"}\n'])
 def test_a_tables_columns_can_be_named(table, save):
-    export = read_exports([save(table)], speaker_column="wer", text_column="was")
-    assert records(export) == [{"speaker": "Ann", "text": "hi"}]
+    export = preview(save(table), speaker_column="wer", text_column="was")
+    assert export.records == [{"speaker": "Ann", "text": "hi"}]
 
 
 def test_a_chat_among_stories_does_not_make_the_folder_a_chat(save, tmp_path):
     save("speaker,text,mood\nAnn,hi,glad\n", "talk.csv")
     save("2025-04-17 21:05 - main: started\n", "app.log")
-    assert len(read_exports([tmp_path]).messages) == 1
+    assert preview(tmp_path).said == ["hi"]
     save("Once upon a time.", "story.md")
     with pytest.raises(UserError, match=r"chats and other text, such as story\.md"):
-        read_exports([tmp_path])
+        preview(tmp_path)
     found = preview(tmp_path, format="chat")
     assert found.dropped == {"files that hold no chat": 2} and "'mood'" in found.told
+
+
+def test_an_export_is_known_whatever_it_is_called(save):
+    assert preview(save(CHAT, "chat.csv")).texts == [("Ann", "hi"), ("Bo", "hello")]

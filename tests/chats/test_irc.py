@@ -1,9 +1,6 @@
-from datetime import datetime, timedelta
-
 import pytest
 
-import lorakit
-from tests.exports import dropped, read_exports, recognise_export
+from tests.reading import preview
 
 LOG = """--- Log opened
 {0} *** Joins: bo (~bo@example.org)
@@ -14,15 +11,6 @@ LOG = """--- Log opened
  bold
 {1} <ann>
 """
-
-
-@pytest.fixture
-def save(tmp_path):
-    def save(text, name="chan.log"):
-        (tmp_path / name).write_text(text, encoding="utf-8")
-        return tmp_path / name
-
-    return save
 
 
 @pytest.mark.parametrize(
@@ -37,23 +25,19 @@ def save(tmp_path):
         ("Jan 31 23:59:00", "Feb 01 00:01:00"),
     ],
 )
-def test_every_clients_stamps(save, stamps):
-    path = save(LOG.format(*stamps))
-    first, second = (export := read_exports([path])).messages
-    assert recognise_export(path) == recognise_export(path.parent) == "IRC"
-    assert [(m.role, m.content) for m in export.messages] == [
-        ("ann", "bo: is it red?"),
-        ("bo", "<b> is\n bold"),
-    ]
-    assert second.time - first.time == timedelta(minutes=2)
-    assert dropped(export) == {"written by the app": 3, "/me action": 1, "empty": 1}
+def test_every_clients_stamps(save, facts, stamps):
+    found = preview(path := save(LOG.format(*stamps), "chan_2024-01-31.log"))
+    assert found.texts == [("ann", "bo: is it red?"), ("bo", "<b> is\n bold")]
+    assert found.unsaid == {"written by the app": 3, "/me action": 1, "empty": 1}
+    chat = facts(path)
+    assert (chat.apps, chat.first[:16], chat.last[:16]) == (["IRC"], "2024-01-31T23:59", "2024-02-01T00:01")
 
 
-def test_the_date_comes_from_the_path_or_is_not_made_up(save, tiny):
-    text = "[09:00] <ann> a\n[09:01] <bo> b\n[20:00] <ann> c\n"
-    assert read_exports([save(text, "chan_20240131.log")]).messages[0].time == datetime(2024, 1, 31, 9)
-    facts = lorakit.preview([save(text), save("[08:00] <cy> d", "later.log")], model={"name": tiny}).chat
-    assert (facts.conversations, facts.first) == (3, None)
+def test_logs_without_a_date_follow_each_other_and_get_none(save, facts, tmp_path):
+    save("[09:00] <ann> a\n\x1b[32m[09:01] <bo> b\x1b[0m\n[20:00] <ann> c\n", "1.log")
+    save("[08:00] <cy> d", "2.log")
+    assert preview(tmp_path).said == ["a", "b", "c", "d"]
+    assert ((chat := facts(tmp_path)).conversations, chat.first) == (3, None)
 
 
 @pytest.mark.parametrize(
@@ -66,4 +50,4 @@ def test_the_date_comes_from_the_path_or_is_not_made_up(save, tiny):
     ],
 )
 def test_other_text_is_not_claimed(save, text):
-    assert recognise_export(save(text, "a.txt")) is None
+    assert "Format: chat" not in preview(save(text, "a.txt")).told

@@ -1,11 +1,9 @@
+import random
 from datetime import datetime, timedelta
-from itertools import accumulate
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
-from tests.exports import dropped, read_exports
+from tests.reading import preview
 
 ARABIC = str.maketrans("0123456789", "٠١٢٣٤٥٦٧٨٩")
 # The layout, and its words for before and after noon.
@@ -38,9 +36,6 @@ LINES = [
     "see x.com (new)",
 ]
 LINES += ["[1/3, 9:10] Bo: pasted", "it said This message was deleted", "17/04/2025 is fine"]
-BODIES = st.lists(st.sampled_from(LINES), min_size=1, max_size=3).flatmap(
-    lambda lines: st.sampled_from(["\n", "\n\n"]).map(lambda gap: gap.join(lines))
-)
 
 
 def header(region, ios, time):
@@ -62,34 +57,30 @@ def header(region, ios, time):
     return f"[{stamp}] " if ios else f"{stamp} - "
 
 
-def read(folder, *texts, **keys):
-    paths = [folder / f"{number}.txt" for number in range(len(texts))]
-    for path, text in zip(paths, texts, strict=True):
-        path.write_bytes(text.encode())
-    return read_exports(paths, **keys)
+def read(folder, *texts):
+    for number, text in enumerate(texts):
+        (folder / f"{number}.txt").write_bytes(text.encode())
+    return preview(folder)
 
 
 @pytest.mark.parametrize("ios", [False, True])
 @pytest.mark.parametrize("region", REGIONS)
-@settings(max_examples=4)
-@given(
-    chat=st.lists(st.tuples(st.sampled_from(NAMES), BODIES, st.integers(0, 50_000)), min_size=1, max_size=8),
-    day=st.integers(13, 28),
-    edited=st.booleans(),
-)
-def test_chats_round_trip_in_every_layout(tmp_path_factory, region, ios, chat, day, edited):
-    start = datetime(2024, 11, day)
-    times = [start + timedelta(minutes=m) for m in accumulate([0, *(pause for *_, pause in chat[1:])])]
-    expected = [(name, body, time) for (name, body, _), time in zip(chat, times, strict=True)]
+def test_chats_round_trip_in_every_layout(tmp_path, facts, region, ios):
+    rng = random.Random(f"{region} {ios}")
+    start = datetime(2024, 11, rng.randint(13, 28), 0, 5)
+    times = [start + timedelta(days=2 * n, minutes=65 * n) for n in range(20)]  # From midnight to evening.
+    bodies = [rng.choice(["\n", "\n\n"]).join(rng.choices(LINES, k=rng.randint(1, 3))) for _ in times]
+    chat = [(rng.choice(NAMES), body) for body in bodies]
+    entries = [
+        f"{header(region, ios, time)}{name}: {body}" for time, (name, body) in zip(times, chat, strict=True)
+    ]
     media = "\u200e{}Ann: \u200eimage omitted" if ios else "{}Ann: <Media omitted>"
-    entries = [header(region, ios, time) + f"{name}: {body}" for name, body, time in expected]
-    text = ("\r\n" if ios else "\n").join([media.format(header(region, ios, start)), *entries])
-    export = read(
-        tmp_path_factory.getbasetemp(),
-        "\ufeff" + text.replace("\r", "").replace("\n", "\r\n") if edited else text,
-    )
-    assert [(m.role, m.content, m.time) for m in export.messages] == expected
-    assert dropped(export) == {"media without a caption": 1}
+    text = ("\r\n" if ios else "\n").join([media.format(header(region, ios, times[0])), *entries])
+    saved_by_an_editor = "\ufeff" + text.replace("\r", "").replace("\n", "\r\n")
+    for content in (saved_by_an_editor, text):
+        found = read(tmp_path, content)
+        assert (found.texts, found.unsaid) == (chat, {"media without a caption": 1})
+    assert ((span := facts(tmp_path)).first, span.last) == (times[0].isoformat(), times[-1].isoformat())
 
 
 @pytest.mark.parametrize(
@@ -105,9 +96,22 @@ def test_chats_round_trip_in_every_layout(tmp_path_factory, region, ios, chat, d
         (["1404/2/30", "1404/2/31"], datetime(2025, 5, 21), False),
     ],
 )
-def test_the_whole_file_decides_the_date_order(tmp_path, dates, last, guessed):
+def test_the_whole_file_decides_the_date_order(tmp_path, facts, dates, last, guessed):
     export = read(tmp_path, "".join(f"{date}, 00:00 - Ann: hi\n" for date in dates))
-    assert (export.messages[-1].time, bool(export.tally.notices())) == (last, guessed)
+    assert export.said == ["hi"] * len(dates)
+    assert (facts(tmp_path).last, "more than one order" in export.told) == (last.isoformat(), guessed)
+
+
+@pytest.mark.parametrize("order", ["{d}.{m}.{y}", "{m}/{d}/{y}", "{y}-{m}-{d}", "{y}.{d}.{m}"])
+@pytest.mark.parametrize("year", ["21", "2021"])
+def test_no_order_of_a_date_glues_messages(tmp_path, order, year):
+    dates = [order.format(d=day, m="03", y=year) for day in ("04", "17", "31")]
+    assert read(tmp_path, "".join(f"[{date} 19:05:00] Ann: hi\r\n" for date in dates)).said == ["hi"] * 3
+
+
+def test_lines_that_are_taken_for_pasted_are_announced(tmp_path):
+    found = read(tmp_path, "17/04/2025, 21:05 - Ann: see\n[16.04.25, 08:00:00] Cy: this")
+    assert found.said == ["see\n[16.04.25, 08:00:00] Cy: this"] and "read as pasted text" in found.told
 
 
 @pytest.mark.parametrize(
@@ -141,8 +145,8 @@ def test_the_whole_file_decides_the_date_order(tmp_path, dates, last, guessed):
 )
 def test_android_bodies(tmp_path, body, kept):
     export = read(tmp_path, f"17/04/2025, 21:05 - Ann: {body}\n17/04/2025, 21:06 - Bo: end")
-    assert [m.content for m in export.messages] == [*filter(None, [kept]), "end"]
-    assert export.tally.dropped.total() == (kept is None)
+    assert export.said == [*filter(None, [kept]), "end"]
+    assert sum(export.dropped.values()) == (kept is None)
 
 
 @pytest.mark.parametrize(
@@ -159,7 +163,7 @@ def test_android_bodies(tmp_path, body, kept):
 )
 def test_ios_bodies_in_any_language(tmp_path, mark, body, kept):
     export = read(tmp_path, f"{mark}[17/04/2025, 21:05:00] Ann: {body}\r\n[17/04/2025, 21:06:00] Bo: end\r\n")
-    assert [m.content for m in export.messages] == [*filter(None, [kept]), "end"]
+    assert export.said == [*filter(None, [kept]), "end"]
 
 
 def transcript(*rows):
@@ -168,26 +172,26 @@ def transcript(*rows):
 
 def test_a_groups_notices_are_known_without_their_marks(tmp_path):
     text = transcript((1, "Club: Ann created group “Club”"), (2, "Club: Ann added Bo"), (3, "Bo: Ann left"))
-    assert [m.content for m in read(tmp_path, text).messages] == ["Ann left"]
+    assert read(tmp_path, text).said == ["Ann left"]
 
 
-def test_overlapping_exports_count_once_and_repeats_stay(tmp_path):
+def test_overlapping_exports_count_once_and_repeats_stay(tmp_path, facts):
     rows = [(1, "Ann: a"), (2, "Bo: ha"), (2, "Bo: ha"), (3, "Ann: b"), (4, "Bo: c")]
     export = read(tmp_path, transcript(*rows[1:]), transcript(*rows[:4]))
-    assert [m.content for m in export.messages] == ["a", "ha", "ha", "b", "c"]
-    assert len({m.chat for m in export.messages}) == 1
-    assert dropped(export) == {"also in another export": 3}
+    assert export.said == ["a", "ha", "ha", "b", "c"]
+    assert facts(tmp_path).chats == 1
+    assert export.unsaid == {"also in another export": 3}
 
 
-def test_one_greeting_sent_to_two_chats_does_not_join_them(tmp_path):
+def test_one_greeting_sent_to_two_chats_does_not_join_them(tmp_path, facts):
     export = read(
         tmp_path, transcript((1, "Bo: a"), (2, "Ann: hi")), transcript((2, "Ann: hi"), (3, "Cy: b"))
     )
-    assert [m.content for m in export.messages] == ["a", "hi", "hi", "b"]
-    assert len({m.chat for m in export.messages}) == 2
+    assert export.said == ["a", "hi", "hi", "b"]
+    assert facts(tmp_path).chats == 2
 
 
 def test_mixed_line_ends_and_trailing_spaces_change_nothing(tmp_path):
     ios = "[17/04/2025, 21:05:00] Ann: a\n[17/04/2025, 21:06:00] Bo: b\r\n[17/04/2025, 21:07:00] Ann: c\n"
     android = "18/04/2025, 21:05 - Cy: IMG-20250418-WA0001.jpg (file attached) \nd \n"
-    assert [m.content for m in read(tmp_path, ios, android).messages] == ["a", "b", "c", "d"]
+    assert read(tmp_path, ios, android).said == ["a", "b", "c", "d"]

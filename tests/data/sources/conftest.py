@@ -1,12 +1,6 @@
 import pytest
 
-from lorakit.data.records import Tally
 from tests import reading
-
-
-@pytest.fixture
-def tally():
-    return Tally()
 
 
 @pytest.fixture

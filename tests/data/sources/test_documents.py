@@ -49,8 +49,18 @@ def test_a_pdf_without_its_running_heads_and_empty_pages(read):
 
 @pytest.mark.parametrize("heading", ["Question {}", "Day {}: the coast", "Exercise {} of 9", "Aufgabe {}.1"])
 def test_numbered_headings_stay_though_they_rise_with_the_pages(text, heading):
+    pages = [[heading.format(n), "Why is it so?"] for n in range(1, 5)]
+    assert text("a.pdf", pdf(*pages)).splitlines() == [line for page in pages for line in page]
+
+
+@pytest.mark.parametrize("heading", ["Question {}", "Case study {}"])
+def test_a_page_has_its_number_once(text, heading):
     pages = [[heading.format(n), "Why is it so?", f"Seite {n}"] for n in range(1, 5)]
     assert text("a.pdf", pdf(*pages)).splitlines() == [line for page in pages for line in page[:2]]
+
+
+def test_a_running_head_may_have_a_number_of_its_own(text):
+    assert text("a.pdf", pdf(*[["Volume 12", "It is so."]] * 3)) == "It is so.\n" * 3
 
 
 @pytest.mark.parametrize(

@@ -27,6 +27,7 @@ CASES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_a_gigabyte_is_refused_within_100_megabytes(read, name):
     start, unit, message = CASES[name]

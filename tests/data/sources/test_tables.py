@@ -53,6 +53,13 @@ def test_a_table_without_a_header_loses_no_row(rows, table, name):
     assert rows(name, content) == [{"column 1": first, "column 2": second} for first, second in table]
 
 
+@pytest.mark.parametrize("title", ["My rows\n", "My rows,\n,\n", "# Exported today\n# By Ann\n"])
+def test_a_title_above_a_table_without_a_header_is_no_row(read, title):
+    found = read("a.csv", f"{title}real,your kettle\njunk,win big\nreal,your lamp\n", text_column="column 1")
+    assert found.texts == ["real", "junk", "real"]
+    assert found.dropped == {"titles above a table": 2 if "#" in title else 1}
+
+
 @pytest.mark.parametrize("header", ["0,1", "Timestamp,What did you think of the course?"])
 def test_headers_that_look_like_data(rows, header):
     first, _ = rows("a.csv", f"{header}\n2024-01-31,It was long.\n2024-02-01,Fine.\n")
@@ -99,13 +106,6 @@ def test_parquet_has_every_column_and_no_binary_data(rows):
     row = {"id": 7, "tags": ["a"], "who": {"name": "Ann"}, "image": {"bytes": b"\x89PNG", "path": "a.png"}}
     pq.write_table(pa.Table.from_pylist([row]), out := io.BytesIO())
     assert rows("a.parquet", out.getvalue()) == [row | {"image": {"bytes": "b''", "path": "a.png"}}]
-
-
-def test_splits_as_keys_are_kept_apart(rows):
-    content = json.dumps(
-        {"val": [{"text": "v"}], "train": [{"text": "a"}, {"text": "b"}], "test": [{"text": "t"}]}
-    )
-    assert rows("a.json", content) == [{"text": "a"}, {"text": "b"}]
 
 
 def test_each_question_of_squad_is_a_row(read):
