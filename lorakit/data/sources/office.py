@@ -56,7 +56,9 @@ def read_workbook(file: TextFile, data: DataSection, tally: Tally) -> Iterator[R
 
         # A hidden row may still be the header, so it is left out last.
         hidden: set[int] = set()
-        width, source = max(map(len, samples[name])), f"{file.path}, sheet {name}"
+        # A stray cell in column XFD must not make every row 16,384 cells wide.
+        width = max((len(cells) for cells in samples[name] if len(cells) - filled(cells) < 1000), default=1)
+        source = f"{file.path}, sheet {name}"
         rows = (
             (_padded(cells, width), Origin(source, number, "row"))
             for number, cells in _sheet_rows(book[name], hidden, tally)

@@ -129,6 +129,11 @@ def test_odd_rows_are_read(read, row):
     assert read("a.xlsx", with_row(row)).texts == [*PAIRS[1:], ("1", "2")]
 
 
+def test_text_in_the_last_column_is_refused_by_its_row(read):
+    with pytest.raises(UserError, match="row 4: 16384 cells, but the header has 2"):
+        read("a.xlsx", with_row('<row r="4"><c><v>1</v></c><c r="XFD4"><v>2</v></c></row>'))
+
+
 def test_a_row_out_of_order_is_refused(read):
     with pytest.raises(UserError, match="row 5 of the sheet a is stored after row 9"):
         read("a.xlsx", with_row('<row r="9"><c><v>1</v></c></row><row r="5"><c><v>1</v></c></row>'))
