@@ -11,7 +11,7 @@ from lorakit.commands.load import Model, opened, weights
 from lorakit.display.terminal import typed_lines
 from lorakit.errors import UserError
 from lorakit.recipe import Device, Quantize
-from lorakit.results import ChatResult
+from lorakit.results import ChatMessage, ChatResult
 from lorakit.system.text_file import read_text
 
 logger = logging.getLogger(__name__)
@@ -57,12 +57,13 @@ def chat(
         text = read_text(Path(lines), max_bytes=_MAX_LINES_FILE_BYTES)
         lines = text.removesuffix("\n").split("\n") if text else []
 
-    from lorakit.inference.chat import Cast, Chat, chat_template, with_system
+    from lorakit.data.template import template_for_talking
+    from lorakit.inference.chat import Cast, Chat, with_system
     from lorakit.inference.generate import GenerationConfig
 
     config = GenerationConfig(max_new_tokens, temperature, top_p, seed)
     saved = opened(model, trust_remote_code)
-    if not (template := chat_template(saved)):
+    if not (template := template_for_talking(saved.template)):
         raise UserError(
             f"{saved.name} was not trained on chats or pairs, and has no chat "
             "template. Use `lorakit generate`, or train it with `lorakit fit` on a chat export."
@@ -71,7 +72,7 @@ def chat(
     cast.choose(user=user, assistant=assistant)
     if watch is not None:
         lines = [*(lines or ()), f"/watch {cast.check_watchable(str(watch))}"]
-    conversation = Chat(weights(model, saved, device, quantize), template, cast, config, system)
+    conversation = Chat(weights(model, saved, device, quantize), template, cast, config)
 
     at_terminal = lines is None and sys.stdin.isatty()
     if at_terminal:
@@ -86,4 +87,5 @@ def chat(
             if not at_terminal:  # There, a mistake or Ctrl-C during an answer costs that line only.
                 raise
             logger.info(str(stop) or "Stopped.")
-    return ChatResult(messages=conversation.messages)
+    opening = [ChatMessage(speaker="system", text=system)] if system else []
+    return ChatResult(messages=opening + conversation.turns)

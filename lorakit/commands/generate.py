@@ -69,7 +69,8 @@ def generate(
         predictions.check_output(Path(output))
     given = predictions.texts_or_table([prompt or ""] if prompts is None else prompts)
 
-    from lorakit.inference.chat import chat_template, with_system
+    from lorakit.data.template import template_for_talking
+    from lorakit.inference.chat import with_system
     from lorakit.inference.generate import GenerationConfig, generate_texts
 
     config = GenerationConfig(
@@ -78,10 +79,10 @@ def generate(
     saved = opened(model, trust_remote_code)
     template = saved.template
     if system is not None:
-        template = with_system(chat_template(saved), system, saved.name)
+        template = with_system(template_for_talking(template), system, saved.name)
     elif not (saved.manifest or isinstance(given, list)):
         # Rows are questions, so a model that lorakit did not train gets them in its own chat template.
-        template = chat_template(saved) or template
+        template = template_for_talking(template) or template
     asked = template.prompts(given) if isinstance(given, list) else predictions.read_table(given, template)
 
     loaded = weights(model, saved, device, quantize, scale)

@@ -198,7 +198,6 @@ class JinjaTemplate(ChatTemplate):
                 chat_template=self.jinja,
                 add_generation_prompt=is_prompt,
                 tokenize=False,
-                strftime_now=self._date.strftime,
             )
         except Exception as error:  # A template is a program, and can fail in any way.
             raise _misfit(str(error)) from error

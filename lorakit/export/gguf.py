@@ -107,8 +107,10 @@ class GGUFExporter(Exporter):
             add[type(value)](f"{config.model_type}.{key}", value)
         writer.add_file_type(gguf.LlamaFileType["ALL_F32" if kind == "F32" else f"MOSTLY_{kind}"])
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-        write_tokenizer(writer, self.saved.template, self.prompts, config.vocab_size)
-        if chat_template := self.prompts.chat_template():
+        write_tokenizer(writer, self.template, config.vocab_size)
+        writer.add_add_bos_token(bool(self.prompts.added_start))
+        writer.add_add_space_prefix(self.prompts.adds_space)
+        if chat_template := self.prompts.jinja():
             writer.add_chat_template(chat_template)
         for name, tensor in _tensors(model).items():
             stored_as = gguf.GGMLQuantizationType[_tensor_type(name, tensor, kind)]

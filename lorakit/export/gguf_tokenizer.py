@@ -10,11 +10,11 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
 from lorakit.data.template import ChatTemplate
-from lorakit.export.prompts import END_OF_DEFAULTS, LlamaCppPrompts
 
 if TYPE_CHECKING:
     from gguf import GGUFWriter
 
+END_OF_DEFAULTS = "{#- The model's chat template follows. -#}"
 SENTENCEPIECE = "default"
 NORMAL, CONTROL, USER_DEFINED, UNUSED, BYTE = 1, 3, 4, 5, 6
 _BYTES = [f"<0x{byte:02X}>" for byte in range(256)]
@@ -63,15 +63,11 @@ def pre_tokenizer_name(tokenizer: PreTrainedTokenizerBase) -> str | None:
     return None
 
 
-def write_tokenizer(
-    writer: "GGUFWriter", template: ChatTemplate, prompts: LlamaCppPrompts, rows: int
-) -> None:
+def write_tokenizer(writer: "GGUFWriter", template: ChatTemplate, rows: int) -> None:
     """One token for each embedding row."""
     tokenizer = template.tokenizer
-    model, pre_tokenizer = (
-        _definition(tokenizer.pretrained)["model"],
-        pre_tokenizer_name(tokenizer.pretrained),
-    )
+    model = _definition(tokenizer.pretrained)["model"]
+    pre_tokenizer = pre_tokenizer_name(tokenizer.pretrained)
     stops = [id_ for id_ in dict.fromkeys(template.stop_ids) if id_ != template.end_id]
     # llama.cpp does not print control tokens, so ours are not such.
     controls = {
@@ -90,7 +86,6 @@ def write_tokenizer(
         # Of all neighbours, llama.cpp joins those that make the token with the highest score.
         scores = {"".join(pair): -1.0 - rank for rank, pair in reversed([*enumerate(model["merges"])])}
         writer.add_token_scores([scores.get(text, -1e9) for text, _ in tokens.values()])
-        writer.add_add_space_prefix(prompts.adds_space)
     writer.add_tokenizer_model("llama" if pre_tokenizer == SENTENCEPIECE else "gpt2")
     writer.add_tokenizer_pre(str(pre_tokenizer))
     writer.add_token_list([text for text, _ in tokens.values()])
@@ -102,7 +97,6 @@ def write_tokenizer(
     for add, id_ in zip((writer.add_eot_token_id, writer.add_eom_token_id), stops, strict=False):
         add(id_)
     writer.add_array("tokenizer.ggml.eos_token_ids", stops)  # Ollama's own engine reads these instead.
-    writer.add_add_bos_token(prompts.adds_start)
 
 
 def read_tokenizer(fields: dict[str, Any]) -> PreTrainedTokenizerBase:

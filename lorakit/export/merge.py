@@ -1,8 +1,10 @@
 """Folding an adapter into float weights, and proving that the saved model is the same model."""
 
-import dataclasses
 import json
+import logging
 from abc import ABC, abstractmethod
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,14 +16,15 @@ from lorakit.adapter.manifest import Base, Manifest
 from lorakit.adapter.open import SavedModel, open_named
 from lorakit.adapter.options import Use
 from lorakit.adapter.write import finish_export, save_weights
-from lorakit.data.template import ChatTemplate
+from lorakit.data.template import ChatTemplate, has_own_template, template_for
 from lorakit.errors import RunError, UserError
-from lorakit.export.gguf_tokenizer import SENTENCEPIECE, pre_tokenizer_name
 from lorakit.export.ollama import MAX_CONTEXT, MODELFILE, modelfile
-from lorakit.export.prompts import LlamaCppPrompts
+from lorakit.export.prompts import Prompts
 from lorakit.model.files import check_float
 from lorakit.model.load import build_model
 from lorakit.system.hardware import DTYPES
+
+logger = logging.getLogger(__name__)
 
 _PROBE = "It was late, and the train had not come. She wrote: see you at 9, don't wait up!"
 _RELATIVE_TOLERANCE = 1e-4
@@ -39,8 +42,8 @@ class Exporter(ABC):
         check_float(saved.source, "merging")
         saved.check_use(Use.MERGE)
         self.check()
-        is_sentencepiece = pre_tokenizer_name(saved.tokenizer) == SENTENCEPIECE
-        self.prompts = LlamaCppPrompts(saved.template, is_sentencepiece=is_sentencepiece)
+        self.template = _public_template(saved)
+        self.prompts = Prompts(self.template)
 
     @abstractmethod
     def check(self) -> None:
@@ -66,7 +69,7 @@ class TransformersExporter(Exporter):
     def write(self, model: PreTrainedModel, folder: Path) -> None:
         save_weights(model.to(DTYPES[self.dtype]), folder)
         _repeat_rope_settings(folder / "config.json")
-        save_tokenizer(self.saved.template, folder)
+        save_tokenizer(self.template, folder)
 
     def read(self, folder: Path) -> PreTrainedModel:
         return build_model(open_named(folder, self.saved.source.trust_remote_code).spec())
@@ -85,11 +88,12 @@ def write_merged(exporter: Exporter, folder: Path) -> dict[str, Any]:
 
     source = saved.source
     context = min(source.position_limit or MAX_CONTEXT, MAX_CONTEXT)
-    if text := modelfile(exporter.weights, saved.template, context, exporter.prompts.as_sent):
+    if text := modelfile(exporter.weights, exporter.prompts, context):
         (folder / MODELFILE).write_bytes(text.encode())
     manifest = saved.manifest or Manifest(Base(source.name, source.revision, None), saved.template_config)
-    finish_export(folder, dataclasses.replace(manifest, made_by="merge"), saved.template)
+    finish_export(folder, replace(manifest, made_by="merge"), exporter.template)
 
+    logger.info("Reading the written model back, to compare it with the original.")
     merged, rounding, quantized = _logits(exporter.read(folder), ids), None, None
     if dtype == "fp32":
         _check_exact(merged, expected)
@@ -110,6 +114,16 @@ def save_tokenizer(template: ChatTemplate, folder: Path) -> None:
     tokenizer = template.tokenizer.pretrained
     tokenizer.chat_template = template.jinja or tokenizer.chat_template
     tokenizer.save_pretrained(folder)
+
+
+def _public_template(saved: SavedModel) -> ChatTemplate:
+    """Without private words. A model that lorakit did not train keeps its own chat template."""
+    if saved.manifest:
+        return template_for(saved.tokenizer, saved.manifest.public(is_adapter=False).template)
+    if has_own_template(saved.tokenizer):
+        with suppress(UserError):
+            return template_for(saved.tokenizer, replace(saved.template_config, turns="rendered"))
+    return saved.template
 
 
 def _repeat_rope_settings(file: Path) -> None:

@@ -71,8 +71,6 @@ def write_mix(parts: Sequence[Part], rank: int | None, folder: Path) -> tuple[in
     new = [AddedToken(token, special=True, normalized=False) for token in update.rows if token not in known]
     tokenizer.add_tokens(new, special_tokens=True)
     save_weights(_as_adapter(update, first, tokenizer), folder)
-    template = template_for(tokenizer, config)
-    save_tokenizer(template, folder)
     manifest = Manifest(
         Base.of(first.source),
         config,
@@ -80,6 +78,8 @@ def write_mix(parts: Sequence[Part], rank: int | None, folder: Path) -> tuple[in
         made_by="mix",
         parts=[saved.manifest or Manifest.unknown(saved.name, saved.template_config) for saved, _ in parts],
     )
+    template = template_for(tokenizer, manifest.public(is_adapter=True).template)
+    save_tokenizer(template, folder)
     finish_export(folder, manifest, template)
     return _rank(update), error
 

@@ -2,24 +2,10 @@
 
 import logging
 import re
-from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from lorakit.data.template import ChatTemplate
-from lorakit.export.prompts import (
-    ANSWER,
-    QUESTION,
-    SYSTEM,
-    Messages,
-    Prompter,
-    affixes,
-    apply_prompt_template,
-    conversation,
-    first_mismatch,
-    prompt_text,
-    try_prompt,
-)
+from lorakit.export.prompts import ANSWER, QUESTION, SYSTEM, Messages, Prompts, conversation, first_mismatch
 
 logger = logging.getLogger(__name__)
 
@@ -50,8 +36,8 @@ class Layout(NamedTuple):
     has_history: bool = False
 
     def render(self, messages: Messages) -> str:
-        system = "".join(text for role, text in messages if role == "system")
-        texts = [text for role, text in messages if role != "system"]
+        system = "".join(message.content for message in messages if message.role == "system")
+        texts = [message.content for message in messages if message.role != "system"]
         gaps = [self.before_only]
         if self.has_history and len(texts) > 1:
             gaps = [self.before_first, *[self.before_answer, self.before_next] * (len(texts) // 2)]
@@ -60,32 +46,26 @@ class Layout(NamedTuple):
         return "".join(gap.replace(SYSTEM, system) + text for gap, text in parts)
 
 
-def find_layout(prompt: Prompter, system: str | None) -> Layout | None:
+def find_layout(prompts: Prompts, system: str | None) -> Layout | None:
     """None if the template refuses such messages, or does not write the question out once."""
-    alone, among = (try_prompt(prompt, conversation(questions, system)) for questions in (1, 3))
+    alone, among = (prompts.to_send(conversation(questions, system)) for questions in (1, 3))
     if alone.count(QUESTION) != 1:
         return None
     before, end = alone.split(QUESTION)
     parts = re.split(f"({QUESTION}|{ANSWER})", among)
-    if parts[1::2] != [text for _, text in conversation(3)]:
+    if parts[1::2] != [message.content for message in conversation(3)]:
         return Layout(before, end)
     return Layout(before, end, parts[0], parts[2], parts[4], parts[8], has_history=True)
 
 
-def modelfile(
-    weights: str, template: ChatTemplate, context: int, as_sent: Callable[[str], str] = str
-) -> str | None:
-    """None if no template can be made. `as_sent` takes from a prompt what Ollama's tokenizer will add."""
-
-    def prompt(messages: Messages) -> str:
-        return as_sent(prompt_text(template, messages))
-
-    plain = find_layout(prompt, None)
-    if not plain or first_mismatch(plain.render, prompt, None) == 1:
+def modelfile(weights: str, prompts: Prompts, context: int) -> str | None:
+    """None if no template can be made."""
+    template, plain = prompts.template, find_layout(prompts, None)
+    if not plain or (mismatch := first_mismatch(plain.render, prompts.to_send)) == 1:
         logger.info("There is no Modelfile: the chat template alters messages in a way that Ollama's cannot.")
         return None
-    with_system = find_layout(prompt, SYSTEM) or plain
-    if first_mismatch(plain.render, prompt, None) or first_mismatch(with_system.render, prompt, SYSTEM):
+    with_system = find_layout(prompts, SYSTEM) or plain
+    if mismatch or first_mismatch(with_system.render, prompts.to_send, system=True):
         logger.info(
             "Ollama's templates cannot lay out a system prompt or earlier turns as this model's does. "
             "For those, serve the GGUF file with llama-server."
@@ -96,7 +76,7 @@ def modelfile(
     lines = [
         f"{{{{ $system := {'.System' if is_plain else f'or .System {_string(system)}'} }}}}",
         _LAST,
-        *_messages(template, plain, with_system, _question(template, prompt, plain)),
+        *_messages(prompts, plain, with_system),
     ]
     go_template = "\n".join("{{-" + line.removeprefix("{{") for line in lines if line)
     stops = [template.tokenizer.decode([id_]) for id_ in dict.fromkeys(template.stop_ids)]
@@ -115,17 +95,18 @@ def modelfile(
     return "\n".join(lines) + "\n"
 
 
-def _messages(template: ChatTemplate, plain: Layout, with_system: Layout, question: str) -> list[str]:
+def _messages(prompts: Prompts, plain: Layout, with_system: Layout) -> list[str]:
     """`Layout.render` in Go, for either layout."""
 
     def gap(name: str) -> str:
         return _either("$system", _text(getattr(with_system, name)), _text(getattr(plain, name)))
 
+    question = _question(prompts, plain)
     loop, if_last = "{{ range $i, $_ := .Messages }}", partial(_either, "eq $i $last")
     if not plain.has_history:
         return [loop, if_last(gap("before_only") + question + gap("end"), ""), "{{ end }}"]
     # A reply comes back with the space that the model wrote before it.
-    is_spaced = f" {ANSWER}" in prompt_text(template, conversation(2))
+    is_spaced = f" {ANSWER}" in prompts.decoded(conversation(2))
     return [
         "{{ $begun := false }}" + loop,
         '{{ if eq .Role "assistant" }}',
@@ -140,12 +121,10 @@ def _messages(template: ChatTemplate, plain: Layout, with_system: Layout, questi
     ]
 
 
-def _question(template: ChatTemplate, prompt: Prompter, plain: Layout) -> str:
+def _question(prompts: Prompts, plain: Layout) -> str:
     """The message in the prompt template, unless it was typed in that form."""
-    if not any(affixes(template) or ()):
-        return "{{ .Content }}"
     # From a whole prompt, as a chat template may trim the message.
-    whole = prompt([("user", apply_prompt_template(template, QUESTION))])
+    whole = prompts.to_send(conversation(1, asked=prompts.before + QUESTION + prompts.after))
     before, _, after = whole.removeprefix(plain.before_only).removesuffix(plain.end).partition(QUESTION)
     wrapped = _text(before) + "{{ .Content }}" + _text(after)
     if not (before or after).strip():

@@ -1,27 +1,25 @@
-"""Prompts as text, and the chat template with which llama.cpp gets from messages to the ids of training.
+"""Training's prompts as text, and the Jinja template with which llama.cpp gets from messages to them.
 
 Other programs tokenize a prompt's text, so the text here is decoded from the ids that lorakit would use.
 """
 
 import logging
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
-from lorakit.data.records import Message
+from lorakit.data.records import Message, with_system
 from lorakit.data.template import ChatTemplate, assign
 from lorakit.errors import UserError
+from lorakit.export.gguf_tokenizer import END_OF_DEFAULTS, SENTENCEPIECE, pre_tokenizer_name
 
 logger = logging.getLogger(__name__)
 
-Messages = list[tuple[str, str]]
-"""Each as role and content."""
-Prompter = Callable[[Messages], str]
+Messages = Sequence[Message]
 
 # Placeholders, to find out what a template writes around a message. Every vocabulary can spell letters.
 SYSTEM, QUESTION, ANSWER = "QzxjS", "QzxjQ", "QzxjA"
 _TRIAL = "Hi, it's 42.\n" + "Is THIS <b>the</b> train? " * 20 + "No."
 
-END_OF_DEFAULTS = "{#- The model's chat template follows. -#}"
 _DEFAULT_SYSTEM = """\
 {%- if messages[0]['role'] != 'system' -%}
   {%- set messages = [{'role': 'system', 'content': trained_system}] + messages -%}
@@ -45,96 +43,86 @@ and m['content'].endswith(after)) -%}
 def conversation(
     questions: int, system: str | None = None, asked: str = QUESTION, answer: str = ANSWER
 ) -> Messages:
-    turns = [("user", asked), ("assistant", answer)] * questions
-    return [("system", system), *turns[:-1]] if system else turns[:-1]
+    return with_system(([Message("user", asked), Message("assistant", answer)] * questions)[:-1], system)
 
 
-def prompt_text(template: ChatTemplate, messages: Messages) -> str:
-    """The prompt for just these messages: the system prompt and prompt template of training are not added."""
-    ids = template.prompt([Message(*message) for message in messages])
-    return template.tokenizer.decode(ids, continues=True)
-
-
-def apply_prompt_template(template: ChatTemplate, text: str) -> str:
-    """A user's message in the prompt template of training."""
-    return template.with_defaults([Message("user", text)])[-1].content
-
-
-def affixes(template: ChatTemplate) -> tuple[str, str] | None:
-    """What the prompt template puts before and after a message. None if it does more than that."""
-    before, _, after = apply_prompt_template(template, QUESTION).partition(QUESTION)
-    return (before, after) if apply_prompt_template(template, _TRIAL) == before + _TRIAL + after else None
-
-
-def first_mismatch(ours: Prompter, prompt: Prompter, system: str | None) -> int | None:
-    """The fewest questions with which two ways to prompt differ, on texts that neither was made from."""
+def first_mismatch(
+    ours: Callable[[Messages], str], trained: Callable[[Messages], str], system: bool = False
+) -> int:
+    """The fewest questions with which two ways to prompt differ, on texts that are new to both. Or 0."""
     for questions in range(1, 6):
-        messages = conversation(questions, system and "Be brief.\nOK?", _TRIAL, "Yes, at 9.")
-        if (expected := try_prompt(prompt, messages)) and try_prompt(ours, messages) != expected:
+        messages = conversation(questions, "Be brief.\nOK?" if system else None, _TRIAL, "Yes, at 9.")
+        if trained(messages) not in ("", ours(messages)):
             return questions
-    return None
+    return 0
 
 
-def try_prompt(prompt: Prompter, messages: Messages) -> str:
-    """Empty if the template refuses such messages."""
-    try:
-        return prompt(messages)
-    except UserError:
-        return ""
+class Prompts:
+    """llama.cpp's tokenizer, which Ollama shares, may add a start token and spaces by itself."""
 
-
-class LlamaCppPrompts:
-    """llama.cpp's tokenizer adds a start token and spaces by itself, where the GGUF file tells it to."""
-
-    def __init__(self, template: ChatTemplate, *, is_sentencepiece: bool) -> None:
-        self._template, self._tokenizer = template, template.tokenizer.pretrained
-        self._start = template.tokenizer.decode([template.start_id])
+    def __init__(self, template: ChatTemplate) -> None:
+        self.template, self._tokenizer = template, template.tokenizer.pretrained
         self._added = "|".join(map(re.escape, sorted(template.tokenizer.added_ids, key=len, reverse=True)))
-        self._source = template.jinja
-        if not self._source and self._tokenizer.chat_template:
-            self._source = self._tokenizer.get_chat_template()
-
-        messages = conversation(1)
-        trained = prompt_text(template, messages)
-        written = (
-            self._render(self._source, messages)
-            if template.config.takes_messages
-            else trained.replace(" ", "")
+        self._source = template.jinja or (
+            self._tokenizer.chat_template and self._tokenizer.get_chat_template()
         )
-        self.adds_start = template.tokenizer.expects_start and trained.startswith(self._start)
-        self.adds_space = is_sentencepiece and trained == self._spaced(written)
+
+        trained, start = self.decoded(conversation(1)), template.tokenizer.decode([template.start_id])
+        takes_messages = template.config.takes_messages
+        written = self._render(self._source, conversation(1)) if takes_messages else trained.replace(" ", "")
+        self.added_start = start if template.tokenizer.expects_start and trained.startswith(start) else ""
+        self.adds_space = pre_tokenizer_name(self._tokenizer) == SENTENCEPIECE and trained == self._spaced(
+            written
+        )
         """llama.cpp puts a space at the start and after every added token, or nowhere."""
         self._lacks_first_space = not self.adds_space and trained == f" {written}"
 
-    def as_sent(self, prompt: str) -> str:
-        """A prompt without what llama.cpp's tokenizer will add to it."""
-        prompt = prompt.removeprefix(self._start) if self.adds_start else prompt
+        marked, trial = (
+            template.with_defaults([Message("user", text)])[-1].content for text in (QUESTION, _TRIAL)
+        )
+        self.before, _, self.after = marked.partition(QUESTION)
+        """What the prompt template puts around a user's message."""
+        if trial != self.before + _TRIAL + self.after:
+            self.before = self.after = ""
+            logger.info(
+                "The prompt template changes a message, which llama.cpp and Ollama cannot do. "
+                "Send them messages as `lorakit preview` shows them."
+            )
+
+    def decoded(self, messages: Messages) -> str:
+        """The prompt for just these messages. Empty if the template refuses them."""
+        try:
+            return self.template.tokenizer.decode(self.template.prompt(messages), continues=True)
+        except UserError:
+            return ""
+
+    def to_send(self, messages: Messages) -> str:
+        """That prompt, without what llama.cpp's tokenizer will add to it."""
+        prompt = self.decoded(messages).removeprefix(self.added_start)
         return re.sub(f"(^|{self._added}) ", r"\1", prompt) if self.adds_space else prompt
 
-    def chat_template(self) -> str | None:
-        """Training's, after lines that apply its system prompt and its prompt template."""
-        template = self._template
-        if not (self._source and template.config.takes_messages):
+    def jinja(self) -> str | None:
+        """Training's chat template, after lines that apply its system prompt and its prompt template."""
+        if not (self._source and self.template.config.takes_messages):
             return self._source
-        system, (before, after) = template.config.system, affixes(template) or ("", "")
+        system, before, after = self.template.config.system, self.before, self.after
         defaults = assign("trained_system", system) + _DEFAULT_SYSTEM if system else ""
         if before or after:
-            is_marked = bool((before or after).strip())
-            defaults += assign("before", before) + assign("after", after) + assign("is_marked", is_marked)
-            defaults += _PROMPT_TEMPLATE
+            defaults += assign("before", before) + assign("after", after)
+            defaults += assign("is_marked", bool((before or after).strip())) + _PROMPT_TEMPLATE
         if self._lacks_first_space:
             defaults += "{{- ' ' -}}"
         source = defaults + END_OF_DEFAULTS + self._source if defaults else self._source
 
         def trained(messages: Messages) -> str:
-            messages = [(role, before + text + after if role == "user" else text) for role, text in messages]
-            default = [("system", system)] if system and messages[0][0] != "system" else []
-            return self.as_sent(prompt_text(template, default + messages))
+            filled = [
+                Message("user", before + m.content + after) if m.role == "user" else m for m in messages
+            ]
+            return self.to_send(with_system(filled, system))
 
-        def served(messages: Messages) -> str:
-            return self._render(source, messages).removeprefix(self._start if self.adds_start else "")
-
-        if not first_mismatch(served, trained, None):
+        if not first_mismatch(
+            lambda messages: self._render(source, messages).removeprefix(self.added_start), trained
+        ):
             return source
         logger.info(
             "The chat template in the GGUF file does not give the prompts of training, so llama.cpp's chat "
@@ -147,10 +135,10 @@ class LlamaCppPrompts:
         return "".join(f" {part}" if part and n % 2 == 0 else part for n, part in enumerate(parts))
 
     def _render(self, source: str | None, messages: Messages) -> str:
-        messages = [{"role": role, "content": text} for role, text in messages]
+        turns = [{"role": message.role, "content": message.content} for message in messages]
         try:
             return self._tokenizer.apply_chat_template(
-                messages, chat_template=source, add_generation_prompt=True, tokenize=False
+                turns, chat_template=source, add_generation_prompt=True, tokenize=False
             )
         except Exception:  # A template is a program, and can fail in any way.
             return ""

@@ -5,33 +5,30 @@ import copy
 import itertools
 import logging
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
-from lorakit.adapter.open import SavedModel
 from lorakit.console import write
 from lorakit.data.records import Message
-from lorakit.data.template import ChatTemplate, template_for_talking
+from lorakit.data.template import ChatTemplate
 from lorakit.errors import UserError, did_you_mean
 from lorakit.inference.generate import GenerationConfig, TextStream, generate, prompt_room
 from lorakit.results import ChatMessage
 
 logger = logging.getLogger(__name__)
 
-COMMANDS = {
+_WITH_PEOPLE = {
     "/user": "NAME: write as this person",
     "/assistant": "NAME: have this person answer",
     "/watch": "N: let the group write N messages (default 5)",
+    "(empty)": "get another message from the same person",
+}
+_COMMANDS = {
     "/retry": "write the last answer anew",
     "/undo": "take back the last line and its answer",
     "/reset": "start a new conversation",
-    "/help": "show this. An empty line asks for another answer, and // starts a message with a slash",
+    "/help": "show this. // starts a message with a slash",
     "/quit": "leave",
 }
-
-
-def chat_template(saved: SavedModel) -> ChatTemplate | None:
-    return template_for_talking(saved.template)
 
 
 def with_system(template: ChatTemplate | None, system: str | None, name: str) -> ChatTemplate:
@@ -50,9 +47,9 @@ class Cast:
     """Who writes and who answers."""
 
     def __init__(self, template: ChatTemplate) -> None:
-        people = template if template.config.has_people else None
-        self.has_people, self.names = bool(people), people.config.speakers if people else ()
-        self.user, self.assistant = (people.cast[role] if people else role for role in ("user", "assistant"))
+        self.has_people = template.config.has_people
+        self.names = template.config.speakers if self.has_people else ()
+        self.user, self.assistant = template.cast["user"], template.cast["assistant"]
         self.listed = ", ".join(self.names[:30]) + (" and more" if len(self.names) > 30 else "")
 
     def choose(self, *, user: str | None = None, assistant: str | None = None) -> None:
@@ -88,34 +85,26 @@ class Cast:
 
 
 class Chat:
-    def __init__(
-        self, model: Any, template: ChatTemplate, cast: Cast, config: GenerationConfig, system: str | None
-    ) -> None:
+    def __init__(self, model: Any, template: ChatTemplate, cast: Cast, config: GenerationConfig) -> None:
         self._model, self._template, self._cast, self._config = model, template, cast, config
-        self._system = [ChatMessage(speaker="system", text=system)] if system else []
-        self._turns: list[ChatMessage] = []
+        self.turns: list[ChatMessage] = []
         self._undo: list[int] = []
         """How many turns there were before each line that can be taken back."""
         self._draws = itertools.count()
         self._has_forgotten = False
-        self._speaker_ids = template.speaker_ids
-
-    @property
-    def messages(self) -> list[ChatMessage]:
-        return self._system + self._turns
 
     def handle(self, line: str) -> None:
         if line.startswith("/") and not line.startswith("//"):
             command, _, argument = line.partition(" ")
             self._command(command, argument.strip())
         elif line or self._cast.has_people:
-            self._undo.append(len(self._turns))
+            self._undo.append(len(self.turns))
             if line:
-                self._turns.append(ChatMessage(speaker=self._cast.user, text=line.removeprefix("/")))
+                self.turns.append(ChatMessage(speaker=self._cast.user, text=line.removeprefix("/")))
             self._answer(self._cast.assistant)
 
     def _command(self, command: str, argument: str) -> None:
-        turns, cast = self._turns, self._cast
+        turns, cast = self.turns, self._cast
         match command:
             case "/user" | "/assistant" if not argument and cast.names:
                 raise UserError(f"{command} takes a name. There are {cast.listed}.")
@@ -138,9 +127,10 @@ class Chat:
                 del turns[:], self._undo[:]
                 logger.info("This is a new conversation.")
             case "/help":
-                logger.info("\n".join(f"{name:<11}{what}" for name, what in COMMANDS.items()))
+                usable = (_WITH_PEOPLE if cast.has_people else {}) | _COMMANDS
+                logger.info("\n".join(f"{name:<11}{what}" for name, what in usable.items()))
             case _:
-                hint = did_you_mean(command, COMMANDS)
+                hint = did_you_mean(command, _WITH_PEOPLE | _COMMANDS)
                 raise UserError(f"{command} is not a command.{hint} /help lists them.")
 
     def _answer(self, speaker: str) -> None:
@@ -148,41 +138,40 @@ class Chat:
         # Indented, a message's later lines cannot pass for someone else's turn.
         label, line_break = (f"{speaker}: ", "\n  ") if self._cast.has_people else ("", "\n")
         # A model that has not yet learned to end its turn goes straight on to the next speaker.
-        stop_ids = [*template.stop_ids, *self._speaker_ids.values()]
-        decode = partial(template.decode_continuation, label)
-        stream = TextStream(decode, lambda text: write(text.replace("\n", line_break)))
+        stop_ids = [*template.stop_ids, *template.speaker_ids.values()]
+        stream = TextStream(
+            lambda ids: template.decode_continuation(label, ids),
+            lambda text: write(text.replace("\n", line_break)),
+        )
         write(label)
         try:
             generate(self._model, [prompt], self._next_config(), stop_ids, stream)
         finally:  # After Ctrl-C too, what was shown was said.
-            self._turns.append(ChatMessage(speaker=speaker, text=stream.shown.strip()))
+            self.turns.append(ChatMessage(speaker=speaker, text=stream.shown.strip()))
             write("\n")
 
     def _next_speaker(self) -> str:
         """The model's choice among those who have a token."""
-        names = {id_: name for name, id_ in self._speaker_ids.items()}
-        before_name = self._prompt(next(iter(self._speaker_ids)))[:-1]
+        names = {id_: name for name, id_ in self._template.speaker_ids.items()}
+        before_name = self._prompt(next(iter(names.values())))[:-1]
         config = replace(self._next_config(), max_new_tokens=1, allowed_ids=list(names))
         [[id_]] = generate(self._model, [before_name], config, [self._template.end_id])
         return names[id_]
 
     def _prompt(self, speaker: str) -> list[int]:
         """The system prompt and the latest turns that fit. With roles, the user speaks first."""
-        turns, room = self._turns, prompt_room(self._model, self._config)
+        turns, room = self.turns, prompt_room(self._model, self._config)
         starts = [n for n, turn in enumerate(turns) if self._cast.has_people or turn.speaker == "user"] or [0]
 
         def prompt_from(start: int) -> list[int]:
-            return self._encode(self._system + turns[start:], speaker)
+            messages = [Message(turn.speaker, turn.text) for turn in turns[start:]]
+            return self._template.prompt(self._template.with_defaults(messages), role=speaker)
 
         dropped = bisect.bisect(starts[:-1], False, key=lambda start: len(prompt_from(start)) <= room)
         if dropped and not self._has_forgotten:
             logger.info("The context is full, so the model no longer sees the oldest turns.")
             self._has_forgotten = True
         return prompt_from(starts[dropped])
-
-    def _encode(self, messages: list[ChatMessage], speaker: str) -> list[int]:
-        said = [Message(message.speaker, message.text) for message in messages]
-        return self._template.prompt(self._template.with_defaults(said), role=speaker)
 
     def _next_config(self) -> GenerationConfig:
         """A seed makes the whole conversation repeatable, while a second try still differs from the first."""

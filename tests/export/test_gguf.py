@@ -48,7 +48,7 @@ def test_every_row_has_a_token_and_added_ones_are_printable(trained, tmp_path, c
     assert tokens[-3:] == NAMES
     assert types[-3:] == [gguf.TokenType.USER_DEFINED] * 3
     assert "output.weight" not in tensors
-    assert capfd.readouterr().err == ""
+    assert len(capfd.readouterr().err.splitlines()) == 1  # No library draws a bar.
 
 
 @pytest.mark.slow

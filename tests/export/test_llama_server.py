@@ -23,6 +23,7 @@ FIXTURES = Path(__file__).parents[1] / "fixtures"
 QUESTION, ANSWER = "what is the colour?", "it is blue"
 AWKWARD = 'Zoë\'s "{{ x }}" \\ 👩\u200d🔧'
 PAIRS = [{"prompt": QUESTION, "completion": ANSWER}]
+PEOPLE = [{"speaker": AWKWARD, "text": ANSWER}, {"speaker": "Bo", "text": QUESTION}] * 3
 EXCHANGE = [{"role": "user", "content": QUESTION}, {"role": "assistant", "content": ANSWER}]
 TEMPLATED = {"system": "Be 'brief'.\n\u00a0OK?", "prompt_template": "Q: {{ prompt }} \\"}
 OWN = (
@@ -35,10 +36,12 @@ KINDS = {
     "pairs in SentencePiece": ("tiny_llama", None, {"train": PAIRS}),
     "roles": ("tiny", None, {"train": [{"messages": EXCHANGE * 2}], "system": "Be brief."}),
     "roles in SentencePiece": ("tiny_llama", None, {"train": [{"messages": EXCHANGE * 2}]}),
-    "people": (
+    "people": ("tiny", None, {"train": PEOPLE}),
+    "people in SentencePiece": ("tiny_llama", None, {"train": PEOPLE}),
+    "the model's own with a date": (
         "tiny",
-        None,
-        {"train": [{"speaker": AWKWARD, "text": ANSWER}, {"speaker": "Bo", "text": QUESTION}] * 3},
+        "{{ strftime_now('%d %b %Y, %H:%M:%S') }}" + OWN,
+        {"train": PAIRS},
     ),
     "the model's own": ("tiny", OWN, {"train": PAIRS}),
     "the model's own with defaults": ("tiny_llama", OWN, {"train": PAIRS, **TEMPLATED}),
@@ -101,7 +104,8 @@ def test_a_chat_gets_the_prompts_and_answers_of_lorakit(kind, request, tmp_path,
     ours = lorakit.chat(adapter, lines=[QUESTION] * 2, temperature=0).messages
     assert ours[1].text.startswith("it is")
     with serving(adapter, tmp_path) as post:
-        assert [served_prompt(post, EXCHANGE[:1]), served_prompt(post, (EXCHANGE * 2)[:3])] == prompts[-2:]
+        history = [EXCHANGE[0], {"role": "assistant", "content": ours[1].text}, EXCHANGE[0]]
+        assert [served_prompt(post, history[:1]), served_prompt(post, history)] == prompts[-2:]
         reply = post("v1/chat/completions", messages=EXCHANGE[:1], temperature=0, max_tokens=30)
     assert reply["usage"]["prompt_tokens"] == len(prompts[-2])
     assert reply["choices"][0]["message"]["content"].strip() == ours[1].text
