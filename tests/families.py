@@ -1,5 +1,7 @@
 """The smallest shape of each family in docs/models.md that still has the family's traits."""
 
+import pytest
+
 SHAPE = {"num_hidden_layers": 1, "hidden_size": 32, "num_attention_heads": 2, "initializer_range": 0.1}
 MLP = {**SHAPE, "intermediate_size": 32}
 LLAMA = {**MLP, "num_key_value_heads": 1, "head_dim": 16, "pad_token_id": None}
@@ -56,3 +58,6 @@ FAMILIES = {
     "falcon_h1": ({**LLAMA, **MAMBA}, {FUSES}),
 }
 """By model type: its settings, and which of the two large fast paths equal its own computation."""
+_QUICK = ("gpt_neox", "llama", "gemma2")
+SWEEP = [pytest.param(name, marks=[] if name in _QUICK else [pytest.mark.slow]) for name in FAMILIES]
+"""For parametrize. A few unlike families always run, and the rest with the slow tests."""

@@ -14,7 +14,7 @@ from peft import LoraConfig
 from safetensors import safe_open
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from lorakit.adapter.manifest import Manifest, record_of_weights
+from lorakit.adapter.manifest import Manifest, read_manifest, record_of_weights
 from lorakit.adapter.options import Use, check_options, refusal
 from lorakit.data.template import ChatTemplate, TemplateConfig, template_for
 from lorakit.data.tokenizer import speaker_token
@@ -199,7 +199,8 @@ def open_saved(section: ModelSection) -> SavedModel:
     )
     if manifest and (lost := set(manifest.template.tokens) - set(saved.tokenizer.get_added_vocab())):
         raise UserError(f"{folder}: its tokenizer lacks the token {min(lost)}. Copy the whole folder again.")
-    trained_on = manifest.base.fingerprint if manifest and manifest.base and source.adapter else None
+    public = read_manifest(folder)  # Not the run's record: users may clear the fingerprint in this file.
+    trained_on = public.base.fingerprint if public and public.base and source.adapter else None
     if trained_on and trained_on != source.fingerprint:
         raise source.misfit(f"its weights are not those that {MANIFEST} records")
     return saved

@@ -95,6 +95,7 @@ def _open(name: str | os.PathLike[str], trust_remote_code: bool) -> tuple["Saved
         saved = open_gguf(folder, trust_remote_code)
     else:
         saved = open_named(name, trust_remote_code)
+        saved.source.check_finite()  # With nothing to probe, the weights are copied and never loaded.
     if saved.manifest is None or not folder.is_dir():
         raise UserError(f"{name} is not a folder that lorakit wrote. Name the output of fit, merge or mix.")
     return saved, saved.manifest

@@ -190,6 +190,16 @@ class TokenizedData:
             has_rejected=self.train.has_rejected,
         )
 
+    def target_ids(self) -> set[int]:
+        """Every token that the loss is taken on."""
+        found: set[int] = set()
+        with pa.OSFile(str(self.folder / TOKENS)) as file:
+            for batch in pa.ipc.open_stream(file):
+                found.update(
+                    batch["input_ids"].flatten().filter(batch["loss_mask"].flatten()).unique().to_pylist()
+                )
+        return found
+
     def questions(self) -> list[Question]:
         with (self.folder / QUESTIONS).open("rb") as file:
             return [Question(Prompt(*prompt), *rest) for prompt, *rest in map(json.loads, file)]

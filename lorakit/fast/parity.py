@@ -112,7 +112,8 @@ class ParityCheck:
             else:
                 named, remedy = hardware.precision, f"Use train.precision: {tried.precision}"
             refusal = f"{named} does not suit this model: against fp32, it moves {found}. {remedy}."
-            return Speedups(hardware.precision, sound, str(found), refusal=refusal), False
+            in_use = self._build(hardware, quantize, sound).names
+            return Speedups(hardware.precision, in_use, str(found), refusal=refusal), False
 
         notices = [
             f"Using {tried.precision}, as {precision} does not suit this model: it moves {found}."
@@ -121,7 +122,8 @@ class ParityCheck:
         if dropped := [name for name in names if name not in kept]:
             notices.append(f"Not using {', '.join(dropped)}: this model's loss or gradient would change.")
         deviation = str(self._difference(tried, quantize, kept))
-        return Speedups(tried.precision, kept, deviation, notices), not failed and kept == sound
+        in_use = self._build(tried, quantize, kept).names
+        return Speedups(tried.precision, in_use, deviation, notices), not failed and kept == sound
 
     def _passing(self, hardware: Hardware, quantize: Quantization, names: list[str]) -> list[str] | None:
         """As many of the patches as pass together, or None if the model fails even without them."""

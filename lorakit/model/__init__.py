@@ -44,7 +44,7 @@ class Speedups:
 
     precision: str = "fp32"
     patches: list[str] = field(default_factory=list)
-    """By name, whether or not the model has a part for them."""
+    """By name: those that the model has a part for. The memory estimate counts on them."""
     deviation: str = ""
     """How far all this is from the plain fp32 model, in words."""
     notices: list[str] = field(default_factory=list)

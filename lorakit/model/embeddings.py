@@ -1,7 +1,8 @@
-"""Embedding rows for added tokens."""
+"""The embedding rows that are trained beside LoRA: of added tokens, and of those the base never learned."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from itertools import compress
 from typing import Any, NamedTuple
 
 import torch
@@ -9,7 +10,12 @@ from peft.utils.other import TrainableTokensWrapper
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from lorakit.model.files import ModelFiles, saved_tensors
 from lorakit.model.logprobs import replaced
+
+_ALIKE = 0.1
+"""Of the usual distance from a row to the mean row. The unused rows of SmolLM2 and Pythia lie within 0.05 of
+one another. SmolLM2-Instruct's end of turn, which only its fine-tuning has moved, lies beyond 0.2."""
 
 
 class Rows(NamedTuple):
@@ -38,6 +44,30 @@ def make_rows(model: PreTrainedModel, token_ids: Sequence[int]) -> None:
     if head.bias is not None:
         # An adapter stores no bias, so this has to be the value that peft's own resize gives it.
         head.bias[old_size:] = head.bias[:old_size].mean()
+
+
+def untrained_ids(files: ModelFiles, special_ids: Collection[int], targets: Collection[int]) -> list[int]:
+    """The special tokens among `targets` that pretraining never saw, such as a base model's end of turn.
+
+    Such a row is still zero or the mean row, or it has moved just as all other unused rows have. LoRA cannot
+    make a head tell equal rows apart, so the model would never learn to write that token.
+    """
+    size = files.vocab_size
+    ids = sorted(id_ for id_ in {*special_ids} & {*targets} if id_ < size)
+    # Spare rows, for which the tokenizer has no token, lie at the end.
+    others = sorted(id_ for id_ in {*special_ids, *range(size)[-8:]} if id_ < size)
+    untrained = torch.zeros(len(ids), dtype=torch.bool)
+    for file in files.weight_files if ids else ():
+        for _, matrix in saved_tensors(file):
+            if matrix.dim() == 2 and len(matrix) == size:  # The embedding or the head, by whatever name.
+                sample = matrix[:: max(1, size // 2000)].float()
+                mean = sample.mean(dim=0, keepdim=True)
+                distances = torch.cdist(
+                    matrix[ids].float(), torch.cat([matrix[others].float(), mean, 0 * mean])
+                )
+                distances[range(len(ids)), [*map(others.index, ids)]] = torch.inf
+                untrained |= distances.amin(dim=1) < _ALIKE * (sample - mean).norm(dim=1).median()
+    return [*compress(ids, untrained)]
 
 
 def trainable_rows(

@@ -1,4 +1,4 @@
-"""Finding a model's files, in a folder or on the Hub, and reading all of it but the weights."""
+"""Finding a model's files, in a folder or on the Hub, and reading them without loading the model."""
 
 import hashlib
 import json
@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
+from pickle import UnpicklingError
 from typing import TYPE_CHECKING, Any
 
 from huggingface_hub import constants, snapshot_download
@@ -84,6 +85,7 @@ class ModelFiles:
     @cached_property
     def weight_files(self) -> list[Path]:
         """The base's weights, downloaded if need be."""
+        check_supported(self)
         for pattern in ("model*.safetensors", "pytorch_model*.bin"):
             if self.revision and not any(self.folder.glob("model.safetensors")):
                 if not (any(self.folder.glob(pattern)) or constants.HF_HUB_OFFLINE):
@@ -119,6 +121,25 @@ class ModelFiles:
                 samples.update(s[0].float().numpy().tobytes() for s in slices if len(s.get_shape()) == 2)
         return hashlib.sha256(b"".join(sorted(samples))).hexdigest()[:16]
 
+    def check_finite(self) -> None:
+        if self._not_finite:
+            raise UserError(
+                f"{self._not_finite} has values that are NaN or infinite, so the model is of no use. "
+                "Get a fresh copy; or if its training diverged, train again with a lower learning rate."
+            )
+
+    @cached_property
+    def _not_finite(self) -> str | None:
+        """The first such weight of the adapter or the base."""
+        adapter = [self.adapter / ADAPTER_WEIGHTS] if self.adapter else []
+        for file in (*adapter, *self.weight_files):
+            for name, tensor in saved_tensors(file):
+                # A single number may be a mask's -inf, as in Pythia.
+                is_weight = tensor.is_floating_point() and tensor.numel() > 1
+                if is_weight and not all(extreme.isfinite() for extreme in tensor.aminmax()):
+                    return f"{file}: {name}"
+        return None
+
     @property
     def identity(self) -> str:
         """Tells apart the adapters of one base too."""
@@ -146,6 +167,26 @@ def find_model(section: ModelSection) -> ModelFiles:
     if (model.folder / ADAPTER_CONFIG).exists():
         return replace(_locate_base(model), adapter=model.folder)
     return _whole_model(model)
+
+
+def check_supported(model: ModelFiles) -> None:
+    """By its config alone."""
+    from transformers.models.auto import modeling_auto as auto
+
+    config, kind = model.config, model.config.model_type
+    has_own_code = "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or ())
+    # transformers would load BERT as a causal model, which then sees the very token that it predicts.
+    reads_ahead = (
+        config.is_encoder_decoder
+        or (kind in auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(config, "is_decoder", False))
+        or getattr(config.get_text_config(), "use_bidirectional_attention", None) in (True, "all")
+    )
+    if reads_ahead or not (kind in auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or has_own_code):
+        raise UserError(
+            f"{model.name} is a {kind} model, which is no causal language model. "
+            "Name one of the GPT kind, such as GPT-2, Llama, Qwen or Gemma."
+        )
+    saved_quantization(model)
 
 
 def saved_quantization(model: ModelFiles) -> Quantize:
@@ -189,6 +230,21 @@ def saved_dtype(model: ModelFiles) -> "torch.dtype":
     return torch.float32 if "F32" in kinds else torch.bfloat16 if "BF16" in kinds else torch.float16
 
 
+def saved_tensors(file: Path) -> Iterator[tuple[str, "torch.Tensor"]]:
+    """One at a time. Each maps the file anew, so that what was read of the last one leaves the memory."""
+    import torch
+
+    with reading(file, "weights"):
+        if file.suffix == ".bin":
+            yield from torch.load(file, map_location="cpu", weights_only=True).items()
+            return
+        with safe_open(file, "pt") as tensors:
+            names = tensors.keys()
+        for name in names:
+            with safe_open(file, "pt") as tensors:
+                yield name, tensors.get_tensor(name)
+
+
 def read_json(path: Path) -> dict[str, Any]:
     """One of a model folder's small JSON files."""
     with reading(path, "JSON"):
@@ -207,7 +263,16 @@ def reading(where: object, what: str) -> Iterator[None]:
         yield
     except Exception as error:
         # tokenizers raises a bare Exception.
-        rejections = (OSError, ValueError, TypeError, KeyError, RecursionError, SafetensorError)
+        rejections = (
+            OSError,
+            ValueError,
+            TypeError,
+            KeyError,
+            RecursionError,
+            SafetensorError,
+            UnpicklingError,
+            EOFError,
+        )
         if not isinstance(error, rejections) and type(error) is not Exception:
             raise
         if "trust_remote_code" in str(error):
@@ -261,11 +326,14 @@ def _locate_base(adapter: ModelFiles) -> ModelFiles:
 
 def _whole_model(model: ModelFiles) -> ModelFiles:
     if not (model.folder / "config.json").exists():
-        unfinished = any(model.folder.glob("run/checkpoint-*"))
-        advice = "Its run is unfinished: finish it, or name a folder in run/." if unfinished else ""
+        advice = "Name the folder that holds one of them."
+        if any(model.folder.glob("run/checkpoint-*")):
+            advice = "Its run is unfinished: finish it, or name a folder in run/."
+        elif any(model.folder.glob("*.gguf")):
+            advice = "llama.cpp and Ollama run its GGUF file. Here, name what that was made from."
         raise UserError(
             f"{model.name} is neither a model nor an adapter: it has no config.json or {ADAPTER_CONFIG}. "
-            + (advice or "Name the folder that holds one of them.")
+            + advice
         )
     return model
 

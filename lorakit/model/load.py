@@ -22,16 +22,19 @@ from transformers import (
     PreTrainedModel,
     PreTrainedTokenizerBase,
 )
-from transformers.models.auto.modeling_auto import (
-    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
-    MODEL_FOR_MASKED_LM_MAPPING_NAMES,
-)
 
 from lorakit.console import no_bars
 from lorakit.errors import UserError
 from lorakit.model import Speedups, fast, has_fast, kernel_obstacle
 from lorakit.model.embeddings import make_rows, move_rows_towards
-from lorakit.model.files import ModelFiles, check_float, reading, saved_dtype, saved_quantization
+from lorakit.model.files import (
+    ModelFiles,
+    check_float,
+    check_supported,
+    reading,
+    saved_dtype,
+    saved_quantization,
+)
 from lorakit.model.logprobs import Model, Patches
 from lorakit.model.lora import add_lora, copy_adapter, load_adapter, offline, rewrites_base
 from lorakit.recipe import Device, Precision, Quantize, ScratchSection
@@ -146,7 +149,7 @@ def choose_speedups(
 
 
 def patch(model: Model, speedups: Speedups) -> Patches:
-    """Prepares those of the patches that the model has a part for."""
+    """Prepares the patches for this model."""
     hardware = Hardware(model.eval().device, speedups.precision)
     patches = fast("patch")(model, hardware, speedups.patches) if has_fast() else Patches(model, hardware)
     if hardware.device == CPU:
@@ -172,7 +175,7 @@ def meta_model(spec: ModelSpec) -> PreTrainedModel:
     with torch.device("meta"):
         if spec.scratch:
             return GPT2LMHeadModel(copy.deepcopy(spec.scratch))
-        _check_supported(spec.files)
+        check_supported(spec.files)
         with _building(spec.files, "config.json"):
             return AutoModelForCausalLM.from_config(
                 spec.config, trust_remote_code=spec.files.trust_remote_code
@@ -206,12 +209,12 @@ def _load_base(
 ) -> PreTrainedModel:
     """What is not quantized is fp32, but for the frozen blocks on a GPU."""
     files, device = spec.files, spec.device
-    _check_supported(files)
     if quantize in ("int8", "nf4") and spec.lora and rewrites_base(spec.lora.init_lora_weights):
         raise UserError(
             f"{files.adapter} rewrites its base when it loads (init_lora_weights), which needs float "
             "weights. Do not quantize it, or run `lorakit merge` on it first."
         )
+    files.check_finite()
     bits = saved_quantization(files)  # A base that was saved in bitsandbytes form stays as it is.
     if quantize not in ("none", "streamed", bits):
         check_float(files, f"quantizing to {quantize}")
@@ -270,24 +273,3 @@ def _building(files: ModelFiles, what: str) -> Iterator[None]:
     # A model's own code may lie in another repository.
     with reading(files.name, f"{what} as a causal language model"), offline(not files.trust_remote_code):
         yield
-
-
-def _check_supported(files: ModelFiles) -> None:
-    config = files.config
-    has_own_code = "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or ())
-    if _reads_ahead(config) or not (config.model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or has_own_code):
-        raise UserError(
-            f"{files.name} is a {config.model_type} model, which is no causal language model. "
-            "Name one of the GPT kind, such as GPT-2, Llama, Qwen or Gemma."
-        )
-    saved_quantization(files)
-
-
-def _reads_ahead(config: PreTrainedConfig) -> bool:
-    """transformers would load BERT as a causal model, which then sees the very token that it predicts."""
-    masked = config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES
-    return (
-        config.is_encoder_decoder
-        or (masked and not getattr(config, "is_decoder", False))
-        or getattr(config.get_text_config(), "use_bidirectional_attention", None) in (True, "all")
-    )

@@ -14,6 +14,7 @@ from lorakit.adapter.trained_on import data_to_resume, earlier_data, inherited_s
 from lorakit.data.dataset import TokenizedData
 from lorakit.data.prepare import prepare
 from lorakit.display.terminal import TrainingProgress
+from lorakit.model.embeddings import untrained_ids
 from lorakit.model.files import check_float
 from lorakit.model.load import ModelSpec, build_model, choose_device, meta_model, patch, scratch_config
 from lorakit.model.lora import lora_config
@@ -84,7 +85,7 @@ def fit(
         # 4. What is trained: LoRA's matrices, and the rows of the tokens that are new to the model.
         added = range(known_tokens, len(start.tokenizer))
         if not run.checkpoint:
-            run.state.new_tokens = [*added]
+            run.state.new_tokens = [*added, *unlearned_tokens(recipe, start, data, added)]
         spec = model_spec(recipe, start, data, device, added, run.state.new_tokens)
         record = record_of(recipe, start, data, run)
 
@@ -117,6 +118,14 @@ def fit(
         from lorakit.training.finish import finish
 
         return processes.on_first(lambda: finish(run, recipe, spec, data, record, task))
+
+
+def unlearned_tokens(recipe: Recipe, start: SavedModel, data: TokenizedData, added: range) -> list[int]:
+    """Special tokens that this run is to write, and that the base has a row for but never learned."""
+    if recipe.train.method == "scratch":
+        return []
+    special = [id_ for id_ in start.tokenizer.added_tokens_decoder if id_ not in added]
+    return untrained_ids(start.source, special, data.target_ids())
 
 
 def model_spec(

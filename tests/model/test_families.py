@@ -13,7 +13,7 @@ from lorakit.fast.int8_linear import Int8Linear
 from lorakit.fast.parity import ParityCheck, sample_rows
 from lorakit.fast.patches import patch, patch_names
 from lorakit.system.hardware import Hardware
-from tests.families import BOTH, FAMILIES, FUSES, PACKS
+from tests.families import BOTH, FAMILIES, FUSES, PACKS, SWEEP
 from tests.models import (
     EXACT,
     gradients,
@@ -42,7 +42,8 @@ def reference(save_random_model):
         check = ParityCheck(lora_spec(folder, 2), [sample_rows(each["input_ids"] for each in examples)])
         names = [name for name in patch_names() if name != SPARSE_HEAD]
         expected = gradients(model, loss)
-        return folder, examples, loss.item(), expected, check.run(EXACT, "none", names).patches
+        refused = "".join(check.run(EXACT, "none", names).notices)
+        return folder, examples, loss.item(), expected, [name for name in names if name not in refused]
 
     return reference
 
@@ -56,7 +57,7 @@ def reference(save_random_model):
         pytest.param(EXACT, "int8", 0.08, id="int8", marks=needs_int8),
     ],
 )
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", SWEEP)
 def test_loss_and_gradients_equal_stock_pefts(reference, family, hardware, quantize, tolerance):
     folder, examples, expected_loss, expected, allowed = reference(family)
     model = lora_model(folder, new_tokens=2, quantize=quantize, hardware=hardware)

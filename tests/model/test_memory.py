@@ -119,7 +119,7 @@ class LiveTensors(TorchDispatchMode):
         ("granite", {"vocab_size": 4000}, {"new_tokens": 1}),
         ("phi", {"vocab_size": 4000}, {}),
         ("mixtral", {}, {}),
-        ("mamba", {"state_size": 16}, {}),
+        pytest.param("mamba", {"state_size": 16}, {}, marks=pytest.mark.slow),
     ],
     ids=str,
 )

@@ -2,6 +2,8 @@
 
 import socket
 
+import pytest
+
 from tests.families import FAMILIES
 from tests.runs import Workspace, python
 
@@ -37,6 +39,7 @@ print("attempts:", attempts)
 """
 
 
+@pytest.mark.slow
 def test_no_command_on_local_files_opens_a_connection(save_random_model, tmp_path, monkeypatch):
     Workspace(tmp_path, save_random_model("gpt_neo", **FAMILIES["gpt_neo"][0]))
     with socket.create_server(("127.0.0.1", 0)) as hub:

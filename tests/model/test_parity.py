@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 
 import pytest
 import torch
@@ -31,7 +32,7 @@ def check(folder, hardware=AUTO, quantize="none"):
 
 
 def dropped(speedups):
-    return [name for name in patch_names() if name not in speedups.patches]
+    return [name for name in patch_names() if re.search(f"{name}[,:]", "".join(speedups.notices))]
 
 
 def spoil_backward(monkeypatch, function, place, factor):
@@ -70,7 +71,7 @@ def test_a_faulty_patch_is_dropped_and_no_other(tiny, monkeypatch, fault, hardwa
     FAULTS[fault](monkeypatch)
     speedups = check(tiny, hardware)
     assert (dropped(speedups), speedups.precision) == (["fused LoRA"], hardware.precision)
-    assert "Not using fused LoRA" in speedups.notices[0]
+    assert "fused LoRA" not in speedups.patches and "packing" in speedups.patches
 
 
 @needs_int8

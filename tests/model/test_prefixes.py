@@ -7,7 +7,7 @@ import torch
 from lorakit.data.records import Example
 from lorakit.inference import generate as generation
 from lorakit.inference.generate import GenerationConfig, generate
-from tests.families import FAMILIES
+from tests.families import FAMILIES, SWEEP
 from tests.models import all_patches, gradients, lora_model, patched_loss_and_gradients, stock_loss
 
 SYSTEM = list(range(10, 30))
@@ -42,7 +42,7 @@ def test_a_prefix_is_computed_once(rows, computed, family, compiled, request, mo
     assert seen == [computed, len(predicting)]
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", SWEEP)
 def test_beams_share_their_prompt(family, save_random_model, monkeypatch):
     model, rows = lora_model(save_random_model(family, **FAMILIES[family][0])), []
     model.get_input_embeddings().register_forward_hook(lambda _, inputs, output: rows.append(len(output)))

@@ -1,10 +1,13 @@
 import json
+import re
 import shutil
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
+import torch
+from safetensors.torch import load_file, save_file
 
 import lorakit
 from lorakit import UserError
@@ -53,12 +56,14 @@ def serving(handler, home, monkeypatch):
         hub.shutdown()
 
 
+@pytest.mark.slow
 def test_an_unknown_model_is_told_from_a_lost_connection(tmp_path, monkeypatch):
     with serving(NoSuchRepository, tmp_path, monkeypatch):
         assert "the Hub has no such model" in python("-c", RESOLVE)
     assert "the Hub cannot be reached" in python("-c", RESOLVE)
 
 
+@pytest.mark.slow
 def test_a_cached_model_is_used_when_the_hub_cannot_list_a_newer_one(tmp_path, monkeypatch):
     cached, commit = tmp_path / "hub/models--someone--gpt3", "a" * 40
     for name, text in {"refs/main": commit, f"snapshots/{commit}/config.json": "{}"}.items():
@@ -83,3 +88,46 @@ def test_weights_that_would_be_filled_in_at_random_are_refused(tiny, tmp_path):
     config.write_text(config.read_text().replace('"n_layer": 2', '"n_layer": 3'))
     with pytest.raises(UserError, match="missing or of another shape"):
         lorakit.load(config.parent)
+
+
+COMMANDS = {
+    "load": lambda adapter, work: lorakit.load(adapter),
+    "load in int8": lambda adapter, work: lorakit.load(adapter, quantize="int8"),
+    "generate": lambda adapter, work: lorakit.generate(adapter, "hi", temperature=0),
+    "eval": lambda adapter, work: lorakit.evaluate(adapter),
+    "merge": lambda adapter, work: lorakit.merge(adapter),
+    "mix": lambda adapter, work: lorakit.mix({adapter: 1}, output=work.folder / "mix"),
+    "share": lambda adapter, work: lorakit.share(adapter, output=work.folder / "shared"),
+    "fit": lambda adapter, work: work.fit(model={"name": adapter}),
+}
+
+
+def poison(folder, value):
+    """In the last row, which the base's fingerprint does not read."""
+    [file] = folder.glob("*.safetensors")
+    tensors = {name: tensor.clone() for name, tensor in load_file(file).items()}
+    tensors[next(name for name in tensors if "c_fc" in name and tensors[name].dim() == 2)][-1, -1] = value
+    save_file(tensors, file, {"format": "pt"})
+
+
+@pytest.mark.parametrize(
+    ("damaged", "value"), [("adapter", torch.nan), ("base", torch.nan), ("base", -torch.inf)]
+)
+def test_weights_that_are_not_finite_are_refused_by_every_command(trained, tiny, work, damaged, value):
+    adapter, base = (
+        shutil.copytree(trained.output, work.folder / "adapter"),
+        shutil.copytree(tiny, work.folder / "base"),
+    )
+    config = adapter / "adapter_config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"base_model_name_or_path": str(base)}))
+    poison(work.folder / damaged, value)
+    refusals = {}
+    for name, command in COMMANDS.items():
+        try:
+            command(adapter, work)
+        except UserError as error:
+            refusals[name] = str(error)
+    expected = re.compile(rf"{damaged}.\w+\.safetensors: \S*c_fc\S* has values that are NaN or infinite")
+    assert {
+        name: refusals.get(name) for name in COMMANDS if not expected.search(refusals.get(name, ""))
+    } == {}

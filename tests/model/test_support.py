@@ -18,6 +18,7 @@ from tests.runs import NAMES, weights
 ONE_STEP = {"max_steps": 1}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["gemma3", "qwen3_5"])
 def test_models_with_nested_configs_go_through_every_command(save_random_model, work, family):
     base = save_random_model(family, **FAMILIES[family][0])
