@@ -67,6 +67,10 @@ def upgrade_manifest(content: Json) -> Json:
     if template["turns"] in ("roles", "model"):  # Version 1's two ways to lay out roles.
         template["turns"] = "rendered"
     run, recipe = dict(content["run"]), dict(content["recipe"])
+    chat = recipe["chat"] if isinstance(recipe.get("chat"), dict) else {}
+    words = chat.get("private_words") or []
+    if chat.get("scrub") or (words and chat.get("scrub") is None):  # As the model saw them.
+        template["row_keys"] = scrub.scrubbed_keys(template["row_keys"], words)
     if "identity" in run:
         run["identity"] = _BEFORE_THE_KEY | run["identity"]
     if isinstance(recipe.get("data"), dict):

@@ -50,11 +50,7 @@ MAX_PLACES = 100_000
 def scrub(conversations: Conversations, reading: Reading) -> Conversations:
     words = reading.spec.chat.private_words
     # The templates are saved with the adapter, and must give the prompts that it was trained on.
-    keys = {
-        key: _scrubbed_source(key, source, Scrubber(words)) for key, source in reading.config.row_keys.items()
-    }
-    kept = {key: source for key, source in keys.items() if source is not None}
-    reading.config = replace(reading.config, row_keys=kept)
+    reading.config = replace(reading.config, row_keys=scrubbed_keys(reading.config.row_keys, words))
     return scrubbed(conversations, reading, Scrubber(words))
 
 
@@ -107,13 +103,15 @@ def _leaves(value: Any) -> Iterator[str]:
         yield str(value)
 
 
-def _scrubbed_source(key: str, source: str, scrubber: "Scrubber") -> str | None:
-    """A template with its text scrubbed. None if its code, or the name of a column, is private."""
-    parts = ["", source] if key.endswith("_column") else _JINJA_TAG.split(source)
-    if any(map(scrubber.find, parts[1::2])):
-        return None
-    parts[::2] = map(scrubber.scrub_text, parts[::2])
-    return "".join(parts)
+def scrubbed_keys(row_keys: dict[str, str], words: Sequence[str]) -> dict[str, str]:
+    """The row templates with their text scrubbed. A key goes if its code, or a column's name, is private."""
+    scrubber, kept = Scrubber(words), {}
+    for key, source in row_keys.items():
+        parts = ["", source] if key.endswith("_column") else _JINJA_TAG.split(source)
+        if not any(map(scrubber.find, parts[1::2])):
+            parts[::2] = map(scrubber.scrub_text, parts[::2])
+            kept[key] = "".join(parts)
+    return kept
 
 
 class Scrubber:

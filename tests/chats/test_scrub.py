@@ -3,11 +3,7 @@ import pytest
 from phonenumbers import PhoneNumberFormat, PhoneNumberType
 
 from lorakit.chats.scrub import Scrubber
-from lorakit.data.records import Message, Origin
-
-
-def said(speaker, text):
-    return Message(speaker, text, Origin("chat.txt", 1), "chat")
+from lorakit.compat import _Scrubber1
 
 
 @pytest.mark.parametrize(
@@ -36,9 +32,8 @@ def said(speaker, text):
         ("4111111111111111, 3782 822463 10005, 5555-5555-5555-4444", "[card], [card], [card]"),
     ],
 )
-@pytest.mark.parametrize("version", [1, 2])
-def test_private_values_are_replaced(text, expected, version):
-    assert Scrubber(version=version).scrub_text(text) == expected
+def test_private_values_are_replaced(text, expected):
+    assert Scrubber().scrub_text(text) == _Scrubber1([]).scrub_text(text) == expected
 
 
 @pytest.mark.parametrize(
@@ -78,16 +73,7 @@ def test_listed_words_are_replaced_whole_and_in_any_case():
     assert (
         scrubber.scrub_text(text) == "[private], helm, [private]'s, elms, [private], [private], 去[private]了"
     )
-    assert scrubber.counts == {"word": 5}
-
-
-def test_people_stay_distinct_across_calls():
-    scrubber = Scrubber(["Ann"])
-    names = ["+1 202 555 0143", "+1 202 555 0144", "[phone] 1", "Ann Lee", "Bo"]
-    first = scrubber.scrub_messages([said(name, "hi") for name in names])
-    second = scrubber.scrub_messages([said("+1 202 555 0145", "hi"), said(names[0], "hi")])
-    assert [m.speaker for m in first] == ["[phone] 2", "[phone] 3", "[phone] 1", "[private] Lee 1", "Bo"]
-    assert [m.speaker for m in second] == ["[phone] 4", "[phone] 2"]
+    assert scrubber.replaced.total() == 5
 
 
 @pytest.mark.parametrize("listed", ["O'Brien", "O’Brien"])
@@ -122,7 +108,7 @@ LOOKALIKES = [
 @pytest.mark.parametrize("text", LOOKALIKES)
 def test_lookalikes_stay_from_version_2(text):
     assert Scrubber().scrub_text(text) == text
-    assert Scrubber(version=1).scrub_text(text) != text
+    assert _Scrubber1([]).scrub_text(text) != text
 
 
 @pytest.mark.parametrize(
@@ -186,22 +172,18 @@ def test_a_phrase_is_replaced_however_it_is_joined(listed, gap):
     ],
 )
 def test_version_1_gives_the_released_result(text, released):
-    assert Scrubber(["Elm Street"], version=1).scrub_text(text) == released
+    assert _Scrubber1(["Elm Street"]).scrub_text(text) == released
 
 
-def test_an_unknown_version_is_refused():
-    with pytest.raises(ValueError, match="versions 1 and 2, not 3"):
-        Scrubber(version=3)
-
-
-def test_replacements_are_reported_as_written():
-    scrubber = Scrubber(["Ann"])
-    texts = ["ann@example.com or 555-0143", "555-0143, ANN"]
-    scrubber.scrub_messages([said("Ann", text) for text in texts])
-    assert scrubber.replaced == {
-        ("word", "Ann"): 1,
-        ("word", "ANN"): 1,
-        ("email", "ann@example.com"): 1,
-        ("phone", "555-0143"): 2,
-    }
-    assert scrubber.counts == {"word": 2, "email": 1, "phone": 2}
+def test_a_value_is_found_in_a_long_text_with_the_cue_on_the_line_before():
+    lines = [
+        "order",
+        "21255501",
+        "x" * 2000,
+        "call",
+        "192.168.1.100",
+        "ann%40example.com",
+        "y" * 2000 + " 555-0143",
+    ]
+    scrubbed = ["order", "[phone]", "x" * 2000, "call", "[phone]", "[email]", "y" * 2000 + " [phone]"]
+    assert Scrubber().scrub_text("\n".join(lines)) == "\n".join(scrubbed)
