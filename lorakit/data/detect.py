@@ -16,6 +16,7 @@ from lorakit.data.sources.opening import (
     is_from_a_messenger,
     training_sources,
 )
+from lorakit.data.sources.tables import kind_of_cell
 from lorakit.errors import UserError
 from lorakit.recipe import COLUMN_KEYS, TEMPLATE_KEYS, ChatSection, DataSection, Recipe
 
@@ -78,6 +79,12 @@ def detect(recipe: Recipe, tally: Tally, inherited: Mapping[str, Any] | None = N
     if keys := _inherited_data_keys(data, format_, sources[0], inherited):
         data = replace(data, **keys)
         format_, sources = _open(data, told := Tally())
+    if _holds_unnamed_pairs(sources[0], data):
+        data = replace(data, prompt_column="column 1", completion_column="column 2")
+        format_, sources = _open(data, told := Tally())
+        told.remark(
+            "The prompt is 'column 1', and the completion 'column 2'. data.prompt_column overrides that."
+        )
     for source in sources:
         if isinstance(source, PlainFile):
             source.notify = tally.remark  # Its encoding may be guessed only now.
@@ -141,6 +148,16 @@ def _guess(source: Source, data: DataSection) -> tuple[str, str] | None:
     if columns.holds_messages(source.first_row, data):
         return "chat", "has lists of messages"
     return "lines", "has a text in each row"
+
+
+def _holds_unnamed_pairs(source: Source, data: DataSection) -> bool:
+    """Two columns without names. Unless the recipe says pairs, the first must not be a label or a number."""
+    row = source.first_row if isinstance(source, Table) and not columns.named_columns(data) else None
+    if not row or list(row.cells) != ["column 1", "column 2"]:
+        return False
+    return data.format == "pairs" or (
+        data.format == "auto" and kind_of_cell(str(row.cells["column 1"])) == "sentence"
+    )
 
 
 def _sign_of_running_text(file: PlainFile) -> str | None:

@@ -162,7 +162,7 @@ class Document(PlainFile):
         text = _extracted(self)[0]
         return (text[start : start + HEAD_CHARACTERS] for start in range(0, len(text), HEAD_CHARACTERS))
 
-    def lines(self) -> Iterator[str]:
+    def lines(self, newline: str | None = None) -> Iterator[str]:
         return io.StringIO(_extracted(self)[0])
 
 

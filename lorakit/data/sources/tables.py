@@ -189,7 +189,7 @@ def find_header(sample: list[Cells], named: frozenset[str], header: bool | str =
         return top
     if matches(cells, KNOWN_NAMES):  # Unless it is a label beside a sentence: "Why not?", "question".
         labels = {row[-1] for row in sample[top + 1 :] if row and row != cells}
-        return None if cells[-1] in labels and _kind(cells[0] or "-") == "sentence" else top
+        return None if cells[-1] in labels and kind_of_cell(cells[0]) == "sentence" else top
     if named:  # Columns that are asked for by their place have no names.
         by_place = dict(zip(numbered_columns(len(cells)), cells, strict=True))
         return None if all(by_place.get(name, "").strip() for name in named) else top
@@ -208,7 +208,7 @@ def is_data(table: list[Cells]) -> bool:
         if cell in column:
             return True
         if cell.strip():
-            kinds.add((_kind(cell), Counter(map(_kind, column or [cell])).most_common(1)[0][0]))
+            kinds.add((kind_of_cell(cell), Counter(map(kind_of_cell, column or [cell])).most_common(1)[0][0]))
     has_name_above_values = not kinds.isdisjoint({("name", "number"), ("name", "sentence")})
     # A form's questions are sentences above sentences too, but it has "Timestamp" above the times.
     return ("number", "number") in kinds or (("sentence", "sentence") in kinds and not has_name_above_values)
@@ -249,7 +249,7 @@ def _table_top(sample: list[Cells], named: frozenset[str]) -> int:
     return top
 
 
-def _kind(cell: str) -> str:
+def kind_of_cell(cell: str) -> str:
     if not any(map(str.isalpha, cell)):
         return "number"
     is_name = len(cell) <= 40 and len(cell.split()) <= 4 and cell.strip()[-1] not in ".!?。！？"

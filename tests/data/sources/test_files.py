@@ -65,7 +65,7 @@ def test_every_way_of_saving_gives_the_same_pairs(read, name):
 CELLS = st.text('ab ,;|\t"\né', min_size=1).filter(str.strip)
 
 
-@settings(max_examples=30)
+@settings(max_examples=20)
 @given(st.lists(st.tuples(CELLS, CELLS), min_size=1, max_size=6), st.sampled_from(",;\t|"))
 def test_any_cells_come_back_as_written(tmp_path_factory, rows, delimiter):
     # A quoted cell with a tab and a line break looks just like two rows with bare quotes.

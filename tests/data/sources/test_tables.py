@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from lorakit.errors import UserError
 from tests.reading import preview
 
 FRAME = pd.DataFrame({"tweet": ["one, two", "three"], "text": ["a", "b"]})
@@ -51,6 +52,25 @@ def test_the_header_is_found_and_no_cell_is_lost(rows, content, expected):
 def test_a_table_without_a_header_loses_no_row(rows, table, name):
     content = json.dumps(table) if name == "a.json" else "".join("\t".join(row) + "\n" for row in table)
     assert rows(name, content) == [{"column 1": first, "column 2": second} for first, second in table]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "keys"),
+    [
+        ("a.txt", "Good night.\tBonne nuit.\nWhy?\tPourquoi ?\n", {"format": "pairs"}),
+        ("a.csv", "Good night.,Bonne nuit.\nWhy?,Pourquoi ?\n", {}),
+        ("a.jsonl", '["Good night.", "Bonne nuit."]\n["Why?", "Pourquoi ?"]\n', {}),
+    ],
+)
+def test_two_columns_without_names_are_pairs(read, name, content, keys):
+    found = read(name, content, **keys)
+    assert found.texts == [("Good night.", "Bonne nuit."), ("Why?", "Pourquoi ?")]
+    assert "The prompt is 'column 1'" in found.told
+
+
+def test_a_label_is_not_taken_for_a_prompt(read):
+    with pytest.raises(UserError, match="not clear what to learn"):
+        read("a.csv", "real,your kettle\njunk,win big\nreal,your lamp\n")
 
 
 @pytest.mark.parametrize("title", ["My rows\n", "My rows,\n,\n", "# Exported today\n# By Ann\n"])
