@@ -100,10 +100,11 @@ class TextFile:
                 yield line.lstrip("\ufeff")  # Files joined end to end keep their byte-order marks.
 
     def read(self, max_size: int = MAX_WHOLE_BYTES) -> str:
-        with self.open() as stream:
-            text = stream.read(max_size + 1)
-        refuse_larger(self.path, len(text), max_size)
-        return text.lstrip("\ufeff")
+        whole = io.StringIO()
+        for chunk in self.text():
+            whole.write(chunk)
+            refuse_larger(self.path, whole.tell(), max_size)
+        return whole.getvalue()
 
     @contextmanager
     def open(self, **options: Any) -> Iterator[TextIO]:

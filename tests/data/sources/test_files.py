@@ -4,6 +4,7 @@ import csv
 import gzip
 import io
 import json
+import re
 import sys
 import textwrap
 
@@ -148,6 +149,19 @@ def test_guesses_and_drops_are_told(read):
     found = read("a.csv", "Title\nid;Text\n1;café\n2;\n".encode("cp1252"))
     assert all(guess in found.told for guess in ("1;café", "Format: lines", "';'", "on line 2", "'Text'"))
     assert found.dropped == {"rows above a header": 1, "rows without text": 1}
+
+
+def test_a_plain_table_enters_no_other_reader(save):
+    path, entered = save("a.csv", table()), set()
+    sys.setprofile(lambda frame, *_: entered.add(frame.f_globals.get("__name__", "")))
+    try:
+        preview(path)
+    finally:
+        sys.setprofile(None)
+    assert "lorakit.data.sources.tables" in entered
+    assert not [
+        name for name in entered if re.match(r"lorakit\.(chats|data\.sources\.(json|arrow|office))", name)
+    ]
 
 
 PROSE = "It was late when the train came in. Nobody waited for it but a dog and the man who kept the lamps. "
