@@ -1,7 +1,7 @@
 """Every setting of a run. One declaration gives a key's type, default, range and help."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import InitVar, dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
 # What a recipe can choose is named here, not imported, so that `--help` needs no torch.
@@ -131,6 +131,12 @@ class DataSection:
     """The split to train on."""
     eval_split: str | None = None
     """The split to validate on."""
+
+    rows: InitVar[dict[str, Any] | None] = None
+    """What a program gave in place of train or eval. It is no key, so it is never saved or shown."""
+
+    def __post_init__(self, rows: dict[str, Any] | None) -> None:
+        object.__setattr__(self, "rows", rows)  # `replace` hands it on.
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -16,7 +16,7 @@ from ruamel.yaml.error import MarkedYAMLError
 
 from lorakit.errors import UserError, alternatives, checked, did_you_mean
 from lorakit.recipe import Recipe
-from lorakit.rows import IN_MEMORY, Data, named
+from lorakit.rows import IN_MEMORY, Data, are_rows
 from lorakit.system.file_names import looks_like_hub_id
 from lorakit.system.text_file import read_text
 
@@ -65,12 +65,15 @@ class _Setting(NamedTuple):
 def load_recipe(source: Data | None, settings: Mapping[str, Any], *, needs_data: bool = True) -> Recipe:
     """`source` is a recipe or the training data. `settings`, with dotted or nested keys, win over it."""
     given: dict[str, _Setting] = {}
+    arguments = dict(_dotted(settings))
     file = source if isinstance(source, str | os.PathLike) else None
     if file is not None and Path(file).suffix.lower() in (".yaml", ".yml"):
         given = _read(Path(file).expanduser(), children=())
     elif source is not None:
-        given["data.train"] = _argument("data.train", source)
-    given = _merged(given, {key: _argument(key, value) for key, value in _dotted(settings)})
+        arguments = {"data.train": source} | arguments
+    rows = {key: data for key in ("train", "eval") if are_rows(data := arguments.get(f"data.{key}"))}
+    arguments |= {f"data.{key}": IN_MEMORY for key in rows}
+    given = _merged(given, {key: _Setting(value, "", Path.cwd()) for key, value in arguments.items()})
     for key in _RETIRED & given.keys():
         if (retired := given.pop(key)).value is not None:
             logger.info(f"{retired.where}{key} is ignored: a run now keeps the tokens that it began with.")
@@ -82,6 +85,7 @@ def load_recipe(source: Data | None, settings: Mapping[str, Any], *, needs_data:
         name: section(**{KEYS[key].name: values[key] for key in values if key.startswith(f"{name}.")})
         for name, section in SECTIONS.items()
     }
+    sections["data"] = dataclasses.replace(sections["data"], rows=rows)
     recipe = Recipe(output=values.get("output") or _default_output(file), **sections)
     _check_together(recipe, given)
     return recipe
@@ -99,10 +103,6 @@ def suggest_key(key: str, prefix: str = "") -> str:
         return f" Did you mean {' or '.join(same_name)}?"
     known = list(KEYS) if prefix else [*KEYS, *SECTIONS, "extends"]
     return did_you_mean(prefix + key, [prefix + name for name in known])
-
-
-def _argument(key: str, value: Any) -> _Setting:
-    return _Setting(named(value) if key in ("data.train", "data.eval") else value, "", Path.cwd())
 
 
 def _read(path: Path, children: tuple[Path, ...]) -> dict[str, _Setting]:
@@ -286,7 +286,9 @@ def add_keys(parser: "ArgumentParser") -> None:
     parser.add_class_arguments(Recipe, as_group=False, skip=set(SECTIONS))
     for name, section in SECTIONS.items():
         # jsonargparse's own group would come with a flag that reads the section from a file.
-        parser.add_argument_group(name, section.__doc__).add_class_arguments(section, name, as_group=False)
+        parser.add_argument_group(name, section.__doc__).add_class_arguments(
+            section, name, as_group=False, skip={"rows"}
+        )
 
 
 def recipe_schema() -> dict[str, Any]:

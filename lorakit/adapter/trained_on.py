@@ -146,7 +146,7 @@ def data_to_resume(
         if any(Path(name).is_file() and Path(name).stat().st_mtime_ns > kept_at for name in names):
             return None  # Another of its files was changed.
         logger.info(f"{gone[0]} is gone, so the run has the tokens that it kept.")
-    elif source_hashes(recipe) != kept.summary.sources:
+    elif source_hashes(recipe, inherited_settings(start.manifest)) != kept.summary.sources:
         return None
     return kept and open_tokenized(kept.folder, start.tokenizer)
 

@@ -45,11 +45,15 @@ class JinjaTemplate(ChatTemplate):
     def __init__(self, tokenizer: "PreTrainedTokenizerBase", config: TemplateConfig) -> None:
         """Finds out what the template writes around messages, from a made-up conversation."""
         super().__init__(tokenizer, config)
-        self._date = datetime.fromisoformat(config.date) if config.date else datetime.now()
+        source = tokenizer.chat_template
         if not has_own_template(tokenizer):
             self.jinja = jinja_for_names({})
-        elif isinstance(source := tokenizer.chat_template, str):  # Else it has several, and picks one itself.
-            self.jinja = _with_fixed_date(source, self._date) if config.date else source
+        elif isinstance(source, str):
+            self.jinja = _with_fixed_date(source, config.date)
+        else:  # It has several, picks one itself, and is saved with them all.
+            tokenizer.chat_template = {
+                name: _with_fixed_date(text, config.date) for name, text in source.items()
+            }
         self._dialect = Dialect(self._apply)
         added = sorted(filter(str.strip, self.tokenizer.added_ids), key=len, reverse=True)
         self._added = re.compile("|".join(map(re.escape, added)))
@@ -204,10 +208,11 @@ class JinjaTemplate(ChatTemplate):
         return text + self._header if is_prompt else text
 
 
-def _with_fixed_date(source: str, date: datetime) -> str:
+def _with_fixed_date(source: str, day: str | None) -> str:
     """Llama 3.2's writes today's date, so the prompts of tomorrow would not be those of training."""
-    if "strftime_now" not in source:
+    if not day or "strftime_now" not in source:
         return source
+    date = datetime.fromisoformat(day)
     source = re.sub(
         r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""", lambda call: literal(date.strftime(call[2])), source
     )

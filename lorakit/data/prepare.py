@@ -29,7 +29,7 @@ from lorakit.data.split import LEFT_OUT, TRAIN, VALIDATION, Grouped, text_group
 from lorakit.data.template import ChatTemplate, TemplateConfig, template_for, without_reasoning
 from lorakit.data.tokenizer import add_tokens, batched, wanted_tokens
 from lorakit.errors import UserError
-from lorakit.recipe import ROW_KEYS, ChatSection, Recipe
+from lorakit.recipe import ROW_KEYS, Recipe
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -162,9 +162,9 @@ def open_tokenized(folder: Path, tokenizer: "PreTrainedTokenizerBase") -> Tokeni
     return TokenizedData(folder, summary, template_for(tokenizer, config))
 
 
-def source_hashes(recipe: Recipe) -> list[str]:
+def source_hashes(recipe: Recipe, settings: Mapping[str, Any]) -> list[str]:
     """As in the summary, but without reading any row."""
-    spec = detect(replace(recipe, chat=ChatSection()), Tally())
+    spec = detect(recipe, Tally(), settings)
     hashes = content_hashes(spec.sources + spec.eval_sources)
     return [*hashes, *wanted_tokens(recipe.tokens, recipe.data.encoding, Tally())]
 

@@ -21,7 +21,7 @@ from lorakit.data.sources.opening import training_sources
 from lorakit.data.template import ChatTemplate
 from lorakit.errors import UserError
 from lorakit.recipe import DataSection
-from lorakit.rows import InMemory
+from lorakit.rows import IN_MEMORY
 from lorakit.system import disk
 from lorakit.system.file_names import cache_folder
 from lorakit.system.text_file import read_text
@@ -32,28 +32,30 @@ MAX_FILE_BYTES = 64 * 2**20
 _TEXT_SUFFIXES = ("", ".txt", ".text", ".md")
 
 
-def texts_or_table(prompts: Any) -> list[str] | Path | InMemory:
+def texts_or_table(prompts: Any) -> list[str] | DataSection:
     """The prompts themselves, or the table that they have yet to be made from."""
     if isinstance(prompts, str | os.PathLike):
         path = Path(prompts)
-        return _read_lines(path) if path.suffix.lower() in _TEXT_SUFFIXES else path
+        if path.suffix.lower() in _TEXT_SUFFIXES:
+            return _read_lines(path)
+        if path.is_file() and path.stat().st_size > MAX_FILE_BYTES:
+            raise UserError(f"{path} is larger than the limit of {MAX_FILE_BYTES // 2**20} MiB. Split it.")
+        return DataSection(train=str(path.absolute()))
     # Walked through, a DataFrame or a dict would give its columns' names.
-    if isinstance(prompts, Mapping) or hasattr(prompts, "columns") or hasattr(prompts, "cache_files"):
-        return InMemory(prompts)
-    listed = list(prompts)
-    return listed if all(isinstance(prompt, str) for prompt in listed) else InMemory(listed)
+    if not (isinstance(prompts, Mapping) or hasattr(prompts, "columns") or hasattr(prompts, "cache_files")):
+        prompts = list(prompts)
+        if all(isinstance(prompt, str) for prompt in prompts):
+            return prompts
+    return DataSection(train=IN_MEMORY, rows={"train": prompts})
 
 
-def read_table(table: Path | InMemory, template: ChatTemplate) -> list[Prompt]:
+def read_table(table: DataSection, template: ChatTemplate) -> list[Prompt]:
     """A prompt for every row, read as training read it but without the answer."""
-    if isinstance(table, Path) and table.is_file() and table.stat().st_size > MAX_FILE_BYTES:
-        raise UserError(f"{table} is larger than the limit of {MAX_FILE_BYTES // 2**20} MiB. Split it.")
-    tally, keys = Tally(), dict(template.config.row_keys)
-    name = str(table.absolute()) if isinstance(table, Path) else table
-    data = DataSection(train=name, format="pairs", **keys)  # type: ignore[arg-type]
+    tally, keys = Tally(), dict[str, Any](template.config.row_keys)
+    data = replace(table, format="pairs", **keys)
     [source, *_] = training_sources(data, tally)
     if not isinstance(source, Table):
-        return template.prompts(_read_lines(Path(table)))
+        return template.prompts(_read_lines(Path(str(table.train))))
     if not source.first_row:
         raise UserError(f"{source.name} holds no prompts. Give a table with a row for each.")
     # A file with finished prompts need not have the columns from which training made them.

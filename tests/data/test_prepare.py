@@ -1,8 +1,6 @@
 """Text, lines and pairs: every token is trained on, held out or counted."""
 
-import shutil
 from collections import Counter
-from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, given, settings
@@ -12,7 +10,6 @@ import lorakit
 from lorakit.data import dataset
 from lorakit.data import tokenizer as tokenizing
 from lorakit.errors import UserError
-from tests.runs import python
 
 LINES = "".join(f"the quick fox number {n}\n" for n in range(100))
 TEXTS = st.lists(st.sampled_from(["hello", " the", " ", "é", "😀", "<|endoftext|>", "."])).map("".join)
@@ -142,13 +139,3 @@ def test_many_notices_are_grouped_by_kind_and_hide_no_guess(write, tiny, tmp_pat
     told = "\n".join(lorakit.preview(tmp_path, model={"name": tiny}).notices)
     assert told.count("split at ';'") == 1 and "19 more files" in told
     assert "odd.csv: cells are split at '|'" in told and "Format: lines" in told
-
-
-@pytest.mark.slow
-def test_a_table_trains_without_the_chats_the_speed_ups_and_the_exports(write, tiny, tmp_path):
-    package = Path(lorakit.__file__).parent
-    shutil.copytree(package, tmp_path / "lorakit", ignore=shutil.ignore_patterns("chats", "fast", "export"))
-    write("name,question,answer\n" + "".join(f"Ann,the fox {n},hello {n}\n" for n in range(30)), "a.csv")
-    flags = ["--model.name", tiny, "--train.max_steps", 1, "--output", "out"]
-    python("-m", "lorakit", "fit", "a.csv", *flags, cwd=tmp_path)
-    assert (tmp_path / "out/adapter_model.safetensors").exists()

@@ -9,21 +9,20 @@ from lorakit.data.sources.arrow import read_dataset
 from lorakit.data.sources.json import MAX_DEPTH, as_row
 from lorakit.data.sources.kinds import Table
 from lorakit.errors import UserError
-from lorakit.rows import InMemory
 
 _ACCEPTED = "Give a list of dicts or strings, a pandas DataFrame or a datasets.Dataset."
 
 
-def open_rows(stand_in: str, name: str) -> Table:
-    if not isinstance(stand_in, InMemory):
+def open_rows(rows: Any, name: str) -> Table:
+    if rows is None:
         raise UserError("The data was rows in memory, which are not saved.")
     digest, has_text, row = hashlib.sha256(), False, None
-    for row in _rows(stand_in.rows, name):
+    for row in _rows(rows, name):
         digest.update(ascii(row.cells).encode())
         has_text = has_text or _has_text(row.cells)
     if row and not has_text:
         raise UserError(f"{name}: none of the {row.origin.line:,} rows holds any text. {_ACCEPTED}")
-    return Table(name, (), lambda _: _rows(stand_in.rows, name), digest.hexdigest())
+    return Table(name, (), lambda _: _rows(rows, name), digest.hexdigest())
 
 
 def _rows(data: Any, name: str) -> Iterator[Row]:
@@ -45,7 +44,7 @@ def _records(data: Any, name: str) -> Iterable[object]:
     if hasattr(data, "itertuples"):
         if not data.columns.is_unique:
             raise UserError(f"{name}: two columns have the same name. Rename one.")
-        frame = data.reset_index() if all(each and each not in data for each in data.index.names) else data
+        frame = data.reset_index() if all(level and level not in data for level in data.index.names) else data
         return (
             dict(zip(frame.columns, row, strict=True)) for row in frame.itertuples(index=False, name=None)
         )
@@ -73,9 +72,9 @@ def _as_in_a_file(value: Any, origin: Origin, depth: int = 0) -> Any:
     if hasattr(value, "tolist"):  # Numpy's arrays and numbers.
         value = value.tolist()
     if isinstance(value, Mapping):
-        return {str(key): _as_in_a_file(each, origin, depth + 1) for key, each in value.items()}
+        return {str(key): _as_in_a_file(item, origin, depth + 1) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_as_in_a_file(each, origin, depth + 1) for each in value]
+        return [_as_in_a_file(item, origin, depth + 1) for item in value]
     if type(value).__name__ in ("NAType", "NaTType") or value != value:
         return None
     if isinstance(value, bytes | bytearray) or hasattr(value, "tobytes"):

@@ -61,16 +61,14 @@ def training_sources(data: DataSection, tally: Tally, wants: Wanted = "any") -> 
         wants = "export"
     elif wants == "export" and Path(names[0]).exists() and _holds_roles(opener(Path(names[0])), data):
         wants = "table"
-    return _open_all(names, data.split, data, tally, opener, wants)
+    return _open_all(names, "train", data, tally, opener, wants)
 
 
 def held_out_sources(data: DataSection, tally: Tally, wants: Wanted = "any") -> list[Source]:
     """What data.eval or data.eval_split names, or a folder's validation split. It may be nothing."""
     if data.format == "auto" and wants != "export":
         wants = "any"  # A format that was only guessed says nothing about other files.
-    return _open_all(
-        _held_out_names(data), data.eval_split or "test", data, tally, _opener(data, tally), wants
-    )
+    return _open_all(_held_out_names(data), "eval", data, tally, _opener(data, tally), wants)
 
 
 def _held_out_names(data: DataSection) -> list[str]:
@@ -202,8 +200,9 @@ def _is_training_set(table: Table, data: DataSection) -> bool:
 
 
 def _open_all(
-    names: list[str], split: str, data: DataSection, tally: Tally, opener: Opener, wants: Wanted
+    names: list[str], key: str, data: DataSection, tally: Tally, opener: Opener, wants: Wanted
 ) -> list[Source]:
+    split = data.split if key == "train" else data.eval_split or "test"
     sources: list[Source] = []
     paths: list[Path] = []
     wants_splits = bool(data.config or (data.eval_split and not data.eval) or data.split != "train")
@@ -213,7 +212,8 @@ def _open_all(
         if name == IN_MEMORY:
             from lorakit.data.sources import memory
 
-            table = memory.open_rows(name, "the held-out rows" if name is data.eval else "the data in memory")
+            rows = (vars(data)["rows"] or {}).get(key)
+            table = memory.open_rows(rows, "the data in memory" if key == "train" else "the held-out rows")
             sources.append(_chat_or_table(table, data, wants))
         elif is_saved_dataset or looks_like_hub_id(name):
             sources.append(_chat_or_table(_open_dataset(name, split, data), data, wants))

@@ -1,7 +1,6 @@
 """Rows from memory, wherever a data file is taken."""
 
 import json
-import re
 
 import datasets
 import numpy as np
@@ -72,10 +71,12 @@ def test_a_data_sets_transform_is_applied(facts):
         (["fox", "owl", "dog", "cat"], True),
         (["x" * 5000 + " \0"], True),
         (["missing one.csv", "missing two"], False),
-        (["imdb"], False),
+        (["imdb"], True),
+        (["yes", "no", "km/h"], True),
+        (["missing.csv", "imdb"], False),
         (["a/b", "c/d", "*.txt", "/no/such folder"], False),
     ],
-    ids=range(6),
+    ids=range(8),
 )
 def test_a_list_of_paths_is_still_that(train, are_rows):
     assert (load_recipe(None, {"data.train": train}).data.train == IN_MEMORY) == are_rows
@@ -102,7 +103,7 @@ def test_a_wrong_argument_shows_no_row(facts, rows, message):
     assert "31337" not in str(caught.value)
 
 
-def test_a_run_resumes_as_from_a_file_and_saves_no_row(work, save, capsys):
+def test_a_run_resumes_as_from_a_file_and_its_recipe_holds_no_row(work, save):
     def fit(output, train, steps):
         data = {"train": train, "format": "auto"}
         return work.fit(output, data=data, train={"max_steps": steps, "schedule": "constant", "warmup": 0})
@@ -114,17 +115,15 @@ def test_a_run_resumes_as_from_a_file_and_saves_no_row(work, save, capsys):
         fit("out", PAIRS[1:], 4)
     fit("out", pd.DataFrame(PAIRS), 4)
     assert_same_weights(work.output, work.folder / "file")
-    assert json.loads((work.output / "lorakit.json").read_bytes())["recipe"]["data"]["train"] == IN_MEMORY
-    assert not [path for path, content in snapshot(work.output).items() if b"hush" in content]
+    files = snapshot(work.output)
+    assert any(IN_MEMORY.encode() in content for content in files.values())
+    # Only the kept prompts quote the rows.
+    assert {path.name for path, content in files.items() if b"hush" in content} <= {"questions.jsonl"}
 
     assert lorakit.evaluate(work.output, PAIRS).loss == lorakit.evaluate(work.output, file).loss
-    with pytest.raises(UserError, match=r"rows in memory.*data=rows"):
-        lorakit.evaluate(work.output)
+    assert lorakit.evaluate(work.output).loss == lorakit.evaluate(work.folder / "file").loss
     save("splits/train.jsonl", json.dumps(PAIRS[0]))
     test = save("splits/test.jsonl", json.dumps(PAIRS[5]))
     assert lorakit.evaluate(work.output, work.folder / "splits") == lorakit.evaluate(work.output, test)
 
-    assert lorakit.share(work.output).probed is None
-    assert re.search(r"rows in memory.*data=rows", capsys.readouterr().err)
-    assert lorakit.share(work.output, data=PAIRS, overwrite=True).probed == 0
-    assert "has changed" not in capsys.readouterr().err
+    assert lorakit.share(work.output).probed == 0
