@@ -1,11 +1,13 @@
 """The speed-ups, and which of them a run gets. The core reaches them through `lorakit.model.FAST` alone.
 
-patches.py       which parts of a model are replaced; start here
-ops.py, head.py  what replaces them: tensors in, tensors out
-parity.py        the check that they train as the plain fp32 model does
-kernels.py       the CPU's kernels in floats, on compiler.py and vectors.py
-int8*.py         the CPU's int8 matmul: its layers, its arithmetic and its innermost loops
-race.py          whether a Mac's CPU beats its GPU
+Read on in this order:
+
+    patches.py       which parts of a model are replaced
+    ops.py, head.py  what replaces them: tensors in, tensors out
+    parity.py        the check that they train as the plain fp32 model does
+    kernels.py       the CPU's kernels in floats, on compiler.py and vectors.py
+    int8*.py         the CPU's int8 matmul: its layers, its arithmetic and its innermost loops
+    race.py          whether a Mac's CPU beats its GPU
 """
 
 import hashlib

@@ -53,7 +53,7 @@ class Difference(NamedTuple):
         return f"a token's loss by {self.loss:.1%}{gradient}"
 
 
-# docs/fast-paths.md has what real models measure against these.
+# In int8, the gradient is about 10% off in GPT-2, and 30% in SmolLM2-135M. In bf16, Pythia's is over 100%.
 _EXACT = Difference(loss=1e-4, gradient=0.02, scale=0.01)
 _NEAR_EXACT = Difference(loss=1e-4, gradient=0.06, scale=0.03)
 _ROUNDED = Difference(loss=0.06, gradient=0.6, scale=0.25)
@@ -75,6 +75,7 @@ class ParityCheck:
 
         Rounding can upset a rare token's gradient in a model that trains well, whereas a fault shows in any
         sample. So if the first sample speaks against the rounding, the majority decides.
+        In SmolLM2, two samples of twelve were 60% and 95% off.
         """
         votes: dict[bool, list[Speedups]] = {True: [], False: []}
         with torch.set_grad_enabled(self._spec.train):

@@ -221,6 +221,7 @@ def fuse_rotary(model: PreTrainedModel) -> list[Replacement]:
 
 def fuse_lora(model: PreTrainedModel) -> list[Replacement]:
     found: list[Replacement] = []
+    layer: Any
     for layer in filter(_is_plain_lora, model.modules()):
         if is_int8(layer.base_layer):
             found.append((layer, "forward", _int8_forward([layer])))

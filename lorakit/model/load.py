@@ -1,7 +1,9 @@
 """From a description of a model to the model: `build_model` is the one place where weights load.
 
-speedups = choose_speedups(spec, sample)  # Checked against fp32. A run stores this.
-patches = patch(build_model(spec, speedups.precision), speedups)
+A run first chooses its speed-ups as plain values, which it stores, and then puts them on the model:
+
+    speedups = choose_speedups(spec, sample)
+    patches = patch(build_model(spec, speedups.precision), speedups)
 """
 
 import copy
@@ -94,6 +96,8 @@ def build_model(spec: ModelSpec, precision: str = "fp32", quantize: Quantization
         move_rows_towards(base, spec.new_tokens)
     if spec.train:
         turn_off_dropout(base)
+    elif quantize != "none":
+        base.requires_grad_(False)  # Only a frozen head is rounded once and for all.
     if not spec.lora:
         return base
 

@@ -1,14 +1,16 @@
 """The forward pass: the log-probability that a model gives each learned token of a batch.
 
-with patches.applied():  # Outside, it is a stock model.
-    logprobs = token_logprobs(patches.model, batch, patches.head)
+The speed-ups stand in for parts of the model only for a while. Outside, it is a stock model:
+
+    with patches.applied():
+        logprobs = token_logprobs(patches.model, batch, patches.head)
 """
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -24,7 +26,7 @@ from lorakit.system.hardware import Hardware
 IGNORED = -100
 """The label of a token that is not learned."""
 
-Model = PeftModel | PreTrainedModel
+Model: TypeAlias = PeftModel | PreTrainedModel
 Replacement = tuple[object, str, object]
 """An object, the name of one of its attributes, and what takes that attribute's place."""
 Batch = dict[str, Any]

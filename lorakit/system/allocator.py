@@ -47,10 +47,8 @@ def mapped_files() -> list[range]:
 
 def retype(parameter: "torch.Tensor", dtype: "torch.dtype") -> None:
     """Copies it a few rows at a time and discards the old ones, so that it is never in memory twice."""
-    import torch
-
-    old, parameter.data = parameter.data, torch.empty_like(parameter, dtype=dtype)
-    new_parts, old_parts = (torch.atleast_1d(whole).split(4096) for whole in (parameter.data, old))
+    old, parameter.data = parameter.data, parameter.new_empty(parameter.shape, dtype=dtype)
+    new_parts, old_parts = (whole.reshape(whole.shape or 1).split(4096) for whole in (parameter.data, old))
     for rows, part in zip(new_parts, old_parts, strict=True):
         rows.copy_(part)
         discard(part)
