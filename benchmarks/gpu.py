@@ -56,7 +56,7 @@ CHAT_TEMPLATE = (
     "{% for m in messages %}{{ m.role }}\n{{ m.content }}{{ eos_token }}{% endfor %}"
     "{% if add_generation_prompt %}assistant\n{% endif %}"
 )
-HEADER = ["Workload", "Arithmetic", "peft + Trainer, tokens/s", "GiB", "lorakit, tokens/s", "GiB", "Ratio"]
+HEADER = ["Workload", "Precision", "peft + Trainer, tokens/s", "GiB", "lorakit, tokens/s", "GiB", "Ratio"]
 
 
 def main() -> int:
@@ -78,19 +78,19 @@ def main() -> int:
     libraries = ", ".join(f"{name} {version(name)}" for name in ("torch", "transformers", "peft"))
     heading = f"{hardware.describe()}; {libraries}. Layers: {options.layers or 'all'}. Tests: {summary}\n\n"
     options.output.parent.mkdir(parents=True, exist_ok=True)
-    arithmetics = {
-        **{each: {"train.precision": each} for each in ("bf16", "fp16")},
-        **{each: {"train.precision": hardware.precision, "model.quantize": each} for each in ("int8", "nf4")},
+    precisions = {
+        **{name: {"train.precision": name} for name in ("bf16", "fp16")},
+        **{name: {"train.precision": hardware.precision, "model.quantize": name} for name in ("int8", "nf4")},
     }
     common = {"lora.rank": 8, "lora.alpha": 16, "data.eval_fraction": 0, "train.device": options.device}
     common["train.max_steps"] = WARM_UP + options.steps
     rows = []
     with tempfile.TemporaryDirectory() as folder:
         models = {name: random_model(name, options.layers, Path(folder, name)) for name in SHAPES}
-        for arithmetic, changes in arithmetics.items():
+        for precision, changes in precisions.items():
             for name, model in models.items():
                 cells = compare({"model.name": model, **common, **WORKLOADS[name], **changes}, deadline)
-                rows.append([name, arithmetic, *cells, *[""] * (5 - len(cells))])
+                rows.append([name, precision, *cells, *[""] * (5 - len(cells))])
                 options.output.write_text(heading + table(HEADER, rows), encoding="utf-8")
     print(options.output.read_text(encoding="utf-8"))
     return int(not has_passed or any("failed" in row for row in rows))

@@ -1,4 +1,4 @@
-"""The rate at which training would run if it were nothing but its dense matrix products."""
+"""The rate at which training would run if it were nothing but its dense matmuls."""
 
 import time
 from collections import Counter
@@ -16,18 +16,18 @@ from lorakit.recipe import ModelSection
 from lorakit.system.hardware import Hardware
 
 
-def product_limit(settings: dict[str, Any], rows: list[Row], hardware: Hardware) -> dict[str, float]:
+def matmul_limit(settings: dict[str, Any], rows: list[Row], hardware: Hardware) -> dict[str, float]:
     """Tokens a second, by model.quantize: each frozen layer forward and back, the head on learned tokens."""
     model = meta_model(ModelSpec(find_model(ModelSection(name=settings["model.name"]))))
     steps = len(rows) / settings["train.batch_size"]
     tokens = round(sum(len(row["labels"]) for row in rows) / steps)
     learned = round(sum(label != -100 for row in rows for label in row["labels"][1:]) / steps)
     shapes = Counter(linear_weight(layer).shape for layer in block_layers(model).values())
-    products = [(times, tokens, shape) for shape, times in shapes.items()]
-    products.append((1, learned, model.get_output_embeddings().weight.shape))
+    matmuls = [(times, tokens, shape) for shape, times in shapes.items()]
+    matmuls.append((1, learned, model.get_output_embeddings().weight.shape))
 
     def as_floats(x: torch.Tensor, weight: torch.Tensor) -> Callable[[], object]:
-        x, weight = (each.to(hardware.device, hardware.dtype) for each in (x, weight))
+        x, weight = (t.to(hardware.device, hardware.dtype) for t in (x, weight))
         return lambda: (x @ weight.T)[0, 0].item()
 
     def as_integers(x: torch.Tensor, weight: torch.Tensor) -> Callable[[], object]:
@@ -43,7 +43,7 @@ def product_limit(settings: dict[str, Any], rows: list[Row], hardware: Hardware)
         kind: tokens
         / sum(
             times * _seconds(prepare(torch.randn(count, inputs), torch.randn(outputs, inputs)))
-            for times, count, shape in products
+            for times, count, shape in matmuls
             for outputs, inputs in (shape, shape[::-1])
         )
         for kind, prepare in kinds.items()

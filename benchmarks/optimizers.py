@@ -5,10 +5,9 @@ Every entry is a whole run with its own schedule. One model serves all the runs 
 
 import argparse
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -30,16 +29,7 @@ from lorakit.training.collator import collator_for, step_indices
 from lorakit.training.optimizer import Muon
 from lorakit.training.trainer import lr_factor
 
-ADAMW_LR = 2e-3
-RUNS = [
-    "adamw:2e-3:56",
-    "muon:5e-3:40",
-    "adamw:2e-3:40",
-    "adamw:5e-3:40",
-    "lora+:1e-3:40",
-    "lora-ga:2e-3:40",
-    "scaled:2e-3:40",
-]
+RUNS = ["adamw:2e-3:56", "muon:5e-3:40", "adamw:2e-3:40", "adamw:5e-3:40"]
 
 
 class Study:
@@ -54,27 +44,29 @@ class Study:
         self.recipe, self.model = recipe, build_model(spec, quantize="int8")
         self.patches = patch(self.model, Speedups("fp32", patch_names()))
         self.collator = collator_for(start.tokenizer, packs=True)
-        self.trained = {name: each for name, each in self.model.named_parameters() if each.requires_grad}
-        self.first = {name: each.detach().clone() for name, each in self.trained.items()}
-        self.a, self.b = ([p for n, p in self.trained.items() if f"lora_{each}" in n] for each in "AB")
+        self.trained = {name: param for name, param in self.model.named_parameters() if param.requires_grad}
+        self.first = {name: param.detach().clone() for name, param in self.trained.items()}
 
     def run(self, kind: str, lr: float, steps: int, seed: int) -> float:
         """The held-out loss at the end. The seed decides A's start and the examples' order."""
         torch.manual_seed(seed)
-        for name, each in self.trained.items():
-            each.data.copy_(self.first[name])
-        for a in self.a:
-            a.data.uniform_(-1, 1).div_(a.shape[1] ** 0.5)
+        for name, param in self.trained.items():
+            param.data.copy_(self.first[name])
+            if "lora_A" in name:
+                param.data.uniform_(-1, 1).div_(param.shape[1] ** 0.5)
         order = (
             step_indices(len(self.data.train), self.recipe.train.batch_size, seed, n) for n in range(steps)
         )
         batches = [[self.data.train.dataset[int(i)] for i in indices] for indices in order]
-        optimizer = OPTIMIZERS[kind](self, lr, batches)
+        adamw = torch.optim.AdamW(self.trained.values(), lr, weight_decay=0)
+        optimizer = {"adamw": adamw, "muon": Muon(self.model, lr, 0)}[kind]
         schedule = torch.optim.lr_scheduler.LambdaLR(
             optimizer, lambda n: lr_factor(self.recipe.train, steps, n)
         )
         for batch in batches:
-            self.backward(batch)
+            self.model.zero_grad()
+            with self.patches.applied():
+                self._loss(batch).backward()
             torch.nn.utils.clip_grad_norm_(self.trained.values(), 1.0)
             optimizer.step()
             schedule.step()
@@ -82,61 +74,8 @@ class Study:
         with torch.no_grad(), self.patches.applied():
             return float(self._loss(held_out))
 
-    def backward(self, examples: list[Any]) -> None:
-        self.model.zero_grad()
-        with self.patches.applied():
-            self._loss(examples).backward()
-
     def _loss(self, examples: list[Any]) -> Tensor:
         return -torch.cat(token_logprobs(self.model, self.collator(examples), self.patches.head)).mean()
-
-
-def adamw(study: Study, lr: float, _: object = None, b_times: float = 1) -> torch.optim.Optimizer:
-    others = [each for name, each in study.trained.items() if "lora_" not in name]
-    groups = [
-        {"params": study.a},
-        {"params": study.b, "lr": lr * b_times},
-        {"params": others, "lr": ADAMW_LR},
-    ]
-    return torch.optim.AdamW(groups, lr, weight_decay=0)
-
-
-def from_the_gradient(study: Study, lr: float, batches: list[Any]) -> torch.optim.Optimizer:
-    """A starts as the gradient's main directions, as in LoRA-GA. B stays zero, or the base would change."""
-    examples = [example for batch in batches[:2] for example in batch]
-    # Subspace iteration: while one factor is zero, its gradient is the layer's gradient times the other.
-    for zero, other in [(study.b, study.a), (study.a, study.b)]:
-        study.backward(examples)
-        for new, old in zip(zero, other, strict=True):
-            turned = new.shape[0] < new.shape[1]
-            basis = torch.linalg.qr(new.grad.T if turned else new.grad).Q
-            new.data.copy_(basis.T / 3**0.5 if turned else basis * 1e-2)
-            old.data.zero_()
-    return adamw(study, lr)
-
-
-def preconditioned(study: Study, lr: float, _: object) -> torch.optim.Optimizer:
-    """Scaled AdamW (Zhang and Pilanci 2024): each factor's gradient is divided by the other's Gram matrix."""
-
-    @torch.no_grad()
-    def scale(*_: object) -> None:
-        for a, b in zip(study.a, study.b, strict=True):
-            damping = 1e-2 * torch.eye(len(a))
-            a.grad = torch.linalg.solve(b.T @ b + damping, a.grad)
-            b.grad = torch.linalg.solve(a @ a.T + damping, b.grad, left=False)
-
-    optimizer = adamw(study, lr)
-    optimizer.register_step_pre_hook(scale)
-    return optimizer
-
-
-OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
-    "adamw": adamw,
-    "muon": lambda study, lr, _: Muon(study.model, lr, 0),
-    "lora+": partial(adamw, b_times=8),
-    "lora-ga": from_the_gradient,
-    "scaled": preconditioned,
-}
 
 
 def main() -> None:

@@ -1,6 +1,6 @@
 """How preparing data scales: time and peak memory for 22 MB and 220 MB, cold and from the cache.
 
-    python benchmarks/prepare.py [--text FILE] [--megabytes 22]
+    python benchmarks/prepare.py [--text FILE] [--megabytes 22] [--released FOLDER]
 
 Each measurement is a process of its own. Exits with 1 if a target is missed.
 """
@@ -9,6 +9,7 @@ import argparse
 import json
 import os
 import random
+import shutil
 import subprocess
 import sys
 import sysconfig
@@ -40,17 +41,16 @@ def write_text(path: Path, lines: list[str], megabytes: int, line_end: str) -> N
 
 
 def prepare_once(path: str, model: str) -> None:
+    """Through `preview`, which every release has. The libraries are imported before the clock starts."""
+    import datasets  # noqa: F401
     from transformers import AutoTokenizer
 
-    from lorakit.data.prepare import prepare
-    from lorakit.data.template import TemplateConfig
-    from lorakit.recipe import DataSection, Recipe
+    import lorakit
 
-    tokenizer = AutoTokenizer.from_pretrained(model)
+    AutoTokenizer.from_pretrained(model)
     start = time.perf_counter()
-    data = prepare(Recipe(data=DataSection(train=path, format="text")), tokenizer, None, TemplateConfig())
-    seconds = time.perf_counter() - start
-    print(json.dumps({"seconds": seconds, "peak": peak_mib(), "tokens": data.train.token_count}))
+    result = lorakit.preview(model={"name": model}, data={"train": path, "format": "text"})
+    print(json.dumps({"seconds": time.perf_counter() - start, "peak": peak_mib(), "tokens": result.tokens}))
 
 
 def peak_mib() -> float:
@@ -61,9 +61,11 @@ def peak_mib() -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
 
 
-def measure(name: str, path: Path, model: str) -> dict[str, float]:
-    command = [sys.executable, __file__, "--model", model, "--once", str(path)]
-    environment = {**os.environ, "LORAKIT_CACHE": str(path.parent / "cache")}
+def measure(
+    name: str, path: Path, model: str, checkout: Path = Path(__file__).parents[1]
+) -> dict[str, float]:
+    command = [sys.executable, "-P", __file__, "--model", model, "--once", str(path)]
+    environment = os.environ | {"LORAKIT_CACHE": str(path.parent / "cache"), "PYTHONPATH": str(checkout)}
     start = time.perf_counter()
     result = json.loads(subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout)
     result["process"] = time.perf_counter() - start
@@ -79,6 +81,9 @@ def main() -> int:
         "--megabytes", type=int, default=22, help="the small size; the large one is ten times it"
     )
     parser.add_argument("--model", default="openai-community/gpt2", help="whose tokenizer to use")
+    parser.add_argument(
+        "--released", type=Path, help="only compare the large size with that checkout of lorakit"
+    )
     parser.add_argument("--once", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.once:
@@ -89,6 +94,12 @@ def main() -> int:
     print("| Data | Training tokens | Preparing | Whole process | Peak memory |\n|---|--:|--:|--:|--:|")
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "data.txt"
+        if options.released:
+            write_text(path, lines, large, "\n")
+            measure(f"{large} MB, released", path, options.model, options.released.absolute())
+            shutil.rmtree(path.parent / "cache")
+            measure(f"{large} MB", path, options.model)
+            return 0
         write_text(path, lines, small, "\n")
         base = measure(f"{small} MB", path, options.model)
         write_text(path, lines, large, "\n")

@@ -1,10 +1,11 @@
 """What the near-exact fast paths cost in held-out loss: python -m benchmarks.quality DATA"""
 
+from pathlib import Path
+
 import lorakit
-from benchmarks.studies import arguments, print_table, tasks, train
+from benchmarks.studies import MODEL, arguments, print_table, tasks, train
 from benchmarks.workloads import SMOLLM2
 
-STEPS = 200
 PATHS = {
     "exact": {"train.precision": "fp32"},
     "default": {},
@@ -13,14 +14,18 @@ PATHS = {
 
 
 def main() -> None:
-    options = arguments(__doc__).parse_args()
+    parser = arguments(__doc__)
+    parser.add_argument("--model", help="default: distilgpt2, and SmolLM2 for instruct")
+    parser.add_argument("--steps", type=int, default=200)
+    options = parser.parse_args()
     rows = []
     for name in ("pairs", "dms", "instruct"):
         losses = []
         for path, settings in PATHS.items():
-            output = options.runs / f"quality-{name}-{path}"
-            model = {"model.name": SMOLLM2} if name == "instruct" else {}
-            train(output, {**tasks(options.data)[name], **model, **settings, "train.max_steps": STEPS})
+            model = options.model or (SMOLLM2 if name == "instruct" else MODEL)
+            output = options.runs / f"quality-{Path(model).name}-{name}-{path}-{options.steps}"
+            run = {"model.name": model, "train.max_steps": options.steps}
+            train(output, tasks(options.data)[name] | settings | run)
             # `evaluate` always takes the float base and exact arithmetic.
             losses.append(lorakit.evaluate(output).loss)
         rows.append([name, *(f"{loss:.4f} ({loss / losses[0] - 1:+.2%})" for loss in losses)])

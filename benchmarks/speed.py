@@ -11,8 +11,8 @@ from importlib.metadata import version
 from pathlib import Path
 from statistics import median
 
-from benchmarks.limit import product_limit
-from benchmarks.sides import HERE, ONLY_AVX2, Measurement, Side, measure
+from benchmarks.limit import matmul_limit
+from benchmarks.sides import ONLY_AVX2, Measurement, Side, measure
 from benchmarks.studies import print_table
 from benchmarks.workloads import NAMES, examples_for_peers, tokenized, workload
 from lorakit.model.files import find_model
@@ -60,7 +60,9 @@ def main() -> None:
         settings = workload(name, options.data.absolute())
         settings |= {"train.device": options.device, "train.max_steps": WARM_UP + options.steps}
         chosen = [
-            side for side in sides + [LEANEST] * (name == "large") if re.search(options.sides, side.label)
+            side
+            for side in ([*sides, LEANEST] if name == "large" else sides)
+            if re.search(options.sides, side.label)
         ]
         compare(name, settings, chosen, hardware, options.rounds)
 
@@ -83,26 +85,22 @@ def compare(name: str, settings: dict, sides: list[Side], hardware: Hardware, ro
     timed_rows = rows[WARM_UP * settings["train.batch_size"] :]
     tokens = sum(len(row["input_ids"]) for row in timed_rows)
 
-    # Releases before data.system cannot be given the instruct workload.
-    sides = [side for side in sides if "data.system" not in settings or side.checkout == HERE]
     runs: dict[str, list[Measurement]] = defaultdict(list)
     for _ in range(rounds):
         for side in sides:
             runs[side.label].append(measure(side, settings, rows, []))
             print(name, side.label, runs[side.label][-1], file=sys.stderr)
-    rates = {
-        label: [tokens / sum(run.step_seconds[WARM_UP:]) for run in each] for label, each in runs.items()
-    }
+    rates = {label: [tokens / sum(run.step_seconds[WARM_UP:]) for run in own] for label, own in runs.items()}
     others = [side for side in sides if side.library != "lorakit"] or sides[-1:]
     baseline = max((side.label for side in others), key=lambda label: median(rates[label]))
-    limits = product_limit(settings, timed_rows, hardware)
+    limits = matmul_limit(settings, timed_rows, hardware)
 
     def cells(side: Side) -> list[str]:
-        each, rate = rates[side.label], median(rates[side.label])
+        own, rate = rates[side.label], median(rates[side.label])
         limit = limits.get(side.settings.get("model.quantize", "none"))
         return [
             side.label + (" (the baseline)" if side.label == baseline else ""),
-            f"{rate:,.0f} ({min(each):,.0f} to {max(each):,.0f})",
+            f"{rate:,.0f} ({min(own):,.0f} to {max(own):,.0f})",
             f"{rate / median(rates[baseline]):.2f}x",
             f"{rate / limit:.0%}" if limit else "",
             f"{max(run.peak_bytes for run in runs[side.label]) / 2**30:.2f}",

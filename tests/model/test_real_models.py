@@ -5,7 +5,6 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
-from benchmarks.arithmetic import MODELS
 from lorakit.fast.head import SPARSE_HEAD
 from lorakit.fast.parity import ParityCheck, sample_rows
 from lorakit.fast.patches import patch, patch_names
@@ -22,6 +21,12 @@ from tests.models import (
 )
 
 pytestmark = pytest.mark.real
+MODELS = [
+    "distilbert/distilgpt2",
+    "EleutherAI/pythia-70m",
+    "EleutherAI/gpt-neo-125m",
+    "HuggingFaceTB/SmolLM2-135M-Instruct",
+]
 CPU = torch.device("cpu")
 # Short, as a CPU without bf16 emulates it. The parity check sees the first two, and the test the others.
 TEXTS = [
@@ -64,16 +69,16 @@ def reference(request):
 def test_what_the_check_admits_equals_stock_peft(reference, hardware, quantize, loss_limit, gradient_limit):
     name, rows, examples, expected_loss, expected = reference
     names = [name for name in patch_names() if name != SPARSE_HEAD]
-    verdict = ParityCheck(lora_spec(name, 1), [rows], may_step_down=False).run(hardware, quantize, names)
-    patches = patch(load(name, hardware, quantize), hardware, verdict.patches)
+    speedups = ParityCheck(lora_spec(name, 1), [rows], may_step_down=False).run(hardware, quantize, names)
+    patches = patch(load(name, hardware, quantize), hardware, speedups.patches)
     loss, got = patched_loss_and_gradients(patches.model, patches, examples)
     ours, theirs = (torch.cat([each[key].flatten() for key in expected]) for each in (got, expected))
     error = float((ours - theirs).norm() / theirs.norm())
 
     if "pythia" in name and (hardware, quantize) != (EXACT, "none"):
         # Rightly refused. But with queries and keys in fp16, the error was 10**12.
-        assert verdict.refusal and gradient_limit < error < 10
+        assert speedups.refusal and gradient_limit < error < 10
     else:
-        assert not verdict.refusal and not verdict.notices
+        assert not speedups.refusal and not speedups.notices
         assert loss.item() == pytest.approx(expected_loss, rel=loss_limit)
         assert error < gradient_limit
