@@ -82,6 +82,9 @@ def test_loss_and_gradients_equal_stock_pefts(reference, family, hardware, quant
 
 def test_the_documented_table_is_the_tested_one():
     page = (Path(__file__).parents[2] / "docs/models.md").read_text("utf-8")
-    rows = re.findall(r"\| `(\w+)` \| (yes|no) \| (yes|no) \|", page)
-    documented = {family: (packs == "yes", fuses == "yes") for family, packs, fuses in rows}
+    documented = {
+        family: (packs == "yes", fuses == "yes")
+        for packs, fuses, families in re.findall(r"\| (yes|no) \| (yes|no) \| (.*)", page)
+        for family in re.findall(r"`(\w+)`", families)
+    }
     assert documented == {family: (PACKS in paths, FUSES in paths) for family, (_, paths) in FAMILIES.items()}
