@@ -37,7 +37,7 @@ def llama(program, file, *arguments):
     options = {"capture_output": True, "check": True, "encoding": "utf-8", "errors": "replace", "input": ""}
     outputs = (subprocess.run(command, **options, timeout=120).stdout for _ in range(5))
     # On a busy machine it may exit before it has printed everything. A whole output ends with a line break.
-    return next(each for each in outputs if each.endswith("\n"))
+    return next(output for output in outputs if output.endswith("\n"))
 
 
 def test_every_row_has_a_token_and_added_ones_are_printable(trained, tmp_path, capfd):
@@ -67,7 +67,9 @@ def test_llama_cpp_gives_the_same_ids_and_greedy_text(adapter, tmp_path, dtype):
 def test_rounded_files_report_their_divergence(trained, tmp_path, dtype, kind):
     result = lorakit.merge(trained.output, output=tmp_path, format="gguf", dtype=dtype)
     assert 0 < result.rounding_divergence < 0.01
-    kinds = {each.name: each.tensor_type.name for each in gguf.GGUFReader(tmp_path / "model.gguf").tensors}
+    kinds = {
+        tensor.name: tensor.tensor_type.name for tensor in gguf.GGUFReader(tmp_path / "model.gguf").tensors
+    }
     assert (kinds["blk.0.ffn_up.weight"], kinds["position_embd.weight"]) == (kind, "F32")
 
 

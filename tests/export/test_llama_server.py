@@ -23,7 +23,8 @@ FIXTURES = Path(__file__).parents[1] / "fixtures"
 QUESTION, ANSWER = "what is the colour?", "it is blue"
 AWKWARD = 'Zoë\'s "{{ x }}" \\ 👩\u200d🔧'
 PAIRS = [{"prompt": QUESTION, "completion": ANSWER}]
-PEOPLE = [{"speaker": AWKWARD, "text": ANSWER}, {"speaker": "Bo", "text": QUESTION}] * 3
+SAID = [{"speaker": "Bo", "text": QUESTION}, {"speaker": AWKWARD, "text": ANSWER}]
+PEOPLE = SAID * 3 + SAID[1:]
 EXCHANGE = [{"role": "user", "content": QUESTION}, {"role": "assistant", "content": ANSWER}]
 TEMPLATED = {"system": "Be 'brief'.\n\u00a0OK?", "prompt_template": "Q: {{ prompt }} \\"}
 OWN = (
@@ -40,7 +41,7 @@ KINDS = {
     "people in SentencePiece": ("tiny_llama", None, {"train": PEOPLE}),
     "the model's own with a date": (
         "tiny",
-        "{{ strftime_now('%d %b %Y, %H:%M:%S') }}" + OWN,
+        "{{ strftime_now('%d %b %H%M%S') }}" + OWN,
         {"train": PAIRS},
     ),
     "the model's own": ("tiny", OWN, {"train": PAIRS}),
@@ -89,7 +90,7 @@ def served_prompt(post, messages):
 
 
 def learn_by_heart(folder, base, data):
-    train = {"max_steps": 60, "lr": 0.02, "save_epochs": None, "precision": "fp32"}
+    train = {"max_steps": 100, "lr": 0.01, "save_epochs": None, "precision": "fp32"}
     settings = {"data": data | {"eval_fraction": 0}, "train": train, "report": {"sample_tokens": 0}}
     return lorakit.fit(model={"name": str(base)}, output=folder / "adapter", **settings).output
 
@@ -101,11 +102,10 @@ def test_a_chat_gets_the_prompts_and_answers_of_lorakit(kind, request, tmp_path,
     if own_template:
         (base / "chat_template.jinja").write_text(own_template)
     adapter = learn_by_heart(tmp_path, base, data)
-    ours = lorakit.chat(adapter, lines=[QUESTION] * 2, temperature=0).messages
-    assert ours[1].text.startswith("it is")
+    ours = lorakit.chat(adapter, lines=[QUESTION] * 2, temperature=0, max_new_tokens=20).messages
+    assert ours[1].text == ANSWER
     with serving(adapter, tmp_path) as post:
-        history = [EXCHANGE[0], {"role": "assistant", "content": ours[1].text}, EXCHANGE[0]]
-        assert [served_prompt(post, history[:1]), served_prompt(post, history)] == prompts[-2:]
+        assert [served_prompt(post, EXCHANGE[:1]), served_prompt(post, (EXCHANGE * 2)[:3])] == prompts[-2:]
         reply = post("v1/chat/completions", messages=EXCHANGE[:1], temperature=0, max_tokens=30)
     assert reply["usage"]["prompt_tokens"] == len(prompts[-2])
     assert reply["choices"][0]["message"]["content"].strip() == ours[1].text

@@ -36,7 +36,9 @@ def logits(folder, ids=IDS):
 
 def deltas(folder):
     modules = AutoPeftModelForCausalLM.from_pretrained(folder).named_modules()
-    return {name: each.get_delta_weight("default") for name, each in modules if isinstance(each, LoraLayer)}
+    return {
+        name: layer.get_delta_weight("default") for name, layer in modules if isinstance(layer, LoraLayer)
+    }
 
 
 def rows(folder, token):
@@ -77,7 +79,7 @@ def test_a_chosen_rank_is_the_nearest_and_reports_its_error(by_peft, tmp_path):
     result = lorakit.mix(parts, output=tmp_path / "cut", rank=3)
     cut, whole = deltas(result.output), torch.stack(list(exact.values())).norm()
     lost = torch.stack([exact[name] - cut[name] for name in exact]).norm()
-    least = torch.stack([torch.linalg.svdvals(each)[3:] for each in exact.values()]).norm()
+    least = torch.stack([torch.linalg.svdvals(delta)[3:] for delta in exact.values()]).norm()
     assert result.rank == 3
     assert result.relative_error == pytest.approx((lost / whole).item(), rel=1e-4)
     assert lost.item() == pytest.approx(least.item(), rel=1e-4)

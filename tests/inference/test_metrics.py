@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import sacrebleu
 
+import lorakit
 from lorakit.inference.metrics import interval, scorer_for
 
 SAID = ["the fox jumps over the dog", "a train is late", "hello"]
@@ -78,3 +79,10 @@ def test_each_script_is_split_in_its_own_way(tokenizer, right, near):
 )
 def test_rouge_keeps_words_whole(prediction, reference, expected):
     assert score("rouge_l", [prediction], [[reference]]) == pytest.approx(expected)
+
+
+def test_eval_splits_the_answers_as_their_references_need(sorter):
+    rows = [{"prompt": "7 fox fox", "completion": "fox 在门口"}]
+    result = lorakit.evaluate(sorter.output, rows, metrics="bleu,rouge_l")
+    assert "tok:zh|" in result.score_settings["bleu"]
+    assert result.scores["rouge_l"] == pytest.approx(0.4)  # The model says "fox": one word of four.
