@@ -75,7 +75,8 @@ def upgrade_manifest(content: Json) -> Json:
         run["identity"] = _BEFORE_THE_KEY | run["identity"]
     if isinstance(recipe.get("data"), dict):
         recipe["data"] = {key: value for key, value in recipe["data"].items() if key != "version"}
-    upgraded = content | {"template": template, "run": run, "recipe": recipe}
+    parts = list(map(upgrade_manifest, content.get("parts", [])))
+    upgraded = content | {"template": template, "run": run, "recipe": recipe, "parts": parts}
     # Version 1 vouched only for the card.
     checksums = {"README.md": content.get("card_checksum")}
     return {"made_by": _made_by(upgraded), "checksums": checksums, "run_folder": None} | upgraded

@@ -11,11 +11,11 @@ import logging
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath, PureWindowsPath
-from typing import Any, Literal, get_args
+from typing import Any, Literal
 
-from lorakit.data.template import TemplateConfig, Turns
+from lorakit.data.template import TemplateConfig
 from lorakit.data.tokenizer import speaker_token
-from lorakit.errors import UserError
+from lorakit.errors import UserError, validator
 from lorakit.model.files import ModelFiles, read_json, reading
 from lorakit.recipe import COLUMN_KEYS, FORMATS, ROW_KEYS
 from lorakit.system import disk
@@ -45,7 +45,7 @@ class Base:
 
     name: str
     revision: str | None
-    fingerprint: str | None
+    fingerprint: str | None = None
 
     @classmethod
     def of(cls, source: ModelFiles) -> "Base":
@@ -126,37 +126,23 @@ class Manifest:
         return {key: value for key, value in keys.items() if not any(scrubber.find(str(value)))}
 
     def to_json(self) -> dict[str, Any]:
-        content = dataclasses.asdict(self) | {"parts": [part.to_json() for part in self.parts]}
         files = sorted([MANIFEST, *self.checksums])
-        return {"format_version": FORMAT_VERSION, **content, "files": files}
+        return {"format_version": FORMAT_VERSION, **dataclasses.asdict(self), "files": files}
 
     @classmethod
     def from_json(cls, content: dict[str, Any]) -> "Manifest":
-        if _of_type(content, "format_version", int) < FORMAT_VERSION:
+        if content["format_version"] < FORMAT_VERSION:
             from lorakit.compat import upgrade_manifest
 
             content = upgrade_manifest(content)
-        base, template = _of_type(content, "base", dict | None), _of_type(content, "template", dict)
-        if template["format"] not in FORMATS or template["turns"] not in get_args(Turns):
-            raise ValueError("the format or the layout of turns is not known")
-        for key, kind in {"separator": str, "system": str | None, "row_keys": dict}.items():
-            _of_type(template, key, kind)
-        if not all(key in ROW_KEYS and isinstance(text, str) for key, text in template["row_keys"].items()):
-            raise ValueError("row_keys must give texts for keys of the data section")
-        if not {*map(speaker_token, _texts(template, "speakers"))} <= {*_texts(template, "tokens")}:
+        checksums = {name: dict(content["checksums"]).get(name) for name in content["files"]}
+        manifest = validator(cls).validate_python(content | {"checksums": checksums})
+        template = TemplateConfig.from_json(content["template"])
+        if not template.row_keys.keys() <= {*ROW_KEYS}:
+            raise ValueError("row_keys must be keys of the data section")
+        if not {*map(speaker_token, template.speakers)} <= {*template.tokens}:
             raise ValueError("a speaker has no token")
-        return cls(
-            base=base and Base(_of_type(base, "name", str), base["revision"], base.get("fingerprint")),
-            template=TemplateConfig.from_json(template),
-            max_length=_of_type(content, "max_length", int | None),
-            data_fingerprint=_of_type(content, "data_fingerprint", str | None),
-            recipe=_of_type(content, "recipe", dict),
-            run=_of_type(content, "run", dict),
-            made_by=content["made_by"],
-            parts=[cls.from_json(part) for part in content.get("parts", [])],
-            run_folder=_of_type(content, "run_folder", str | None),
-            checksums={name: content["checksums"].get(name) for name in _texts(content, "files")},
-        )
+        return manifest
 
 
 def read_manifest(folder: Path) -> Manifest | None:
@@ -166,12 +152,12 @@ def read_manifest(folder: Path) -> Manifest | None:
         return None
     content = read_json(file)
     with reading(file, "manifest"):
-        if (version := _of_type(content, "format_version", int)) > FORMAT_VERSION:
+        if (version := content["format_version"]) > FORMAT_VERSION:
             raise NewerFormat(
                 f"{file} has format version {version}, and this lorakit reads up to {FORMAT_VERSION}. "
                 "Upgrade lorakit."
             )
-        if (name := _of_type(content, "template", dict).get("format", "text")) not in FORMATS:
+        if (name := content["template"]["format"]) not in FORMATS:
             raise NewerFormat(
                 f"{file} names the data format {name!r}, which this lorakit lacks. Use one that has it."
             )
@@ -233,15 +219,3 @@ def _read(file: Path) -> Manifest | None:
     with suppress(UserError), reading(file, "record"):
         return Manifest.from_json(read_json(file))
     return None
-
-
-def _of_type(content: dict[str, Any], key: str, kind: Any) -> Any:
-    if key not in content or not isinstance(content[key], kind):
-        raise ValueError(f"{key} is missing or of the wrong type")
-    return content[key]
-
-
-def _texts(content: dict[str, Any], key: str) -> list[str]:
-    if not all(isinstance(item, str) for item in _of_type(content, key, list)):
-        raise ValueError(f"{key} must list texts")
-    return content[key]

@@ -14,6 +14,7 @@ from lorakit.adapter.manifest import Manifest
 from lorakit.adapter.open import SavedModel, open_named
 from lorakit.data.dataset import TOKENS, TokenizedData
 from lorakit.data.prepare import open_tokenized, prepare, source_hashes
+from lorakit.data.records import drops
 from lorakit.data.sources.opening import split_names
 from lorakit.errors import UserError
 from lorakit.recipe import ROW_KEYS, Recipe
@@ -165,34 +166,21 @@ def held_out_data(saved: SavedModel) -> TokenizedData:
 
 def data_to_score(saved: SavedModel, data: Data, given: dict[str, Any]) -> TokenizedData:
     """`data` as the training split of a TokenizedData, read as training read. Keys in `given` win."""
-    keys, chat = {}, {}
-    if manifest := saved.manifest:
-        keys = {"format": manifest.template.format, "max_length": manifest.max_length}
-        if not any(key == "format" or key.endswith("_column") for key in given):
-            recorded = manifest.section("data").items()
-            keys |= {key: value for key, value in recorded if key.endswith(("_column", "_columns"))}
-            keys |= manifest.template.row_keys
-        if given.get("format") in (None, manifest.template.format):
-            chat = manifest.section("chat")
+    config, settings = saved.template_config, inherited_settings(saved.manifest)
+    keys = {"format": config.format, "max_length": saved.manifest.max_length} if saved.manifest else {}
+    is_alike = saved.manifest and given.get("format", config.format) == config.format
+    chat = saved.manifest.section("chat") if saved.manifest and is_alike else {}
     recipe = load_recipe(None, {"data": keys | given | {"train": data, "eval_fraction": 0}, "chat": chat})
-    names = recipe.data.train or []
-    if "split" not in given and (
-        splits := split_names(names if isinstance(names, str) else names[0], recipe.data)
-    ):
+    [first, *_] = _names(asdict(recipe))
+    if "split" not in given and (splits := split_names(first, recipe.data)):
         split = next((name for name in ("test", "validation", "valid", "dev") if name in splits), splits[0])
-        logger.info(
-            f"The data has the splits {', '.join(splits)}. This measures {split}; --split names another."
-        )
+        logger.info(f"The data's splits are {', '.join(splits)}. This is {split}; --split names another.")
         recipe = replace(recipe, data=replace(recipe.data, split=split))
-    limit, config = saved.source.position_limit, saved.template_config
-    settings = inherited_settings(manifest) if keys.get("format") == recipe.data.format else {}
+    limit, settings = saved.source.position_limit, settings if is_alike else {}
     tokens = prepare(
         recipe, saved.tokenizer, limit, config, settings=settings, trained=True, for_scoring=True
     )
-    for notice in [
-        *tokens.notices,
-        *(f"Dropped {reason}: {count:,}." for reason, count in tokens.dropped.items()),
-    ]:
+    for notice in [*tokens.notices, *drops(tokens.dropped)]:
         logger.info(notice)
     return tokens
 

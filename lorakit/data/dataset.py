@@ -24,7 +24,7 @@ from numpy.typing import NDArray
 
 from lorakit.data.records import Example, Prompt, sides
 from lorakit.data.sources.kinds import Source
-from lorakit.data.split import TRAIN, VALIDATION, Grouped, Mask, digest, passages
+from lorakit.data.split import PASSAGE_TOKENS, TRAIN, VALIDATION, Grouped, Mask, digest, passages
 from lorakit.data.template import ChatTemplate
 from lorakit.errors import UserError
 from lorakit.results import ChatFacts, PreviewResult
@@ -84,8 +84,11 @@ class Split:
 
     @cached_property
     def _passages(self) -> tuple[NDArray[np.uint64], NDArray[np.int64]]:
-        """Their hashes, and the example that each is from."""
-        hashes = [passages(example["input_ids"]) for example in self.dataset]
+        """Their hashes, and the example that each ends in. It may begin in the one before."""
+        hashes, ids = [], np.empty(0, np.int32)
+        for example in self.dataset:
+            ids = np.concatenate([ids[1 - PASSAGE_TOKENS :], example["input_ids"][1:]])
+            hashes.append(passages(ids))
         return np.concatenate(hashes), np.repeat(np.arange(len(self)), [*map(len, hashes)])
 
 

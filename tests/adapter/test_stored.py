@@ -36,7 +36,8 @@ def test_a_truncated_file_is_named(adapter, name):
     ("file", "changes", "message"),
     [
         ("lorakit.json", {"format_version": 99}, "Upgrade lorakit"),
-        ("lorakit.json", {"template": []}, "template is missing or of the wrong type"),
+        ("lorakit.json", {"template": []}, "lorakit.json.*manifest"),
+        ("lorakit.json", {"max_length": "long"}, "lorakit.json.*manifest"),
         ("adapter_config.json", {"r": 4}, "does not fit"),
         ("adapter_config.json", {"target_modules": ["c_attn"]}, "no counterpart"),
         ("adapter_config.json", {"peft_type": "IA3"}, "plain LoRA"),

@@ -126,8 +126,9 @@ def test_training_further_holds_out_only_rows_that_are_new_to_the_weights(tiny, 
     assert all(int(prompt.split()[0]) >= 40 for prompt in third - second)
 
 
-def test_a_run_that_ends_worse_keeps_the_model_before_its_first_step(work, capsys):
-    unrelated = {"data": {"eval": ["XYZQ!1234567890" * 5]}}
+def test_a_run_that_ends_worse_keeps_the_model_before_its_first_step(work, save_random_model, capsys):
+    even = save_random_model("gpt2", n_layer=1, n_embd=64, n_head=2)  # It finds all tokens equally likely.
+    unrelated = {"model": {"name": even}, "data": {"eval": ["XYZQ!1234567890" * 5]}}
     result = work.fit(**unrelated)
     assert (result.helped, result.kept_step, result.perplexity) == (False, 0, result.base_perplexity)
     assert "Training did not help" in capsys.readouterr().err
