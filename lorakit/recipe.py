@@ -141,7 +141,7 @@ class DataSection:
 
 @dataclass(frozen=True, kw_only=True)
 class ChatSection:
-    """The people in a chat, and what is kept private. Only chats and pairs read these."""
+    """The people in a chat, and what is kept private."""
 
     rename: list[str] = field(default_factory=list)
     """Entries such as "Old name = New name". People who get the same name are merged."""
@@ -151,7 +151,7 @@ class ChatSection:
     """People whose messages count in the loss; the rest are context. Default: everyone, or the assistant."""
     scrub: bool | None = None
     """Replace phone numbers, e-mail addresses, card numbers and private_words, in names too. Default: yes
-    for a messenger's chats, and for other data only if private_words is set."""
+    for people's messages in any format, and for other data if private_words is set."""
     private_words: list[str] = field(default_factory=list)
     """Words and phrases of your own to replace, such as a street or a surname."""
 

@@ -178,7 +178,7 @@ def _refuse_prose(folder: Path, unread: list[PurePosixPath], data: DataSection) 
     if texts and data.format == "auto" and not data.speaker_column:
         raise UserError(
             f"{folder} holds chats and other text, such as {texts[0].name}. Name the files of one kind, "
-            "or set data.format: chat reads only the chats, and text reads everything, unscrubbed."
+            "or set data.format: chat reads only the chats, and text reads everything as it stands."
         )
 
 

@@ -150,8 +150,8 @@ def _holds_chats(names: list[str], data: DataSection, opener: Opener) -> bool:
     exports = (path for path in paths if _is_export(opener(path), data))
     if (export := next(exports, None)) and export != paths[0]:
         raise UserError(
-            f"{export} is a chat export and {paths[0].name} is not, so it would be learned "
-            "unscrubbed. Name only the exports, or set data.format."
+            f"{export} is a chat export and {paths[0].name} is not, so they cannot be read "
+            "alike. Name only the exports, or set data.format."
         )
     return export is not None
 
