@@ -11,6 +11,7 @@ import re
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
+from functools import cache
 from importlib.metadata import version
 from pkgutil import resolve_name
 from types import NoneType
@@ -87,7 +88,7 @@ def _run(arguments: list[str]) -> None:
         return
     verb, as_json, _ = arguments[0], options.pop("json", False), options.pop("debug", False)
     if shell := options.get("print_completion"):
-        print(shtab.complete(_whole_parser(verb_parser), shell))
+        print(shtab.complete(_whole_parser(verb_parser.__wrapped__), shell))
     elif verb not in VERBS:
         print(json.dumps(recipe_schema(), indent=2))
     elif listing := options.pop("listing", None):
@@ -172,8 +173,13 @@ class Parser(ArgumentParser):
         else:
             action.metavar, action.complete = "TEXT" if str in kinds else "LIST", shtab.FILE
 
+    def flags(self) -> dict[str, argparse.Action]:
+        """Without the hidden one that jsonargparse adds."""
+        shown = (action for action in self._actions if action.help != argparse.SUPPRESS)
+        return {flag: action for action in shown for flag in action.option_strings}
+
     def check_flags(self, words: list[str]) -> None:
-        known = [flag for action in self._actions for flag in action.option_strings]
+        known = self.flags()
         for flag in filter(re.compile(r"--[\w.+-]+").fullmatch, words):
             if flag not in known:
                 near = suggest_key(flag[2:], prefix="--") if "--print_config" in known else ""
@@ -200,6 +206,7 @@ class Parser(ArgumentParser):
 
 
 def _whole_parser(part: Callable[[str], Parser]) -> Parser:
+    """`part` makes a verb's parser, anew, as it is changed here."""
     parser = Parser(
         prog="lorakit",
         usage="lorakit COMMAND ...",
@@ -219,6 +226,7 @@ def _whole_parser(part: Callable[[str], Parser]) -> Parser:
     return parser
 
 
+@cache
 def verb_parser(verb: str) -> Parser:
     """Not by add_function_arguments, which runs the imports under TYPE_CHECKING, torch among them."""
     function = function_of(verb)
@@ -255,9 +263,9 @@ def _add_recipe_flags(parser: Parser, verb: str) -> None:
             flag, dest="listing", action="store_const", const=listing, help=_summary(listing)
         )
     add_keys(parser)
-    for action in parser._actions:
-        if action.dest in KEYS:
-            parser.keep_text(action, KEYS[action.dest].type)
+    flags = parser.flags()
+    for key, declared in KEYS.items():
+        parser.keep_text(flags[f"--{key}"], declared.type)
 
 
 def _summary(function: Callable[..., Any]) -> str:

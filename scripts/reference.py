@@ -46,9 +46,7 @@ def generated_files() -> dict[Path, str]:
 
 
 def _section(name: str, parser: Parser) -> str:
-    own = [
-        action for action in parser._actions if action.dest in KEYS and action.dest.rpartition(".")[0] == name
-    ]
+    own = [parser.flags()[f"--{key}"] for key in KEYS if key.rpartition(".")[0] == name]
     heading = f"\n## {name}\n\n{SECTIONS[name].__doc__}\n\n" if name else ""
     return heading + "".join(_key(action, parser.kinds[action.dest]) for action in own)
 
@@ -63,9 +61,7 @@ def _key(action: Action, kinds: tuple[object, ...]) -> str:
 
 def _command(parser: Parser) -> str:
     shared = {"help", "json", "debug", *(KEYS if "train.lr" in parser.kinds else ())}
-    flags = [
-        _flag(action) for action in parser._actions if action.option_strings and action.dest not in shared
-    ]
+    flags = [_flag(action) for action in parser.flags().values() if action.dest not in shared]
     start = (parser.usage or "").removesuffix(" [flags]") % {"prog": parser.prog}
     usage = textwrap.fill(" ".join([start, *flags]), 100, subsequent_indent="    ", break_on_hyphens=False)
     return f"# {parser.description}\n{usage}\n"

@@ -75,9 +75,8 @@ def test_the_commands_that_are_shown_parse(page):
                 load_recipe(None, settings, needs_data=False)
 
 
-@cache
 def flags_of(verb):
-    return {flag for action in verb_parser(verb)._actions for flag in action.option_strings}
+    return verb_parser(verb).flags()
 
 
 def unknown_keys_and_flags(text):
