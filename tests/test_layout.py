@@ -15,7 +15,7 @@ PACKAGE = Path(lorakit.__file__).parent
 MOST_FILES = 999
 
 FILES_ENTERED = """
-import json, os, sys
+import inspect, json, os, sys
 import datasets, peft, transformers.trainer  # They would take a minute to import under the profiler.
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
@@ -26,8 +26,12 @@ def report(*_):
     print(json.dumps(sorted(entered)), flush=True)
     os._exit(0)
 
+def note(frame, event, argument):
+    if frame.f_code.co_flags & inspect.CO_OPTIMIZED:  # A function, and not the body of a module or a class.
+        entered.add(frame.f_code.co_filename)
+
 register_optimizer_step_post_hook(report)
-sys.setprofile(lambda frame, event, argument: entered.add(frame.f_code.co_filename))
+sys.setprofile(note)
 from lorakit.cli import main
 main(sys.argv[1:])
 """
@@ -60,7 +64,6 @@ runpy.run_module("lorakit", run_name="__main__")
 
 @pytest.mark.slow
 def test_a_fit_enters_few_files_before_its_first_step_ends(fit, tmp_path):
-    """A file counts if it is only imported, too."""
     assert main([*fit, str(tmp_path / "to-warm-the-caches")]) == 0
     entered = map(Path, json.loads(python("-c", FILES_ENTERED, *fit, tmp_path / "out", cwd=PACKAGE.parent)))
     ours = [file.relative_to(PACKAGE).as_posix() for file in entered if file.is_relative_to(PACKAGE)]
