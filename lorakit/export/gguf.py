@@ -110,7 +110,7 @@ class GGUFExporter(Exporter):
         write_tokenizer(writer, self.template, config.vocab_size)
         writer.add_add_bos_token(bool(self.prompts.added_start))
         writer.add_add_space_prefix(self.prompts.adds_space)
-        if chat_template := self.prompts.jinja:
+        if chat_template := self.prompts.gguf_template():
             writer.add_chat_template(chat_template)
         for name, tensor in _tensors(model).items():
             stored_as = gguf.GGMLQuantizationType[_tensor_type(name, tensor, kind)]

@@ -101,7 +101,7 @@ class Prompts:
         prompt = self.decoded(messages).removeprefix(self.added_start)
         return re.sub(f"(^|{self._added}) ", r"\1", prompt) if self.adds_space else prompt
 
-    def jinja(self) -> str | None:
+    def gguf_template(self) -> str | None:
         """Training's chat template, after lines that apply its system prompt and its prompt template."""
         if not (self._source and self.template.config.takes_messages):
             return self._source
