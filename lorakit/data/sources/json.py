@@ -63,7 +63,10 @@ def read_json(file: TextFile, data: DataSection, tally: Tally) -> Iterator[Row]:
 
 def json_splits(file: TextFile) -> Splits:
     """Of a file such as {"train": [...], "test": [...]}. read_json gives the one that data.split names."""
-    first = list(itertools.islice(json_values(file), 2))
+    try:
+        first = list(itertools.islice(json_values(file), 2))
+    except UserError:
+        return {}  # It may be a messenger's export, which has no such limits. If not, reading it says why.
     return _splits(first[0][0]) if len(first) == 1 else {}
 
 

@@ -71,3 +71,9 @@ def test_splits_as_the_keys_of_a_json_object(save, tiny):
     for keys, count in (({"eval_split": "val"}, 2), ({"eval": path}, 3)):
         result = lorakit.preview(path, model={"name": tiny}, data=keys)
         assert (result.examples, result.eval_examples) == (1, count)
+
+
+def test_eval_scores_the_test_key_of_a_json_object(save, sorter):
+    rows = [{"prompt": f"{n} fox fox", "completion": "fox"} for n in range(60, 65)]
+    path = save("a.json", json.dumps({"train": rows[:3], "test": rows[3:]}))
+    assert lorakit.evaluate(sorter.output, path).examples == 2
