@@ -1,6 +1,8 @@
 """Every setting of a run. One declaration gives a key's type, default, range and help."""
 
 import math
+import os
+from collections.abc import Sized
 from dataclasses import InitVar, dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -34,6 +36,11 @@ if TYPE_CHECKING:
 else:
     FormatName, ObjectiveName = Literal["auto", *FORMATS], Literal["auto", *OBJECTIVES]
     MetricName = Literal[*METRICS]
+
+Data = str | os.PathLike[str] | Sized
+"""A path, or rows: a list of dicts or strings, a dict of columns, a DataFrame or a datasets.Dataset."""
+IN_MEMORY = "<rows in memory>"
+"""Stands in the recipe for such rows. They are the data section's argument `rows`."""
 
 COLUMN_KEYS = ("text_column", "prompt_column", "completion_column", "speaker_column")
 TEMPLATE_KEYS = ("system", "prompt_template", "completion_template")

@@ -15,9 +15,8 @@ from ruamel import yaml
 from ruamel.yaml.error import MarkedYAMLError
 
 from lorakit.errors import UserError, alternatives, checked, did_you_mean
-from lorakit.recipe import Recipe
-from lorakit.rows import IN_MEMORY, Data, are_rows
-from lorakit.system.file_names import looks_like_hub_id
+from lorakit.recipe import IN_MEMORY, Data, Recipe
+from lorakit.system.file_names import are_rows, looks_like_hub_id
 from lorakit.system.text_file import read_text
 
 if TYPE_CHECKING:

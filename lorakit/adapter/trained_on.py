@@ -17,9 +17,8 @@ from lorakit.data.prepare import open_tokenized, prepare, source_hashes
 from lorakit.data.records import drops
 from lorakit.data.sources.opening import split_names
 from lorakit.errors import UserError
-from lorakit.recipe import ROW_KEYS, Recipe
+from lorakit.recipe import IN_MEMORY, ROW_KEYS, Data, Recipe
 from lorakit.recipe_file import load_recipe
-from lorakit.rows import IN_MEMORY, Data
 from lorakit.system.file_names import KEPT
 
 logger = logging.getLogger(__name__)

@@ -7,9 +7,8 @@ from pathlib import Path
 
 from lorakit.commands import command
 from lorakit.errors import UserError
-from lorakit.recipe import Device, FormatName, Quantize
+from lorakit.recipe import Data, Device, FormatName, Quantize
 from lorakit.results import EvalResult
-from lorakit.rows import Data
 
 logger = logging.getLogger(__name__)
 

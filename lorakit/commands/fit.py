@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal, overload
 
 from lorakit.commands import command
+from lorakit.recipe import Data
 from lorakit.recipe_file import load_recipe
 from lorakit.results import DryRunResult, FitResult
-from lorakit.rows import Data
 from lorakit.system.allocator import rare_collections
 
 Source = Data | None

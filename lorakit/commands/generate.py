@@ -9,9 +9,8 @@ from lorakit.commands import command
 from lorakit.commands.load import Model, check_weight, opened, weights
 from lorakit.console import shows_results, write
 from lorakit.errors import UserError
-from lorakit.recipe import Device, Quantize
+from lorakit.recipe import Data, Device, Quantize
 from lorakit.results import GenerateResult
-from lorakit.rows import Data
 
 
 @command

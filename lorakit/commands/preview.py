@@ -12,10 +12,9 @@ from typing import TYPE_CHECKING, Any
 from lorakit.commands import command
 from lorakit.console import harmless, shows_results
 from lorakit.display.preview import show_preview, show_replaced
-from lorakit.recipe import Recipe
+from lorakit.recipe import Data, Recipe
 from lorakit.recipe_file import load_recipe
 from lorakit.results import PreviewResult
-from lorakit.rows import Data
 
 if TYPE_CHECKING:
     from lorakit.data.dataset import TokenizedData

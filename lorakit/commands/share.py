@@ -7,9 +7,8 @@ from typing import TYPE_CHECKING
 
 from lorakit.commands import command
 from lorakit.errors import UserError
-from lorakit.recipe import Device
+from lorakit.recipe import Data, Device
 from lorakit.results import ShareResult
-from lorakit.rows import Data
 
 if TYPE_CHECKING:
     from lorakit.adapter.manifest import Base, Manifest

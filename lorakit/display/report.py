@@ -83,12 +83,12 @@ def confusion_matrix(answers: Sequence[Answer]) -> dict[str, Any]:
     labels = sorted({label for answer in answers for label in answer["references"]})
     counts = Counter[tuple[str, str | None]]()
     for answer in answers:
-        said, right = answer["prediction"], answer["references"]
-        counts[said if said in right else right[0], said if said in labels else None] += 1
-    given = [*labels, *{said for _, said in counts if said is None}]
+        predicted, right = answer["prediction"], answer["references"]
+        counts[predicted if predicted in right else right[0], predicted if predicted in labels else None] += 1
+    given = [*labels, *{predicted for _, predicted in counts if predicted is None}]
     return {
         "given": [label or OTHER for label in given],
-        "rows": [(label, [counts[label, said] for said in given]) for label in labels],
+        "rows": [(label, [counts[label, predicted] for predicted in given]) for label in labels],
     }
 
 
@@ -138,14 +138,17 @@ def render_comparison(
 ) -> str:
     outputs = [run.output for run in result.runs]
     (_, *names), *table = result.by_run()
-    said = [{answer["prompt"]: answer["prediction"] for answer in own} for own in answers]
-    shared = [answer for answer in answers[0] if all(answer["prompt"] in own for own in said)]
-    disputed = [answer for answer in shared if len({own[answer["prompt"]] for own in said}) > 1]
+    by_prompt = [{answer["prompt"]: answer["prediction"] for answer in own} for own in answers]
+    shared = [answer for answer in answers[0] if all(answer["prompt"] in own for own in by_prompt)]
+    disputed = [answer for answer in shared if len({own[answer["prompt"]] for own in by_prompt}) > 1]
     shown = varied(disputed) or varied(shared)
     samples = [
         ("Prompt", [answer["prompt"] for answer in shown]),
         ("Expected", ["".join(answer["references"][:1]) for answer in shown]),
-        *((name, [own[answer["prompt"]] for answer in shown]) for name, own in zip(names, said, strict=True)),
+        *(
+            (name, [own[answer["prompt"]] for answer in shown])
+            for name, own in zip(names, by_prompt, strict=True)
+        ),
     ]
     return render(
         "comparison",

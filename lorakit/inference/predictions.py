@@ -20,8 +20,7 @@ from lorakit.data.sources.kinds import Table
 from lorakit.data.sources.opening import training_sources
 from lorakit.data.template import ChatTemplate
 from lorakit.errors import UserError
-from lorakit.recipe import DataSection
-from lorakit.rows import IN_MEMORY
+from lorakit.recipe import IN_MEMORY, DataSection
 from lorakit.system import disk
 from lorakit.system.file_names import cache_folder
 from lorakit.system.text_file import read_text

@@ -71,7 +71,19 @@ def looks_like_hub_id(name: str) -> bool:
     return bool(_HUB_ID.fullmatch(name)) and not _DATA_FILE.search(name)
 
 
-def looks_like_data_name(text: str) -> bool:
+def are_rows(data: object) -> bool:
+    """Whether a Python program gave the data itself: not a path, nor a list that is mostly paths."""
+    if data is None or isinstance(data, str | os.PathLike):
+        return False
+    if not (isinstance(data, list | tuple) and all(isinstance(item, str | os.PathLike) for item in data)):
+        return True
+    names = [item for item in data if not isinstance(item, str) or _looks_like_data_name(item)]
+    # A name that is not found here is sent to the Hub, so "km/h" among other words is no name.
+    local = [name for name in names if not looks_like_hub_id(os.fspath(name)) or os.path.exists(name)]  # noqa: PTH110
+    return len(names) < len(data) and 2 * len(local) < len(data)
+
+
+def _looks_like_data_name(text: str) -> bool:
     """Whether this is more likely a file, folder, glob or Hub id than a text to learn."""
     is_shaped_so = re.fullmatch(r"(?:[/~\\]|\.\.?/|[A-Z]:[/\\]).*|[\w.-]+/[\w./*-]*|\S*\*\.\w+", text)
     return bool(is_shaped_so or _DATA_FILE.search(text) or os.path.exists(text))  # noqa: PTH110 (it never raises)

@@ -39,8 +39,7 @@ from lorakit.data.sources.tables import (
     starts_with_header,
 )
 from lorakit.errors import UserError
-from lorakit.recipe import DataSection
-from lorakit.rows import IN_MEMORY
+from lorakit.recipe import IN_MEMORY, DataSection
 from lorakit.system.file_names import looks_like_hub_id
 from lorakit.system.text_file import TextFile
 

@@ -9,8 +9,8 @@ import pytest
 
 import lorakit
 from lorakit.errors import UserError
+from lorakit.recipe import IN_MEMORY
 from lorakit.recipe_file import load_recipe
-from lorakit.rows import IN_MEMORY
 from tests.runs import assert_same_weights, lines, snapshot
 
 PAIRS = [{"prompt": f"hush {line}", "completion": n} for n, line in enumerate(lines())]
