@@ -185,7 +185,7 @@ def _left_in_cache(recipe: Recipe, config: TemplateConfig) -> Iterator[Candidate
             held = np.arange(len(groups)) >= old["train_count"]
             if recipe.data.eval_fraction and not held.any():
                 held = split.hold_out(groups, recipe.data.eval_fraction, recipe.train.seed, config, Tally())
-            kept = {key: old[key] for key in ("objective", "dropped", "longest", "sample_prompts", "chat")}
+            kept = {key: old[key] for key in ("objective", "dropped", "longest", "chat")}
             unscored = {"an earlier release kept no prompts": int(held.sum())}
             summary = Summary(
                 template={},
@@ -218,23 +218,27 @@ def _conversations_2(reading: Reading, scrubber: type[scrub.Scrubber] = _Scrubbe
     spec, chat = reading.spec, reading.spec.chat
     sources, eval_sources = ([*map(_with_prompts_2, part)] for part in (spec.sources, spec.eval_sources))
     reading.spec = replace(spec, sources=sources, eval_sources=eval_sources)
+    if spec.format.holds == "text":
+        return transforms.transformed(reading, [])
+    steps = [transforms.choose_speakers]
     found = transforms.transformed(
-        reading, [_weights_2, transforms.choose_speakers, transforms.end_with_an_answer]
+        reading, [_weights_2, *steps, transforms.end_with_an_answer] if spec.format.has_roles else steps
     )
-    if spec.format.name in ("chat", "pairs") and chat.scrubs(by_default=spec.format.has_people):
+    if chat.scrubs(by_default=spec.format.has_people):
         found = scrub.scrubbed(found, reading, scrubber(chat.private_words))
-    found, reading.objective = transforms.spool(found, reading), reading.recipe.train.objective
-    if reading.objective == "auto":
-        is_dpo = spec.format.has_roles and any(row.rejected and not row.held_out for row in found)
-        reading.objective = "dpo" if is_dpo else "sft"
-    return transforms.settle_people(transforms.settle_roles(found, reading), reading)
+    if spec.format.has_people:
+        return messenger.settle(found, reading)
+    found = transforms.Spool(transforms.settle_roles(found, reading), reading)
+    if reading.recipe.train.objective == "auto" and any(row.rejected and not row.held_out for row in found):
+        reading.objective = "dpo"
+    return found
 
 
 def _weights_2(conversations: Conversations, reading: Reading) -> Conversations:
     """chat.learn overrode a weight of 0. chat.rename spread it to equal answers."""
     chat = reading.spec.chat
     for row in conversations:
-        if reading.spec.format.has_roles and (chat.rename or chat.leave_out or chat.learn):
+        if chat.rename or chat.leave_out or chat.learn:
             off = {m.content for m in row.messages if m.role == "assistant" and not (m.train or chat.learn)}
             row = row._replace(messages=[m._replace(train=m.content not in off) for m in row.messages])
         yield row

@@ -74,7 +74,6 @@ def settle(chats: Conversations, reading: Reading) -> Conversations:
             )
 
     reading.config = _with_speakers(train, reading)
-    reading.sample_prompts = [speaker_token(name) for name in reading.config.speakers[:2]]
     reading.facts = _facts(messages, len(train) + len(validation), reading)
     return [*map(Conversation, train), *(Conversation(part, held_out=True) for part in validation)]
 

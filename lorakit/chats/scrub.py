@@ -73,16 +73,15 @@ def scrubbed(conversations: Conversations, reading: Reading, scrubber: "Scrubber
 def count(conversations: Conversations, reading: Reading) -> Conversations:
     """With scrubbing off. Where each value first stands is kept under its hash, so that `share` can say."""
     words, counted, places = reading.spec.chat.private_words, reading.tally.counted, reading.private_values
-    finder = Scrubber(words)
+    finder, has_people = Scrubber(words), reading.spec.format.has_people
     for conversation in conversations:
-        messages = conversation.messages
+        messages, tools = conversation.messages, conversation.tools
         if conversation.rejected:
             messages = [*messages, *(message for message in conversation.rejected if message.train)]
         for message in messages:
             text, origin, done = message.content, message.origin, 0
-            if message.extras or conversation.tools or reading.spec.format.has_people:
-                tools = conversation.tools if message is messages[0] else ()
-                text = "\n; ".join(_leaves([text, message.role, message.extras, tools]))
+            if message.extras or tools or has_people:
+                text, tools = "\n; ".join(_leaves([text, message.role, message.extras, tools])), ()
             for start, end, kind in sorted(finder.find(text)):
                 counted["Private values that are not scrubbed (chat.scrub: true replaces them)"] += 1
                 if conversation.is_stretch:

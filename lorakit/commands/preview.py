@@ -124,7 +124,8 @@ def _replaced_values(recipe: Recipe, inherited: dict[str, Any]) -> Counter[tuple
     from lorakit.data.transforms import TRANSFORMS, Reading, scrub, transformed
 
     reading = Reading(detect(recipe, Tally(), inherited), recipe, Tally())
-    deque(transformed(reading, TRANSFORMS[: TRANSFORMS.index(scrub) + 1]), 0)
+    transforms = TRANSFORMS[reading.spec.format.holds]
+    deque(transformed(reading, transforms[: transforms.index(scrub) + 1]), 0)
     return reading.replaced or Counter()
 
 

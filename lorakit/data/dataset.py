@@ -1,4 +1,4 @@
-"""Tokenized data on disk: a folder in the cache, of which a run keeps its own copy. And prompts from it.
+"""Tokenized data on disk: a folder in the cache, of which a run keeps its own copy.
 
 tokens.arrow     every example's ids and loss mask, which `datasets` maps into memory
 split.npy        for each example: TRAIN, VALIDATION or LEFT_OUT
@@ -26,6 +26,7 @@ from lorakit.data.records import Example, Prompt, sides
 from lorakit.data.sources.kinds import Source
 from lorakit.data.split import PASSAGE_TOKENS, TRAIN, VALIDATION, Grouped, Mask, digest, passages
 from lorakit.data.template import ChatTemplate
+from lorakit.data.tokenizer import speaker_token
 from lorakit.errors import UserError
 from lorakit.results import ChatFacts, PreviewResult
 from lorakit.system import disk
@@ -123,8 +124,9 @@ class Summary:
     """Training examples that repeat an earlier one."""
     overlap: int
     """Examples that were to be held out, but are left out as training has them too."""
-    sample_prompts: list[str]
     chat: dict[str, Any] | None
+    samples: list[Any] = field(default_factory=list)
+    """A few Questions to show progress with. If none is held out, they are from training."""
     scrubbed: int = 0
     """How many private values were replaced."""
     private_values: dict[str, str] = field(default_factory=dict)
@@ -158,20 +160,19 @@ class TokenizedData:
         self.fingerprint = fingerprint(folder / TOKENS, parts)
 
     @cached_property
-    def sample_prompts(self) -> list[Prompt]:
-        """To show the model's progress with: four from across a split, and short ones if there are such."""
-        if self.summary.sample_prompts or self.template.config.has_people:
-            return self.template.prompts(self.summary.sample_prompts)
-        for split in filter(None, (self.validation, self.train)):
-            found = (_leading_to(example, self.template) for example in _spread(split))
-            prompts = {prompt.text: prompt for prompt in found if prompt}
-            if usable := [text for text in prompts if text.strip() and "\ufffd" not in text]:
-                short = [text for text in usable if len(text) <= SHORT_CHARACTERS]
-                if len(short) < 2:
-                    return [prompts[text] for text in sorted(usable, key=len)[:2]]
-                chosen = dict.fromkeys(short[len(short) * quarter // 4] for quarter in (0, 2, 1, 3))
-                return [prompts[text] for text in chosen]
-        return []
+    def samples(self) -> dict[str, tuple[Prompt, list[str]]]:
+        """Prompts to show the model's progress with, by their text, each with its references."""
+        config, split = self.template.config, self.validation or self.train
+        if config.has_answers:
+            return {
+                prompt[0]: (Prompt(*prompt), references) for prompt, references, *_ in self.summary.samples
+            }
+        if config.has_people:
+            texts = [speaker_token(name) for name in config.speakers[:2]]
+        else:
+            spread = range(0, len(split), max(1, len(split) // CANDIDATES))
+            texts = choose_samples(_opening_words(split.dataset[index], self.template) for index in spread)
+        return {prompt.text: (prompt, []) for prompt in self.template.prompts(texts)}
 
     def overview(self) -> PreviewResult:
         return PreviewResult(
@@ -389,41 +390,15 @@ def _file_hash(path: Path) -> str:
 # Prompts from the data, with which to compare the model before and after training.
 
 
-class Exchange(NamedTuple):
-    prompt: Prompt | None
-    """None for a later piece of an answer that was cut."""
-    answer: str
-    is_whole: bool
+def choose_samples(prompts: Iterable[str]) -> list[str]:
+    """Four from across the prompts, and short ones if there are such."""
+    usable = [text for text in dict.fromkeys(prompts) if text.strip() and "\ufffd" not in text]
+    if len(short := [text for text in usable if len(text) <= SHORT_CHARACTERS]) < 2:
+        return sorted(usable, key=len)[:2]
+    return list(dict.fromkeys(short[len(short) * quarter // 4] for quarter in (0, 2, 1, 3)))
 
 
-def last_exchange(example: Example, template: ChatTemplate) -> Exchange:
-    """An example's last answer, and the very ids that led to it."""
-    ids = example["input_ids"].tolist()
-    *_, start, end = np.flatnonzero(np.diff(example["loss_mask"], prepend=False, append=False))
-    asked, is_whole = (
-        template.asked_in(template.tokenizer.decode(ids[:start])),
-        ids[end - 1] in template.stop_ids,
-    )
-    answer = template.decode_continuation("", ids[start : end - is_whole])
-    return Exchange(None if asked is None else Prompt(asked, ids[:start]), answer, is_whole)
-
-
-def expected_answers(split: Split, template: ChatTemplate) -> dict[str, str]:
-    """By prompt, for all that the sample prompts are chosen among."""
-    exchanges = (last_exchange(example, template) for example in _spread(split))
-    return {
-        prompt.text: answer if is_whole else f"{answer} …" for prompt, answer, is_whole in exchanges if prompt
-    }
-
-
-def _spread(split: Split) -> Iterator[Example]:
-    return (split.dataset[index] for index in range(0, len(split), max(1, len(split) // CANDIDATES)))
-
-
-def _leading_to(example: Example, template: ChatTemplate) -> Prompt | None:
-    """Its last question, or the first words of one of its lines."""
-    if template.config.has_answers:
-        return last_exchange(example, template).prompt
+def _opening_words(example: Example, template: ChatTemplate) -> str:
     ids = example["input_ids"]
     text = template.tokenizer.decode(ids[(ids != template.start_id) & (ids != template.end_id)])
     lines = [line for line in text.split("\n") if line.strip()] or [""]
@@ -436,4 +411,4 @@ def _leading_to(example: Example, template: ChatTemplate) -> Prompt | None:
     )
     while count < len(words) and " ".join(words[:count]).endswith(parts):
         count += 1
-    return template.prompts([" ".join(words[:count]) if len(words) > 1 else words[0][:20]])[0]
+    return " ".join(words[:count]) if len(words) > 1 else words[0][:20]

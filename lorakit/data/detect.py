@@ -4,7 +4,7 @@ import re
 import statistics
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from lorakit.data import columns
 from lorakit.data.records import Row, Tally, plain
@@ -32,20 +32,23 @@ class Format(NamedTuple):
     wants: Wanted
     """How a file is opened when its name does not say."""
     column_keys: tuple[str, ...]
-    has_roles: bool = False
-    has_people: bool = False
+    holds: Literal["text", "roles", "people"] = "text"
+
+    @property
+    def has_roles(self) -> bool:
+        return self.holds == "roles"
+
+    @property
+    def has_people(self) -> bool:
+        return self.holds == "people"
 
 
 _TEXT, _PAIR = ("text_column",), ("prompt_column", "completion_column")
 FORMATS = {
     "lines": Format("lines", "each line or row is an example", 1024, "any", _TEXT),
     "text": Format("text", "one running text, cut into blocks", 256, "plain", _TEXT),
-    "pairs": Format(
-        "pairs", "prompts and completions; only the completion is learned", 2**17, "table", _PAIR, True
-    ),
-    "chat": Format(
-        "chat", "messages with speakers", 256, "export", (*_TEXT, "speaker_column"), has_people=True
-    ),
+    "pairs": Format("pairs", "prompts and completions, which are learned", 2**17, "table", _PAIR, "roles"),
+    "chat": Format("chat", "messages with speakers", 256, "export", (*_TEXT, "speaker_column"), "people"),
 }
 WITH_ROLES = FORMATS["pairs"]._replace(name="chat", summary="conversations with roles")
 """A training set of conversations is called a chat too, but is read as pairs are."""
@@ -64,7 +67,7 @@ class DataSpec:
     def is_personal(self) -> bool:
         """Whether any of it is people's messages, however it is read."""
         sources = [*self.sources, *self.eval_sources]
-        if self.format.has_roles or self.format.has_people:
+        if self.format.holds != "text":
             return any(isinstance(source, ChatExport) for source in sources)
         # To look into every document would be to read it twice.
         sources = [source for source in sources if source is sources[0] or not isinstance(source, Document)]
@@ -98,7 +101,7 @@ def detect(recipe: Recipe, tally: Tally, inherited: Mapping[str, Any] | None = N
             f"The data is read as {format_.name}, which has no use for data.{unfit[0]}. Remove it, or make "
             "pairs with data.prompt_template and data.completion_template."
         )
-    if format_.name in ("lines", "text") and (unfit := [key for key in _PEOPLE_KEYS if getattr(chat, key)]):
+    if format_.holds == "text" and (unfit := [key for key in _PEOPLE_KEYS if getattr(chat, key)]):
         raise UserError(
             f"The data is read as {format_.name}, where chat.{unfit[0]} would hide or change nothing. "
             "Set data.format to chat, or remove the key."
@@ -110,10 +113,9 @@ def detect(recipe: Recipe, tally: Tally, inherited: Mapping[str, Any] | None = N
 def _open(data: DataSection, tally: Tally) -> tuple[Format, list[Source]]:
     """What data.train names, and its format: data.format, or that of the first source with content."""
     if (name := data.format) != "auto":
-        for key in (
-            key for key in COLUMN_KEYS if getattr(data, key) and key not in FORMATS[name].column_keys
-        ):
-            tally.remark(f"data.{key} is not used, as data.format is {name}. Change one of them.")
+        for key in COLUMN_KEYS:
+            if getattr(data, key) and key not in FORMATS[name].column_keys:
+                tally.remark(f"data.{key} is not used, as data.format is {name}. Change one of them.")
         sources = training_sources(data, tally, FORMATS[name].wants)
     elif data.text_column and columns.names_pairs(data):
         raise UserError(

@@ -69,9 +69,6 @@ class JinjaTemplate(ChatTemplate):
             self._header = before[len(prompt) :].rstrip(" ") if before.startswith(prompt) else ""
         self._opening = prompt.partition(question)[2] + self._header
         """What follows a question, up to where the model starts to write."""
-        first, second, *_ = sample.split(question)
-        self._before_question = shared_start(first[::-1], second[::-1])[::-1]
-        self._after_question = shared_start(self._opening, second).rstrip()
 
         # Some templates end the last answer otherwise than the earlier ones, and a tool call otherwise again.
         after_answers = [part.partition(question)[0] for part in sample.split(answer)[1:]]
@@ -111,13 +108,6 @@ class JinjaTemplate(ChatTemplate):
 
     def decode_continuation(self, prompt: str, ids: Sequence[int]) -> str:
         return self.tokenizer.decode(ids, continues=True).removeprefix(self._lead)
-
-    def asked_in(self, context: str) -> str | None:
-        _, closed, rest = context.rpartition(self._after_question) if self._after_question else ("", " ", "")
-        if not (closed and rest.strip() in self._opening):
-            return None
-        asked = context.rpartition(self._before_question)[2] if self._before_question else context
-        return asked.partition(self._after_question)[0] if self._after_question else asked
 
     def _rendered(self, conversation: Conversation, tally: Tally) -> tuple[str, list[Span]]:
         messages = conversation.messages

@@ -77,14 +77,16 @@ def prepare(
         from lorakit.data.transforms import Reading, transformed
 
         steps, tally, longest = rules or Rules("", transformed, examples_of), Tally(), 0
-        reading = Reading(spec, recipe, tally, start.config, tokenizer, trained, folder)
+        objective = "sft" if recipe.train.objective == "auto" else recipe.train.objective
+        reading = Reading(spec, recipe, tally, start.config, tokenizer, trained, folder, objective)
         conversations = steps.conversations(reading)
         template = template_with(config := reading.config)
 
         def examples(part: Iterable[Conversation]) -> Iterator[Grouped]:
             nonlocal longest
             for example, group in steps.examples(part, template, reading.objective, max_length, tally):
-                longest = max(longest, *(len(side["input_ids"]) for side in sides(example)))
+                for side in sides(example):
+                    longest = max(longest, len(side["input_ids"]))
                 for piece in truncate(example, max_length, tally, repeats_prompt=config.has_answers):
                     yield piece, group
 
@@ -115,6 +117,10 @@ def prepare(
             held_out = (row for row in candidates if text_group(row) in groups)
             questions = _questions(held_out, template, max_length, unscored)
         dataset.write_questions(folder, questions)
+        if config.has_answers and not questions:
+            spread = itertools.islice(conversations, 0, None, max(1, train_count // dataset.CANDIDATES))
+            questions = _questions(spread, template, max_length, Counter())
+        by_text = {question.prompt.text: question for question in questions}
         if content_hashes(sources) != hashes:
             raise UserError(f"{sources[0].name}: the data changed while it was read. Run again.")
         guesses.add(tally)
@@ -129,7 +135,7 @@ def prepare(
             longest=longest,
             duplicates=duplicates,
             overlap=int((parts == LEFT_OUT).sum()),
-            sample_prompts=reading.sample_prompts,
+            samples=[by_text[text] for text in dataset.choose_samples(by_text)],
             chat=asdict(reading.facts) if reading.facts else None,
             scrubbed=reading.replaced.total() if reading.replaced else 0,
             private_values=reading.private_values,

@@ -46,7 +46,7 @@ class _Environment(ImmutableSandboxedEnvironment):
             obj[attribute] if isinstance(obj, dict) and attribute in obj else super().getattr(obj, attribute)
         )
 
-    def call(self, context: Any, function: Any, /, *arguments: Any, **keys: Any) -> Any:  # type: ignore[override]
+    def call(self, context: Any, function: Any, /, *arguments: Any, **keys: Any) -> Any:
         if (name := getattr(function, "__name__", "")) in _GROWING:
             owner = getattr(getattr(function, "__wrapped__", function), "__self__", "")
             _check_growth(name, [owner, *arguments, *(keys[key] for key in keys if not key.startswith("_"))])

@@ -47,7 +47,7 @@ def passages(ids: NDArray[np.integer]) -> Groups:
 
 
 def _passage_hashes(ids: NDArray[np.integer]) -> Groups:
-    return np.correlate(ids.astype(np.uint64), _PASSAGE_WEIGHTS[: len(ids)])
+    return np.correlate(ids.astype(np.uint64), _PASSAGE_WEIGHTS[: len(ids)]).view(np.uint64)
 
 
 def hold_out(groups: Groups, fraction: float, seed: int, config: "TemplateConfig", tally: Tally) -> Mask:

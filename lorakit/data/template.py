@@ -120,10 +120,6 @@ class ChatTemplate(ABC):
     def decode_continuation(self, prompt: str, ids: Sequence[int]) -> str:
         """The text that generated `ids` add to `prompt`."""
 
-    @abstractmethod
-    def asked_in(self, context: str) -> str | None:
-        """What the user said last in a decoded prompt. None if it is no whole prompt."""
-
     def length(self, conversation: Conversation) -> int:
         return len(self.encode([conversation])[0]["input_ids"])
 
@@ -231,12 +227,6 @@ class PlainTemplate(ChatTemplate):
             return self.tokenizer.decode(ids)
         text = self.tokenizer.decode(ids, continues=bool(prompt))
         return text.removeprefix(" ") if prompt.endswith(" ") else text
-
-    def asked_in(self, context: str) -> str | None:
-        start, separator = self.tokenizer.decode([self.start_id]), self.config.separator
-        text = context.removeprefix(start).removeprefix(" " if self.starts_with_token else "")
-        text = text.removeprefix(f"{self.config.system}\n\n" if self.config.system else "")
-        return text.removesuffix(separator) if text.endswith(separator) else None
 
     def started(self, ids: list[int]) -> list[int]:
         """A text that was laid out beforehand spells its own start, which must not be doubled."""

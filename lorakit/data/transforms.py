@@ -1,7 +1,7 @@
 """The one way from sources to the template: every source is read as conversations, which pass TRANSFORMS.
 
-A transform takes the conversations, those for training first, and gives them back changed. One that must see
-them all, to settle the template's config, runs when it is called. The others run as the data goes through.
+A transform takes the conversations, those for training first, and gives them back changed. Text streams
+through to the tokenizer. Messages are gone through whole first, since they settle the template's config.
 """
 
 import itertools
@@ -50,7 +50,6 @@ class Reading:
     objective: str = "sft"
     apps: list[str] = field(default_factory=list)
     facts: ChatFacts | None = None
-    sample_prompts: list[str] = field(default_factory=list)
     replaced: Counter[tuple[str, str]] | None = None
     """What scrubbing took out, by kind and value. Never to be saved. None if scrubbing is off."""
     private_values: dict[str, str] = field(default_factory=dict)
@@ -115,9 +114,6 @@ def _stretches(file: PlainFile, tally: Tally) -> Iterator[Conversation]:
 def choose_speakers(conversations: Conversations, reading: Reading) -> Conversations:
     """chat.rename, chat.leave_out and chat.learn. The last two know a speaker by the old name and the new."""
     format_, chat, tally = reading.spec.format, reading.spec.chat, reading.tally
-    if not (format_.has_roles or format_.has_people):
-        yield from conversations
-        return
     rename = dict(map(_old_and_new, chat.rename))
     leave_out, learn = set(map(_as_typed, chat.leave_out)), set(map(_as_typed, chat.learn))
     old_names, new_names = set[str](), set[str]()
@@ -175,10 +171,7 @@ def _check_names(purpose: str, names: Iterable[str], known: set[str]) -> None:
 
 
 def end_with_an_answer(conversations: Conversations, reading: Reading) -> Conversations:
-    """With roles: up to the last answer that is learned, and after the model's system prompt."""
-    if not reading.spec.format.has_roles:
-        yield from conversations
-        return
+    """Up to the last answer that is learned, and after the model's system prompt."""
     system, roles, has_answers = reading.config.system, set[str](), False
 
     def trimmed(messages: Sequence[Message], tally: Tally) -> Sequence[Message]:
@@ -221,8 +214,8 @@ def scrub(conversations: Conversations, reading: Reading) -> Conversations:
 class Spool:
     """Conversations on disk, which can be gone through again without being read again."""
 
-    def __init__(self, conversations: Conversations, folder: Path | None) -> None:
-        self._file, self._starts = tempfile.TemporaryFile(dir=folder), []  # noqa: SIM115 (closed with the spool)
+    def __init__(self, conversations: Conversations, reading: Reading) -> None:
+        self._file, self._starts = tempfile.TemporaryFile(dir=reading.folder), []  # noqa: SIM115 (closed with the spool)
         weakref.finalize(self, self._file.close)
         for batch in batched(conversations, lambda conversation: conversation.contents):
             self._starts.append(self._file.tell())
@@ -234,14 +227,8 @@ class Spool:
             yield from pickle.load(self._file)
 
 
-def spool(conversations: Conversations, reading: Reading) -> Conversations:
-    return Spool(conversations, reading.folder) if reading.spec.format.has_roles else conversations
-
-
 def merge_labels(conversations: Conversations, reading: Reading) -> Conversations:
     """Where the answers are a few short texts over and over, "Refund" and "refund " are one of them."""
-    if not reading.spec.format.has_roles:
-        return conversations
     labels = Counter[str]()
     for conversation in conversations:
         labels[label := conversation.messages[-1].content] += 1
@@ -258,15 +245,16 @@ def merge_labels(conversations: Conversations, reading: Reading) -> Conversation
         *context, answer = conversation.messages
         return conversation._replace(messages=[*context, answer._replace(content=spelling[answer.content])])
 
-    return Spool(map(merged, conversations), reading.folder)
+    return Spool(map(merged, conversations), reading)
 
 
 def settle_objective(conversations: Conversations, reading: Reading) -> Conversations:
     """`auto` is dpo for rows with a rejected answer."""
-    rejected, training = Counter[bool](), Counter[bool]()
-    for conversation in conversations if reading.spec.format.has_roles else ():
-        rejected[bool(conversation.rejected)] += 1
+    rejected, training = 0, Counter[bool]()
+    for conversation in conversations:
+        rejected += bool(conversation.rejected)
         training[bool(conversation.rejected)] += not conversation.held_out
+        yield conversation
     if (objective := reading.recipe.train.objective) == "auto":
         if 0 < training[True] < training[False]:
             raise UserError(
@@ -276,15 +264,12 @@ def settle_objective(conversations: Conversations, reading: Reading) -> Conversa
             )
         objective = PREFERENCE_OBJECTIVES[0] if training[True] else "sft"
     if objective not in PREFERENCE_OBJECTIVES:
-        reading.tally.dropped[f"rejected answers, which {objective} does not use"] += rejected[True]
+        reading.tally.dropped[f"rejected answers, which {objective} does not use"] += rejected
     reading.objective = objective
-    return conversations
 
 
 def settle_roles(conversations: Conversations, reading: Reading) -> Conversations:
     """The model's own chat template. Else our plain one, with a token for each role unless all are pairs."""
-    if not reading.spec.format.has_roles:
-        return conversations
     config, tally = reading.config, reading.tally
     roles, systems, count, has_turns = Counter[str](), set[str | None](), 0, config.format == "chat"
     for conversation in conversations:
@@ -294,6 +279,7 @@ def settle_roles(conversations: Conversations, reading: Reading) -> Conversation
             systems.add(messages[0].content if messages[0].role == "system" else None)
         if all(message.role in ("system", "assistant") or message.is_empty for message in messages):
             tally.counted["Rows with an empty prompt, which were kept"] += 1
+        yield conversation
     if unknown := sorted(roles.keys() - ROLES.values())[:10]:
         tally.remark(
             "These roles are not known, and reach the template as they are: "
@@ -323,30 +309,33 @@ def settle_roles(conversations: Conversations, reading: Reading) -> Conversation
             frequent_lines={},
             replaced=reading.replaced_kinds,
         )
-    return conversations
 
 
 def settle_people(conversations: Conversations, reading: Reading) -> Conversations:
     """Cuts a messenger's chats at silences, holds out the latest, and gives people their tokens."""
-    return chats("settle")(conversations, reading) if reading.spec.format.has_people else conversations
+    return chats("settle")(conversations, reading)
 
 
 Transform = Callable[[Conversations, Reading], Conversations]
-TRANSFORMS: tuple[Transform, ...] = (
-    choose_speakers,
-    end_with_an_answer,
-    scrub,
-    spool,
-    merge_labels,
-    settle_objective,
-    settle_roles,
-    settle_people,
-)
+TRANSFORMS: dict[str, list[Transform]] = {
+    "text": [scrub],
+    "roles": [
+        choose_speakers,
+        end_with_an_answer,
+        scrub,
+        settle_objective,
+        settle_roles,
+        Spool,
+        merge_labels,
+    ],
+    "people": [choose_speakers, scrub, settle_people],
+}
+"""By what the format holds."""
 
 
-def transformed(reading: Reading, transforms: Sequence[Transform] = TRANSFORMS) -> Conversations:
+def transformed(reading: Reading, transforms: Sequence[Transform] | None = None) -> Conversations:
     held_out = (row._replace(held_out=True) for row in read(reading.spec.eval_sources, reading))
     conversations: Conversations = itertools.chain(read(reading.spec.sources, reading), held_out)
-    for transform in transforms:
+    for transform in TRANSFORMS[reading.spec.format.holds] if transforms is None else transforms:
         conversations = transform(conversations, reading)
     return conversations

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from lorakit.console import counted
-from lorakit.data.dataset import Question, Split, TokenizedData, last_exchange
+from lorakit.data.dataset import Question, Split, TokenizedData
 from lorakit.data.template import ChatTemplate, without_reasoning
 from lorakit.errors import UserError
 from lorakit.inference.generate import GenerationConfig, generate
@@ -136,7 +136,7 @@ def task_for(
                 "Give pairs or conversations with roles, or ask for no metrics or predictions."
             )
         return None
-    labelled = has_labels(data.train, template)
+    labelled = has_labels(data.train)
     names = ["exact_match"] if metrics is None and labelled else names
     if not (names or is_asked):
         return None
@@ -161,10 +161,10 @@ def task_for(
     return Task(questions, template, names, GenerationConfig(limit, num_beams=num_beams), labelled)
 
 
-def has_labels(split: Split, template: ChatTemplate) -> bool:
+def has_labels(split: Split) -> bool:
     """Whether the answers are a few short texts, over and over."""
     if split.target_count > MAX_LABEL_TOKENS * len(split):
         return False
     picked = np.random.RandomState(0).permutation(len(split))[: 4 * MAX_LABELS].tolist()
-    labels = {last_exchange(split.dataset[index], template).answer for index in picked}
+    labels = {row["input_ids"][row["loss_mask"]].tobytes() for row in map(split.dataset.__getitem__, picked)}
     return 2 <= len(labels) <= min(MAX_LABELS, len(picked) // 3)

@@ -10,7 +10,7 @@ from pathlib import Path
 from lorakit.adapter.manifest import Manifest
 from lorakit.adapter.open import open_saved
 from lorakit.adapter.write import describe_checkpoint, save_weights
-from lorakit.data.dataset import TokenizedData, expected_answers, held_out_digests
+from lorakit.data.dataset import TokenizedData, held_out_digests
 from lorakit.display.report import render_report
 from lorakit.display.terminal import show_before_and_after
 from lorakit.errors import RunError, UserError
@@ -105,14 +105,11 @@ def _answers(
 
 
 def _sampled(data: TokenizedData, before: Mapping[str, str], after: Mapping[str, str]) -> list[Answer]:
-    expected = {}
-    if after and data.template.config.has_answers:
-        expected = expected_answers(data.validation or data.train, data.template)
     return [
         Answer(
             prompt=prompt,
             prediction=text,
-            references=[expected[prompt]] if prompt in expected else [],
+            references=data.samples[prompt][1] if prompt in data.samples else [],
             base_prediction=before.get(prompt, ""),
         )
         for prompt, text in after.items()

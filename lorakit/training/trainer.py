@@ -129,7 +129,7 @@ class LoraTrainer(Trainer):
         if not report.sample_tokens or processes.rank() != 0:
             return {}
         config = GenerationConfig(report.sample_tokens, temperature=0.7, top_p=0.95, seed=self.args.seed)
-        prompts = template.prompts(report.prompts) or self.data.sample_prompts
+        prompts = template.prompts(report.prompts) or [prompt for prompt, _ in self.data.samples.values()]
         with self.patches.hardware.autocast():
             texts = generate_texts(self.model, template, prompts, config, quiet=True)
         return {prompt.text: text for prompt, text in zip(prompts, texts, strict=True)}

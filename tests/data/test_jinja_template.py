@@ -10,7 +10,6 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
 from lorakit.commands.preview import spans
-from lorakit.data.dataset import last_exchange
 from lorakit.data.records import Conversation, Origin, Tally
 from lorakit.data.template import TemplateConfig, template_for
 from lorakit.data.turns import read_turns
@@ -182,11 +181,3 @@ def test_a_turn_that_the_template_leaves_out_is_refused():
     messages = [*turns("a", "b"), {"role": "system", "content": "later"}, *turns("c", "d")]
     with pytest.raises(UserError, match=r"line 1: .*leaves out a turn by 'system'"):
         template("late-system").encode([conversation(messages)])
-
-
-@pytest.mark.parametrize("trait", ["bos", "no-end", "metaspace", "trimming"])
-def test_an_example_gives_back_its_last_question_and_answer(trait):
-    whole = conversation(turns("a", "b", "why?", "so", system="SYS"))
-    prompt, answer, is_whole = last_exchange(template(trait).encode([whole])[0], template(trait))
-    assert (prompt.text, answer, is_whole) == ("why?", "so", True)
-    assert prompt.ids == template(trait).prompt(whole.question.messages)

@@ -118,7 +118,10 @@ def test_a_run_resumes_as_from_a_file_and_its_recipe_holds_no_row(work, save):
     files = snapshot(work.output)
     assert any(IN_MEMORY.encode() in content for content in files.values())
     # Only the kept prompts quote the rows.
-    assert {path.name for path, content in files.items() if b"hush" in content} <= {"questions.jsonl"}
+    assert {path.name for path, content in files.items() if b"hush" in content} <= {
+        "questions.jsonl",
+        "summary.json",
+    }
 
     assert lorakit.evaluate(work.output, PAIRS).loss == lorakit.evaluate(work.output, file).loss
     assert lorakit.evaluate(work.output).loss == lorakit.evaluate(work.folder / "file").loss
