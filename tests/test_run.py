@@ -1,5 +1,6 @@
 """run.py, with the installers only recorded."""
 
+import re
 import runpy
 import shutil
 import subprocess
@@ -70,3 +71,14 @@ def test_every_dependency_has_an_oldest_version(script):
     pins = script.lower_bounds().split()
     assert "torch==2.11" in pins
     assert all(any(line.startswith(pin.partition("==")[0]) for pin in pins) for line in dependencies)
+
+
+def test_every_dependency_is_pinned_once():
+    def names(lines):
+        return [re.match(r"[\w.-]+", line)[0].lower().replace("_", "-") for line in lines]
+
+    pinned = names(re.findall(r".+==.+", (ROOT / "constraints.txt").read_text()))
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    assert len(pinned) == len(set(pinned))
+    for wanted in (project["dependencies"], *project["optional-dependencies"].values()):
+        assert set(names(wanted)) <= {*pinned, "lorakit"}
