@@ -76,8 +76,7 @@ def chat(
 
     at_terminal = lines is None and sys.stdin.isatty()
     if at_terminal:
-        people = f"Here are {cast.listed}. You are {cast.user}, and {cast.assistant} answers. "
-        logger.info(f"{people if cast.names else ''}/help lists the commands, and /quit leaves.")
+        logger.info(f"{cast if cast.names else ''} /help lists the commands, and /quit leaves.".strip())
     for line in map(str.strip, typed_lines(lambda: cast.user) if lines is None else lines):
         if line == "/quit":
             break

@@ -59,8 +59,7 @@ def _weighted(adapters: Sequence[str | os.PathLike[str]] | Mapping[Any, float]) 
     if isinstance(adapters, Mapping):
         weighted = [(os.fspath(name), float(weight)) for name, weight in adapters.items()]
     else:
-        entries = [adapters] if isinstance(adapters, str | os.PathLike) else adapters
-        weighted = [_split(os.fspath(entry)) for entry in entries]
+        weighted = [_split(os.fspath(entry)) for entry in adapters]
     if not any(weight for _, weight in weighted):
         raise UserError("There is nothing to mix. Give adapters a weight other than 0, as in A:0.7 B:0.3.")
     return weighted

@@ -73,7 +73,7 @@ _FIXED_IN_ROPE = {
 
 
 class GGUFExporter(Exporter):
-    weights = GGUF
+    folder_suffix, weights = "gguf", GGUF
 
     def check(self) -> None:
         config, name = self.saved.source.config, self.saved.source.name

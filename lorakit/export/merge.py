@@ -34,6 +34,7 @@ _MAX_ROUNDING_DIVERGENCE = 0.25
 class Exporter(ABC):
     """Writes a whole model in one format."""
 
+    folder_suffix: str
     weights: str
     """Where in its folder Ollama finds the model."""
 
@@ -56,11 +57,46 @@ class Exporter(ABC):
     def read(self, folder: Path) -> PreTrainedModel:
         """What was written, in fp32."""
 
+    def export(self, folder: Path) -> dict[str, Any]:
+        """Returns the figures of a MergeResult."""
+        saved, dtype = self.saved, self.dtype
+        ids = _probe_ids(saved)
+        model = build_model(saved.spec())  # Never quantized: that would round much of the training away.
+        expected = _logits(model, ids)
+        model = model.merge_and_unload() if saved.lora else model
+        _check_exact(_logits(model, ids), expected)  # Before rounding, which would hide a wrong merge.
+        self.write(model, folder)
+        del model
+
+        source = saved.source
+        context = min(source.position_limit or MAX_CONTEXT, MAX_CONTEXT)
+        if text := modelfile(self.weights, self.prompts, context):
+            (folder / MODELFILE).write_bytes(text.encode())
+        manifest = saved.manifest or Manifest(Base(source.name, source.revision, None), saved.template_config)
+        finish_export(folder, replace(manifest, made_by="merge"), self.template)
+
+        logger.info("Reading the written model back, to compare it with the original.")
+        merged, rounding, quantized = _logits(self.read(folder), ids), None, None
+        if dtype == "fp32":
+            _check_exact(merged, expected)
+        else:
+            rounding = _checked_rounding(merged, expected, dtype)
+        quantize = manifest.section("model").get("quantize")
+        if saved.lora and quantize in ("int8", "nf4"):
+            quantized = _divergence(_logits(build_model(saved.spec(), quantize=quantize), ids), merged)
+        return {
+            "max_logit_difference": (merged - expected).abs().max().item(),
+            "rounding_divergence": rounding,
+            "quantized_divergence": quantized,
+        }
+
 
 class TransformersExporter(Exporter):
-    weights = "."
+    folder_suffix, weights = "merged", "."
 
     def check(self) -> None:
+        if self.dtype not in DTYPES:
+            raise UserError(f"{self.dtype} is for GGUF files. Add --format gguf, or choose another --dtype.")
         if self.saved.lora is None:
             raise UserError(
                 f"{self.saved.name} is a whole model already, so there is nothing to merge. Name an adapter."
@@ -73,40 +109,6 @@ class TransformersExporter(Exporter):
 
     def read(self, folder: Path) -> PreTrainedModel:
         return build_model(open_named(folder, self.saved.source.trust_remote_code).spec())
-
-
-def write_merged(exporter: Exporter, folder: Path) -> dict[str, Any]:
-    """Returns the figures of a MergeResult."""
-    saved, dtype = exporter.saved, exporter.dtype
-    ids = _probe_ids(saved)
-    model = build_model(saved.spec())  # Never quantized: that would round much of the training away.
-    expected = _logits(model, ids)
-    model = model.merge_and_unload() if saved.lora else model
-    _check_exact(_logits(model, ids), expected)  # Before rounding, which would hide a wrong merge.
-    exporter.write(model, folder)
-    del model
-
-    source = saved.source
-    context = min(source.position_limit or MAX_CONTEXT, MAX_CONTEXT)
-    if text := modelfile(exporter.weights, exporter.prompts, context):
-        (folder / MODELFILE).write_bytes(text.encode())
-    manifest = saved.manifest or Manifest(Base(source.name, source.revision, None), saved.template_config)
-    finish_export(folder, replace(manifest, made_by="merge"), exporter.template)
-
-    logger.info("Reading the written model back, to compare it with the original.")
-    merged, rounding, quantized = _logits(exporter.read(folder), ids), None, None
-    if dtype == "fp32":
-        _check_exact(merged, expected)
-    else:
-        rounding = _checked_rounding(merged, expected, dtype)
-    quantize = manifest.section("model").get("quantize")
-    if saved.lora and quantize in ("int8", "nf4"):
-        quantized = _divergence(_logits(build_model(saved.spec(), quantize=quantize), ids), merged)
-    return {
-        "max_logit_difference": (merged - expected).abs().max().item(),
-        "rounding_divergence": rounding,
-        "quantized_divergence": quantized,
-    }
 
 
 def save_tokenizer(template: ChatTemplate, folder: Path) -> None:

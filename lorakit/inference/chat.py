@@ -50,7 +50,10 @@ class Cast:
         self.has_people = template.config.has_people
         self.names = template.config.speakers if self.has_people else ()
         self.user, self.assistant = template.cast["user"], template.cast["assistant"]
-        self.listed = ", ".join(self.names[:30]) + (" and more" if len(self.names) > 30 else "")
+
+    def __str__(self) -> str:
+        listed = ", ".join(self.names[:30]) + (" and more" if len(self.names) > 30 else "")
+        return f"{listed and f'Here are {listed}. '}You are {self.user}, and {self.assistant} answers."
 
     def choose(self, *, user: str | None = None, assistant: str | None = None) -> None:
         """Only one who has a token can answer, but anyone can join in. Whoever is displaced swaps places."""
@@ -58,10 +61,10 @@ class Cast:
             return
         if not self.has_people:
             raise UserError("This model knows a user and an assistant, not people to choose among.")
-        new_user, new_assistant = self._spelled(user) or self.user, self._spelled(assistant) or self.assistant
+        new_user, new_assistant = user or self.user, assistant or self.assistant
         if self.names and new_assistant not in self.names:
             hint = did_you_mean(new_assistant, self.names)
-            raise UserError(f"Nobody here is called {new_assistant!r}.{hint} There are {self.listed}.")
+            raise UserError(f"Nobody here is called {new_assistant!r}.{hint} {self}")
         if user and new_user not in self.names:
             logger.info(f"{new_user} has no token, and is spelled out.{did_you_mean(new_user, self.names)}")
         if new_user == new_assistant and user is None:
@@ -73,15 +76,9 @@ class Cast:
     def check_watchable(self, count: str) -> int:
         if not self.names:
             raise UserError("This model knows no people, so there is no group to watch. Write to it instead.")
-        if not (count.isdecimal() and len(count) < 10 and int(count)):
+        if not (count.isdecimal() and int(count)):
             raise UserError(f"watch takes a number of messages, such as 5, not {count!r}.")
         return int(count)
-
-    def _spelled(self, typed: str | None) -> str | None:
-        if typed is None or typed in self.names:
-            return typed
-        alike = (name for name in self.names if name.casefold().split() == typed.casefold().split())
-        return next(alike, typed.strip())
 
 
 class Chat:
@@ -106,11 +103,9 @@ class Chat:
     def _command(self, command: str, argument: str) -> None:
         turns, cast = self.turns, self._cast
         match command:
-            case "/user" | "/assistant" if not argument and cast.names:
-                raise UserError(f"{command} takes a name. There are {cast.listed}.")
             case "/user" | "/assistant":
                 cast.choose(**{command[1:]: argument})
-                logger.info(f"You are {cast.user}, and {cast.assistant} answers.")
+                logger.info(cast)
             case "/watch":
                 count = cast.check_watchable(argument or "5")
                 self._undo.append(len(turns))

@@ -108,8 +108,6 @@ def mean_of(values: Sequence[float], settings: str) -> Scorer:
 def checked_metrics(metrics: str | Sequence[str]) -> list[str]:
     """Names, in a list or with commas between them. Each is tried, which shows a missing extra at once."""
     listed = metrics.strip("[]").split(",") if isinstance(metrics, str) else metrics
-    if not isinstance(listed, list | tuple) or not all(isinstance(name, str) for name in listed):
-        raise UserError(f"metrics must be a list of names. There are {', '.join(METRICS)}.")
     names = list(dict.fromkeys(filter(None, (name.strip(" \"'") for name in listed))))
     for name in names:
         if name not in METRICS:

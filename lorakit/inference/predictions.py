@@ -27,7 +27,7 @@ from lorakit.system.text_file import read_text
 
 logger = logging.getLogger(__name__)
 
-MAX_FILE_BYTES = 64 * 2**20
+_MAX_TEXT_BYTES = 64 * 2**20
 _TEXT_SUFFIXES = ("", ".txt", ".text", ".md")
 
 
@@ -35,11 +35,8 @@ def texts_or_table(prompts: Any) -> list[str] | DataSection:
     """The prompts themselves, or the table that they have yet to be made from."""
     if isinstance(prompts, str | os.PathLike):
         path = Path(prompts)
-        if path.suffix.lower() in _TEXT_SUFFIXES:
-            return _read_lines(path)
-        if path.is_file() and path.stat().st_size > MAX_FILE_BYTES:
-            raise UserError(f"{path} is larger than the limit of {MAX_FILE_BYTES // 2**20} MiB. Split it.")
-        return DataSection(train=str(path.absolute()))
+        is_text = path.suffix.lower() in _TEXT_SUFFIXES
+        return _read_lines(path) if is_text else DataSection(train=str(path.absolute()))
     # Walked through, a DataFrame or a dict would give its columns' names.
     if not (isinstance(prompts, Mapping) or hasattr(prompts, "columns") or hasattr(prompts, "cache_files")):
         prompts = list(prompts)
@@ -74,7 +71,7 @@ def read_table(table: DataSection, template: ChatTemplate) -> list[Prompt]:
 
 
 def _read_lines(path: Path) -> list[str]:
-    lines = read_text(path, max_bytes=MAX_FILE_BYTES).removesuffix("\n").split("\n")
+    lines = read_text(path, max_bytes=_MAX_TEXT_BYTES).removesuffix("\n").split("\n")
     asked = [line for line in lines if line.strip()]
     if not asked:
         raise UserError(f"{path} holds no prompts. Write one on each line.")
@@ -100,22 +97,19 @@ def write_predictions(path: Path, lines: Sequence[Mapping[str, Any]]) -> None:
     if not _is_replaceable(path):  # It was edited while the model answered.
         path = disk.free_name(path.with_suffix(f".new{path.suffix}"))
     try:
-        if path.exists() and not path.is_file():  # Such as /dev/stdout.
-            path.write_text(text, encoding="utf-8")
-        else:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            disk.write_whole(path.resolve(), text, path.stat().st_mode & 0o777 if path.exists() else 0o666)
-            with suppress(OSError):  # Without a cache, the file merely counts as the user's.
-                _receipt(path).parent.mkdir(parents=True, exist_ok=True)
-                _receipt(path).write_text(str(disk.checksum(path)))
+        path.parent.mkdir(parents=True, exist_ok=True)
+        disk.write_whole(path.resolve(), text, path.stat().st_mode & 0o777 if path.exists() else 0o666)
     except OSError as error:
         raise UserError(f"{path}: cannot be written ({error.strerror}). Choose another file.") from None
+    with suppress(OSError):  # Without a cache, the file merely counts as the user's.
+        _receipt(path).parent.mkdir(parents=True, exist_ok=True)
+        _receipt(path).write_text(str(disk.checksum(path)))
     logger.info(f"Wrote {counted(len(lines), 'answer')} to {path}.")
 
 
 def _is_replaceable(path: Path) -> bool:
     if not (path.is_file() and path.stat().st_size):
-        return not path.is_dir()
+        return path.is_file() or not path.exists()
     with suppress(OSError):
         return _receipt(path).read_text() == str(disk.checksum(path))
     return False

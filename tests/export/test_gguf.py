@@ -63,7 +63,7 @@ def test_llama_cpp_gives_the_same_ids_and_greedy_text(adapter, tmp_path, dtype):
     assert written == lorakit.generate(adapter, "hi", temperature=0).texts[0] == LEARNED.removeprefix("hi")
 
 
-@pytest.mark.parametrize(("dtype", "kind"), [("F16", "F16"), ("bfloat16", "BF16"), ("q8_0", "Q8_0")])
+@pytest.mark.parametrize(("dtype", "kind"), [("FP16", "F16"), ("bf16", "BF16"), ("q8_0", "Q8_0")])
 def test_rounded_files_report_their_divergence(trained, tmp_path, dtype, kind):
     result = lorakit.merge(trained.output, output=tmp_path, format="gguf", dtype=dtype)
     assert 0 < result.rounding_divergence < 0.01

@@ -118,7 +118,7 @@ def test_the_model_cards_code_runs(trained, monkeypatch, capsys):
     assert "Hello" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize(("dtype", "kind"), [("fp16", torch.float16), ("bfloat16", torch.bfloat16)])
+@pytest.mark.parametrize(("dtype", "kind"), [("fp16", torch.float16), ("bf16", torch.bfloat16)])
 def test_dtype_sets_the_type_of_the_weights(trained, tmp_path, dtype, kind):
     result = lorakit.merge(trained.output, output=tmp_path, dtype=dtype)
     assert {tensor.dtype for tensor in weights(tmp_path).values()} == {kind}
@@ -134,6 +134,11 @@ def test_the_rope_settings_are_there_under_the_names_that_ollama_knows(save_rand
     lorakit.merge(tmp_path / "adapter", output=tmp_path / "merged")
     config = json.loads((tmp_path / "merged/config.json").read_bytes())
     assert (config["rope_theta"], config["rope_scaling"]["factor"]) == (50, 8)
+
+
+def test_q8_0_is_for_gguf(trained):
+    with pytest.raises(UserError, match="Add --format gguf"):
+        lorakit.merge(trained.output, dtype="q8_0")
 
 
 def test_weights_that_overflow_the_type_are_not_kept(save_random_model, tmp_path):

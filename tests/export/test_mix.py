@@ -141,6 +141,11 @@ def test_a_bad_weight_is_named(trained, tmp_path, weight, message):
         lorakit.mix([f"{trained.output}:{weight}"], output=tmp_path / "mix")
 
 
+def test_one_name_is_not_taken_letter_by_letter(trained, tmp_path):
+    with pytest.raises(UserError, match="adapters must be"):
+        lorakit.mix(str(trained.output), output=tmp_path / "mix")
+
+
 def test_a_drive_letter_is_no_weight(tmp_path):
     with pytest.raises(UserError, match=r"^C:\\adapters\\a is not a folder|at C:\\adapters\\a\."):
         lorakit.mix(["C:\\adapters\\a"], output=tmp_path / "mix")

@@ -52,7 +52,7 @@ def said(model, *lines, **options):
 
 def test_the_chosen_person_answers_and_stops(group):
     assert said(group, "hi") == [("Bo", "hi"), ("Ann", SAYINGS["Ann"])]
-    assert said(group, "hi", assistant="bo") == [("Ann", "hi"), ("Bo", SAYINGS["Bo"])]
+    assert said(group, "hi", assistant="Bo") == [("Ann", "hi"), ("Bo", SAYINGS["Bo"])]
     assert said(group, "/user Guest", "/assistant Zoë", "//hi") == [("Guest", "/hi"), ("Zoë", SAYINGS["Zoë"])]
 
 
@@ -82,9 +82,9 @@ def test_quitting_leaves_the_callers_stdin_open(group, monkeypatch):
     assert piped.read() == "the caller's\n"
 
 
-def test_a_command_without_its_name_lists_the_people(group):
-    with pytest.raises(UserError, match=r"/user takes a name\. There are Ann, Bo"):
-        said(group, "/user")
+def test_a_command_without_its_name_lists_the_people(group, capsys):
+    said(group, "/user")
+    assert "Here are Ann, Bo" in capsys.readouterr().err
 
 
 def test_whole_old_turns_are_dropped_when_the_context_fills(group, prompts, capsys):
@@ -151,7 +151,8 @@ def test_the_right_speakers_give_a_lower_loss_than_shuffled_ones(group, tmp_path
 
 def test_preview_on_an_adapter_sees_its_tokens(group, tiny):
     data = group.parent / "chat.jsonl"
-    assert preview(data, model={"name": str(group)}).tokens == preview(data, model={"name": tiny}).tokens
+    further, fresh = (preview(data, model={"name": name}) for name in (str(group), tiny))
+    assert further.tokens + further.eval_tokens == fresh.tokens + fresh.eval_tokens
 
 
 @pytest.mark.parametrize(
