@@ -102,9 +102,10 @@ def evaluate(
     if quantize != "none" and not task:
         logger.info("No prompts are answered, so --quantize is not used. Name some --metrics.")
 
-    evaluation = Evaluation(
-        tokens.validation or tokens.train, tokens.template, task, learned, quantize, memorization
+    examples, sources = (
+        (tokens.validation, []) if tokens.validation else (tokens.train, tokens.summary.sources)
     )
+    evaluation = Evaluation(examples, tokens.template, sources, task, learned, quantize, memorization)
     result, answers = evaluation.run(saved, hardware.device)
     if predictions:
         write_predictions(Path(predictions), answers)

@@ -129,7 +129,6 @@ def _probe(
     """The private values in all that the weights have seen, how many they learned, and the findings."""
     from lorakit.adapter.trained_on import training_data, trainings
     from lorakit.export.leaks import drawn_out, private_values
-    from lorakit.model.load import build_model
     from lorakit.system.hardware import choose_hardware
 
     values, findings, runs = [], [], trainings(saved)
@@ -137,23 +136,14 @@ def _probe(
         try:
             values += private_values(training_data(saved, run, moved), manifest.private_words, saved.template)
         except UserError as error:
-            findings.append(
-                f"{error} So the model cannot be checked, unless --data names that data as it was"
-            )
+            unless = ", unless --data names that data as it was" if run.data_fingerprint else ""
+            findings.append(f"{error} So the model cannot be checked{unless}")
     learned = [value for value in values if value.contexts]
     probed = len(learned) if len(findings) < len(runs) else None
-    if not learned:
-        return values, probed, findings
-
-    hardware = choose_hardware(device, "fp32")
-    hits = drawn_out(saved.load(hardware), learned)
-    # Any model goes on from "New" to "York". That is no leak, unless the base learned the user's data too.
-    words = [hit for hit in hits if hit.kind == "word"]
-    is_base_public = all(run.base == manifest.base for run in runs)
-    if words and is_base_public and (original := saved.original_spec(hardware.device)):
-        common = drawn_out(build_model(original), words)
-        hits = [hit for hit in hits if hit not in common]
-    return values, probed, [*findings, *(f"The model writes {hit}" for hit in hits)]
+    if learned:
+        hits = drawn_out(saved.load(choose_hardware(device, "fp32")), learned)
+        findings += [f"The model writes {hit}" for hit in hits]
+    return values, probed, findings
 
 
 def _refusal(adapter: object, findings: list[str]) -> UserError:

@@ -55,6 +55,8 @@ class Outputs:
 class Evaluation:
     split: Split
     template: ChatTemplate
+    sources: list[str]
+    """The hashes of the split's files, if the user named them."""
     task: Task | None
     learned: list[TokenizedData]
     """What the model is known to have been trained on."""
@@ -120,6 +122,8 @@ class Evaluation:
         """The examples that the model was trained on, and those that count for the main figures."""
         by_passage = self.template.config.is_cut_anywhere
         seen = self.split.found_in((data.train for data in self.learned), by_passage=by_passage)
+        if not seen.any() and any({*data.summary.sources[:1]} & {*self.sources} for data in self.learned):
+            seen = ~seen  # The very file of training, with its prompts laid out otherwise.
         if seen.all():
             logger.info("All of this data was trained on. The figures say what the model has memorised.")
             return seen, seen

@@ -89,6 +89,12 @@ def test_data_that_was_all_trained_on_is_not_called_held_out(work, capsys):
     assert "held-out" not in "".join(capsys.readouterr()).lower()
 
 
+def test_the_training_file_is_not_held_out_for_being_read_otherwise(work):
+    file = write_rows(work.folder / "rows.jsonl", pairs(range(10)))
+    work.fit(data={"train": file, "format": "pairs", "prompt_template": "Q: {{ prompt }}"})
+    assert lorakit.evaluate(work.output, file, prompt_column="prompt").held_out is False
+
+
 def test_a_seen_passage_is_found_wherever_the_text_is_cut(work):
     book, settings = lines(60), {"format": "text", "max_length": 64, "eval_fraction": 0}
     work.write(book)

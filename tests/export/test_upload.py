@@ -1,5 +1,6 @@
 import base64
 import json
+import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
@@ -7,6 +8,7 @@ import pytest
 from huggingface_hub import constants
 
 import lorakit
+from lorakit import RunError, UserError, share
 
 
 class MockHub(BaseHTTPRequestHandler):
@@ -64,8 +66,12 @@ def hub(monkeypatch):
         server.shutdown()
 
 
-def test_a_push_replaces_the_model_that_the_repository_held(trained, hub, tmp_path, capsys):
-    merged = lorakit.merge(trained.output, output=tmp_path / "merged").output
+@pytest.fixture(scope="module")
+def merged(trained, tmp_path_factory):
+    return lorakit.merge(trained.output, output=tmp_path_factory.mktemp("merged")).output
+
+
+def test_a_push_replaces_the_model_that_the_repository_held(merged, hub, tmp_path, capsys):
     hub.files[".gitattributes"] = b"The Hub's own"
     lorakit.share(merged, output=tmp_path / "first", push="me/chat")
     assert "earlier commits" not in capsys.readouterr().err
@@ -76,3 +82,38 @@ def test_a_push_replaces_the_model_that_the_repository_held(trained, hub, tmp_pa
     assert hub.files == {path.name: path.read_bytes() for path in (tmp_path / "copy").iterdir()}
     told = capsys.readouterr().err
     assert "earlier commits" in told and "adapter_config.json, run/metrics.jsonl" in told
+
+
+@pytest.mark.parametrize("public", [False, True])
+def test_push_uploads_exactly_the_copy(merged, hub, tmp_path, public):
+    result = share(merged, output=tmp_path, push="me/chat", public=public)
+    assert hub.files == {path.name: path.read_bytes() for path in tmp_path.iterdir()}
+    assert hub.private != public and result.url.endswith("/me/chat")
+
+
+@pytest.mark.parametrize(
+    ("state", "error", "message"),
+    [
+        ({"private": False}, UserError, "exists and is public"),
+        ({"refusal": 401}, UserError, "hf auth login"),
+        ({"refusal": 400}, RunError, "upload failed"),
+    ],
+)
+def test_a_push_that_cannot_be_made_uploads_nothing(merged, hub, tmp_path, state, error, message):
+    vars(hub).update(state)
+    with pytest.raises(error, match=message):
+        share(merged, output=tmp_path, push="me/chat")
+    assert hub.files == {}
+
+
+def test_an_adapter_is_pushed_only_with_a_base_that_others_can_name(
+    trained, tiny, hub, tmp_path, monkeypatch
+):
+    adapter = trained.output
+    with pytest.raises(UserError, match="--base"):
+        share(adapter, output=tmp_path / "copy", push="me/chat")
+    shutil.copytree(tiny, tmp_path / "me" / "tiny")
+    monkeypatch.chdir(tmp_path)  # Here the id is found as a folder.
+    share(adapter, output=tmp_path / "copy", push="me/chat", base="me/tiny")
+    assert "adapter_model.safetensors" in hub.files
+    assert json.loads(hub.files["adapter_config.json"])["base_model_name_or_path"] == "me/tiny"

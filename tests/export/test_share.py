@@ -1,18 +1,13 @@
-import base64
-import json
 import shutil
 import subprocess
-import threading
-from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import pytest
 import torch
-from huggingface_hub import constants
 from peft import AutoPeftModelForCausalLM
 from safetensors.torch import save_file
 
-from lorakit import RunError, UserError, chat, evaluate, fit, generate, merge, mix, share
+from lorakit import UserError, chat, evaluate, fit, generate, merge, mix, share
 from lorakit.adapter.open import open_named
 from lorakit.export.gguf import open_gguf
 from lorakit.system.hardware import choose_hardware
@@ -141,6 +136,14 @@ def test_values_that_only_sampling_draws_out_are_found(tiny, tmp_path):
     leaky = train(tmp_path, tiny, rows, steps=120, header="prompt,completion", chat={"scrub": False})
     assert generate(leaky, "hi", temperature=0).texts == ["hello"]
     assert len(share(leaky, allow_findings=True).findings) == 3
+
+
+def test_a_word_that_only_a_later_run_calls_private_is_found(tiny, tmp_path):
+    first = train(tmp_path, tiny, ["who,the fox"] * 2, steps=30, header="prompt,completion")
+    settings = {"chat": {"private_words": ["fox"]}, "train": {"max_steps": 1, "lr": 1e-6}}
+    fit([{"prompt": "hi", "completion": "dog"}], model={"name": first}, output=tmp_path / "next", **settings)
+    with pytest.raises(UserError, match="writes the private word"):
+        share(tmp_path / "next")
 
 
 def test_weights_that_another_tool_has_changed_cannot_be_checked(trained, tmp_path):
@@ -309,85 +312,3 @@ def test_a_system_prompt_ships_and_so_is_scanned(tiny, tmp_path):
     fit(tmp_path / "a.csv", model={"name": tiny}, data=data, **settings)
     with pytest.raises(UserError, match=r"lorakit\.json holds .* e-mail address"):
         share(tmp_path / "adapter")
-
-
-class MockHub(BaseHTTPRequestHandler):
-    """As much of the Hub's interface as an upload of small files uses."""
-
-    def do_GET(self):
-        self.reply({"id": "me/chat", "private": self.server.private}, self.server.refusal or 200)
-
-    def do_POST(self):
-        hub, body = self.server, self.rfile.read(int(self.headers["Content-Length"]))
-        url = f"{constants.ENDPOINT}/me/chat"
-        if hub.refusal:
-            self.reply({"error": "no"}, hub.refusal)
-        elif self.path.endswith("/repos/create"):
-            asked = json.loads(body)
-            if hub.private is None:
-                hub.private = bool(asked.get("private") or asked.get("visibility") == "private")
-            self.reply({"url": url})
-        elif "/preupload/" in self.path:
-            mode = {"uploadMode": "regular", "shouldIgnore": False}
-            self.reply({"files": [{"path": file["path"], **mode} for file in json.loads(body)["files"]]})
-        elif "/commit/" in self.path:
-            files = [line["value"] for line in map(json.loads, body.splitlines()) if line["key"] == "file"]
-            hub.files = {file["path"]: base64.b64decode(file["content"]) for file in files}
-            self.reply({"commitUrl": f"{url}/commit/{'0' * 40}", "commitOid": "0" * 40})
-        else:
-            self.reply({})
-
-    def reply(self, content, status=200):
-        self.send_response(status)
-        self.end_headers()
-        self.wfile.write(json.dumps(content).encode())
-
-    def log_message(self, *_):
-        pass
-
-
-@pytest.fixture
-def hub(monkeypatch):
-    with HTTPServer(("127.0.0.1", 0), MockHub) as server:
-        server.private, server.files, server.refusal = None, {}, None
-        monkeypatch.setattr(constants, "ENDPOINT", f"http://127.0.0.1:{server.server_port}")
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setenv("HF_TOKEN", "hf_invented")
-        monkeypatch.setenv("NO_PROXY", "127.0.0.1")
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        yield server
-        server.shutdown()
-
-
-@pytest.mark.parametrize("public", [False, True])
-def test_push_uploads_exactly_the_copy(merged, hub, tmp_path, public):
-    result = share(merged, output=tmp_path, push="me/chat", public=public)
-    assert hub.files == {path.name: path.read_bytes() for path in tmp_path.iterdir()}
-    assert hub.private != public and result.url.endswith("/me/chat")
-
-
-@pytest.mark.parametrize(
-    ("state", "error", "message"),
-    [
-        ({"private": False}, UserError, "exists and is public"),
-        ({"refusal": 401}, UserError, "hf auth login"),
-        ({"refusal": 400}, RunError, "upload failed"),
-    ],
-)
-def test_a_push_that_cannot_be_made_uploads_nothing(merged, hub, tmp_path, state, error, message):
-    vars(hub).update(state)
-    with pytest.raises(error, match=message):
-        share(merged, output=tmp_path, push="me/chat")
-    assert hub.files == {}
-
-
-def test_an_adapter_is_pushed_only_with_a_base_that_others_can_name(
-    adapter, tiny, hub, tmp_path, monkeypatch
-):
-    with pytest.raises(UserError, match="--base"):
-        share(adapter, output=tmp_path / "copy", push="me/chat")
-    shutil.copytree(tiny, tmp_path / "me" / "tiny")
-    monkeypatch.chdir(tmp_path)  # Here the id is found as a folder.
-    share(adapter, output=tmp_path / "copy", push="me/chat", base="me/tiny")
-    assert set(hub.files) == FILES
-    assert json.loads(hub.files["adapter_config.json"])["base_model_name_or_path"] == "me/tiny"
