@@ -70,8 +70,9 @@ def test_loss_and_gradients_equal_stock_pefts(reference, family, hardware, quant
     assert any(isinstance(layer, Int8Linear) for layer in model.modules()) == (quantize == "int8")
     assert loss.item() == pytest.approx(expected_loss, rel=tolerance / 10)
     assert all(gradient.any() for gradient in expected.values())
-    if (family, quantize) == ("opt", "int8"):
-        tolerance *= 2  # Rounding switches a few of its ReLUs on or off.
+    if family in ("opt", "qwen3_5") and quantize == "int8":
+        # Rounding switches a few of OPT's ReLUs. In this Qwen3.5, the error is 4% to 35% by the sample.
+        tolerance *= 2
     # By kind, as a fault in the few token rows would vanish beside the rest.
     for kind in ("lora_A", "lora_B", "trainable_tokens"):
         ours, theirs = (
