@@ -21,7 +21,7 @@ from lorakit.fast.patches import Unsupported, patch
 from lorakit.model import Speedups
 from lorakit.model.embeddings import split_rows
 from lorakit.model.load import ModelSpec, Quantization, build_model
-from lorakit.model.logprobs import IGNORED, Batch, Patches, Replacement, replaced, token_logprobs
+from lorakit.model.logprobs import IGNORE_INDEX, Batch, Patches, Replacement, replaced, token_logprobs
 from lorakit.model.lora import layer_kind
 from lorakit.recipe import Quantize
 from lorakit.system.allocator import close_gaps, rare_collections
@@ -244,11 +244,11 @@ def _as_if_trained(model: nn.Module) -> Iterator[Replacement]:
 
 def _batch(rows: list[Tensor], packed: bool) -> Batch:
     """The first row starts with a prompt, for the patches that skip those."""
-    learned = [rows[0].index_fill(0, torch.tensor(1), IGNORED), *rows[1:]]
+    learned = [rows[0].index_fill(0, torch.tensor(1), IGNORE_INDEX), *rows[1:]]
     if packed:
         ids, positions = torch.cat(rows)[None], torch.cat([torch.arange(len(row)) for row in rows])[None]
         return {"input_ids": ids, "labels": torch.cat(learned)[None], "position_ids": positions}
-    ids, labels = (pad_sequence(x, batch_first=True, padding_value=IGNORED) for x in (rows, learned))
+    ids, labels = (pad_sequence(x, batch_first=True, padding_value=IGNORE_INDEX) for x in (rows, learned))
     return {"input_ids": ids.clamp(min=0), "labels": labels, "attention_mask": (ids >= 0).long()}
 
 

@@ -23,7 +23,7 @@ from transformers import PreTrainedModel
 from lorakit.model import PACKING
 from lorakit.system.hardware import Hardware
 
-IGNORED = -100
+IGNORE_INDEX = -100
 """The label of a token that is not learned."""
 
 Model: TypeAlias = PeftModel | PreTrainedModel
@@ -57,7 +57,7 @@ def token_logprobs(model: nn.Module, batch: Batch, head: Head = softmax_head) ->
     A stock model gives logits. A patched one may give its last hidden states, for a faster head to finish.
     """
     outputs, targets, counts = (_forward_packed if "position_ids" in batch else _forward_padded)(model, batch)
-    return head(outputs, to_device(targets[targets != IGNORED], model)).split(counts)
+    return head(outputs, to_device(targets[targets != IGNORE_INDEX], model)).split(counts)
 
 
 def to_device(values: Tensor | NDArray[Any], like: nn.Module | Tensor) -> Tensor:
@@ -79,7 +79,7 @@ def _forward_padded(model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor, lis
         if name in batch
     }
     targets = batch["labels"][:, 1:]
-    learned = targets != IGNORED
+    learned = targets != IGNORE_INDEX
     outputs = model(**inputs, use_cache=False).logits  # (rows, positions, vocabulary or width)
     places = to_device(np.flatnonzero(learned), model)
     return outputs.flatten(0, 1).index_select(0, places), targets, learned.sum(dim=1).tolist()
@@ -91,7 +91,7 @@ def _forward_packed(model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor, lis
     ids, positions, targets = (
         values[~is_last] for values in (batch["input_ids"], batch["position_ids"], batch["labels"].roll(-1))
     )
-    lengths, learned = batch["position_ids"][is_last].tolist(), targets != IGNORED
+    lengths, learned = batch["position_ids"][is_last].tolist(), targets != IGNORE_INDEX
     row = PackedRow(ids.numpy(), lengths, [0] * len(lengths), np.flatnonzero(learned))
     inputs = {"input_ids": ids[None], "position_ids": positions[None], "logits_to_keep": row.learned}
     # transformers hands unknown arguments on to the blocks and to attention, where the patches read `packed`.

@@ -22,7 +22,7 @@ from lorakit.data.dataset import Split
 from lorakit.data.records import Example, sides
 from lorakit.errors import UserError
 from lorakit.model import SAMPLE_SIZE
-from lorakit.model.logprobs import IGNORED, Batch, common_length
+from lorakit.model.logprobs import IGNORE_INDEX, Batch, common_length
 from lorakit.system import processes
 
 Collator = Callable[[list[Any]], Batch]
@@ -45,7 +45,7 @@ class PaddingCollator:
         return {
             "input_ids": pad_sequence(ids, batch_first=True, padding_value=pad_id),
             "attention_mask": pad_sequence([torch.ones_like(row) for row in ids], batch_first=True),
-            "labels": pad_sequence(labels, batch_first=True, padding_value=IGNORED),
+            "labels": pad_sequence(labels, batch_first=True, padding_value=IGNORE_INDEX),
         }
 
 
@@ -82,8 +82,8 @@ def _ids_and_labels(examples: Sequence[Mapping[str, Any]]) -> tuple[list[Tensor]
                 "pass remove_unused_columns=False to its TrainingArguments."
             )
         ids.append(torch.as_tensor(example["input_ids"], dtype=torch.long))
-        labels.append(ids[-1].where(torch.as_tensor(example["loss_mask"], dtype=torch.bool), IGNORED))
-        labels[-1][0] = IGNORED  # Nothing predicts the first token: least of all the example before it.
+        labels.append(ids[-1].where(torch.as_tensor(example["loss_mask"], dtype=torch.bool), IGNORE_INDEX))
+        labels[-1][0] = IGNORE_INDEX  # Nothing predicts the first token: least of all the example before it.
     return ids, labels
 
 

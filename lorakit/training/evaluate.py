@@ -16,7 +16,7 @@ from lorakit.data.template import ChatTemplate, without_reasoning
 from lorakit.errors import UserError
 from lorakit.inference.generate import GenerationConfig, generate
 from lorakit.inference.metrics import checked_metrics, interval, scorer_for
-from lorakit.model.logprobs import IGNORED, Batch, Patches, token_logprobs
+from lorakit.model.logprobs import IGNORE_INDEX, Batch, Patches, token_logprobs
 from lorakit.results import Answer, Scores, perplexity
 from lorakit.system import processes
 from lorakit.training.objectives import Objective
@@ -44,7 +44,7 @@ def validation_metrics(
     own = []
     for batch, logprobs in logprobs_of(patches, batches):
         labels = batch["labels"][:, 1:]
-        targets = labels[labels != IGNORED].split([*map(len, logprobs)])
+        targets = labels[labels != IGNORE_INDEX].split([*map(len, logprobs)])
         chosen = slice(None, None, objective.sides)
         measures = {"perplexity": known_losses(logprobs[chosen], targets[chosen], new_tokens)}
         measures |= objective.measures(logprobs, batch)

@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from lorakit.model.logprobs import IGNORED, Batch, Patches
+from lorakit.model.logprobs import IGNORE_INDEX, Batch, Patches
 from lorakit.recipe import OBJECTIVES, Recipe
 from lorakit.training.collator import Collator, StepLoader
 
@@ -73,7 +73,7 @@ class SFTLoss(Objective):
         return -torch.cat(list(logprobs)).sum()
 
     def count(self, batch: Batch) -> int:
-        return int((batch["labels"][:, 1:] != IGNORED).sum())
+        return int((batch["labels"][:, 1:] != IGNORE_INDEX).sum())
 
 
 def objective_for(recipe: Recipe) -> Objective:

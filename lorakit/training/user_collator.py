@@ -18,7 +18,7 @@ from lorakit.console import counted
 from lorakit.data.dataset import Split, TokenizedData
 from lorakit.data.records import Example
 from lorakit.errors import UserError
-from lorakit.model.logprobs import IGNORED, Batch
+from lorakit.model.logprobs import IGNORE_INDEX, Batch
 from lorakit.training.collator import Collator, PackingCollator, PaddingCollator
 
 logger = logging.getLogger(__name__)
@@ -70,7 +70,7 @@ class UserCollator:
         def collate(examples: list[Example]) -> Batch:
             ids, labels = zip(*self._labelled(examples), strict=True)
             batch = ours([{"input_ids": row, "loss_mask": row >= 0} for row in ids])
-            laid_out = ours([{"input_ids": row, "loss_mask": row != IGNORED} for row in labels])
+            laid_out = ours([{"input_ids": row, "loss_mask": row != IGNORE_INDEX} for row in labels])
             return batch | {"labels": laid_out["labels"]}
 
         collate.packs = getattr(ours, "packs", False)  # type: ignore[attr-defined]
@@ -107,10 +107,10 @@ class UserCollator:
                     f"makes a sequence of {counted(len(ids), 'token')}",
                     f"Keep each from 2 to data.max_length, which is {self._longest:,}",
                 )
-            tokens = torch.cat([ids, labels[labels != IGNORED]])
+            tokens = torch.cat([ids, labels[labels != IGNORE_INDEX]])
             if tokens.min() < 0 or tokens.max() >= self._vocabulary:
                 raise _unusable(
-                    "makes ids that the model lacks", f"Use its tokenizer, and {IGNORED} for no label"
+                    "makes ids that the model lacks", f"Use its tokenizer, and {IGNORE_INDEX} for no label"
                 )
         return made
 
@@ -127,7 +127,7 @@ def _offered(examples: list[Example], fields: Sequence[str]) -> list[dict[str, l
     offered = []
     for example in examples:
         ids, mask = example["input_ids"], example["loss_mask"]
-        values = ids, np.ones_like(ids), np.where(mask, ids, IGNORED), mask
+        values = ids, np.ones_like(ids), np.where(mask, ids, IGNORE_INDEX), mask
         offered.append({name: value.tolist() for name, value in zip(fields, values, strict=False)})
     return offered
 
@@ -153,9 +153,9 @@ def _unpadded(batch: dict[str, Tensor], examples: list[Example]) -> list[Labelle
     made: list[Labelled] = []
     for row, (ids, labels) in enumerate(zip(batch["input_ids"], batch["labels"], strict=True)):
         is_real = _real_tokens(batch, row, examples)
-        if (labels[~is_real] != IGNORED).any():
+        if (labels[~is_real] != IGNORE_INDEX).any():
             raise _unusable(
-                "puts labels on padding", f"Pad labels with {IGNORED}, and give an attention_mask"
+                "puts labels on padding", f"Pad labels with {IGNORE_INDEX}, and give an attention_mask"
             )
         ids, labels = ids[is_real], labels[is_real]
         positions = batch["position_ids"][row, is_real] if "position_ids" in batch else torch.arange(len(ids))
@@ -182,18 +182,18 @@ def _real_tokens(batch: dict[str, Tensor], row: int, examples: list[Example]) ->
 
 
 def _check_labels(made: list[Labelled]) -> None:
-    count = sum(int((labels[1:] != IGNORED).sum()) for _, labels in made)
+    count = sum(int((labels[1:] != IGNORE_INDEX).sum()) for _, labels in made)
     same = sum(int((labels == ids).sum()) for ids, labels in made)
     ahead = sum(int((labels[:-1] == ids[1:]).sum()) for ids, labels in made)
     if not count:
-        raise _unusable("leaves nothing to learn", f"Not every label may be {IGNORED}")
+        raise _unusable("leaves nothing to learn", f"Not every label may be {IGNORE_INDEX}")
     if ahead > max(same, count / 2):
         raise _unusable("shifts its labels", "Put each under its own token: the loss does the shifting")
 
 
 def _changes(given: list[Example], made: list[Labelled], end_ids: Iterable[int]) -> list[str]:
     usual = Counter(id_ for row in given for id_ in row["input_ids"][1:][row["loss_mask"][1:]].tolist())
-    theirs = Counter(id_ for _, labels in made for id_ in labels[1:].tolist() if id_ != IGNORED)
+    theirs = Counter(id_ for _, labels in made for id_ in labels[1:].tolist() if id_ != IGNORE_INDEX)
     if theirs == usual:
         return []
     messages = [
@@ -205,7 +205,7 @@ def _changes(given: list[Example], made: list[Labelled], end_ids: Iterable[int])
         messages.append(
             "It removes every end token, so the model will not learn to stop. Is that its pad token?"
         )
-    if empty := sum(bool((labels[1:] == IGNORED).all()) for _, labels in made):
+    if empty := sum(bool((labels[1:] == IGNORE_INDEX).all()) for _, labels in made):
         messages.append(f"It leaves {empty:,} of those examples without a label.")
     return messages
 
