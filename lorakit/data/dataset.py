@@ -132,7 +132,7 @@ class Summary:
     private_values: dict[str, str] = field(default_factory=dict)
     """Those that were not: the hash of each, and where it first stands."""
 
-    def seal(self, folder: Path) -> None:
+    def save(self, folder: Path) -> None:
         """Goes last, so a folder that has it is whole."""
         content = {**asdict(self), "checksums": _checksums(folder)}
         (folder / SUMMARY).write_text(json.dumps(content), encoding="utf-8")
@@ -331,7 +331,7 @@ def cached(key: object, write: Callable[[Path], Summary]) -> tuple[Path, Summary
             try:
                 with rare_collections():
                     summary = write(entry)
-                summary.seal(entry)
+                summary.save(entry)
             finally:
                 if not (entry / SUMMARY).exists():
                     shutil.rmtree(entry, ignore_errors=True)

@@ -54,7 +54,7 @@ class JinjaTemplate(ChatTemplate):
             tokenizer.chat_template = {
                 name: _with_fixed_date(text, config.date) for name, text in source.items()
             }
-        self._dialect = Dialect(self._apply)
+        self._capabilities = Capabilities(self._apply)
         added = sorted(filter(str.strip, self.tokenizer.added_ids), key=len, reverse=True)
         self._added = re.compile("|".join(map(re.escape, added)))
         question, answer = QUESTION["content"], ANSWER["content"]
@@ -73,7 +73,7 @@ class JinjaTemplate(ChatTemplate):
         # Some templates end the last answer otherwise than the earlier ones, and a tool call otherwise again.
         after_answers = [part.partition(question)[0] for part in sample.split(answer)[1:]]
         ends = [token for after in after_answers for token in self._added.findall(after)[:1]]
-        after_call = self._dialect.tried([QUESTION, _call_turn({"a": answer})]).partition(answer)[2]
+        after_call = self._capabilities.tried([QUESTION, _call_turn({"a": answer})]).partition(answer)[2]
         ends += [token for token in self._added.findall(after_call)[-1:] if token in self.tokenizer.unmatched]
         self._end_tokens = list(dict.fromkeys([*ends, tokenizer.eos_token]))
         self._end_token = re.compile("|".join(map(re.escape, self._end_tokens)))
@@ -122,11 +122,11 @@ class JinjaTemplate(ChatTemplate):
             raise UserError(f"{conversation.origin}: {error}") from error
 
     def _turns(self, conversation: Conversation, tally: Tally) -> tuple[list[Turn], list[Any]]:
-        return map_strings(self._dialect.turns(conversation, tally), self._guarded.guard)
+        return map_strings(self._capabilities.turns(conversation, tally), self._guarded.guard)
 
     def _render(self, turns: list[Turn], tools: list[Any], *, is_prompt: bool = False) -> str:
         text = self._apply(turns, tools, is_prompt)
-        if is_prompt or turns[0]["role"] != "system" or not self._dialect.writes_system_only_in_prompt:
+        if is_prompt or turns[0]["role"] != "system" or not self._capabilities.writes_system_only_in_prompt:
             return text
         # The model gets its system prompt when it is asked, so it must get it in training too.
         asked = max((n for n, turn in enumerate(turns) if turn["role"] == "user"), default=0) + 1
@@ -245,7 +245,7 @@ def _misfit(
     return UserError(f"The model's chat template cannot be used ({cause}). {advice}.")
 
 
-class Dialect:
+class Capabilities:
     """What a template knows how to write. Whatever it would lose is spelled out in the messages instead.
 
     Each trait is found by rendering a made-up conversation, when the data first needs it.

@@ -155,7 +155,7 @@ def _is_marked_bad(row: Row, column: str, data: DataSection, tally: Tally) -> bo
 def _conversation(
     row: Row, found: Columns, data: DataSection, templates: dict[str, RowTemplate], tally: Tally
 ) -> Conversation:
-    def said(role: str, column: str | None, template: str = "") -> list[Message]:
+    def messages_of(role: str, column: str | None, template: str = "") -> list[Message]:
         if template in templates:
             text = _whole_characters(templates[template].render(row), tally)
         elif not column:
@@ -166,13 +166,13 @@ def _conversation(
             text = cell_text(row, column, tally)
         return [Message(role, text, role == "assistant", row.origin)]
 
-    prompt = said("user", found.prompt, "prompt_template")
+    prompt = messages_of("user", found.prompt, "prompt_template")
     if found.context and (context := cell_text(row, found.context, tally)).strip():
         is_material = plain(found.prompt or "") != "instruction" and plain(found.context) != "input"
         parts = (context, prompt[-1].content) if is_material else (prompt[-1].content, context)
         prompt[-1] = prompt[-1]._replace(content="\n\n".join(filter(str.strip, parts)))
-    answer = said("assistant", found.answer, "completion_template")
-    rejected = said("assistant", found.rejected)
+    answer = messages_of("assistant", found.answer, "completion_template")
+    rejected = messages_of("assistant", found.rejected)
     if found.reasoning and (reasoning := cell_text(row, found.reasoning, tally)).strip():
         answer[-1] = answer[-1]._replace(extras={"reasoning_content": reasoning})
     if answer and not (prompt or len(answer) > 1) and rejected:

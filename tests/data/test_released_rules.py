@@ -1,0 +1,56 @@
+"""Where today's rules give other tokens than those of 72d5ac1, its runs still get their own."""
+
+import json
+from pathlib import Path
+
+import pytest
+from transformers import AutoTokenizer
+
+from lorakit.adapter.manifest import Manifest
+from lorakit.compat import tokenize_again
+from lorakit.data.template import TemplateConfig
+from lorakit.recipe_file import load_recipe
+from tests.reading import zipped
+
+MODEL = Path(__file__).parents[1] / "fixtures/v2/instruct"
+# The fingerprints that its `prepare` gave for the cases below.
+RELEASED = {
+    "tools": "79b84c8c171ffbb4441623742997d9a7",
+    "labels": "4d6bd839df16c7cd235ff0d9db379020",
+    "weights": "390400ed4328170bd0edc678d79a2ac4",
+    "mixed": "853fb6c89f56526cbe310c82d0666579",
+    "implied": "b5ee322c8cf2be3c1c42dd97cb1ccf29",
+    "zipped": "07c280f12d51dedbe140f45012a517f7",
+    "transcript": "6db705f06a408c14f8cf7da7b5fde7df",
+}
+USER, ANSWER = {"role": "user", "content": "mail ann@example.org"}, {"role": "assistant", "content": "no"}
+TALKS = [{"messages": [USER | {"content": f"{n} ann@example.org"}, ANSWER]} for n in range(12)]
+CALL = {"role": "assistant", "tool_calls": [{"name": "dial", "arguments": {"to": 2025550143}}]}
+CASES = {
+    "tools": ([{"messages": [USER, CALL], "tools": [{"name": "ann@example.org"}]}], {"chat.scrub": True}),
+    "labels": ([{"prompt": f"{n}", "completion": ["yes", "Yes", "no"][n % 3]} for n in range(12)], {}),
+    "weights": (
+        [{"messages": [USER, ANSWER | {"weight": 0}, USER, ANSWER, USER, CALL]}],
+        {"chat.rename": ["user = user"]},
+    ),
+    "mixed": ([{"prompt": f"{n}", "completion": "a", "rejected": "" if n else "b"} for n in range(12)], {}),
+    "implied": ([{"chosen": "几点？九点", "rejected": "几点？不知道"}], {}),
+    "zipped": (TALKS, {}),
+    "transcript": ([{"sender": "Ann", "text": "ann@example.org"}], {"data.format": "lines"}),
+}
+
+
+def written(name, folder):
+    text = "".join(json.dumps(row) + "\n" for row in CASES[name][0])
+    file = folder / ("a.zip" if name == "zipped" else "a.jsonl")
+    file.write_bytes(zipped({"a.jsonl": text}) if name == "zipped" else text.encode())
+    return file
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_tokens_are_made_again(name, tmp_path):
+    recipe = load_recipe(written(name, tmp_path), CASES[name][1] | {"data.max_length": 256})
+    config = TemplateConfig("lines") if name == "transcript" else TemplateConfig("chat", turns="rendered")
+    run = Manifest(None, config, data_fingerprint=RELEASED[name])
+    data = tokenize_again(recipe, AutoTokenizer.from_pretrained(MODEL), run, {}, [])
+    assert data and data.fingerprint == RELEASED[name]
