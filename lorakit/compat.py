@@ -32,7 +32,7 @@ from lorakit.data.records import (
     Example,
     Message,
     Row,
-    Tally,
+    Stats,
     map_strings,
     plain,
     shared_start,
@@ -169,7 +169,7 @@ def _left_in_cache(recipe: Recipe, config: TemplateConfig) -> Iterator[Candidate
     """Version 2's own entries serve even where the files are gone, or today's readers make more of them."""
     changed_at = 0
     with suppress(UserError):
-        spec = detect(recipe, Tally())
+        spec = detect(recipe, Stats())
         sources = spec.sources + spec.eval_sources
         changed_at = max(
             (file.stat().st_mtime_ns for source in sources for file in source.files), default=2**63
@@ -184,7 +184,7 @@ def _left_in_cache(recipe: Recipe, config: TemplateConfig) -> Iterator[Candidate
             )
             held = np.arange(len(groups)) >= old["train_count"]
             if recipe.data.eval_fraction and not held.any():
-                held = split.hold_out(groups, recipe.data.eval_fraction, recipe.train.seed, config, Tally())
+                held = split.hold_out(groups, recipe.data.eval_fraction, recipe.train.seed, config, Stats())
             kept = {key: old[key] for key in ("objective", "dropped", "longest", "chat")}
             unscored = {"an earlier release kept no prompts": int(held.sum())}
             summary = Summary(
@@ -259,7 +259,7 @@ def _with_prompts_2(source: Any) -> Any:
         )
 
     return (
-        replace(source, rows=lambda tally: map(with_prompt, source.rows(tally)))
+        replace(source, rows=lambda stats: map(with_prompt, source.rows(stats)))
         if isinstance(source, Table)
         else source
     )
@@ -291,7 +291,7 @@ def _conversations_1(reading: Reading, scrubber: type[scrub.Scrubber] = _Scrubbe
     found: Conversations = [
         Conversation(messages, held_out=held)
         for table, held in tables
-        for row in table.rows(Tally())
+        for row in table.rows(Stats())
         if (messages := read(row))
     ]
     if is_pairs:
@@ -310,17 +310,17 @@ def _conversations_1(reading: Reading, scrubber: type[scrub.Scrubber] = _Scrubbe
 def _pair_1(row: Row, data: Any) -> list[Message]:
     asks = data.prompt_column or columns.known_column(row, columns.PROMPT_NAMES) or ""
     answers = data.completion_column or columns.known_column(row, columns.COMPLETION_NAMES) or ""
-    prompt, completion = rows.cell_text(row, asks, Tally()), rows.cell_text(row, answers, Tally())
+    prompt, completion = rows.cell_text(row, asks, Stats()), rows.cell_text(row, answers, Stats())
     is_alpaca = not data.prompt_column and plain(asks) == "instruction"
     context_column = columns.known_column(row, ("input", "context")) if is_alpaca else None
-    if context_column and (context := rows.cell_text(row, context_column, Tally())).strip():
+    if context_column and (context := rows.cell_text(row, context_column, Stats())).strip():
         prompt = f"{prompt}\n\n{context}"
     return [Message("user", prompt, False), Message("assistant", completion)] if completion.strip() else []
 
 
 def _turns_1(row: Row) -> list[Message]:
     cells: Json = row.cells
-    turns = read_turns(cells.get("messages") or cells.get("conversations") or [], row.origin, Tally())
+    turns = read_turns(cells.get("messages") or cells.get("conversations") or [], row.origin, Stats())
     return [
         message._replace(content=message.content.replace("\r\n", "\n").strip(" \t\r\n"), extras=None)
         for message in with_system(turns, cells.get("system"))
@@ -331,7 +331,7 @@ def _turns_1(row: Row) -> list[Message]:
 class _Roles1(JinjaTemplate):
     """The messages and what the template writes between them were tokenized apart."""
 
-    def encode(self, conversations: Sequence[Conversation], tally: Tally | None = None) -> list[Example]:
+    def encode(self, conversations: Sequence[Conversation], stats: Stats | None = None) -> list[Example]:
         return list(map(self._example, conversations))
 
     def length(self, conversation: Conversation) -> int:
@@ -362,7 +362,7 @@ class _Roles1(JinjaTemplate):
 
 
 def _examples_1(
-    conversations: Conversations, template: Any, objective: str, max_length: int, tally: Tally
+    conversations: Conversations, template: Any, objective: str, max_length: int, stats: Stats
 ) -> Iterator[Grouped]:
     """A text that spelled its own start and end got a second of each. No piece repeated its prompt."""
     if template.config.turns == "rendered":
@@ -371,9 +371,9 @@ def _examples_1(
         template = copy.copy(template)
         template.started, template.without_end = lambda ids: [template.start_id, *ids], str
         template._layout = template._text
-    for example, group in examples.examples_of(conversations, template, objective, max_length, tally):
+    for example, group in examples.examples_of(conversations, template, objective, max_length, stats):
         yield from (
-            (piece, group) for piece in examples.truncate(example, max_length, tally, repeats_prompt=False)
+            (piece, group) for piece in examples.truncate(example, max_length, stats, repeats_prompt=False)
         )
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from lorakit.chats import logs, rows, whatsapp
 from lorakit.chats.export import Drop, Export, ExportFile, merge_overlaps
-from lorakit.data.records import Row, Tally
+from lorakit.data.records import Row, Stats
 from lorakit.data.sources.files import is_zip, unzip, visible_files
 from lorakit.data.sources.kinds import suffix_of
 from lorakit.data.sources.tables import column_names, json_keys
@@ -77,7 +77,7 @@ TABLE = App("table", partial(rows.table_columns, surely_chat=True), rows.read_ta
 def recognise(source: Path, data: DataSection) -> str | None:
     """The app that a file, folder or zip comes from, or None."""
     apps = [*APPS, TABLE._replace(recognises=partial(rows.table_columns, surely_chat=False))]
-    found = (_app_of(file, apps) for file in _open(source, data, Tally()))
+    found = (_app_of(file, apps) for file in _open(source, data, Stats()))
     return next((app.name for app in found if app), None)
 
 
@@ -86,27 +86,27 @@ def files(source: Path) -> list[Path]:
     return list(filter(_may_hold_chats, visible_files(source))) if source.is_dir() else [source]
 
 
-def read(sources: Iterable[Path], data: DataSection, tally: Tally) -> Export:
+def read(sources: Iterable[Path], data: DataSection, stats: Stats) -> Export:
     """All the chats in these files, folders and zips. What they have twice is kept once."""
-    export = Export(data, tally)
+    export = Export(data, stats)
     errors: list[UserError] = []
     for source in {source.resolve(): source for source in sources}.values():
-        messages_before, dropped_before = len(export.messages), tally.dropped.copy()
-        members = list(_open(source, data, tally))
+        messages_before, dropped_before = len(export.messages), stats.dropped.copy()
+        members = list(_open(source, data, stats))
         used = _read_files(source, members, export)
         export.apps = list(dict.fromkeys([*export.apps, *(app.name for app in used)]))
         if len(export.messages) == messages_before:
-            reasons = ", ".join(f"{n:,} {why}" for why, n in (tally.dropped - dropped_before).items())
+            reasons = ", ".join(f"{n:,} {why}" for why, n in (stats.dropped - dropped_before).items())
             errors.append(_no_messages(source, members, used, reasons))
-            tally.remark(f"{source} holds no messages.")
+            stats.remark(f"{source} holds no messages.")
     if errors and not export.messages:
         raise errors[0]
     return _finished(export)
 
 
-def read_rows(table: Iterable[Row], name: str, data: DataSection, tally: Tally) -> Export:
+def read_rows(table: Iterable[Row], name: str, data: DataSection, stats: Stats) -> Export:
     """A table with speakers that is no text file: a sheet, a data set, or rows in memory."""
-    export = Export(data, tally, [TABLE.name])
+    export = Export(data, stats, [TABLE.name])
     rows.read_rows(iter(table), name, export)
     return _finished(export)
 
@@ -115,7 +115,7 @@ def _finished(export: Export) -> Export:
     if not export.messages:
         raise UserError(f"The data holds no messages. {_HOW_TO_EXPORT}")
     if untimed := sum(message.time is None for message in export.messages):
-        export.tally.remark(
+        export.stats.remark(
             f"{untimed:,} messages have no time written like 2025-04-17 21:05. They keep the file's order, "
             "and are not cut at silences."
         )
@@ -125,11 +125,11 @@ def _finished(export: Export) -> Export:
     return export
 
 
-def _open(source: Path, data: DataSection, tally: Tally) -> Iterator[ExportFile]:
+def _open(source: Path, data: DataSection, stats: Stats) -> Iterator[ExportFile]:
     by_name: defaultdict[str, list[ExportFile]] = defaultdict(list)
     for path in files(source):
-        for member in filter(_may_hold_chats, unzip(path, tally.remark)) if is_zip(path) else [path]:
-            file = ExportFile(member, data.encoding, tally.remark, data, by_name)
+        for member in filter(_may_hold_chats, unzip(path, stats.remark)) if is_zip(path) else [path]:
+            file = ExportFile(member, data.encoding, stats.remark, data, by_name)
             by_name[file.place.name].append(file)
             # A .log file among others is a program's, unless it is IRC's.
             if member is source or file.place.suffix.lower() != ".log" or _app_of(file, [IRC]):
@@ -163,8 +163,8 @@ def _read_files(source: Path, members: Sequence[ExportFile], export: Export) -> 
         if all(app.stands_alone for app in used):
             _refuse_prose(source, unknown, export.data)
     if used and unknown:
-        export.tally.remark(f"Files that hold no chat, such as {unknown[0]}, were not read.")
-        export.tally.dropped["files that hold no chat"] += len(unknown)
+        export.stats.remark(f"Files that hold no chat, such as {unknown[0]}, were not read.")
+        export.stats.dropped["files that hold no chat"] += len(unknown)
     return used
 
 

@@ -13,7 +13,7 @@ from functools import cached_property
 from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
-from lorakit.data.records import Message, Origin, Tally
+from lorakit.data.records import Message, Origin, Stats
 from lorakit.recipe import DataSection
 from lorakit.system.text_file import TextFile
 
@@ -83,7 +83,7 @@ class ExportFile(TextFile):
 @dataclass
 class Export:
     data: DataSection = field(default_factory=DataSection)
-    tally: Tally = field(default_factory=Tally)
+    stats: Stats = field(default_factory=Stats)
     apps: list[str] = field(default_factory=list)
     messages: list[Message] = field(default_factory=list)
     """Chat by chat, each oldest first. Times have no zone: they are UTC if the export gives one."""
@@ -105,7 +105,7 @@ class Export:
                 self.messages.append(Message(speaker, text, entry.learned, origin, chat, entry.time))
 
     def drop(self, why: Drop, count: int = 1) -> None:
-        self.tally.dropped[f"messages ({why})"] += count
+        self.stats.dropped[f"messages ({why})"] += count
 
 
 def parsed(parse: Callable[[Any], Entry], row: object) -> Entry:

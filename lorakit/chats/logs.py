@@ -116,7 +116,7 @@ def read_mail(file: ExportFile, export: Export) -> None:
         thread = thread_of[ids[-1]] = thread_of.get(ids[0], ids[0])
         threads[thread].append((number, parsed(_parse_mail, mail)))
         if attachments := sum(part.get_content_disposition() == "attachment" for part in mail.walk()):
-            export.tally.dropped["attachments of mail"] += attachments
+            export.stats.dropped["attachments of mail"] += attachments
     for thread, entries in threads.items():
         entries = oldest_first(entries)
         time = next((entry.time for _, entry in entries if isinstance(entry, Said)), None)

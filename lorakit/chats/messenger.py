@@ -29,15 +29,15 @@ Messages = list[Message]
 
 def read(sources: Sequence[ChatExport], reading: Reading) -> Iterator[Conversation]:
     """Chat by chat. The sources are read together, since what two of them have counts once."""
-    data, tally = reading.spec.data, reading.tally
+    data, stats = reading.spec.data, reading.stats
     tables, paths = (
         [source.table for source in sources if source.table],
         [s.path for s in sources if not s.table],
     )
-    exports = [apps.read(paths, data, tally)] if paths else []
+    exports = [apps.read(paths, data, stats)] if paths else []
     if tables:
-        rows = (row for table in tables for row in table.rows(tally))
-        exports.append(apps.read_rows(rows, tables[0].name, data, tally))
+        rows = (row for table in tables for row in table.rows(stats))
+        exports.append(apps.read_rows(rows, tables[0].name, data, stats))
     for export in exports:
         reading.apps = reading.apps or export.apps
         for _, messages in itertools.groupby(export.messages, lambda message: message.chat):
@@ -45,7 +45,7 @@ def read(sources: Sequence[ChatExport], reading: Reading) -> Iterator[Conversati
 
 
 def settle(chats: Conversations, reading: Reading) -> Conversations:
-    spec, tally = reading.spec, reading.tally
+    spec, stats = reading.spec, reading.stats
     train, validation, messages = list[Messages](), list[Messages](), Messages()
     for chat in chats:
         messages += chat.messages
@@ -55,21 +55,21 @@ def settle(chats: Conversations, reading: Reading) -> Conversations:
             f"{spec.sources[0].name}: no message is left to learn. Check chat.learn and chat.leave_out."
         )
     if spec.eval_sources and not _has_targets(validation):
-        tally.remark(
+        stats.remark(
             f"{spec.eval_sources[0].name}: no held-out message is of a kind that is learned, so nothing is "
             "evaluated. Check chat.learn and chat.leave_out."
         )
     if spec.data.eval_fraction and not spec.eval_sources:
         earlier, latest = hold_out_latest(train, spec.data.eval_fraction)
         if not _has_targets(latest):
-            tally.remark(
+            stats.remark(
                 "The latest conversations hold nothing to measure. All is trained on, none evaluated."
             )
         elif not _has_targets(earlier):
             raise UserError("Every message to learn was held out. Lower data.eval_fraction.")
         else:
             train, validation, held = earlier, latest, sum(map(len, latest))
-            tally.remark(
+            stats.remark(
                 f"Held out the latest {held:,} of {len(messages):,} messages. data.eval_fraction sets that."
             )
 
@@ -129,7 +129,7 @@ def _with_speakers(conversations: list[Messages], reading: Reading) -> TemplateC
     new = [token for token in frequent if token not in taken and len(token) <= MAX_TOKEN_CHARACTERS]
     tokens = (*config.tokens, *new[:MAX_SPEAKER_TOKENS])
     speakers = [name for name in names if speaker_token(name) in tokens]
-    reading.tally.counted["Speakers without a token, whose name is spelled out"] = len(names) - len(speakers)
+    reading.stats.counted["Speakers without a token, whose name is spelled out"] = len(names) - len(speakers)
     return replace(config, tokens=tokens, speakers=tuple(dict.fromkeys([*speakers, *config.speakers])))
 
 

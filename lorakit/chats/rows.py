@@ -147,7 +147,7 @@ _MARKUP = re.compile(r"<([^<>|]+)(?:\|([^<>]*))?>")
 def read_slack(file: ExportFile, export: Export) -> None:
     users = file.nearest("users.json")
     if users is None:
-        export.tally.remark("No users.json came with the Slack files, so some people have only an id.")
+        export.stats.remark("No users.json came with the Slack files, so some people have only an id.")
     names = _slack_names(users) if users else {}
     for _, entries in _json_chats(file, [""], partial(_parse_slack, names=names)):
         export.add(file, str(file.place.parent), oldest_first(entries), "record")
@@ -222,10 +222,10 @@ def read_discord_csv(file: ExportFile, export: Export) -> None:
 
 
 def read_discord_package(file: ExportFile, export: Export) -> None:
-    export.tally.remark("Discord's data package holds only your own messages, and no replies.")
+    export.stats.remark("Discord's data package holds only your own messages, and no replies.")
     owner = _discord_owner(file.nearest("user.json"))
     if owner is None:
-        export.tally.remark("The package has no user.json with your name, so you are called 'me'.")
+        export.stats.remark("The package has no user.json with your name, so you are called 'me'.")
     entries = _entries(file, export, "contents", partial(_parse_discord_package, owner=owner or "me"))
     channel = re.fullmatch(r"c?(\d{15,})", file.place.parent.name)
     export.add(file, f"discord:{channel[1] if channel else file.path}", oldest_first(entries))
@@ -284,7 +284,7 @@ def read_chatgpt(file: ExportFile, export: Export) -> None:
         while isinstance(key, str) and isinstance(node := nodes.pop(key, None), dict):
             branch.append(node.get("message"))
             key = node.get("parent")
-        export.tally.dropped["messages (edited or answered again)"] += len(nodes)
+        export.stats.dropped["messages (edited or answered again)"] += len(nodes)
         # All get the conversation's time, so that no silence cuts it.
         parse = partial(_parse_chatgpt, time=conversation.get("create_time"))
         entries = [(origin.line, parsed(parse, message)) for message in reversed(branch) if message]
@@ -338,7 +338,7 @@ def read_rows(rows: Iterator[Row], source: str, export: Export) -> None:
     (speaker, text), time, chat = columns, tables.first_of(_TIMES, names), tables.first_of(_CHATS, names)
     stamp = ["date", "time"] if time == "date" and "time" in names else [time]
     if not (export.data.speaker_column and export.data.text_column):
-        export.tally.remark(f"The speaker is in the column {speaker!r}, and the text in {text!r}.")
+        export.stats.remark(f"The speaker is in the column {speaker!r}, and the text in {text!r}.")
 
     def parse(cells: dict[str, Any]) -> Said:
         when = " ".join(_as_text(cells.get(name)) for name in stamp)
@@ -350,7 +350,7 @@ def read_rows(rows: Iterator[Row], source: str, export: Export) -> None:
         cells = {plain(name): cell for name, cell in row.cells.items()}
         chats[str(cells.get(chat))].append((row.origin.line, parsed(parse, cells)))
         seen |= dict.fromkeys(cells)
-    export.tally.name_unused(name for name in seen if name not in (speaker, text, chat, *stamp))
+    export.stats.name_unused(name for name in seen if name not in (speaker, text, chat, *stamp))
     for name, entries in chats.items():
         export.add(source, f"{source}#{name}", oldest_first(entries), first.origin.unit)
 
@@ -359,7 +359,7 @@ def _rows(file: ExportFile, export: Export, text_column: str) -> Iterator[Row]:
     """`text_column` helps to find the header."""
     reader = read_json if tables.json_keys(file.head) else tables.read_csv
     data = DataSection(text_column=text_column, delimiter=export.data.delimiter, header=export.data.header)
-    return reader(file, data, export.tally)
+    return reader(file, data, export.stats)
 
 
 def _entries(file: ExportFile, export: Export, text_column: str, parse: Callable[[Any], Entry]) -> Entries:

@@ -57,7 +57,7 @@ def scrub(conversations: Conversations, reading: Reading) -> Conversations:
 def scrubbed(conversations: Conversations, reading: Reading, scrubber: "Scrubber") -> Iterator[Conversation]:
     reading.replaced = scrubber.replaced
     yield from (scrubber.scrub(conversation, reading.spec.format.has_roles) for conversation in conversations)
-    counted = reading.tally.counted
+    counted = reading.stats.counted
     counted["Private values that were scrubbed (chat.scrub sets that)"] = scrubber.replaced.total()
     unmatched = [
         place for place in scrubber.unmatched_words() if place <= len(reading.recipe.chat.private_words)
@@ -72,7 +72,7 @@ def scrubbed(conversations: Conversations, reading: Reading, scrubber: "Scrubber
 
 def count(conversations: Conversations, reading: Reading) -> Conversations:
     """With scrubbing off. Where each value first stands is kept under its hash, so that `share` can say."""
-    words, counted, places = reading.spec.chat.private_words, reading.tally.counted, reading.private_values
+    words, counted, places = reading.spec.chat.private_words, reading.stats.counted, reading.private_values
     finder, has_people = Scrubber(words), reading.spec.format.has_people
     for conversation in conversations:
         messages, tools = conversation.messages, conversation.tools

@@ -87,15 +87,15 @@ def _inspect(recipe: Recipe) -> tuple["Format", str]:
     """The format, and the recipe's lines about columns."""
     from lorakit.data import columns
     from lorakit.data.detect import FORMATS, detect
-    from lorakit.data.records import Tally
+    from lorakit.data.records import Stats
     from lorakit.data.sources.kinds import Table
     from lorakit.data.transforms import Reading, read
 
-    spec = detect(recipe, tally := Tally())
+    spec = detect(recipe, stats := Stats())
     format_, source, lines = spec.format, spec.sources[0], ""
     first = source.first_row if isinstance(source, Table) else None
     if isinstance(source, Table) and first and format_.name == "lines" and len(first.cells) > 1:
-        keys = columns.propose(list(itertools.islice(source.rows(Tally()), SAMPLE_ROWS)))
+        keys = columns.propose(list(itertools.islice(source.rows(Stats()), SAMPLE_ROWS)))
         format_ = FORMATS["lines" if "text_column" in keys else "pairs"]
         logger.info("The recipe has a guess at what to learn from the columns. Check it.")
         lines = f"  # The columns are {', '.join(map(_quoted, list(first.cells)[:30]))}.\n"
@@ -110,8 +110,8 @@ def _inspect(recipe: Recipe) -> tuple["Format", str]:
             spec = replace(spec, data=replace(spec.data, unused_columns=unused))
             listed = ", ".join(map(_quoted, unused))
             lines = f"  unused_columns: [{listed}]  # a guess: check that they may be left out\n"
-        next(read(spec.sources, Reading(spec, recipe, tally)))  # It refuses data without any.
-    for notice in tally.notices():
+        next(read(spec.sources, Reading(spec, recipe, stats)))  # It refuses data without any.
+    for notice in stats.notices():
         if not notice.startswith("Format:"):  # The recipe says that.
             logger.info(notice)
     return format_, lines

@@ -52,14 +52,14 @@ def preview(source: Data | None = None, **settings: Any) -> PreviewResult:
 def print_records(source: str | os.PathLike[str] | None = None, **settings: Any) -> None:
     """Print the training records as they were read, one JSON object a line. Needs no model."""
     from lorakit.data.detect import detect
-    from lorakit.data.records import Tally
+    from lorakit.data.records import Stats
     from lorakit.data.transforms import Reading, read
 
-    recipe, tally = load_recipe(source, settings), Tally()
-    spec = detect(recipe, tally)
-    for conversation in read(spec.sources, Reading(spec, recipe, tally)):
+    recipe, stats = load_recipe(source, settings), Stats()
+    spec = detect(recipe, stats)
+    for conversation in read(spec.sources, Reading(spec, recipe, stats)):
         print(*map(_json_line, _records(conversation, spec.format.name)), sep="\n")
-    _log(tally.notices(), tally.dropped)
+    _log(stats.notices(), stats.dropped)
 
 
 def print_examples(source: str | os.PathLike[str] | None = None, **settings: Any) -> None:
@@ -120,10 +120,10 @@ def _prepare(recipe: Recipe) -> tuple["TokenizedData", dict[str, Any]]:
 def _replaced_values(recipe: Recipe, inherited: dict[str, Any]) -> Counter[tuple[str, str]]:
     """What scrubbing takes out. The data is read again, since the cache must not hold these."""
     from lorakit.data.detect import detect
-    from lorakit.data.records import Tally
+    from lorakit.data.records import Stats
     from lorakit.data.transforms import TRANSFORMS, Reading, scrub, transformed
 
-    reading = Reading(detect(recipe, Tally(), inherited), recipe, Tally())
+    reading = Reading(detect(recipe, Stats(), inherited), recipe, Stats())
     transforms = TRANSFORMS[reading.spec.format.holds]
     deque(transformed(reading, transforms[: transforms.index(scrub) + 1]), 0)
     return reading.replaced or Counter()

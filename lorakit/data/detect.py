@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 from lorakit.data import columns
-from lorakit.data.records import Row, Tally, plain
+from lorakit.data.records import Row, Stats, plain
 from lorakit.data.sources.kinds import ChatExport, Document, PlainFile, Source, Table
 from lorakit.data.sources.opening import (
     Wanted,
@@ -75,26 +75,26 @@ class DataSpec:
         return any(transcripts) or any(is_from_a_messenger(source, self.data) for source in sources)
 
 
-def detect(recipe: Recipe, tally: Tally, inherited: Mapping[str, Any] | None = None) -> DataSpec:
+def detect(recipe: Recipe, stats: Stats, inherited: Mapping[str, Any] | None = None) -> DataSpec:
     """`inherited` has the format, data keys and chat keys of the model that is trained further."""
     data, chat, inherited = recipe.data, recipe.chat, inherited or {}
-    format_, sources = _open(data, told := Tally())
+    format_, sources = _open(data, told := Stats())
     if keys := _inherited_data_keys(data, format_, sources[0], inherited):
         data = replace(data, **keys)
-        format_, sources = _open(data, told := Tally())
+        format_, sources = _open(data, told := Stats())
     if _holds_unnamed_pairs(sources[0], data):
         data = replace(data, prompt_column="column 1", completion_column="column 2")
-        format_, sources = _open(data, told := Tally())
+        format_, sources = _open(data, told := Stats())
         told.remark(
             "The prompt is 'column 1', and the completion 'column 2'. data.prompt_column overrides that."
         )
     for source in sources:
         if isinstance(source, PlainFile):
-            source.notify = tally.remark  # Its encoding may be guessed only now.
-    tally.add(told)
+            source.notify = stats.remark  # Its encoding may be guessed only now.
+    stats.add(told)
     chat_keys = _inherited_chat_keys(chat, format_, inherited)
     if named := [*(f"data.{key}" for key in keys), *(f"chat.{key}" for key in chat_keys)]:
-        tally.remark(f"As when the model was trained before: {', '.join(named)}. Set a key to change it.")
+        stats.remark(f"As when the model was trained before: {', '.join(named)}. Set a key to change it.")
 
     if not format_.has_roles and (unfit := [key for key in TEMPLATE_KEYS if getattr(data, key)]):
         raise UserError(
@@ -107,26 +107,26 @@ def detect(recipe: Recipe, tally: Tally, inherited: Mapping[str, Any] | None = N
             "Set data.format to chat, or remove the key."
         )
     wants = "export" if isinstance(sources[0], ChatExport) else format_.wants
-    return DataSpec(format_, sources, held_out_sources(data, tally, wants), data, replace(chat, **chat_keys))
+    return DataSpec(format_, sources, held_out_sources(data, stats, wants), data, replace(chat, **chat_keys))
 
 
-def _open(data: DataSection, tally: Tally) -> tuple[Format, list[Source]]:
+def _open(data: DataSection, stats: Stats) -> tuple[Format, list[Source]]:
     """What data.train names, and its format: data.format, or that of the first source with content."""
     if (name := data.format) != "auto":
         for key in COLUMN_KEYS:
             if getattr(data, key) and key not in FORMATS[name].column_keys:
-                tally.remark(f"data.{key} is not used, as data.format is {name}. Change one of them.")
-        sources = training_sources(data, tally, FORMATS[name].wants)
+                stats.remark(f"data.{key} is not used, as data.format is {name}. Change one of them.")
+        sources = training_sources(data, stats, FORMATS[name].wants)
     elif data.text_column and columns.names_pairs(data):
         raise UserError(
             "data.text_column and the columns of pairs are both set. Keep one, or set data.format."
         )
     else:
-        name, sources = "text", training_sources(data, tally)
+        name, sources = "text", training_sources(data, stats)
         for source in sources:
             if guess := _guess(source, data):
                 name, reason = guess
-                tally.remark(f"Format: {name}, as {source.name} {reason}. Set data.format for another.")
+                stats.remark(f"Format: {name}, as {source.name} {reason}. Set data.format for another.")
                 break
     first = sources[0]
     if isinstance(first, ChatExport):

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from lorakit.data.records import Conversation, Example, Message, Tally, drops, sides
+from lorakit.data.records import Conversation, Example, Message, Stats, drops, sides
 from lorakit.data.split import Grouped, digest, passage_group, text_group
 from lorakit.data.template import ChatTemplate, PlainTemplate
 from lorakit.data.tokenizer import batched
@@ -28,42 +28,42 @@ def examples_of(
     template: ChatTemplate,
     objective: str,
     max_length: int,
-    tally: Tally,
+    stats: Stats,
 ) -> Iterator[Grouped]:
     """Each with its group, which is held out whole or not at all. `truncate` cuts what is still too long."""
     if objective in PREFERENCE_OBJECTIVES:
-        return of_preferences(conversations, template, max_length, tally)
+        return of_preferences(conversations, template, max_length, stats)
     if isinstance(template, PlainTemplate) and template.config.format == "text":
-        return of_running_text(conversations, template, max_length, tally)
-    return (of_people if template.config.has_people else of_rows)(conversations, template, max_length, tally)
+        return of_running_text(conversations, template, max_length, stats)
+    return (of_people if template.config.has_people else of_rows)(conversations, template, max_length, stats)
 
 
 def of_rows(
-    conversations: Iterable[Conversation], template: ChatTemplate, max_length: int, tally: Tally
+    conversations: Iterable[Conversation], template: ChatTemplate, max_length: int, stats: Stats
 ) -> Iterator[Grouped]:
     """One for each line, pair or conversation with roles. A long conversation is cut before questions."""
     # A rendered text's offsets take memory, so those batches are smaller.
     weight = 4 if template.config.turns == "rendered" else 1
     for batch in batched(conversations, lambda conversation: conversation.contents * weight):
-        template.tokenizer.count_look_alikes([text for row in batch for text in row.contents], tally)
-        for conversation, example in zip(batch, template.encode(batch, tally), strict=True):
+        template.tokenizer.count_look_alikes([text for row in batch for text in row.contents], stats)
+        for conversation, example in zip(batch, template.encode(batch, stats), strict=True):
             group = text_group(conversation)
             if len(example["input_ids"]) <= max_length or len(conversation.messages) < 3:
                 yield example, group
             else:
-                pieces = _between_exchanges(conversation, template, max_length, tally)
+                pieces = _between_exchanges(conversation, template, max_length, stats)
                 yield from ((piece, group) for piece in template.encode(pieces))
 
 
 def of_running_text(
-    texts: Iterable[Conversation], template: PlainTemplate, max_length: int, tally: Tally
+    texts: Iterable[Conversation], template: PlainTemplate, max_length: int, stats: Stats
 ) -> Iterator[Grouped]:
     """`<start> text <end> text <end> ...` for each source, in blocks."""
     tokenizer = template.tokenizer
 
     def encoded(contents: Iterable[str], is_one_text: bool) -> Iterator[list[int]]:
-        for batch in batched(tokenizer.pieces(contents, tally) if is_one_text else contents):
-            tokenizer.count_look_alikes(batch, tally)
+        for batch in batched(tokenizer.pieces(contents, stats) if is_one_text else contents):
+            tokenizer.count_look_alikes(batch, stats)
             if is_one_text:
                 yield from tokenizer.encode_pieces(batch)
             else:
@@ -81,7 +81,7 @@ def of_running_text(
 
 
 def of_people(
-    conversations: Iterable[Conversation], template: ChatTemplate, max_length: int, tally: Tally
+    conversations: Iterable[Conversation], template: ChatTemplate, max_length: int, stats: Stats
 ) -> Iterator[Grouped]:
     """A message has the same ids wherever it stands, so each is encoded once, and the windows are joined."""
     conversations, ahead = itertools.tee(conversations)
@@ -91,12 +91,12 @@ def of_people(
     )
     for conversation in conversations:
         turns = list(itertools.islice(encoded, len(conversation.messages)))
-        for example in _between_turns(turns, max_length, tally):
+        for example in _between_turns(turns, max_length, stats):
             yield example, digest(example["input_ids"].tobytes())
 
 
 def of_preferences(
-    conversations: Iterable[Conversation], template: ChatTemplate, max_length: int, tally: Tally
+    conversations: Iterable[Conversation], template: ChatTemplate, max_length: int, stats: Stats
 ) -> Iterator[Grouped]:
     """Each with its `rejected` side. Nothing is cut: what makes an answer the better one may lie anywhere."""
     dropped, kept, too_long, source = Counter[str](), 0, [], ""
@@ -110,7 +110,7 @@ def of_preferences(
             else:
                 dropped["rows without a rejected answer (train.objective: sft would use them)"] += 1
 
-    encoded = of_rows(both_sides(), template, sys.maxsize, tally)
+    encoded = of_rows(both_sides(), template, sys.maxsize, stats)
     for (example, group), (rejected, _) in zip(encoded, encoded, strict=True):
         example["rejected"] = rejected
         if np.array_equal(example["input_ids"], rejected["input_ids"]):
@@ -125,7 +125,7 @@ def of_preferences(
     if source and not kept:
         advice = "A row needs two different answers, chosen and rejected, that fit data.max_length."
         raise UserError(f"{source}: no row is left for dpo. {' '.join(drops(dropped))} {advice}")
-    tally.dropped.update(dropped)
+    stats.dropped.update(dropped)
 
 
 def windows(trained: Sequence[int], fits: Callable[[int, int], bool], context: int = 0) -> list[range]:
@@ -158,7 +158,7 @@ def _most(limit: int, holds: Callable[..., bool]) -> int:
 
 
 def _between_exchanges(
-    conversation: Conversation, template: ChatTemplate, max_length: int, tally: Tally
+    conversation: Conversation, template: ChatTemplate, max_length: int, stats: Stats
 ) -> list[Conversation]:
     """Every piece has the system prompt and the tools."""
     system = list(itertools.takewhile(lambda message: message.role == "system", conversation.messages))
@@ -174,20 +174,20 @@ def _between_exchanges(
     answered = [place for place, exchange in enumerate(exchanges) if any(m.train for m in exchange)]
     spans = windows(answered, lambda first, last: template.length(piece(first, last)) <= max_length)
     kept = sum(len(exchanges[place]) for span in spans for place in span)
-    tally.dropped[_LOST_CONTEXT] += sum(map(len, exchanges)) - kept
+    stats.dropped[_LOST_CONTEXT] += sum(map(len, exchanges)) - kept
     what = f"Conversations that were cut between turns to fit max_length ({max_length:,} tokens)"
-    tally.counted[what] += len(spans) > 1
+    stats.counted[what] += len(spans) > 1
     return [piece(span[0], span[-1]) for span in spans]
 
 
-def _between_turns(turns: Sequence[Example], max_length: int, tally: Tally) -> Iterator[Example]:
+def _between_turns(turns: Sequence[Example], max_length: int, stats: Stats) -> Iterator[Example]:
     """Each turn comes with a start token, and a window keeps the first."""
     ends = [0, *itertools.accumulate(len(turn["input_ids"]) - 1 for turn in turns)]
     trained = [place for place, turn in enumerate(turns) if turn["loss_mask"][-1]]
     spans = windows(trained, lambda first, last: ends[last + 1] - ends[first] < max_length, context=1)
     answered = trained[-1] + 1 if trained else 0
-    tally.dropped[_LOST_CONTEXT] += answered - sum(map(len, spans))
-    tally.dropped["messages (context that nothing learned follows)"] += len(turns) - answered
+    stats.dropped[_LOST_CONTEXT] += answered - sum(map(len, spans))
+    stats.dropped["messages (context that nothing learned follows)"] += len(turns) - answered
     for first, *others in (turns[span.start : span.stop] for span in spans):
         yield Example(
             input_ids=np.concatenate([first["input_ids"], *(turn["input_ids"][1:] for turn in others)]),
@@ -207,15 +207,15 @@ def blocks(stream: Iterable[list[int]], max_length: int) -> Iterator[Example]:
         yield _trained_from(1, rest)
 
 
-def truncate(example: Example, max_length: int, tally: Tally, *, repeats_prompt: bool) -> Iterable[Example]:
+def truncate(example: Example, max_length: int, stats: Stats, *, repeats_prompt: bool) -> Iterable[Example]:
     """The example, in pieces if it is still too long. Every piece has a token to learn."""
     if len(example["input_ids"]) <= max_length:
         return [example]
-    tally.counted[f"Examples that were split or cut to fit max_length ({max_length:,} tokens)"] += 1
-    return (_after_the_prompt if repeats_prompt else _one_after_another)(example, max_length, tally)
+    stats.counted[f"Examples that were split or cut to fit max_length ({max_length:,} tokens)"] += 1
+    return (_after_the_prompt if repeats_prompt else _one_after_another)(example, max_length, stats)
 
 
-def _one_after_another(example: Example, max_length: int, tally: Tally) -> Iterator[Example]:
+def _one_after_another(example: Example, max_length: int, stats: Stats) -> Iterator[Example]:
     ids, loss_mask = example["input_ids"], example["loss_mask"]
     done, targets = 1, np.flatnonzero(loss_mask)
     while (index := int(np.searchsorted(targets, done))) < len(targets):
@@ -223,21 +223,21 @@ def _one_after_another(example: Example, max_length: int, tally: Tally) -> Itera
         # Context gets what room the rest leaves, and at least half. Its end matters most.
         room = max(max_length // 2, max_length - (len(ids) - first))
         start = max(done - 1, first - room)
-        tally.dropped["prompt tokens beyond max_length"] += max(0, start - (done if done > 1 else 0))
+        stats.dropped["prompt tokens beyond max_length"] += max(0, start - (done if done > 1 else 0))
         done = start + max_length
         piece = Example(input_ids=ids[start:done], loss_mask=loss_mask[start:done].copy())
         piece["loss_mask"][0] = False
         yield piece
 
 
-def _after_the_prompt(example: Example, max_length: int, tally: Tally) -> Iterator[Example]:
+def _after_the_prompt(example: Example, max_length: int, stats: Stats) -> Iterator[Example]:
     """Every piece begins with what led to its answer: the system prompt and the question."""
     ids, loss_mask = example["input_ids"], example["loss_mask"]
     edges = np.flatnonzero(np.diff(loss_mask, prepend=False, append=False)).tolist()
     for start, end in zip(edges[::2], edges[1::2], strict=True):
         # A prompt gets the room that its answer leaves, or three quarters. Its middle matters least.
         kept = min(start, max(max_length * 3 // 4, max_length - (end - start)))
-        tally.dropped["prompt tokens beyond max_length"] += start - kept
+        stats.dropped["prompt tokens beyond max_length"] += start - kept
         prompt = np.concatenate([ids[: kept // 2], ids[start - (kept - kept // 2) : start]])
         room, done = max_length - kept, start
         while done < end:

@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from tokenizers import Encoding, Tokenizer
 
-from lorakit.data.records import Conversation, Example, Message, Tally, map_strings, shared_start
+from lorakit.data.records import Conversation, Example, Message, Stats, map_strings, shared_start
 from lorakit.data.template import ChatTemplate, TemplateConfig, has_own_template, jinja_for_names, literal
 from lorakit.data.turns import decoded
 from lorakit.errors import UserError
@@ -85,8 +85,8 @@ class JinjaTemplate(ChatTemplate):
         written = self.tokenizer.decode(trial["input_ids"][trial["loss_mask"]], continues=True)
         self._lead = " " if written.startswith(" ") else ""
 
-    def encode(self, conversations: Sequence[Conversation], tally: Tally | None = None) -> list[Example]:
-        rendered = [self._rendered(conversation, tally or Tally()) for conversation in conversations]
+    def encode(self, conversations: Sequence[Conversation], stats: Stats | None = None) -> list[Example]:
+        rendered = [self._rendered(conversation, stats or Stats()) for conversation in conversations]
         encodings, examples = self._guarded.encode([text for text, _ in rendered]), []
         for encoding, (_, spans) in zip(encodings, rendered, strict=True):
             starts, ends = np.array(encoding.offsets).T.copy()
@@ -99,30 +99,30 @@ class JinjaTemplate(ChatTemplate):
     def prompt(
         self, messages: Sequence[Message], tools: Sequence[Any] = (), role: str = "assistant"
     ) -> list[int]:
-        text = self._render(*self._turns(Conversation(messages, tools), Tally()), is_prompt=True)
+        text = self._render(*self._turns(Conversation(messages, tools), Stats()), is_prompt=True)
         return self._guarded.encode([text])[0].ids
 
     def length(self, conversation: Conversation) -> int:
         # One more, for an end token that the template may lack.
-        return len(self._guarded.encode([self._render(*self._turns(conversation, Tally()))])[0]) + 1
+        return len(self._guarded.encode([self._render(*self._turns(conversation, Stats()))])[0]) + 1
 
     def decode_continuation(self, prompt: str, ids: Sequence[int]) -> str:
         return self.tokenizer.decode(ids, continues=True).removeprefix(self._lead)
 
-    def _rendered(self, conversation: Conversation, tally: Tally) -> tuple[str, list[Span]]:
+    def _rendered(self, conversation: Conversation, stats: Stats) -> tuple[str, list[Span]]:
         messages = conversation.messages
         try:
             if len(messages) > MAX_TURNS:
                 raise UserError(f"The conversation has more than the limit of {MAX_TURNS:,} turns. Split it.")
-            turns, tools = self._turns(conversation, tally)
+            turns, tools = self._turns(conversation, stats)
             shift = len(turns) - len(messages)  # A system prompt may have been added, or folded in.
             trained = [max(0, number + shift) for number, message in enumerate(messages) if message.train]
-            return self._with_spans(turns, tools, trained, tally)
+            return self._with_spans(turns, tools, trained, stats)
         except UserError as error:
             raise UserError(f"{conversation.origin}: {error}") from error
 
-    def _turns(self, conversation: Conversation, tally: Tally) -> tuple[list[Turn], list[Any]]:
-        return map_strings(self._capabilities.turns(conversation, tally), self._guarded.guard)
+    def _turns(self, conversation: Conversation, stats: Stats) -> tuple[list[Turn], list[Any]]:
+        return map_strings(self._capabilities.turns(conversation, stats), self._guarded.guard)
 
     def _render(self, turns: list[Turn], tools: list[Any], *, is_prompt: bool = False) -> str:
         text = self._apply(turns, tools, is_prompt)
@@ -134,14 +134,14 @@ class JinjaTemplate(ChatTemplate):
         return self._apply(turns[:asked], tools, True) + text[len(without) :]
 
     def _with_spans(
-        self, turns: list[Turn], tools: list[Any], trained: Sequence[int], tally: Tally
+        self, turns: list[Turn], tools: list[Any], trained: Sequence[int], stats: Stats
     ) -> tuple[str, list[Span]]:
         """The rendered text, and where in it each of the `trained` turns lies."""
         marked = [_marked(turn, number) for number, turn in enumerate(turns)]
         text, (unmarked, places) = self._render(turns, tools), _places(self._render(marked, tools))
         if unmarked != text:
             raise _misfit("it alters the messages in a way that lorakit cannot follow")
-        _check_nothing_is_lost(turns, marked, places, text, tally)
+        _check_nothing_is_lost(turns, marked, places, text, stats)
         starts = [self._start(marked, number, tools, text, places) for number in trained]
         if not self._end_token.search(text, places.get(trained[-1], starts[-1])):
             text += self._end_tokens[0]  # Or the model would never learn to stop.
@@ -226,17 +226,17 @@ def _places(marked: str) -> tuple[str, dict[int, int]]:
 
 
 def _check_nothing_is_lost(
-    turns: list[Turn], marked: list[Turn], places: dict[int, int], text: str, tally: Tally
+    turns: list[Turn], marked: list[Turn], places: dict[int, int], text: str, stats: Stats
 ) -> None:
     for number, turn in enumerate(turns):
         if marked[number] is not turn and number not in places:
             if "tool_calls" not in turn:
                 raise _misfit(f"it leaves out a turn by {turn['role']!r}")
-            tally.dropped["texts beside a tool call, which the chat template leaves out"] += 1
+            stats.dropped["texts beside a tool call, which the chat template leaves out"] += 1
         inline = turn["content"].rpartition("</think>")[0].replace("<think>", "")
         reasoning = next((turn[key] for key in turn if key.startswith(("reasoning", "thinking"))), inline)
         if turn["role"] == "assistant" and reasoning.strip() not in text:
-            tally.dropped["turns' reasoning, which the chat template leaves out"] += 1
+            stats.dropped["turns' reasoning, which the chat template leaves out"] += 1
 
 
 def _misfit(
@@ -254,17 +254,17 @@ class Capabilities:
     def __init__(self, render: Callable[[list[Turn], Sequence[Any], bool], str]) -> None:
         self._render = render
 
-    def turns(self, conversation: Conversation, tally: Tally) -> tuple[list[Turn], list[Any]]:
+    def turns(self, conversation: Conversation, stats: Stats) -> tuple[list[Turn], list[Any]]:
         """The messages and tools to give the template. All but a spelled-out system prompt keep a turn."""
-        turns = [self._turn(message, tally) for message in conversation.messages]
+        turns = [self._turn(message, stats) for message in conversation.messages]
         tools = list(conversation.tools)
         if tools and not self._writes_tools:
-            _count("Tool definitions", "the system prompt", tally)
+            _count("Tool definitions", "the system prompt", stats)
             system = turns.pop(0)["content"] if turns[0]["role"] == "system" else ""
             listed = _tagged("tools", "\n".join(map(_json, tools)))
             turns, tools = [{"role": "system", "content": _joined(system, listed)}, *turns], []
         if turns[0]["role"] == "system" and len(turns) > 1 and not self._writes_system:
-            _count("System prompts", "the first message", tally)
+            _count("System prompts", "the first message", stats)
             system, first, *others = turns
             turns = [first | {"content": _joined(system["content"], first["content"])}, *others]
         return turns, tools
@@ -278,13 +278,13 @@ class Capabilities:
             return self._render(turns, tools, is_prompt)
         return ""
 
-    def _turn(self, message: Message, tally: Tally) -> Turn:
+    def _turn(self, message: Message, stats: Stats) -> Turn:
         turn: Turn = {"role": message.role, "content": message.content, **(message.extras or {})}
         if reasoning := turn.pop("reasoning_content", None):
             if self._reasoning_key:
                 turn[self._reasoning_key] = reasoning
             else:
-                _count("Turns with reasoning", "the answer", tally)
+                _count("Turns with reasoning", "the answer", stats)
                 turn["content"] = _joined(_tagged("think", reasoning), message.content)
         if calls := turn.pop("tool_calls", None):
             functions = [call["function"] for call in calls]
@@ -297,12 +297,12 @@ class Capabilities:
                     call | {"function": function} for call, function in zip(calls, given, strict=True)
                 ]
             else:
-                _count("Turns with tool calls", "the answer", tally)
+                _count("Turns with tool calls", "the answer", stats)
                 turn["content"] = _joined(
                     turn["content"], *(_tagged("tool_call", _json(call)) for call in parsed)
                 )
         if message.role == "tool" and not self._writes_results:
-            _count("Tool results", "a turn of the user", tally)
+            _count("Tool results", "a turn of the user", stats)
             return {"role": "user", "content": _tagged("tool_response", message.content)}
         return turn
 
@@ -340,8 +340,8 @@ class Capabilities:
         return _SIGN in self.tried([QUESTION, before, result, ANSWER])
 
 
-def _count(what: str, where: str, tally: Tally) -> None:
-    tally.counted[f"{what} that were written into {where}, as the chat template has no place for them"] += 1
+def _count(what: str, where: str, stats: Stats) -> None:
+    stats.counted[f"{what} that were written into {where}, as the chat template has no place for them"] += 1
 
 
 def _tagged(tag: str, text: str) -> str:

@@ -24,7 +24,7 @@ from lorakit.data.dataset import (
     content_hashes,
 )
 from lorakit.data.detect import DataSpec, detect
-from lorakit.data.records import Conversation, Prompt, Tally, sides
+from lorakit.data.records import Conversation, Prompt, Stats, sides
 from lorakit.data.split import LEFT_OUT, TRAIN, VALIDATION, Grouped, text_group
 from lorakit.data.template import ChatTemplate, TemplateConfig, template_for, without_reasoning
 from lorakit.data.tokenizer import add_tokens, batched, wanted_tokens
@@ -42,7 +42,7 @@ class Rules(NamedTuple):
 
     name: str
     conversations: Callable[["Reading"], Iterable[Conversation]]
-    examples: Callable[[Iterable[Conversation], ChatTemplate, str, int, Tally], Iterable[Grouped]]
+    examples: Callable[[Iterable[Conversation], ChatTemplate, str, int, Stats], Iterable[Grouped]]
 
 
 def prepare(
@@ -62,7 +62,7 @@ def prepare(
     `inherited` is how the model was prompted so far, `settings` how its data was read, and `earlier` that
     data. If it is `trained`, the data adds no tokens to it. Data `for_scoring` makes all its rows questions.
     """
-    spec = detect(recipe, guesses := Tally(), settings)
+    spec = detect(recipe, guesses := Stats(), settings)
     sources, max_length = spec.sources + spec.eval_sources, _max_length(recipe, spec, position_limit)
     hashes, added = content_hashes(sources), wanted_tokens(recipe.tokens, spec.data.encoding, guesses)
 
@@ -76,18 +76,18 @@ def prepare(
         from lorakit.data.examples import examples_of, truncate
         from lorakit.data.transforms import Reading, transformed
 
-        steps, tally, longest = rules or Rules("", transformed, examples_of), Tally(), 0
+        steps, stats, longest = rules or Rules("", transformed, examples_of), Stats(), 0
         objective = "sft" if recipe.train.objective == "auto" else recipe.train.objective
-        reading = Reading(spec, recipe, tally, start.config, tokenizer, trained, folder, objective)
+        reading = Reading(spec, recipe, stats, start.config, tokenizer, trained, folder, objective)
         conversations = steps.conversations(reading)
         template = template_with(config := reading.config)
 
         def examples(part: Iterable[Conversation]) -> Iterator[Grouped]:
             nonlocal longest
-            for example, group in steps.examples(part, template, reading.objective, max_length, tally):
+            for example, group in steps.examples(part, template, reading.objective, max_length, stats):
                 for side in sides(example):
                     longest = max(longest, len(side["input_ids"]))
-                for piece in truncate(example, max_length, tally, repeats_prompt=config.has_answers):
+                for piece in truncate(example, max_length, stats, repeats_prompt=config.has_answers):
                     yield piece, group
 
         with dataset.new_file(folder / TOKENS) as file:
@@ -97,15 +97,15 @@ def prepare(
             ]
         unused = [token for token in added if template.tokenizer.added_ids[token] not in used_ids]
         shown = ", ".join(unused[:5]) + (", ..." if len(unused) > 5 else "")
-        tally.counted[f"Added tokens that never occur in the training data ({shown})"] = len(unused)
+        stats.counted[f"Added tokens that never occur in the training data ({shown})"] = len(unused)
 
         fraction = 0 if spec.eval_sources else spec.data.eval_fraction
-        parts = _split(folder, train_count, fraction, recipe.train.seed, config, earlier, tally)
+        parts = _split(folder, train_count, fraction, recipe.train.seed, config, earlier, stats)
         np.save(folder / SPLIT, parts)
         digests = dataset.column(folder / TOKENS, "digest")[parts == TRAIN]
         duplicates = len(digests) - len(np.unique(digests))
         whose = "Examples" if trained else "Training examples"
-        tally.counted[f"{whose} that repeat an earlier one, and were kept"] = duplicates
+        stats.counted[f"{whose} that repeat an earlier one, and were kept"] = duplicates
 
         unscored, questions = Counter[str](), []
         groups = set(
@@ -123,7 +123,7 @@ def prepare(
         by_text = {question.prompt.text: question for question in questions}
         if content_hashes(sources) != hashes:
             raise UserError(f"{sources[0].name}: the data changed while it was read. Run again.")
-        guesses.add(tally)
+        guesses.add(stats)
         return Summary(
             template=asdict(config),
             objective=reading.objective,
@@ -170,9 +170,9 @@ def open_tokenized(folder: Path, tokenizer: "PreTrainedTokenizerBase") -> Tokeni
 
 def source_hashes(recipe: Recipe, settings: Mapping[str, Any]) -> list[str]:
     """As in the summary, but without reading any row."""
-    spec = detect(recipe, Tally(), settings)
+    spec = detect(recipe, Stats(), settings)
     hashes = content_hashes(spec.sources + spec.eval_sources)
-    return [*hashes, *wanted_tokens(recipe.tokens, recipe.data.encoding, Tally())]
+    return [*hashes, *wanted_tokens(recipe.tokens, recipe.data.encoding, Stats())]
 
 
 def _first_config(
@@ -198,7 +198,7 @@ def _split(
     seed: int,
     config: TemplateConfig,
     earlier: Sequence[TokenizedData],
-    tally: Tally,
+    stats: Stats,
 ) -> NDArray[np.int8]:
     """Nothing is held out that the weights have learned, or will."""
     groups = dataset.column(folder / TOKENS, "group")
@@ -209,16 +209,16 @@ def _split(
         learned = examples.found_in((old.train for old in earlier), by_passage=by_passage)
         held_before = examples.found_in((old.validation for old in earlier), by_passage=by_passage) & ~learned
         what = "Examples that the model was trained on before, so that none is held out"
-        tally.counted[what] = int(learned.sum())
+        stats.counted[what] = int(learned.sum())
     if fraction:
         if not held.any():
             # What was held out before stays so, and a share of the rows that are new joins it.
             new = np.flatnonzero(~learned & ~held_before)
             held = held_before & (not held_before.all())
-            held[new] = split.hold_out(groups[new], fraction, seed, config, tally) if len(new) else False
+            held[new] = split.hold_out(groups[new], fraction, seed, config, stats) if len(new) else False
         held &= ~learned
     overlap = held & (learned | np.isin(groups, groups[~held]))
-    tally.dropped["held-out examples that are also in the training data"] = int(overlap.sum())
+    stats.dropped["held-out examples that are also in the training data"] = int(overlap.sum())
     return np.select([overlap, held], [LEFT_OUT, VALIDATION], TRAIN).astype(np.int8)
 
 

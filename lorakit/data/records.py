@@ -1,6 +1,6 @@
 """What the data is called on its way in: a row, then a conversation of messages, then an example.
 
-A tally goes along, and counts what is lost on the way.
+Stats go along, and count what is lost on the way.
 """
 
 import itertools
@@ -149,8 +149,8 @@ class Prompt(NamedTuple):
 
 
 @dataclass
-class Tally:
-    """It is kept with the tokens, and not logged at once, so that a run from the cache tells the same."""
+class Stats:
+    """They are kept with the tokens, not logged at once, so that a run from the cache tells the same."""
 
     dropped: Counter[str] = field(default_factory=Counter)
     """What is neither trained on nor held out. Each reason names its unit: lines, rows or tokens."""
@@ -167,7 +167,7 @@ class Tally:
             more = f" and {len(shown) - MAX_NAMES:,} more" if len(shown) > MAX_NAMES else ""
             self.remark(f"Columns that are not used: {', '.join(shown[:MAX_NAMES])}{more}.")
 
-    def add(self, other: "Tally") -> None:
+    def add(self, other: "Stats") -> None:
         self.dropped.update(+other.dropped)
         self.counted.update(other.counted)
         self.remarks |= other.remarks

@@ -8,7 +8,7 @@ from functools import partial
 
 from lorakit.data import columns
 from lorakit.data.columns import Columns
-from lorakit.data.records import Conversation, Message, Row, Tally, map_strings, plain, shared_start
+from lorakit.data.records import Conversation, Message, Row, Stats, map_strings, plain, shared_start
 from lorakit.data.row_template import RowTemplate
 from lorakit.data.turns import decoded, read_tools, read_turns, text_of, turns_in
 from lorakit.errors import UserError
@@ -21,7 +21,7 @@ _PROMPT_ENDS = [
 ]
 
 
-def texts(rows: Iterator[Row], data: DataSection, tally: Tally) -> Iterator[Conversation]:
+def texts(rows: Iterator[Row], data: DataSection, stats: Stats) -> Iterator[Conversation]:
     if (first := next(rows, None)) is None:
         return
     column = data.text_column or columns.known_column(first, columns.TEXT_NAMES)
@@ -32,51 +32,51 @@ def texts(rows: Iterator[Row], data: DataSection, tally: Tally) -> Iterator[Conv
             )
         [column] = first.cells
     if not data.text_column and len(first.cells) > 1:
-        tally.remark(f"The text is in the column {column!r}. Set data.text_column for another.")
+        stats.remark(f"The text is in the column {column!r}. Set data.text_column for another.")
     unused: dict[str, None] = {}
     for row in itertools.chain([first], rows):
         if len(row.cells) > 1:
             in_use = columns.existing(row, column)
             columns.refuse(row, columns.overlooked_beside(row, in_use, data))
             unused |= {name: None for name in row.cells if name != in_use}
-        if (text := cell_text(row, column, tally)).strip():
+        if (text := cell_text(row, column, stats)).strip():
             yield Conversation.of_text(text, row.origin)
         else:
-            tally.dropped["rows without text"] += 1
-    tally.name_unused(unused)
+            stats.dropped["rows without text"] += 1
+    stats.name_unused(unused)
 
 
-def conversations(rows: Iterable[Row], data: DataSection, tally: Tally) -> Iterator[Conversation]:
+def conversations(rows: Iterable[Row], data: DataSection, stats: Stats) -> Iterator[Conversation]:
     """The rows that have an answer to learn. The others are counted."""
     malformed: dict[str, str] = {}
     templates = columns.templates(data)
-    for row, found in _with_columns(rows, data, tally, needs_answer=True):
-        if found.verdict and _is_marked_bad(row, found.verdict, data, tally):
-            tally.dropped[f"rows that {found.verdict!r} marks as bad answers"] += 1
+    for row, found in _with_columns(rows, data, stats, needs_answer=True):
+        if found.verdict and _is_marked_bad(row, found.verdict, data, stats):
+            stats.dropped[f"rows that {found.verdict!r} marks as bad answers"] += 1
             continue
         try:
-            conversation = _conversation(row, found, data, templates, tally)
+            conversation = _conversation(row, found, data, templates, stats)
         except ValueError as error:
             first = malformed.setdefault(str(error), str(row.origin))
-            tally.dropped[f"rows in which {error} (the first is {first})"] += 1
+            stats.dropped[f"rows in which {error} (the first is {first})"] += 1
             continue
         if any(m.role not in ("system", "user") and not m.is_empty for m in conversation.messages):
             yield conversation
         else:
-            tally.dropped["rows without a completion"] += 1
+            stats.dropped["rows without a completion"] += 1
 
 
-def questions(rows: Iterable[Row], data: DataSection, tally: Tally) -> Iterator[Conversation]:
+def questions(rows: Iterable[Row], data: DataSection, stats: Stats) -> Iterator[Conversation]:
     """One for every row, without its answer. It need not have one."""
     data = replace(data, completion_column=None, completion_template=None)
-    for row, found in _with_columns(rows, data, tally, needs_answer=False):
+    for row, found in _with_columns(rows, data, stats, needs_answer=False):
         try:
-            yield _conversation(row, found, data, columns.templates(data), tally).question
+            yield _conversation(row, found, data, columns.templates(data), stats).question
         except ValueError as error:
             raise UserError(f"{row.origin}: {error}. Mend or remove that row.") from None
 
 
-def cell_text(row: Row, column: str, tally: Tally) -> str:
+def cell_text(row: Row, column: str, stats: Stats) -> str:
     value = row.cells[columns.existing(row, column)]
     if isinstance(value, list | dict | bytes):
         kind = {list: "a list", dict: "an object", bytes: "bytes"}[type(value)]
@@ -91,25 +91,25 @@ def cell_text(row: Row, column: str, tally: Tally) -> str:
             f"{row.origin}: {column!r} is longer than the limit of {MAX_RECORD_CHARACTERS:,} characters. "
             "Split it, or save it as a .txt file."
         )
-    return _whole_characters(str(value), tally)
+    return _whole_characters(str(value), stats)
 
 
 def _with_columns(
-    rows: Iterable[Row], data: DataSection, tally: Tally, *, needs_answer: bool
+    rows: Iterable[Row], data: DataSection, stats: Stats, *, needs_answer: bool
 ) -> Iterator[tuple[Row, Columns]]:
     """The rows of a JSON file need not all have the same fields."""
     known: dict[tuple[str, ...], Columns] = {}
     unused: dict[str, None] = {}
     for row in rows:
         if (names := tuple(row.cells)) not in known:
-            known[names] = _for_training(row, data, tally) if needs_answer else _for_asking(row, data)
+            known[names] = _for_training(row, data, stats) if needs_answer else _for_asking(row, data)
             in_use = columns.used(row, known[names], data)
             unused |= {name: None for name in names if name not in in_use}
         yield row, known[names]
-    tally.name_unused(unused)
+    stats.name_unused(unused)
 
 
-def _for_training(row: Row, data: DataSection, tally: Tally) -> Columns:
+def _for_training(row: Row, data: DataSection, stats: Stats) -> Columns:
     found = columns.find(row, data)
     has_prompt, has_answer = found.prompt or data.prompt_template, found.answer or data.completion_template
     if not columns.holds_messages(row, data):
@@ -117,7 +117,7 @@ def _for_training(row: Row, data: DataSection, tally: Tally) -> Columns:
             raise columns.unclear(row, "data.prompt_column and data.completion_column to two of them")
         if found.prompt and found.answer and not (data.prompt_column and data.completion_column):
             prompt = f"{found.prompt!r} with {found.context!r}" if found.context else repr(found.prompt)
-            tally.remark(
+            stats.remark(
                 f"The prompt is {prompt}, and the completion is {found.answer!r}. "
                 "Set data.prompt_column and data.completion_column for others."
             )
@@ -140,12 +140,12 @@ def _for_asking(row: Row, data: DataSection) -> Columns:
     return found
 
 
-def _is_marked_bad(row: Row, column: str, data: DataSection, tally: Tally) -> bool:
+def _is_marked_bad(row: Row, column: str, data: DataSection, stats: Stats) -> bool:
     verdict = columns.verdict(row, column)
     if verdict in ("true", "false", "", "none"):
         return verdict == "false"
     if data.completion_column or data.completion_template:
-        tally.name_unused([column])  # Beside a completion that was asked for, 0 may as well be a class.
+        stats.name_unused([column])  # Beside a completion that was asked for, 0 may as well be a class.
         return False
     if verdict not in columns.KNOWN_VERDICTS:
         columns.refuse(row, [column])
@@ -153,44 +153,44 @@ def _is_marked_bad(row: Row, column: str, data: DataSection, tally: Tally) -> bo
 
 
 def _conversation(
-    row: Row, found: Columns, data: DataSection, templates: dict[str, RowTemplate], tally: Tally
+    row: Row, found: Columns, data: DataSection, templates: dict[str, RowTemplate], stats: Stats
 ) -> Conversation:
     def messages_of(role: str, column: str | None, template: str = "") -> list[Message]:
         if template in templates:
-            text = _whole_characters(templates[template].render(row), tally)
+            text = _whole_characters(templates[template].render(row), stats)
         elif not column:
             return []
         elif turns := _turns(row, column, role, found):
-            return _read_turns(turns, row, tally)
+            return _read_turns(turns, row, stats)
         else:
-            text = cell_text(row, column, tally)
+            text = cell_text(row, column, stats)
         return [Message(role, text, role == "assistant", row.origin)]
 
     prompt = messages_of("user", found.prompt, "prompt_template")
-    if found.context and (context := cell_text(row, found.context, tally)).strip():
+    if found.context and (context := cell_text(row, found.context, stats)).strip():
         is_material = plain(found.prompt or "") != "instruction" and plain(found.context) != "input"
         parts = (context, prompt[-1].content) if is_material else (prompt[-1].content, context)
         prompt[-1] = prompt[-1]._replace(content="\n\n".join(filter(str.strip, parts)))
     answer = messages_of("assistant", found.answer, "completion_template")
     rejected = messages_of("assistant", found.rejected)
-    if found.reasoning and (reasoning := cell_text(row, found.reasoning, tally)).strip():
+    if found.reasoning and (reasoning := cell_text(row, found.reasoning, stats)).strip():
         answer[-1] = answer[-1]._replace(extras={"reasoning_content": reasoning})
     if answer and not (prompt or len(answer) > 1) and rejected:
         prompt, answer, rejected = _with_implied_prompt(answer[0], rejected[0])
-    history = _history(row, found.history, tally) if found.history else []
+    history = _history(row, found.history, stats) if found.history else []
 
-    def completed(ending: list[Message], tally: Tally) -> list[Message]:
+    def completed(ending: list[Message], stats: Stats) -> list[Message]:
         is_whole = bool(ending) and ending[0].role != "assistant"
         context = [] if is_whole else _as_context(prompt) if ending else prompt
-        return _with_system([*history, *context, *ending], row, found, data, tally)
+        return _with_system([*history, *context, *ending], row, found, data, stats)
 
-    messages = completed(answer, tally)
+    messages = completed(answer, stats)
     tools = read_tools(row.cells.get(found.tools)) if found.tools else ()
     if all(message.is_empty for message in rejected):
         return Conversation(messages, tools)
     if not answer:  # The dialogue ends with the chosen answer.
         prompt = list(Conversation(prompt).question.messages)
-    others = completed(rejected, Tally())
+    others = completed(rejected, Stats())
     # The turns that both sides share are the prompt.
     pairs = zip(messages[:-1], others[:-1], strict=False)
     shared = sum(1 for _ in itertools.takewhile(lambda both: both[0].content == both[1].content, pairs))
@@ -216,28 +216,28 @@ def _turns(row: Row, column: str, role: str, found: Columns) -> list[object] | N
     return turns
 
 
-def _read_turns(turns: list[object], row: Row, tally: Tally) -> list[Message]:
-    mend = partial(_whole_characters, tally=tally)
+def _read_turns(turns: list[object], row: Row, stats: Stats) -> list[Message]:
+    mend = partial(_whole_characters, stats=stats)
     return [
         message
         if message.content.isascii() and not message.extras
         else message._replace(content=mend(message.content), extras=map_strings(message.extras, mend))
-        for message in read_turns(turns, row.origin, tally)
+        for message in read_turns(turns, row.origin, stats)
     ]
 
 
-def _history(row: Row, column: str, tally: Tally) -> list[Message]:
+def _history(row: Row, column: str, stats: Stats) -> list[Message]:
     """Alpaca's earlier turns: a list of [question, answer]."""
     earlier = decoded(row.cells.get(column)) or []
     if not (turns := turns_in(earlier)):
         if not all(isinstance(exchange, list) and len(exchange) == 2 for exchange in earlier):
             raise ValueError("the history is not a list of questions with their answers")
         turns = [{"user": question, "assistant": answer} for question, answer in earlier]
-    return _read_turns(turns, row, tally)
+    return _read_turns(turns, row, stats)
 
 
 def _with_system(
-    messages: list[Message], row: Row, found: Columns, data: DataSection, tally: Tally
+    messages: list[Message], row: Row, found: Columns, data: DataSection, stats: Stats
 ) -> list[Message]:
     """data.system replaces the row's own, which may be in a column, in the first turn, or in both."""
     own = [text_of(row.cells.get(found.system))] if found.system else []
@@ -247,9 +247,9 @@ def _with_system(
         own.append(system.content)
     text = "\n\n".join(dict.fromkeys(filter(str.strip, own)))
     if data.system is not None:
-        tally.dropped["system prompts that data.system replaces"] += bool(text)
+        stats.dropped["system prompts that data.system replaces"] += bool(text)
         text = columns.templates(data)["system"].render(row) if data.system else ""
-    return [system._replace(content=_whole_characters(text, tally)), *messages] if text.strip() else messages
+    return [system._replace(content=_whole_characters(text, stats)), *messages] if text.strip() else messages
 
 
 def _with_implied_prompt(
@@ -263,11 +263,11 @@ def _with_implied_prompt(
     return [prompt], [chosen], [rejected]
 
 
-def _whole_characters(text: str, tally: Tally) -> str:
+def _whole_characters(text: str, stats: Stats) -> str:
     """JSON can spell half of an emoji, which is what cutting a string short in JavaScript leaves."""
     try:
         text.encode()
     except UnicodeEncodeError:
-        tally.counted["Cells in which half a character was replaced by \ufffd"] += 1
+        stats.counted["Cells in which half a character was replaced by \ufffd"] += 1
         return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
     return text

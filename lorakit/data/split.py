@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-from lorakit.data.records import Conversation, Example, Tally
+from lorakit.data.records import Conversation, Example, Stats
 
 if TYPE_CHECKING:
     from lorakit.data.template import TemplateConfig
@@ -50,7 +50,7 @@ def _passage_hashes(ids: NDArray[np.integer]) -> Groups:
     return np.correlate(ids.astype(np.uint64), _PASSAGE_WEIGHTS[: len(ids)]).view(np.uint64)
 
 
-def hold_out(groups: Groups, fraction: float, seed: int, config: "TemplateConfig", tally: Tally) -> Mask:
+def hold_out(groups: Groups, fraction: float, seed: int, config: "TemplateConfig", stats: Stats) -> Mask:
     """Which examples to hold out: none if there are too few, and never all."""
     held, wanted = np.zeros(len(groups), np.bool_), min(int(len(groups) * fraction + 0.5), len(groups) - 1)
     if config.has_people:  # Their latest conversations were held out as they were read.
@@ -68,5 +68,5 @@ def hold_out(groups: Groups, fraction: float, seed: int, config: "TemplateConfig
         held = np.isin(group_of, order[:taken])
     how = "in one piece" if config.format == "text" else "at random"
     told = f"Held out {held.sum():,} of {len(held):,} examples, {how}. data.eval_fraction sets that."
-    tally.remark(told if held.any() else "The data is too small or too alike to hold any out.")
+    stats.remark(told if held.any() else "The data is too small or too alike to hold any out.")
     return held

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 
 from lorakit.data.columns import templates
-from lorakit.data.records import Conversation, Example, Message, Prompt, Tally, with_system
+from lorakit.data.records import Conversation, Example, Message, Prompt, Stats, with_system
 from lorakit.data.tokenizer import SafeTokenizer, speaker_of, speaker_token
 from lorakit.recipe import DataSection
 
@@ -107,7 +107,7 @@ class ChatTemplate(ABC):
         self.starts_with_token = config.format in ("lines", "chat") or self.tokenizer.expects_start
 
     @abstractmethod
-    def encode(self, conversations: Sequence[Conversation], tally: Tally | None = None) -> list[Example]:
+    def encode(self, conversations: Sequence[Conversation], stats: Stats | None = None) -> list[Example]:
         """An example for each, however long. The loss is on the messages to train on, and their ends."""
 
     @abstractmethod
@@ -183,7 +183,7 @@ class PlainTemplate(ChatTemplate):
             segments += [(name, train), (content and f" {content}", train), (self.stop_ids[:1], train)]
         return segments
 
-    def encode(self, conversations: Sequence[Conversation], tally: Tally | None = None) -> list[Example]:
+    def encode(self, conversations: Sequence[Conversation], stats: Stats | None = None) -> list[Example]:
         layouts = [self._layout(conversation.messages) for conversation in conversations]
         texts = [part for segments in layouts for part, _ in segments if isinstance(part, str)]
         encoded, examples = iter(self._encoder.encode(texts)), []

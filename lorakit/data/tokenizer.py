@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from tokenizers import AddedToken, Tokenizer
 
-from lorakit.data.records import Tally
+from lorakit.data.records import Stats
 from lorakit.data.sources.tables import read_speakers
 from lorakit.errors import UserError
 from lorakit.recipe import TokensSection
@@ -68,7 +68,7 @@ class SafeTokenizer:
         """The ids of each text, with nothing put before or after. Runs on all cores."""
         if max(map(len, texts), default=0) <= PIECE_CHARACTERS:
             return self.encode_pieces(list(texts))
-        ignored = Tally()
+        ignored = Stats()
         pieces = [list(self.pieces([text], ignored)) for text in texts]
         encoded = iter(self.encode_pieces([piece for parts in pieces for piece in parts]))
         return [list(itertools.chain(*itertools.islice(encoded, len(parts)))) for parts in pieces]
@@ -76,7 +76,7 @@ class SafeTokenizer:
     def encode_pieces(self, pieces: list[str]) -> list[list[int]]:
         return [piece.ids for piece in self._backend.encode_batch_fast(pieces, add_special_tokens=False)]
 
-    def pieces(self, chunks: Iterable[str], tally: Tally) -> Iterator[str]:
+    def pieces(self, chunks: Iterable[str], stats: Stats) -> Iterator[str]:
         """One text, cut anew at places where the pieces' ids join up to the ids of the whole."""
         text = ""
         for chunk in chunks:
@@ -86,7 +86,7 @@ class SafeTokenizer:
                 if cut is None:
                     cut = start + PIECE_CHARACTERS
                     what = f"Stretches of {PIECE_CHARACTERS // 2:,} characters without a word end"
-                    tally.counted[f"{what}, tokenized in two parts"] += 1
+                    stats.counted[f"{what}, tokenized in two parts"] += 1
                 yield text[start:cut]
                 start = cut
             text = text[start:]
@@ -104,11 +104,11 @@ class SafeTokenizer:
                 pieces.append(self._backend.decode([*before, *run])[len(self._backend.decode(before)) :])
         return "".join(pieces)
 
-    def count_look_alikes(self, texts: list[str], tally: Tally) -> None:
+    def count_look_alikes(self, texts: list[str], stats: Stats) -> None:
         joined = "\n".join(texts)
         for token in self.unmatched:
             what = f"Times that {token} in the data stayed ordinary text"
-            tally.counted[f"{what} (list it in tokens.add to change that)"] += joined.count(token)
+            stats.counted[f"{what} (list it in tokens.add to change that)"] += joined.count(token)
 
     def _clean_cut(self, text: str, low: int, high: int) -> int | None:
         """Word ends are likely. Each is tried, as tokenizers differ and an added token may hold a space."""
@@ -143,8 +143,8 @@ def speaker_of(token: str) -> str | None:
     return token[1:-1] if token.startswith("<") and token.endswith(">") else None
 
 
-def wanted_tokens(tokens: TokensSection, encoding: str | None, tally: Tally) -> list[str]:
-    names = read_speakers(Path(tokens.speakers), encoding, tally) if tokens.speakers else []
+def wanted_tokens(tokens: TokensSection, encoding: str | None, stats: Stats) -> list[str]:
+    names = read_speakers(Path(tokens.speakers), encoding, stats) if tokens.speakers else []
     speakers = [speaker_token(name) if speaker_of(name) is None else name for name in names]
     return list(dict.fromkeys([*tokens.add, *speakers]))
 

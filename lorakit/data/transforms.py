@@ -17,7 +17,7 @@ from typing import Any
 
 from lorakit.data import columns, rows
 from lorakit.data.detect import DataSpec
-from lorakit.data.records import Conversation, Message, Origin, Tally, with_system
+from lorakit.data.records import Conversation, Message, Origin, Stats, with_system
 from lorakit.data.sources.kinds import ChatExport, PlainFile, Source, chats
 from lorakit.data.template import TemplateConfig, has_own_template
 from lorakit.data.tokenizer import batched, speaker_token
@@ -39,7 +39,7 @@ class Reading:
 
     spec: DataSpec
     recipe: Recipe
-    tally: Tally
+    stats: Stats
     config: TemplateConfig = field(default_factory=TemplateConfig)
     tokenizer: Any = None
     trained: bool = False
@@ -63,42 +63,42 @@ class Reading:
 
 def read(sources: Sequence[Source], reading: Reading) -> Iterator[Conversation]:
     """As they were written. Whatever is left out is counted."""
-    format_, data, tally = reading.spec.format, reading.spec.data, reading.tally
+    format_, data, stats = reading.spec.format, reading.spec.data, reading.stats
     exports = [source for source in sources if isinstance(source, ChatExport)]
     parts = [chats("read")(exports, reading)] if exports else []
     for source in (source for source in sources if not isinstance(source, ChatExport)):
         if format_.has_people:
             raise UserError(f"{source.name} cannot be mixed with a chat export. Train on them in turn.")
         if format_.has_roles:
-            parts.append(rows.conversations(source.rows(tally), data, tally))
+            parts.append(rows.conversations(source.rows(stats), data, stats))
         elif isinstance(source, PlainFile):
-            parts.append((_stretches if format_.name == "text" else _lines)(source, tally))
+            parts.append((_stretches if format_.name == "text" else _lines)(source, stats))
         else:
-            parts.append(rows.texts(source.rows(tally), data, tally))
+            parts.append(rows.texts(source.rows(stats), data, stats))
     conversation = None
     for conversation in itertools.chain.from_iterable(parts):
         yield conversation
     if sources and conversation is None:
         names = sources[0].name + (" and the other files" if len(sources) > 1 else "")
-        reasons = "".join(f" ({reason}: {count:,})" for reason, count in (+tally.dropped).items())
+        reasons = "".join(f" ({reason}: {count:,})" for reason, count in (+stats.dropped).items())
         raise UserError(f"{names}: the data is empty{reasons}. Give a file that has text in it.")
 
 
-def _lines(file: PlainFile, tally: Tally) -> Iterator[Conversation]:
-    tally.add(file.losses)
+def _lines(file: PlainFile, stats: Stats) -> Iterator[Conversation]:
+    stats.add(file.losses)
     source = str(file.path)
     for number, line in enumerate(file.lines(), 1):
         if line.strip():
             yield Conversation.of_text(line.removesuffix("\n"), Origin(source, number))
         else:
-            tally.dropped["blank lines"] += 1
+            stats.dropped["blank lines"] += 1
 
 
-def _stretches(file: PlainFile, tally: Tally) -> Iterator[Conversation]:
+def _stretches(file: PlainFile, stats: Stats) -> Iterator[Conversation]:
     """Each ends at the largest break nearby, so that no private value lies in two."""
-    tally.add(file.losses)
+    stats.add(file.losses)
     if not file.head.strip() and not any(map(str.strip, file.text())):
-        tally.dropped["files without text"] += 1
+        stats.dropped["files without text"] += 1
         return
     line, text = 1, ""
     for chunk in file.text():
@@ -113,7 +113,7 @@ def _stretches(file: PlainFile, tally: Tally) -> Iterator[Conversation]:
 
 def choose_speakers(conversations: Conversations, reading: Reading) -> Conversations:
     """chat.rename, chat.leave_out and chat.learn. The last two know a speaker by the old name and the new."""
-    format_, chat, tally = reading.spec.format, reading.spec.chat, reading.tally
+    format_, chat, stats = reading.spec.format, reading.spec.chat, reading.stats
     rename = dict(map(_old_and_new, chat.rename))
     leave_out, learn = set(map(_as_typed, chat.leave_out)), set(map(_as_typed, chat.learn))
     old_names, new_names = set[str](), set[str]()
@@ -139,7 +139,7 @@ def choose_speakers(conversations: Conversations, reading: Reading) -> Conversat
 
     for conversation in conversations:
         messages = list(chosen(conversation.messages))
-        tally.dropped["messages (chat.leave_out)"] += len(conversation.messages) - len(messages)
+        stats.dropped["messages (chat.leave_out)"] += len(conversation.messages) - len(messages)
         if messages:
             yield conversation._replace(messages=messages, rejected=list(chosen(conversation.rejected)))
     if not reading.trained:  # A misspelt name would leave someone in unnoticed.
@@ -174,28 +174,28 @@ def end_with_an_answer(conversations: Conversations, reading: Reading) -> Conver
     """Up to the last answer that is learned, and after the model's system prompt."""
     system, roles, has_answers = reading.config.system, set[str](), False
 
-    def trimmed(messages: Sequence[Message], tally: Tally) -> Sequence[Message]:
+    def trimmed(messages: Sequence[Message], stats: Stats) -> Sequence[Message]:
         if empty := sum(message.train and message.is_empty for message in messages):
-            tally.counted["Empty answers, which are not learned"] += empty
+            stats.counted["Empty answers, which are not learned"] += empty
             messages = [
                 message._replace(train=False) if message.is_empty else message for message in messages
             ]
         if not (end := next((end for end in range(len(messages), 0, -1) if messages[end - 1].train), 0)):
             return ()
-        tally.dropped["messages (context that nothing learned follows)"] += len(messages) - end
+        stats.dropped["messages (context that nothing learned follows)"] += len(messages) - end
         if system and messages[0].role != "system":
-            tally.counted["Rows that were given the system prompt that the model was trained with"] += 1
+            stats.counted["Rows that were given the system prompt that the model was trained with"] += 1
         return with_system(messages[:end], system)
 
     for conversation in conversations:
         if not has_answers:
             roles.update(message.role for message in conversation.messages)
-        if messages := trimmed(conversation.messages, reading.tally):
+        if messages := trimmed(conversation.messages, reading.stats):
             has_answers |= not conversation.held_out
-            rejected = conversation.rejected and trimmed(conversation.rejected, Tally())
+            rejected = conversation.rejected and trimmed(conversation.rejected, Stats())
             yield conversation._replace(messages=messages, rejected=rejected)
         else:
-            reading.tally.dropped["rows without an answer to learn"] += 1
+            reading.stats.dropped["rows without an answer to learn"] += 1
     if not has_answers:
         raise UserError(
             f"{reading.spec.sources[0].name}: no message is left to learn. Data with roles needs turns by "
@@ -239,7 +239,7 @@ def merge_labels(conversations: Conversations, reading: Reading) -> Conversation
     if not changed or 3 * len(set(spelling.values())) > labels.total():
         return conversations
     what = "Labels that differ from a commoner one only in case or spacing, and were spelled like it"
-    reading.tally.counted[what] = changed
+    reading.stats.counted[what] = changed
 
     def merged(conversation: Conversation) -> Conversation:
         *context, answer = conversation.messages
@@ -264,13 +264,13 @@ def settle_objective(conversations: Conversations, reading: Reading) -> Conversa
             )
         objective = PREFERENCE_OBJECTIVES[0] if training[True] else "sft"
     if objective not in PREFERENCE_OBJECTIVES:
-        reading.tally.dropped[f"rejected answers, which {objective} does not use"] += rejected
+        reading.stats.dropped[f"rejected answers, which {objective} does not use"] += rejected
     reading.objective = objective
 
 
 def settle_roles(conversations: Conversations, reading: Reading) -> Conversations:
     """The model's own chat template. Else our plain one, with a token for each role unless all are pairs."""
-    config, tally = reading.config, reading.tally
+    config, stats = reading.config, reading.stats
     roles, systems, count, has_turns = Counter[str](), set[str | None](), 0, config.format == "chat"
     for conversation in conversations:
         messages, count, has_turns = conversation.messages, count + 1, has_turns or not conversation.is_pair
@@ -278,19 +278,19 @@ def settle_roles(conversations: Conversations, reading: Reading) -> Conversation
         if len(systems) < 2:
             systems.add(messages[0].content if messages[0].role == "system" else None)
         if all(message.role in ("system", "assistant") or message.is_empty for message in messages):
-            tally.counted["Rows with an empty prompt, which were kept"] += 1
+            stats.counted["Rows with an empty prompt, which were kept"] += 1
         yield conversation
     if unknown := sorted(roles.keys() - ROLES.values())[:10]:
-        tally.remark(
+        stats.remark(
             "These roles are not known, and reach the template as they are: "
             f"{', '.join(map(repr, unknown))}. chat.rename makes them the user or the assistant."
         )
     if len(systems) > 1:
-        tally.remark("The rows differ in their system prompts, so none is saved as the default.")
+        stats.remark("The rows differ in their system prompts, so none is saved as the default.")
     config = replace(config, system=systems.pop() if len(systems) == 1 else None)
 
     if has_own_template(reading.tokenizer):
-        tally.remark("The turns are laid out by the model's own chat template.")
+        stats.remark("The turns are laid out by the model's own chat template.")
         config = replace(config, turns="rendered")
     elif has_turns or {*_WITH_TOKENS} <= {*config.speakers}:
         new = () if reading.trained else _WITH_TOKENS

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from lorakit.data.records import Message, Origin, Tally, with_numbers
+from lorakit.data.records import Message, Origin, Stats, with_numbers
 
 ROLES = {
     name: role
@@ -61,10 +61,10 @@ def turns_in(cell: object) -> list[Any] | None:
     return value if isinstance(value, list) and any(map(is_turn, value[:2])) else None
 
 
-def read_turns(turns: list[Any], origin: Origin, tally: Tally) -> list[Message]:
+def read_turns(turns: list[Any], origin: Origin, stats: Stats) -> list[Message]:
     """Raises ValueError for a turn that cannot be understood."""
     try:
-        return [message for turn in turns for message in _messages(turn, origin, tally)]
+        return [message for turn in turns for message in _messages(turn, origin, stats)]
     except (AttributeError, LookupError, TypeError) as error:
         raise ValueError("a turn has no role, or content of an unknown kind") from error
 
@@ -89,16 +89,16 @@ def read_tools(cell: object) -> list[dict[str, Any]]:
     ]
 
 
-def _messages(turn: dict[str, Any], origin: Origin, tally: Tally) -> Iterator[Message]:
+def _messages(turn: dict[str, Any], origin: Origin, stats: Stats) -> Iterator[Message]:
     """One, as a rule. Gemini and Anthropic put a tool's results into the user's turn."""
     if (name := _first(turn, _ROLE_KEYS)) is None:
         if not is_turn(turn):
             raise KeyError("role")
         for key, content in turn.items():
             if key in ROLES:
-                yield from _messages({"role": key, "content": content}, origin, tally)
+                yield from _messages({"role": key, "content": content}, origin, stats)
             else:
-                tally.counted[f"Turns with the field {key[:60]!r}, which is not used"] += 1
+                stats.counted[f"Turns with the field {key[:60]!r}, which is not used"] += 1
         return
     alias, name, content = name.strip(), name.strip().lower(), _first(turn, _CONTENT_KEYS)
     calls = decoded(_first(turn, _CALL_KEYS)) or []
@@ -124,7 +124,7 @@ def _messages(turn: dict[str, Any], origin: Origin, tally: Tally) -> Iterator[Me
         elif kind in (None, "text", "input_text", "output_text") and _first(part, _CONTENT_KEYS) is not None:
             texts.append(text_of(part))
         else:
-            tally.dropped["images and other media in messages"] += 1
+            stats.dropped["images and other media in messages"] += 1
             has_media = True
     text = "\n".join(texts)
     if has_media and not text.strip():
@@ -136,21 +136,21 @@ def _messages(turn: dict[str, Any], origin: Origin, tally: Tally) -> Iterator[Me
     extras = {key: turn.get(key) for key in passed_on}
     extras |= {"reasoning_content": "\n".join(filter(None, reasoning)), "tool_calls": calls}
     for key in turn.keys() - _KNOWN_KEYS - {*passed_on}:
-        tally.counted[f"Turns with the field {key[:60]!r}, which is not used"] += turn[key] not in (
+        stats.counted[f"Turns with the field {key[:60]!r}, which is not used"] += turn[key] not in (
             None,
             "",
             [],
         )
     # A role that is not known may yet be renamed to the assistant.
-    train = role not in CONTEXT_ROLES and _is_switched_on(turn, tally)
+    train = role not in CONTEXT_ROLES and _is_switched_on(turn, stats)
     extras = {key: value for key, value in extras.items() if value}
     yield Message(role, text, train, origin, extras=extras or None, alias=alias)
 
 
-def _is_switched_on(turn: dict[str, Any], tally: Tally) -> bool:
+def _is_switched_on(turn: dict[str, Any], stats: Stats) -> bool:
     weight = str(_first(turn, _WEIGHT_KEYS)).lower()
     if weight not in (*_OFF, "none", "1", "1.0", "true"):
-        tally.counted["Turns with a weight other than 0 or 1, which are learned like any other"] += 1
+        stats.counted["Turns with a weight other than 0 or 1, which are learned like any other"] += 1
     return weight not in _OFF and turn.get("masked") is not True
 
 

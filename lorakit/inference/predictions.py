@@ -15,7 +15,7 @@ from typing import Any
 
 from lorakit.console import counted
 from lorakit.data import columns, rows
-from lorakit.data.records import Prompt, Tally, drops, with_system
+from lorakit.data.records import Prompt, Stats, drops, with_system
 from lorakit.data.sources.kinds import Table
 from lorakit.data.sources.opening import training_sources
 from lorakit.data.template import ChatTemplate
@@ -47,9 +47,9 @@ def texts_or_table(prompts: Any) -> list[str] | DataSection:
 
 def read_table(table: DataSection, template: ChatTemplate) -> list[Prompt]:
     """A prompt for every row, read as training read it but without the answer."""
-    tally, keys = Tally(), dict[str, Any](template.config.row_keys)
+    stats, keys = Stats(), dict[str, Any](template.config.row_keys)
     data = replace(table, format="pairs", **keys)
-    [source, *_] = training_sources(data, tally)
+    [source, *_] = training_sources(data, stats)
     if not isinstance(source, Table):
         return template.prompts(_read_lines(Path(str(table.train))))
     if not source.first_row:
@@ -59,8 +59,8 @@ def read_table(table: DataSection, template: ChatTemplate) -> list[Prompt]:
     lacking = columns.named_columns(asking) - {*map(columns.plain, source.first_row.cells)}
     if lacking and columns.known_column(source.first_row, ["prompt", *columns.CHAT_NAMES]):
         data = replace(data, prompt_column=None, prompt_template=None)
-    questions = list(rows.questions(source.rows(tally), data, tally))
-    for message in [*tally.notices(), *drops(tally.dropped)]:
+    questions = list(rows.questions(source.rows(stats), data, stats))
+    for message in [*stats.notices(), *drops(stats.dropped)]:
         logger.info(message)
     if not template.config.has_answers:
         return template.prompts([question.prompt for question in questions])

@@ -10,7 +10,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
 from lorakit.commands.preview import spans
-from lorakit.data.records import Conversation, Origin, Tally
+from lorakit.data.records import Conversation, Origin, Stats
 from lorakit.data.template import TemplateConfig, template_for
 from lorakit.data.turns import read_turns
 from lorakit.errors import UserError
@@ -67,7 +67,7 @@ def template(trait):
 
 
 def conversation(messages, tools=()):
-    return Conversation(read_turns(messages, Origin("a.jsonl", 1), Tally()), tools)
+    return Conversation(read_turns(messages, Origin("a.jsonl", 1), Stats()), tools)
 
 
 def turns(*texts, system=None):
@@ -151,23 +151,23 @@ TOOL_USE = [
     ],
 )
 def test_a_call_is_learned_and_its_result_and_the_tools_are_context(trait, call):
-    tally = Tally()
-    [example] = template(trait).encode([conversation(TOOL_USE, [{"description": "DEFINED"}])], tally)
+    stats = Stats()
+    [example] = template(trait).encode([conversation(TOOL_USE, [{"description": "DEFINED"}])], stats)
     first, second = learned(trait, example)
     assert first == call and second.startswith("Yes.<|")
     assert re.search("DEFINED.*RESULT", template(trait).tokenizer.decode(example["input_ids"]), re.DOTALL)
-    assert any("tool calls" in notice for notice in tally.notices()) == (trait == "bos")
+    assert any("tool calls" in notice for notice in stats.notices()) == (trait == "bos")
 
 
 def test_reasoning_is_learned_or_counted():
-    messages, tally = turns("a", "b", "c", "d"), Tally()
+    messages, stats = turns("a", "b", "c", "d"), Stats()
     messages[1]["reasoning_content"], messages[3]["reasoning_content"] = "first", "second"
     [own], [spelled] = (
-        template(trait).encode([conversation(messages)], tally) for trait in ("thinker", "bos")
+        template(trait).encode([conversation(messages)], stats) for trait in ("thinker", "bos")
     )
     assert learned("thinker", own) == ["b<|stop|>", "<think>second</think>d<|stop|>"]
     assert learned("bos", spelled)[0] == "<think>\nfirst\n</think>\n\nb<|stop|>"
-    assert list(tally.dropped.values()) == [1] and list(tally.counted.values()) == [2]
+    assert list(stats.dropped.values()) == [1] and list(stats.counted.values()) == [2]
 
 
 def test_a_system_prompt_that_the_template_refuses_goes_before_the_question():

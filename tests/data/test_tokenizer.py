@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
 from lorakit.data import tokenizer as module
-from lorakit.data.records import Tally
+from lorakit.data.records import Stats
 from lorakit.data.tokenizer import SafeTokenizer, add_tokens
 
 NAMES = ["<Lady Capulet>", "<José>", "<😀>"]
@@ -21,21 +21,21 @@ def named(tokenizer_folder):
 @given(st.lists(st.sampled_from(WORDS), min_size=60, max_size=200).map("".join), st.integers(1, 500))
 def test_ids_in_pieces_equal_the_ids_of_one_pass(named, text, chunk):
     tokenizer, safe = named
-    tally = Tally()
+    stats = Stats()
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(module, "PIECE_CHARACTERS", 60)
         patch.setattr(module, "_LOOKAROUND", 30)
         chunks = [text[start : start + chunk] for start in range(0, len(text), chunk)]
-        pieces = list(safe.pieces(chunks, tally))
+        pieces = list(safe.pieces(chunks, stats))
         [ids] = safe.encode([text])
     assert "".join(pieces) == safe.decode(ids) == text
     assert max(map(len, pieces)) <= 90
-    assert tally.notices() or ids == tokenizer(text).input_ids
+    assert stats.notices() or ids == tokenizer(text).input_ids
 
 
 def test_prose_is_never_cut_by_force_and_an_endless_word_is(named):
     _, safe = named
-    prose, word = Tally(), Tally()
+    prose, word = Stats(), Stats()
     assert len(list(safe.pieces(["<Lady Capulet> hi" * 7000], prose))) > 2
     assert len(list(safe.pieces(["a" * 60_000], word))) == 2
     assert not prose.notices() and "in two parts: 1" in word.notices()[0]

@@ -1,6 +1,6 @@
 import pytest
 
-from lorakit.data.records import Tally
+from lorakit.data.records import Stats
 from lorakit.data.tokenizer import add_tokens, wanted_tokens
 from lorakit.errors import UserError
 from lorakit.recipe import TokensSection
@@ -24,19 +24,19 @@ from lorakit.recipe import TokensSection
 def test_speakers_saved_in_any_way(tmp_path, content, encoding):
     (tmp_path / "names.txt").write_bytes(content.encode(encoding))
     section = TokensSection(add=["[PAD]"], speakers=str(tmp_path / "names.txt"))
-    assert wanted_tokens(section, None, Tally()) == ["[PAD]", "<José>", "<Lady Capulet>", "<NA>"]
+    assert wanted_tokens(section, None, Stats()) == ["[PAD]", "<José>", "<Lady Capulet>", "<NA>"]
 
 
 def test_a_speaker_called_user_is_no_header(tmp_path):
     (tmp_path / "names.csv").write_text("Ann,9\nuser,3\nBo,1\n")
     section = TokensSection(speakers=str(tmp_path / "names.csv"))
-    assert wanted_tokens(section, None, Tally()) == ["<Ann>", "<user>", "<Bo>"]
+    assert wanted_tokens(section, None, Stats()) == ["<Ann>", "<user>", "<Bo>"]
 
 
 def test_an_empty_speakers_file_is_refused(tmp_path):
     (tmp_path / "names.csv").write_text("name\n")
     with pytest.raises(UserError, match="lists no speakers"):
-        wanted_tokens(TokensSection(speakers=str(tmp_path / "names.csv")), None, Tally())
+        wanted_tokens(TokensSection(speakers=str(tmp_path / "names.csv")), None, Stats())
 
 
 def test_new_tokens_get_ids_in_order_and_a_special_one_keeps_its_id(tokenizer):

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lorakit.console import no_bars
-from lorakit.data.records import Origin, Row, Tally
+from lorakit.data.records import Origin, Row, Stats
 from lorakit.data.sources.files import is_saved_dataset, parsing
 from lorakit.errors import UserError
 from lorakit.recipe import DataSection
@@ -41,7 +41,7 @@ class ClassLabel(int):
         return not self == other
 
 
-def read_parquet(file: TextFile, data: DataSection, tally: Tally) -> Iterator[Row]:
+def read_parquet(file: TextFile, data: DataSection, stats: Stats) -> Iterator[Row]:
     import pyarrow.parquet as pq
 
     with open_bytes(file.path) as binary, parsing(file.path, "Parquet file"):

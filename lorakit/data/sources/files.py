@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, cast
 
-from lorakit.data.records import Tally
+from lorakit.data.records import Stats
 from lorakit.data.sources.kinds import folder_suffixes, suffix_of
 from lorakit.errors import UserError, did_you_mean
 from lorakit.recipe import DataSection
@@ -19,23 +19,23 @@ from lorakit.system.text_file import Notify, open_bytes, refuse_bomb
 _HIDDEN = re.compile(r"(^|/)(\.[^./]|~\$|__MACOSX/)")
 
 
-def expand(path: Path, suffixes: Mapping[str, str | None], tally: Tally) -> list[Path]:
+def expand(path: Path, suffixes: Mapping[str, str | None], stats: Stats) -> list[Path]:
     """From a folder, only files with `suffixes` are taken. Each maps to its missing extra, if any."""
     if path.is_dir():
-        return _data_files(path, suffixes, tally)
+        return _data_files(path, suffixes, stats)
     if path.exists():
         return [path]
     # The folders that exist are taken literally, as their names may hold brackets.
     root = next((parent for parent in path.parents if parent.is_dir()), Path())
     names = glob.glob(str(path.relative_to(root)), root_dir=root, recursive=True)  # noqa: PTH207
     found = without_output((root / name for name in names), root)
-    outputs = _outputs(found, root, tally)
+    outputs = _outputs(found, root, stats)
     matches = _in_order(match for match in found if outputs.isdisjoint(match.parents))
     if files := [match for match in matches if match.is_file()]:
         entered = {parent for match in found if match.is_file() for parent in match.parents}
         if folders := [match for match in matches if match.is_dir() and match not in entered]:
-            tally.remark(f"{path.name}: a glob takes no folder, such as {folders[0].name}. ** looks inside.")
-            tally.dropped["folders that a glob matched"] += len(folders)
+            stats.remark(f"{path.name}: a glob takes no folder, such as {folders[0].name}. ** looks inside.")
+            stats.dropped["folders that a glob matched"] += len(folders)
         return files
     neighbours = [neighbour.name for neighbour in root.glob("*")] if root == path.parent else []
     problem = "no file matches" if re.search(r"[*?]", str(path)) else "no such file or folder"
@@ -120,14 +120,14 @@ def parsing(path: Path, what: str) -> Iterator[None]:
         ) from None
 
 
-def _data_files(folder: Path, suffixes: Mapping[str, str | None], tally: Tally) -> list[Path]:
+def _data_files(folder: Path, suffixes: Mapping[str, str | None], stats: Stats) -> list[Path]:
     found = without_output(sorted(folder.rglob("*")), folder)
-    outputs = _outputs(found, folder, tally)
+    outputs = _outputs(found, folder, stats)
     shown = [path for path in found if outputs.isdisjoint(path.parents) and not _is_hidden(path, folder)]
     entered = {path.parent for path in found}
     if links := [path for path in shown if path.is_symlink() and not (path.is_file() or path in entered)]:
-        tally.remark(f"{folder.name}: links such as {links[0].name} are not followed. List them as sources.")
-        tally.dropped["links to folders or to nothing"] += len(links)
+        stats.remark(f"{folder.name}: links such as {links[0].name} are not followed. List them as sources.")
+        stats.dropped["links to folders or to nothing"] += len(links)
     visible = [path for path in shown if path.is_file()]
     files = [path for path in visible if suffix_of(path) in suffixes and path.stem.lower() != "readme"]
     if not files:
@@ -135,22 +135,22 @@ def _data_files(folder: Path, suffixes: Mapping[str, str | None], tally: Tally) 
             f"{folder}: holds no {', '.join(suffixes)} file. For others, use a glob such as *.py."
         )
     if skipped := sorted(set(visible) - set(files)):
-        tally.remark(f"{folder.name}: files such as {skipped[0].name} are not taken from a folder.")
-        tally.dropped["files of other kinds"] += len(skipped)
+        stats.remark(f"{folder.name}: files such as {skipped[0].name} are not taken from a folder.")
+        stats.dropped["files of other kinds"] += len(skipped)
     # Where nothing else is left, opening them names the extra.
     readable = [path for path in files if not suffixes[suffix_of(path)]] or files
     for path in sorted(set(files) - set(readable)):
-        tally.remark(f"{path.name} is left out, as {suffixes[suffix_of(path)]}")
-        tally.dropped["files that need an extra"] += 1
+        stats.remark(f"{path.name} is left out, as {suffixes[suffix_of(path)]}")
+        stats.dropped["files that need an extra"] += 1
     return _in_order(readable)
 
 
-def _outputs(paths: Iterable[Path], root: Path, tally: Tally) -> set[Path]:
+def _outputs(paths: Iterable[Path], root: Path, stats: Stats) -> set[Path]:
     """The folders below `root` that lorakit wrote: `lorakit fit .` must not learn them when run again."""
     folders = {folder for path in paths for folder in path.parents} - {root, *root.parents}
     outputs = {folder for folder in folders if any((folder / mark).exists() for mark in OUTPUT_MARKS)}
     if outputs:
-        tally.remark(f"Folders that lorakit wrote, such as {min(outputs).name}, are not read as data.")
+        stats.remark(f"Folders that lorakit wrote, such as {min(outputs).name}, are not read as data.")
     return outputs
 
 
@@ -174,9 +174,9 @@ Splits = dict[str | None, list[Any]]
 """The files or records of each split. Files of none are under None."""
 
 
-def training_files(name: str, held_out: list[str], data: DataSection, tally: Tally) -> list[str]:
+def training_files(name: str, held_out: list[str], data: DataSection, stats: Stats) -> list[str]:
     """What is trained on of a folder or glob with splits. Any other name stands for itself."""
-    if not (splits := folder_splits(name, data, tally)):
+    if not (splits := folder_splits(name, data, stats)):
         return [name]
     train = chosen_split(name, splits, data.split, "data.split")
     others = [file for files in splits.values() if files is not train for file in files]
@@ -185,14 +185,14 @@ def training_files(name: str, held_out: list[str], data: DataSection, tally: Tal
         told += f" Held out: {_shown(held)}."
     if rest := [file for file in others if file not in held_out]:
         told += f" Left out: {_shown(rest)}. To use any of these, name them in data.train or data.eval."
-        tally.dropped["files of other splits"] += len(rest)
-    tally.remark(told)
+        stats.dropped["files of other splits"] += len(rest)
+    stats.remark(told)
     return train
 
 
 def held_out_files(name: str, data: DataSection) -> list[str] | None:
     """The split that is held out of a folder or glob, which may be nothing. None if it has no splits."""
-    if not (splits := folder_splits(name, data, Tally())):
+    if not (splits := folder_splits(name, data, Stats())):
         return None
     if data.eval_split:
         return chosen_split(name, splits, data.eval_split, "data.eval_split")
@@ -201,13 +201,13 @@ def held_out_files(name: str, data: DataSection) -> list[str] | None:
     return splits.get("validation", []) if data.eval_fraction and split_of(data.split) == "train" else []
 
 
-def folder_splits(name: str, data: DataSection, tally: Tally) -> Splits:
+def folder_splits(name: str, data: DataSection, stats: Stats) -> Splits:
     """Nothing unless the names surely mean splits: among notes, one may be called training-plan.md."""
     path = Path(name)
     if data.config or looks_like_hub_id(name) or path.is_file() or is_dataset_folder(path):
         return {}
     try:
-        files = expand(path, folder_suffixes(data), passed_over := Tally())
+        files = expand(path, folder_suffixes(data), passed_over := Stats())
     except UserError:
         return {}  # It may be a messenger's export. If not, opening it gives this error.
     root = next(folder for folder in (path, *path.parents) if folder.is_dir())
@@ -219,7 +219,7 @@ def folder_splits(name: str, data: DataSection, tally: Tally) -> Splits:
     others = splits.get(None, [])
     if not are_splits(splits) or 2 * len(others) > len(files) or any(Path(f).parent != root for f in others):
         return {}
-    tally.add(passed_over)
+    stats.add(passed_over)
     return splits
 
 

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, cast
 
 from lorakit.data.columns import KNOWN_NAMES, named_columns
-from lorakit.data.records import Number, Origin, Row, Tally, plain
+from lorakit.data.records import Number, Origin, Row, Stats, plain
 from lorakit.data.sources.files import Splits, are_splits, chosen_split, parsing, split_of
 from lorakit.data.sources.tables import TITLE_ROWS, Cells, is_data, json_keys, matches, numbered_columns
 from lorakit.data.turns import ROLES, turns_in
@@ -30,10 +30,10 @@ _SECOND_LIST = re.compile(r"\][ \t]*+\n\s*+\[")
 _GAP = re.compile(r"(?:[\s,\ufeff]+|(?:```|//|#).*)++")
 
 
-def read_json(file: TextFile, data: DataSection, tally: Tally) -> Iterator[Row]:
+def read_json(file: TextFile, data: DataSection, stats: Stats) -> Iterator[Row]:
     """Objects, lists or strings: in a list, one after another, or in an object that wraps them."""
     if {"data", "paragraphs", "qas", "question"} <= json_keys(file.head):
-        tally.remark(
+        stats.remark(
             f"{file.name} is nested like SQuAD. Each question is a row, with its context and answer."
         )
         yield from _numbered(_squad_records(file), str(file.path), data)
@@ -44,20 +44,20 @@ def read_json(file: TextFile, data: DataSection, tally: Tally) -> Iterator[Row]:
     if by_split := _splits(document):
         records = chosen_split(str(file.path), by_split, data.split, "data.split or data.eval_split")
         sizes = ", ".join(f"{key} ({len(split):,})" for key, split in by_split.items())
-        tally.remark(f"{file.name} has splits, which are kept apart: {sizes}. Read: {split_of(data.split)}.")
+        stats.remark(f"{file.name} has splits, which are kept apart: {sizes}. Read: {split_of(data.split)}.")
         yield from _numbered(records, f"{file.path}, {data.split}", data)
         return
     if table := _data_frame(document, wanted):
-        tally.remark(f"{file.name} holds one table, as pandas writes it.")
+        stats.remark(f"{file.name} holds one table, as pandas writes it.")
         yield from _numbered(table, str(origin), data)
         return
     for row in as_rows(itertools.chain(first, values), data):
         if not (key := _wrapped_list(row.cells, wanted)):
             yield row
             continue
-        tally.remark(f"{file.name}: the records are those in the list {key!r}.")
+        stats.remark(f"{file.name}: the records are those in the list {key!r}.")
         if beside := ", ".join(repr(other[:40]) for other in row.cells if other != key):
-            tally.remark(f"{file.name}: what stands beside them is not used: {beside}.")
+            stats.remark(f"{file.name}: what stands beside them is not used: {beside}.")
         yield from _numbered(cast(list, row.cells[key]), str(row.origin), data)
 
 

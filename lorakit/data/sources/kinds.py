@@ -12,13 +12,13 @@ from importlib.util import find_spec
 from pathlib import Path, PurePath
 from typing import Any, NamedTuple
 
-from lorakit.data.records import Row, Tally
+from lorakit.data.records import Row, Stats
 from lorakit.data.sources.tables import read_csv
 from lorakit.errors import UserError
 from lorakit.recipe import DataSection
 from lorakit.system.text_file import HEAD_CHARACTERS, TextFile
 
-Reader = Callable[[TextFile, DataSection, Tally], Iterator[Row]]
+Reader = Callable[[TextFile, DataSection, Stats], Iterator[Row]]
 
 
 def _lazy(module: str, name: str) -> Callable[..., Any]:
@@ -33,7 +33,7 @@ class Kind(NamedTuple):
     suffixes: tuple[str, ...]
     """Files with these are taken from a folder."""
     rows: Reader | None = None
-    text: Callable[[TextFile, Tally], str] | None = None
+    text: Callable[[TextFile, Stats], str] | None = None
     """A table has `rows` and a document has `text`. Plain text has neither."""
     is_binary: bool = False
     magic: tuple[bytes, ...] = ()
@@ -134,11 +134,11 @@ class PlainFile(TextFile):
         return (self.path,)
 
     @property
-    def losses(self) -> Tally:
+    def losses(self) -> Stats:
         """What the file holds besides its text."""
-        return Tally()
+        return Stats()
 
-    def rows(self, tally: Tally) -> Iterator[Row]:
+    def rows(self, stats: Stats) -> Iterator[Row]:
         raise UserError(
             f"{self.path}: this format needs columns, and this is plain text. Use CSV or JSON Lines."
         )
@@ -148,14 +148,14 @@ class PlainFile(TextFile):
 class Document(PlainFile):
     """A file whose text has to be taken out of its markup."""
 
-    extract: Callable[[TextFile, Tally], str] = field(kw_only=True)
+    extract: Callable[[TextFile, Stats], str] = field(kw_only=True)
 
     @property
     def head(self) -> str:
         return _extracted(self)[0][:HEAD_CHARACTERS]
 
     @property
-    def losses(self) -> Tally:
+    def losses(self) -> Stats:
         return _extracted(self)[1]
 
     def text(self) -> Iterator[str]:
@@ -167,10 +167,10 @@ class Document(PlainFile):
 
 
 @lru_cache(maxsize=1)  # If each kept its own, a folder of documents would be in memory whole.
-def _extracted(document: Document) -> tuple[str, Tally]:
-    tally = Tally()
-    text = document.extract(TextFile(document.path, document.given_encoding, tally.remark), tally)
-    return text.strip("\n") + "\n", tally
+def _extracted(document: Document) -> tuple[str, Stats]:
+    stats = Stats()
+    text = document.extract(TextFile(document.path, document.given_encoding, stats.remark), stats)
+    return text.strip("\n") + "\n", stats
 
 
 @dataclass(frozen=True)
@@ -180,13 +180,13 @@ class Table:
     name: str
     files: tuple[Path, ...]
     """Where its content lies on disk."""
-    rows: Callable[[Tally], Iterator[Row]]
+    rows: Callable[[Stats], Iterator[Row]]
     identity: str = ""
     """What tells it from other data, beyond its files' content."""
 
     @cached_property
     def first_row(self) -> Row | None:
-        return next(self.rows(Tally()), None)
+        return next(self.rows(Stats()), None)
 
 
 @dataclass(frozen=True)

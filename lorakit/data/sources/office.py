@@ -13,7 +13,7 @@ from decimal import ROUND_HALF_UP, Decimal, localcontext
 from typing import Any, BinaryIO
 
 from lorakit.data.columns import KNOWN_NAMES, named_columns
-from lorakit.data.records import Origin, Row, Tally
+from lorakit.data.records import Origin, Row, Stats
 from lorakit.data.sources.files import parsing
 from lorakit.data.sources.tables import TITLE_ROWS, Cells, filled, matches, named_rows
 from lorakit.errors import UserError, did_you_mean
@@ -37,7 +37,7 @@ _NUMBER_FORMAT = re.compile(r'((?:"[^"]*"|[^#0?"])*)([#,]*)(0+)(?:\.(0*)(#*))?((
 _MERGED = re.compile(rb'mergeCell ref="([A-Z]+\d+:[A-Z]+\d+)"')
 
 
-def read_workbook(file: TextFile, data: DataSection, tally: Tally) -> Iterator[Row]:
+def read_workbook(file: TextFile, data: DataSection, stats: Stats) -> Iterator[Row]:
     import openpyxl
 
     warnings.filterwarnings("ignore", module="openpyxl")  # About styles and features that hold no text.
@@ -48,11 +48,11 @@ def read_workbook(file: TextFile, data: DataSection, tally: Tally) -> Iterator[R
             return
         name = _chosen_sheet(file, book, samples, data)
         if others := [repr(other) for other in samples if other != name]:
-            tally.remark(
+            stats.remark(
                 f"{file.name}: the sheet {name!r} is read, and not {', '.join(others)}. "
                 "data.sheet names another."
             )
-            tally.dropped["sheets that were not read"] += len(others)
+            stats.dropped["sheets that were not read"] += len(others)
 
         # A hidden row may still be the header, so it is left out last.
         hidden: set[int] = set()
@@ -61,12 +61,12 @@ def read_workbook(file: TextFile, data: DataSection, tally: Tally) -> Iterator[R
         source = f"{file.path}, sheet {name}"
         rows = (
             (_padded(cells, width), Origin(source, number, "row"))
-            for number, cells in _sheet_rows(book[name], hidden, tally)
+            for number, cells in _sheet_rows(book[name], hidden, stats)
         )
         sample = [cells and _padded(cells, width) for cells in samples[name]]
-        for row in named_rows(rows, sample, file.name, data, tally):
+        for row in named_rows(rows, sample, file.name, data, stats):
             if row.origin.line in hidden:
-                tally.dropped["rows that are hidden or filtered out"] += 1
+                stats.dropped["rows that are hidden or filtered out"] += 1
             else:
                 yield row
 
@@ -75,7 +75,7 @@ def _sample(sheet: Any) -> list[Cells]:
     """The top of a sheet, with [] wherever rows are empty."""
     sample: list[Cells] = []
     last = 0
-    for number, cells in itertools.islice(_sheet_rows(sheet, set(), Tally()), 100):
+    for number, cells in itertools.islice(_sheet_rows(sheet, set(), Stats()), 100):
         sample += [cells] if number == last + 1 else [[], cells]
         last = number
     return sample
@@ -101,7 +101,7 @@ def _chosen_sheet(file: TextFile, book: Any, samples: dict[str, list[Cells]], da
     return max(samples, key=promise)
 
 
-def _sheet_rows(sheet: Any, hidden: set[int], tally: Tally) -> Iterator[tuple[int, Cells]]:
+def _sheet_rows(sheet: Any, hidden: set[int], stats: Stats) -> Iterator[tuple[int, Cells]]:
     """The numbered rows with content, each up to its last cell with content. Adds to the `hidden` numbers.
 
     openpyxl's public way to stream fills in every missing row and cell, and does not say what is hidden.
@@ -114,7 +114,7 @@ def _sheet_rows(sheet: Any, hidden: set[int], tally: Tally) -> Iterator[tuple[in
             cell = ReadOnlyCell(sheet, **super().parse_cell(element))
             is_missing = cell.data_type == "n" and cell.value is None
             if cell.data_type == "e" or (is_missing and element.find(FORMULA_TAG) is not None):
-                tally.counted["Cells with an error or a formula never computed, taken as empty"] += 1
+                stats.counted["Cells with an error or a formula never computed, taken as empty"] += 1
                 return cell.column, ""
             has_style = cell._style_id in range(len(book._cell_styles))  # Scripts name ones that they lack.
             return cell.column, _shown(cell.value, cell.number_format if has_style else "General")
@@ -208,7 +208,7 @@ _AROUND_THE_TEXT = (
 )
 
 
-def read_pdf(file: TextFile, tally: Tally) -> str:
+def read_pdf(file: TextFile, stats: Stats) -> str:
     import pypdfium2
 
     texts, size = [], 0
@@ -221,17 +221,17 @@ def read_pdf(file: TextFile, tally: Tally) -> str:
     # PDFium marks the hyphen of a word that is broken over two lines.
     pages = [re.sub("[\x02\ufffe]", "", text).strip().splitlines() for text in texts]
     if empty := [str(number) for number, lines in enumerate(pages, 1) if not lines]:
-        tally.remark(
+        stats.remark(
             f"{file.name}: no text on page {', '.join(empty[:10])}{' and more' if empty[10:] else ''}."
         )
-        tally.dropped["pages without text (a scan needs OCR first)"] += len(empty)
+        stats.dropped["pages without text (a scan needs OCR first)"] += len(empty)
     # A page has its number once. If that is at the foot, what rises with it at the top is a heading.
-    has_numbered_feet = _drop_running_heads(pages, -1, tally, may_be_numbered=True)
-    _drop_running_heads(pages, 0, tally, may_be_numbered=not has_numbered_feet)
+    has_numbered_feet = _drop_running_heads(pages, -1, stats, may_be_numbered=True)
+    _drop_running_heads(pages, 0, stats, may_be_numbered=not has_numbered_feet)
     return "\n".join(line.rstrip() for lines in pages for line in lines)
 
 
-def _drop_running_heads(pages: list[list[str]], edge: int, tally: Tally, *, may_be_numbered: bool) -> bool:
+def _drop_running_heads(pages: list[list[str]], edge: int, stats: Stats, *, may_be_numbered: bool) -> bool:
     """A first or last line that is no sentence, and recurs: with the page's number, or on a third of them.
 
     Returns whether any had the page's number.
@@ -249,21 +249,21 @@ def _drop_running_heads(pages: list[list[str]], edge: int, tally: Tally, *, may_
     for page, line in heads.items():
         if same[line] >= max(3, len(edges) / 3) or any(alike[form] >= 3 for form in numbered(line, page)):
             del pages[page][edge]
-            tally.dropped["page numbers and running heads"] += 1
+            stats.dropped["page numbers and running heads"] += 1
     return max(alike.values(), default=0) >= 3
 
 
-def read_word(file: TextFile, tally: Tally) -> str:
+def read_word(file: TextFile, stats: Stats) -> str:
     """With tracked changes accepted and footnotes at the end, and without headers, footers and comments."""
     import mammoth
 
     unread_picture = mammoth.images.img_element(lambda _: {})
     with _open_zipped(file, "Word file") as binary:
         page = mammoth.convert_to_html(binary, convert_image=unread_picture, include_embedded_style_map=False)
-        return _text_of(re.sub(r'<a href="#(foot|end)note-ref-\d+">↑</a>', "", page.value), tally)
+        return _text_of(re.sub(r'<a href="#(foot|end)note-ref-\d+">↑</a>', "", page.value), stats)
 
 
-def read_html(file: TextFile, tally: Tally) -> str:
+def read_html(file: TextFile, stats: Stats) -> str:
     page, unannounced = "", TextFile(file.path)
     declared = None if file.given_encoding else _CHARSET.search(unannounced.head[:4096])
     # A page that was saved again as Unicode keeps its old declaration. Browsers read Latin-1 as cp1252.
@@ -277,19 +277,19 @@ def read_html(file: TextFile, tally: Tally) -> str:
             "Export it again, with JSON as the format."
         )
     with parsing(file.path, "web page"):
-        return _text_of(page, tally)
+        return _text_of(page, stats)
 
 
-def read_subtitles(file: TextFile, tally: Tally) -> str:
+def read_subtitles(file: TextFile, stats: Stats) -> str:
     """SubRip and WebVTT: the speech, without the cues' numbers, times and styles."""
     blocks = re.split(r"\n\s*\n", file.read())
     speech = [cue.strip() for block in blocks for cue in _CUE_TIMES.split(block)[1:]]
-    tally.dropped["time stamps of subtitles"] += len(speech)
+    stats.dropped["time stamps of subtitles"] += len(speech)
     text = re.sub(r"<v(?:\.\S+)? ([^<>]+)>", r"\1: ", "\n".join(filter(None, speech)))
     return html.unescape(re.sub(r"</?\w[^<>\n]*>|\{\\[^{}\n]*\}", "", text))
 
 
-def _text_of(markup: str, tally: Tally) -> str:
+def _text_of(markup: str, stats: Stats) -> str:
     import lxml.html
     from inscriptis.css_profiles import CSS_PROFILES
     from inscriptis.html_engine import Inscriptis
@@ -300,9 +300,9 @@ def _text_of(markup: str, tally: Tally) -> str:
     if (page := lxml.etree.fromstring(markup.encode() or b" ", parser)) is None:
         return ""
     for element in page.xpath(_AROUND_THE_TEXT):
-        tally.dropped["menus and footers of web pages"] += bool(element.text_content().strip())
+        stats.dropped["menus and footers of web pages"] += bool(element.text_content().strip())
         element.drop_tree()
-    tally.dropped["pictures"] += len(page.xpath("//img"))
+    stats.dropped["pictures"] += len(page.xpath("//img"))
     # Long cells are paragraphs. Side by side, their lines would be mixed.
     for table in page.xpath("//table[.//td[string-length(normalize-space()) > 80]]"):
         for element in list(table.iter("table", "tr", "td", "th")):

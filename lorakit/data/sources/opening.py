@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Literal
 
 from lorakit.data.columns import CHAT_NAMES, holds_messages, holds_pairs, named_columns, names_pairs
-from lorakit.data.records import Tally, plain
+from lorakit.data.records import Stats, plain
 from lorakit.data.sources.files import (
     expand,
     folder_splits,
@@ -49,25 +49,25 @@ Wanted = Literal["any", "plain", "table", "export"]
 Opener = Callable[[Path], PlainFile]
 
 
-def training_sources(data: DataSection, tally: Tally, wants: Wanted = "any") -> list[Source]:
+def training_sources(data: DataSection, stats: Stats, wants: Wanted = "any") -> list[Source]:
     if not data.train:
         raise UserError("data.train is not set. Give a file, folder, glob or Hub data set id.")
     if data.split != "train":
         _require_splits(data.train, "data.split")
-    opener, held_out = _opener(data, tally), _held_out_names(data)
-    names = [file for name in _listed(data.train) for file in training_files(name, held_out, data, tally)]
+    opener, held_out = _opener(data, stats), _held_out_names(data)
+    names = [file for name in _listed(data.train) for file in training_files(name, held_out, data, stats)]
     if data.format == "auto" and _holds_chats(names, data, opener):
         wants = "export"
     elif wants == "export" and Path(names[0]).exists() and _holds_roles(opener(Path(names[0])), data):
         wants = "table"
-    return _open_all(names, "train", data, tally, opener, wants)
+    return _open_all(names, "train", data, stats, opener, wants)
 
 
-def held_out_sources(data: DataSection, tally: Tally, wants: Wanted = "any") -> list[Source]:
+def held_out_sources(data: DataSection, stats: Stats, wants: Wanted = "any") -> list[Source]:
     """What data.eval or data.eval_split names, or a folder's validation split. It may be nothing."""
     if data.format == "auto" and wants != "export":
         wants = "any"  # A format that was only guessed says nothing about other files.
-    return _open_all(_held_out_names(data), "eval", data, tally, _opener(data, tally), wants)
+    return _open_all(_held_out_names(data), "eval", data, stats, _opener(data, stats), wants)
 
 
 def _held_out_names(data: DataSection) -> list[str]:
@@ -94,7 +94,7 @@ def split_names(name: str, data: DataSection) -> list[str]:
         return arrow.dataset_splits(name, data.config)
     if path.is_file() and kind_of(file := TextFile(path, data.encoding), data).rows is read_json:
         return list(filter(None, json.json_splits(file)))
-    return [] if name == IN_MEMORY else list(filter(None, folder_splits(name, data, Tally())))
+    return [] if name == IN_MEMORY else list(filter(None, folder_splits(name, data, Stats())))
 
 
 def app_of(file: TextFile, data: DataSection) -> str | None:
@@ -118,9 +118,9 @@ def is_from_a_messenger(source: Source, data: DataSection) -> bool:
     return any(not kind_of(file, data).is_binary and app_of(file, data) for file in files)
 
 
-def _opener(data: DataSection, tally: Tally) -> Opener:
+def _opener(data: DataSection, stats: Stats) -> Opener:
     """The same object for the same path, so that all who sniff a file share one reading of its start."""
-    return cache(lambda path: PlainFile(path, data.encoding, tally.remark))
+    return cache(lambda path: PlainFile(path, data.encoding, stats.remark))
 
 
 def _listed(names: str | list[str]) -> list[str]:
@@ -144,7 +144,7 @@ def _holds_chats(names: list[str], data: DataSection, opener: Opener) -> bool:
     paths = [
         path
         for name in local
-        for path in ([name] if name.exists() else expand(name, folder_suffixes(data), Tally()))
+        for path in ([name] if name.exists() else expand(name, folder_suffixes(data), Stats()))
     ]
     exports = (path for path in paths if _is_export(opener(path), data))
     if (export := next(exports, None)) and export != paths[0]:
@@ -164,18 +164,18 @@ def _holds_roles(file: PlainFile, data: DataSection) -> bool:
     if data.speaker_column or data.text_column or app_of(file, data) not in (None, "table"):
         return False
     if suffix_of(file.path) == ".zip":
-        return bool(_zipped_training_set(file.path, data, Tally()))
+        return bool(_zipped_training_set(file.path, data, Stats()))
     try:
-        first = expand(file.path, folder_suffixes(data), Tally())[0]
-        source = _open_file(PlainFile(first, data.encoding), data, Tally(), "any")
+        first = expand(file.path, folder_suffixes(data), Stats())[0]
+        source = _open_file(PlainFile(first, data.encoding), data, Stats(), "any")
         return isinstance(source, Table) and _is_training_set(source, data)
     except UserError:
         return False  # Whoever reads it will say why.
 
 
-def _zipped_training_set(path: Path, data: DataSection, tally: Tally) -> Table | None:
+def _zipped_training_set(path: Path, data: DataSection, stats: Stats) -> Table | None:
     """Read as the loose file is. Any other zip is taken for a messenger's export."""
-    files = [PlainFile(member, data.encoding, tally.remark) for member in unzip(path, tally.remark)]
+    files = [PlainFile(member, data.encoding, stats.remark) for member in unzip(path, stats.remark)]
     files = [
         file
         for file in files
@@ -183,7 +183,7 @@ def _zipped_training_set(path: Path, data: DataSection, tally: Tally) -> Table |
     ]
     for file in files:
         with suppress(UserError):
-            table = _open_file(file, data, tally, "any") if kind_of(file, data).rows else None
+            table = _open_file(file, data, stats, "any") if kind_of(file, data).rows else None
             if isinstance(table, Table) and _is_training_set(table, replace(data, format="chat")):
                 break
     else:
@@ -199,7 +199,7 @@ def _is_training_set(table: Table, data: DataSection) -> bool:
 
 
 def _open_all(
-    names: list[str], key: str, data: DataSection, tally: Tally, opener: Opener, wants: Wanted
+    names: list[str], key: str, data: DataSection, stats: Stats, opener: Opener, wants: Wanted
 ) -> list[Source]:
     split = data.split if key == "train" else data.eval_split or "test"
     sources: list[Source] = []
@@ -218,12 +218,12 @@ def _open_all(
             sources.append(_chat_or_table(_open_dataset(name, split, data), data, wants))
         else:
             paths += (
-                [path] if wants == "export" and path.is_dir() else expand(path, folder_suffixes(data), tally)
+                [path] if wants == "export" and path.is_dir() else expand(path, folder_suffixes(data), stats)
             )
     unique = dict.fromkeys(paths)
-    tally.counted["Files that were named twice and read once"] += len(paths) - len(unique)
+    stats.counted["Files that were named twice and read once"] += len(paths) - len(unique)
     data = replace(data, split=split)  # A JSON file may have splits as its keys.
-    return [*sources, *(_open_file(opener(path), data, tally, wants) for path in unique)]
+    return [*sources, *(_open_file(opener(path), data, stats, wants) for path in unique)]
 
 
 def _chat_or_table(table: Table, data: DataSection, wants: Wanted) -> Source:
@@ -245,11 +245,11 @@ def _open_dataset(name: str, split: str, data: DataSection) -> Table:
     return Table(label, files, lambda _: arrow.read_dataset(dataset, label))
 
 
-def _open_file(file: PlainFile, data: DataSection, tally: Tally, wants: Wanted) -> Source:
+def _open_file(file: PlainFile, data: DataSection, stats: Stats, wants: Wanted) -> Source:
     path = file.path
     if path.is_dir():
         return ChatExport(path)
-    if wants != "export" and suffix_of(path) == ".zip" and (table := _zipped_training_set(path, data, tally)):
+    if wants != "export" and suffix_of(path) == ".zip" and (table := _zipped_training_set(path, data, stats)):
         return table
     kind = kind_of(file, data)
     if kind.missing:
@@ -260,12 +260,12 @@ def _open_file(file: PlainFile, data: DataSection, tally: Tally, wants: Wanted) 
         return ChatExport(path)
     if kind.text:
         return Document(path, data.encoding, extract=kind.text)
-    reader = _text_reader(file, kind.rows, data, tally, wants)
+    reader = _text_reader(file, kind.rows, data, stats, wants)
     return Table(path.name, (path,), partial(reader, file, data)) if reader else file
 
 
 def _text_reader(
-    file: TextFile, by_suffix: Reader | None, data: DataSection, tally: Tally, wants: Wanted
+    file: TextFile, by_suffix: Reader | None, data: DataSection, stats: Stats, wants: Wanted
 ) -> Reader | None:
     """The content outranks the extension, and the recipe outranks both."""
     path, head = file.path, file.head
@@ -273,13 +273,13 @@ def _text_reader(
     if wants == "plain" and not (by_suffix or wants_table or data.text_column):
         return None
     if by_suffix is not read_json and not data.delimiter and looks_like_json(head):
-        tally.remark(f"{path.name} holds JSON, and was read as that.")
+        stats.remark(f"{path.name} holds JSON, and was read as that.")
         return read_json
     if by_suffix or wants_table:
         return by_suffix or read_csv
     if starts_with_header(file, named_columns(data)):
-        tally.remark(f"{path.name} starts with a header, so it was read as a table.")
+        stats.remark(f"{path.name} starts with a header, so it was read as a table.")
         return read_csv
     if data.text_column:
-        tally.remark(f"{path.name} has no column {data.text_column!r}, so it was read as plain text.")
+        stats.remark(f"{path.name} has no column {data.text_column!r}, so it was read as plain text.")
     return None

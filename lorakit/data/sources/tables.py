@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from lorakit.data.columns import KNOWN_NAMES, named_columns
-from lorakit.data.records import Origin, Row, Tally, plain
+from lorakit.data.records import Origin, Row, Stats, plain
 from lorakit.errors import UserError
 from lorakit.recipe import DataSection
 from lorakit.system.text_file import MAX_RECORD_CHARACTERS, TextFile
@@ -36,9 +36,9 @@ _SPEAKER = ("name", "user", "username", "user name", "speaker", "author", "sende
 _SPEAKER_NAMES = frozenset(name + plural for name in _SPEAKER for plural in ("", "s"))
 
 
-def read_csv(file: TextFile, data: DataSection, tally: Tally) -> Iterator[Row]:
-    dialect = _detect_dialect(file, data.delimiter, named_columns(data), tally)
-    yield from named_rows(dialect.rows(file), dialect.sample(file), file.name, data, tally)
+def read_csv(file: TextFile, data: DataSection, stats: Stats) -> Iterator[Row]:
+    dialect = _detect_dialect(file, data.delimiter, named_columns(data), stats)
+    yield from named_rows(dialect.rows(file), dialect.sample(file), file.name, data, stats)
 
 
 def looks_like_json(head: str) -> bool:
@@ -94,10 +94,10 @@ def starts_with_header(file: TextFile, named: frozenset[str]) -> bool:
     return len(first) > 1 and are_words and matches(first, KNOWN_NAMES) > 0
 
 
-def read_speakers(path: Path, encoding: str | None, tally: Tally) -> list[str]:
+def read_speakers(path: Path, encoding: str | None, stats: Stats) -> list[str]:
     """The names in the first column of a table, with or without a header."""
-    file = TextFile(path, encoding, tally.remark)
-    dialect = _detect_dialect(file, None, _SPEAKER_NAMES, Tally())
+    file = TextFile(path, encoding, stats.remark)
+    dialect = _detect_dialect(file, None, _SPEAKER_NAMES, Stats())
     sample, rows = dialect.sample(file), [cells for cells, _ in dialect.rows(file)]
     if not rows:
         start = 0
@@ -109,7 +109,7 @@ def read_speakers(path: Path, encoding: str | None, tally: Tally) -> list[str]:
         is_apart = not above or above[0].startswith("# ") or (is_header and filled(cells) > 1)
         start = sum(map(bool, sample[:top])) + bool(is_header) if is_apart else 0
     if start:
-        tally.remark(f"{path.name}: the rows above {start + 1} were skipped as a title or header.")
+        stats.remark(f"{path.name}: the rows above {start + 1} were skipped as a title or header.")
     # A sheet's table need not start in column A.
     column = min((next(i for i, cell in enumerate(row) if cell.strip()) for row in rows[start:]), default=0)
     if not (names := [cells[column].strip() for cells in rows[start:] if cells[column].strip()]):
@@ -121,7 +121,7 @@ def read_speakers(path: Path, encoding: str | None, tally: Tally) -> list[str]:
 
 
 def named_rows(
-    rows: Iterator[tuple[Cells, Origin]], sample: list[Cells], name: str, data: DataSection, tally: Tally
+    rows: Iterator[tuple[Cells, Origin]], sample: list[Cells], name: str, data: DataSection, stats: Stats
 ) -> Iterator[Row]:
     """Gives the cells of a CSV file or a sheet their columns' names. `rows` has no empty rows."""
     if not any(sample):
@@ -134,11 +134,11 @@ def named_rows(
         width = _usual_width(sample)
         names = ["text"] if width == 1 and "column 1" not in named else numbered_columns(width)
         if data.header == "auto":
-            tally.remark(f"{name} has no header, it seems. data.header overrides that.")
+            stats.remark(f"{name} has no header, it seems. data.header overrides that.")
             titles = itertools.takewhile(lambda cells: filled(cells) < min(2, width), sample)
             # Unless they stand apart or lack cells, they may be rows whose other cells are empty.
             if (top := list(titles)) and (not top[-1] or len(top[-1]) < width):
-                tally.dropped["titles above a table"] += len(
+                stats.dropped["titles above a table"] += len(
                     list(itertools.islice(rows, sum(map(bool, top))))
                 )
     else:
@@ -146,22 +146,22 @@ def named_rows(
         header, origin = next(itertools.islice(rows, above, None))
         names = _distinct_names(header, named or KNOWN_NAMES, origin)
         if above:
-            tally.remark(
+            stats.remark(
                 f"{name}: the header is on {origin.unit} {origin.line}. What is above it was skipped."
             )
-            tally.dropped["rows above a header"] += above
+            stats.dropped["rows above a header"] += above
         if data.header == "auto" and not matches(header, named | KNOWN_NAMES):
             shown = ", ".join(names)[:80]
-            tally.remark(f"{name}: {shown!r} is taken as the header. If it is data, set data.header: false.")
+            stats.remark(f"{name}: {shown!r} is taken as the header. If it is data, set data.header: false.")
         has_index = plain(names[0]) not in named and _has_index(sample[position:])
         if has_index:
-            tally.remark(f"{name}: the first column only numbers the rows, and is left out.")
+            stats.remark(f"{name}: the first column only numbers the rows, and is left out.")
 
     keys = [name or number for name, number in zip(names, numbered_columns(len(names)), strict=True)]
     unnamed = [key for key, name in zip(keys, names, strict=True) if not name]
     for cells, origin in rows:
         if cells == header and len(names) > 1:
-            tally.dropped["repeated header rows"] += 1
+            stats.dropped["repeated header rows"] += 1
             continue
         if len(cells) > len(names) and filled(cells[len(names) :]):
             raise UserError(
@@ -170,7 +170,7 @@ def named_rows(
                 "data.delimiter."
             )
         if len(cells) < len(names):
-            tally.counted["Rows with fewer cells than the header, whose last cells were taken as empty"] += 1
+            stats.counted["Rows with fewer cells than the header, whose last cells were taken as empty"] += 1
             cells = cells + [""] * (len(names) - len(cells))
         row: dict[str, Any] = dict(itertools.islice(zip(keys, cells, strict=False), has_index, None))
         for key in unnamed:
@@ -346,18 +346,18 @@ class Dialect:
         )
 
 
-def _detect_dialect(file: TextFile, delimiter: str | None, named: frozenset[str], tally: Tally) -> Dialect:
+def _detect_dialect(file: TextFile, delimiter: str | None, named: frozenset[str], stats: Stats) -> Dialect:
     dialect = _best_dialect(file, delimiter, named)
     if not any(sample := dialect.sample(file)):
         return dialect
     is_guess = not delimiter and not dialect.skipped_lines
     if is_guess and dialect.delimiter != _usual_delimiter(file) and max(map(len, sample)) > 1:
-        tally.remark(f"{file.name}: cells are split at {dialect.delimiter!r}. data.delimiter overrides that.")
+        stats.remark(f"{file.name}: cells are split at {dialect.delimiter!r}. data.delimiter overrides that.")
     header = sample[_table_top(sample, named)]
     if len(header) > 1 and all(name.startswith(" ") for name in header[1:]):
         dialect = replace(dialect, spaced=True)
     if dialect.delimiter == "\t" and _has_bare_quotes(file, dialect, len(header)):
-        tally.remark(f"{file.name}: its quotes do not enclose cells, so they were kept as text.")
+        stats.remark(f"{file.name}: its quotes do not enclose cells, so they were kept as text.")
         dialect = replace(dialect, quoted=False)
     return dialect
 
