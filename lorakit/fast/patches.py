@@ -221,8 +221,8 @@ def fuse_rotary(model: PreTrainedModel) -> list[Replacement]:
 
 def fuse_lora(model: PreTrainedModel) -> list[Replacement]:
     found: list[Replacement] = []
-    layer: Any
-    for layer in filter(_is_plain_lora, model.modules()):
+    layers: list[Any] = [layer for layer in model.modules() if _is_plain_lora(layer)]
+    for layer in layers:
         if is_int8(layer.base_layer):
             found.append((layer, "forward", _int8_forward([layer])))
         elif is_plain_linear(layer.base_layer):
