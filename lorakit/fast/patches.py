@@ -300,7 +300,7 @@ def fuse_int8(model: PreTrainedModel) -> list[Replacement]:
     ]
 
 
-def _feed_forwards(model: PreTrainedModel) -> Iterator[tuple[nn.Module, list[nn.Module]]]:
+def _feed_forwards(model: PreTrainedModel) -> Iterator[tuple[nn.Module, list[Any]]]:
     """Feed-forward parts that hold nothing but their layers and their activation. Their dropout is off."""
     for part in model.modules():
         children = {name: child for name, child in part.named_children() if not isinstance(child, nn.Dropout)}
