@@ -1,19 +1,18 @@
 """The table of apps. An export is known by its content, and each of its files goes to its app's reader."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import partial
-from pathlib import Path, PurePosixPath
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import NamedTuple
 
 from lorakit.chats import logs, rows, whatsapp
-from lorakit.chats.export import Drop, Export, ExportFile, merge_overlaps
-from lorakit.data.records import Row, Stats
+from lorakit.chats.export import Export, place
 from lorakit.data.sources.files import is_zip, unzip, visible_files
 from lorakit.data.sources.kinds import suffix_of
 from lorakit.data.sources.tables import column_names, json_keys
 from lorakit.errors import UserError
 from lorakit.recipe import DataSection
+from lorakit.system.text_file import Notify, TextFile
 
 _HOW_TO_EXPORT = """To export a chat:
   WhatsApp: open the chat, then its menu or its name, then Export chat.
@@ -24,30 +23,27 @@ _HOW_TO_EXPORT = """To export a chat:
 A table needs columns named speaker and text. For other text, set data.format to text or lines."""
 _SUFFIXES = (".txt", ".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".log", ".mbox", ".eml", ".gz", ".zip")
 _PROSE = (".txt", ".text", ".md", ".pdf", ".docx", ".html", ".htm", ".xhtml", ".srt", ".vtt")
+_NO_PROSE = ("readme", "license")
 
 
 class App(NamedTuple):
     name: str
-    recognises: Callable[[ExportFile], object]
+    recognises: Callable[[TextFile], object]
     """By the file's start."""
-    read: Callable[[ExportFile, Export], None]
+    read: Callable[[TextFile, Export], None]
     stands_alone: bool = False
     """Whether the app writes no other files beside its chats."""
 
 
-def _keys(*signs: str) -> Callable[[ExportFile], bool]:
+def _keys(*signs: str, without: str = "") -> Callable[[TextFile], bool]:
     """For JSON that has all the keys of one of the signs."""
-    return lambda file: any(json_keys(file.head).issuperset(sign.split()) for sign in signs)
+    return lambda file: (
+        without not in (keys := json_keys(file.head)) and any(keys.issuperset(sign.split()) for sign in signs)
+    )
 
 
-def _columns(*signs: set[str]) -> Callable[[ExportFile], bool]:
+def _columns(*signs: set[str]) -> Callable[[TextFile], bool]:
     return lambda file: any(sign <= column_names(file, frozenset(sign)) for sign in signs)
-
-
-def _is_slack(file: ExportFile) -> bool:
-    """Its list of channels has messages too, as pins."""
-    is_list = file.head.lstrip().startswith("[")
-    return is_list and _keys("ts type user", "ts type subtype")(file) and not _keys("members")(file)
 
 
 _TELEGRAM_ACCOUNT = ("personal_information", "about list chats", "about list contacts")
@@ -56,6 +52,8 @@ _DISCORD_JSON = _keys("guild channel messages", "messages timestampEdited isBot"
 _DISCORD_CSV = _columns(*({"author", id_, "date", "content"} for id_ in ("authorid", "author id")))
 _DISCORD_PACKAGE = _columns({"id", "timestamp", "contents", "attachments"})
 _META = _keys("messages sender_name timestamp_ms", "messages senderName timestamp")
+# Slack's list of channels has messages too, as pins.
+_SLACK = _keys("ts type user", "ts type subtype", without="members")
 
 IRC = App("IRC", logs.is_irc, logs.read_irc, stands_alone=True)
 APPS = [
@@ -67,17 +65,20 @@ APPS = [
     App("Discord (DiscordChatExporter)", _DISCORD_CSV, rows.read_discord_csv),
     App("Discord (data package)", _DISCORD_PACKAGE, rows.read_discord_package),
     App("Messenger or Instagram", _META, rows.read_meta),
-    App("Slack", _is_slack, rows.read_slack),
+    App("Slack", lambda file: _SLACK(file) and file.head.lstrip()[0] == "[", rows.read_slack),
     App("ChatGPT", _keys("mapping author role parent"), rows.read_chatgpt),
 ]
-# Tried last, as most of the others are tables too.
-TABLE = App("table", partial(rows.table_columns, surely_chat=True), rows.read_table, stands_alone=True)
+
+
+def _table(data: DataSection, surely_chat: bool) -> App:
+    """It is tried last, as most of the others are tables too."""
+    return App("table", lambda file: rows.table_columns(file, data, surely_chat), rows.read_table, True)
 
 
 def recognise(source: Path, data: DataSection) -> str | None:
     """The app that a file, folder or zip comes from, or None."""
-    apps = [*APPS, TABLE._replace(recognises=partial(rows.table_columns, surely_chat=False))]
-    found = (_app_of(file, apps) for file in _open(source, data, Stats()))
+    apps = [*APPS, _table(data, surely_chat=False)]
+    found = (_app_of(file, source, apps) for file in _open(source, data, lambda notice: None))
     return next((app.name for app in found if app), None)
 
 
@@ -86,121 +87,72 @@ def files(source: Path) -> list[Path]:
     return list(filter(_may_hold_chats, visible_files(source))) if source.is_dir() else [source]
 
 
-def read(sources: Iterable[Path], data: DataSection, stats: Stats) -> Export:
-    """All the chats in these files, folders and zips. What they have twice is kept once."""
-    export = Export(data, stats)
-    errors: list[UserError] = []
-    for source in {source.resolve(): source for source in sources}.values():
-        messages_before, dropped_before = len(export.messages), stats.dropped.copy()
-        members = list(_open(source, data, stats))
-        used = _read_files(source, members, export)
-        export.apps = list(dict.fromkeys([*export.apps, *(app.name for app in used)]))
-        if len(export.messages) == messages_before:
-            reasons = ", ".join(f"{n:,} {why}" for why, n in (stats.dropped - dropped_before).items())
-            errors.append(_no_messages(source, members, used, reasons))
-            stats.remark(f"{source} holds no messages.")
-    if errors and not export.messages:
-        raise errors[0]
-    return _finished(export)
-
-
-def read_rows(table: Iterable[Row], name: str, data: DataSection, stats: Stats) -> Export:
-    """A table with speakers that is no text file: a sheet, a data set, or rows in memory."""
-    export = Export(data, stats, [TABLE.name])
-    rows.read_rows(iter(table), name, export)
-    return _finished(export)
-
-
-def _finished(export: Export) -> Export:
-    if not export.messages:
-        raise UserError(f"The data holds no messages. {_HOW_TO_EXPORT}")
-    if untimed := sum(message.time is None for message in export.messages):
-        export.stats.remark(
-            f"{untimed:,} messages have no time written like 2025-04-17 21:05. They keep the file's order, "
-            "and are not cut at silences."
+def read(source: Path, export: Export) -> None:
+    """Adds the chats of a file, folder or zip."""
+    stats, count = export.stats, len(export.messages)
+    # A transcript goes first, to name the files that were only sent in it. They may be chats themselves.
+    members = sorted(_open(source, export.data, stats.remark), key=_transcripts_first)
+    export.files = {}
+    for file in members:
+        export.files.setdefault(place(file.path).name, []).append(file)
+    # Beside an app's chats, its other files could pass for tables.
+    has_app = len(members) > 1 and any(_app_of(file, source, APPS) for file in members)
+    apps = APPS if has_app else [*APPS, _table(export.data, surely_chat=True)]
+    used, unread = [], []
+    for file in members:
+        if export.attachments.intersection([path := place(file.path), *path.parents]):
+            continue
+        if app := _app_of(file, source, apps):
+            app.read(file, export)
+            used.append(app)
+        else:
+            unread.append(path)
+    export.apps = list(dict.fromkeys([*export.apps, *(app.name for app in used)]))
+    if len(export.messages) == count:
+        stats.remark(f"{source} holds no messages.")
+    if not (used and unread):
+        return
+    # One chat among a folder's stories does not make the folder a chat.
+    prose = [path for path in unread if suffix_of(path) in _PROSE and path.stem.lower() not in _NO_PROSE]
+    is_guess = export.data.format == "auto" and not export.data.speaker_column
+    if prose and is_guess and source.is_dir() and all(app.stands_alone for app in used):
+        raise UserError(
+            f"{source} holds chats and other text, such as {prose[0].name}. Name the files of one kind, "
+            "or set data.format: chat reads only the chats, and text reads everything as it stands."
         )
-    count, export.messages = len(export.messages), merge_overlaps(export.messages)
-    if count > len(export.messages):
-        export.drop(Drop.OVERLAP, count - len(export.messages))
-    return export
+    stats.remark(f"Files that hold no chat, such as {unread[0]}, were not read.")
+    stats.dropped["files that hold no chat"] += len(unread)
 
 
-def _open(source: Path, data: DataSection, stats: Stats) -> Iterator[ExportFile]:
-    by_name: defaultdict[str, list[ExportFile]] = defaultdict(list)
-    for path in files(source):
-        for member in filter(_may_hold_chats, unzip(path, stats.remark)) if is_zip(path) else [path]:
-            file = ExportFile(member, data.encoding, stats.remark, data, by_name)
-            by_name[file.place.name].append(file)
-            # A .log file among others is a program's, unless it is IRC's.
-            if member is source or file.place.suffix.lower() != ".log" or _app_of(file, [IRC]):
-                yield file
+def no_messages(source: Path, export: Export) -> UserError:
+    reasons = ", ".join(f"{count:,} {why}" for why, count in (+export.stats.dropped).items()) or "no rows"
+    why = f"It was read as {export.apps[0]}, and had {reasons}" if export.apps else "It is no known export"
+    if not export.apps and source.is_file() and not is_zip(source):
+        first_line = TextFile(source, export.data.encoding).head.strip().partition("\n")[0][:120]
+        why += f', and starts with "{first_line}"' if first_line else ", and is empty"
+    return UserError(f"{source}: no messages. {why}.\n{_HOW_TO_EXPORT}")
+
+
+def _open(source: Path, data: DataSection, notify: Notify) -> Iterator[TextFile]:
+    for path in visible_files(source) if source.is_dir() else [source]:
+        is_packed = (path is source or _may_hold_chats(path)) and is_zip(path)
+        for member in unzip(path, notify) if is_packed else [path]:
+            yield TextFile(member, data.encoding, notify)
 
 
 def _may_hold_chats(path: Path) -> bool:
     return path.name.lower().endswith(_SUFFIXES)
 
 
-def _read_files(source: Path, members: Sequence[ExportFile], export: Export) -> list[App]:
-    used, unknown = [], []
-    # Beside an app's chats, its other files could pass for tables.
-    has_app = len(members) > 1 and any(_app_of(file, APPS) for file in members)
-    apps = APPS if has_app else [*APPS, TABLE]
-    attachments: set[object] = set()
-    # A transcript goes first, to name the files that were only sent in it. They may be chats themselves.
-    for file in sorted(members, key=_transcripts_first):
-        if attachments.intersection([file.place, *file.place.parents]):
-            continue
-        if app := _app_of(file, apps):
-            app.read(file, export)
-            used.append(app)
-            attachments.update(file.place.parent / name for name in file.attachments)
-        else:
-            unknown.append(file.place)
-    if used and source.is_dir():
-        seen = {file.place for file in members} | attachments
-        others = (PurePosixPath(path.as_posix()) for path in visible_files(source) if path.suffix != ".zip")
-        unknown += [place for place in others if place not in seen]
-        if all(app.stands_alone for app in used):
-            _refuse_prose(source, unknown, export.data)
-    if used and unknown:
-        export.stats.remark(f"Files that hold no chat, such as {unknown[0]}, were not read.")
-        export.stats.dropped["files that hold no chat"] += len(unknown)
-    return used
+def _transcripts_first(file: TextFile) -> tuple[bool, bool, int]:
+    path = place(file.path)
+    return path.name != "_chat.txt", "WhatsApp" not in path.name, len(path.parts)
 
 
-def _refuse_prose(folder: Path, unread: list[PurePosixPath], data: DataSection) -> None:
-    """One chat among a folder's stories does not make the folder a chat."""
-    texts = [
-        path
-        for path in unread
-        if suffix_of(path) in _PROSE and path.stem.lower() not in ("readme", "license")
-    ]
-    if texts and data.format == "auto" and not data.speaker_column:
-        raise UserError(
-            f"{folder} holds chats and other text, such as {texts[0].name}. Name the files of one kind, "
-            "or set data.format: chat reads only the chats, and text reads everything as it stands."
-        )
-
-
-def _transcripts_first(file: ExportFile) -> tuple[bool, bool, int]:
-    name = file.place.name
-    return name != "_chat.txt", "WhatsApp" not in name, len(file.place.parts)
-
-
-def _app_of(file: ExportFile, apps: Sequence[App]) -> App | None:
-    try:
+def _app_of(file: TextFile, source: Path, apps: Sequence[App]) -> App | None:
+    if file.path is not source:
+        # A .log file among others is a program's, unless it is IRC's.
+        apps = [IRC] if file.name.lower().endswith(".log") else apps if _may_hold_chats(file.path) else []
+    with suppress(UserError):  # It is not text.
         return next((app for app in apps if app.recognises(file)), None)
-    except UserError:
-        return None  # Not text. If nothing else is found, _no_messages says why.
-
-
-def _no_messages(source: Path, members: Sequence[ExportFile], used: Sequence[App], reasons: str) -> UserError:
-    if not members:
-        return UserError(f"{source}: no messages, for it holds no .txt, .json or .csv file. {_HOW_TO_EXPORT}")
-    file = min(members, key=_transcripts_first)
-    first_line = file.head.strip().partition("\n")[0][:120]
-    why = (
-        f"It was read as {used[0].name}, and had {reasons or 'no rows'}" if used else "It is no known export"
-    )
-    start = f'starts with "{first_line}"' if first_line else "is empty"
-    return UserError(f"{source}: no messages. {why}. {file.place.name} {start}.\n{_HOW_TO_EXPORT}")
+    return None

@@ -1,164 +1,103 @@
-"""What the readers of all apps share: the files that they read, and the export that they fill."""
+"""The export that the readers of all apps fill, and in which overlapping copies of a chat count once."""
 
 import heapq
+import itertools
 import operator
 import re
 import sys
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from enum import StrEnum
-from functools import cached_property
-from pathlib import PurePosixPath
-from typing import Any, NamedTuple
+from pathlib import Path, PurePosixPath
 
 from lorakit.data.records import Message, Origin, Stats
 from lorakit.recipe import DataSection
 from lorakit.system.text_file import TextFile
 
 Chat = list[Message]
+Entry = Message | str
+"""What a row of an export is: a message, or the reason why it is none."""
 
+NOTICE = "written by the app"
 LOG_LEVEL = re.compile(r"\b(?:TRACE|DEBUG|INFO|NOTICE|WARN|WARNING|ERROR|FATAL|CRITICAL)\b")
 """What a program's log has where a chat has a name."""
 
 
-class Drop(StrEnum):
-    """Why a row of an export is not speech."""
+@dataclass
+class Export:
+    data: DataSection
+    stats: Stats
+    apps: list[str] = field(default_factory=list)
+    messages: list[Message] = field(default_factory=list)
+    """Times have no zone: they are UTC if the export gives one."""
+    files: dict[str, list[TextFile]] = field(default_factory=dict)
+    """Those of the folder or zip that is being read, by name."""
+    attachments: set[PurePosixPath] = field(default_factory=set)
+    """The files that were only sent in a chat."""
 
-    NOTICE = "written by the app"
-    CALL = "call"
-    REACTION = "reaction"
-    ACTION = "/me action"
-    DELETED = "deleted"
-    MEDIA = "media without a caption"
-    POLL = "poll, event or location"
-    EMPTY = "empty"
-    FORWARDED = "forwarded"
-    QUOTED = "only quoted text"
-    NO_PLAIN_TEXT = "mail without a plain-text part"
-    BOT = "written by a bot"
-    TOOL = "tool call or result"
-    NOT_A_CONVERSATION = "in a channel, bot chat or notes to self"
-    NO_SPEAKER = "no speaker"
-    MALFORMED = "malformed"
-    PREAMBLE = "before the first message"
-    OVERLAP = "also in another export"
+    def add(
+        self, source: object, chat: str, entries: Iterable[tuple[int, Entry]], unit: str, sort: bool = True
+    ) -> None:
+        """Each entry comes with the number of its `unit`, such as a line."""
+        name, messages = sys.intern(str(source)), []
+        for number, entry in entries:
+            if isinstance(entry, str):
+                self.drop(entry)
+            elif not entry.content.strip():
+                self.drop("without text, such as media")
+            elif not entry.role.strip():
+                self.drop("no speaker")
+            else:
+                speaker, origin = sys.intern(entry.role.strip()), Origin(name, number, unit)
+                text = entry.content.replace("\r\n", "\n").strip(" \t\r\n")
+                messages.append(Message(speaker, text, entry.train, origin, chat, entry.time))
+        if sort and messages and all(message.time for message in messages):
+            # A list that runs backwards is turned first, so that messages of the same second turn too.
+            messages = sorted(
+                messages[::-1] if _time(messages[0]) > _time(messages[-1]) else messages, key=_time
+            )
+        self.messages += messages
 
+    def drop(self, why: str, count: int = 1) -> None:
+        if count:
+            self.stats.dropped[f"messages ({why})"] += count
 
-class Said(NamedTuple):
-    speaker: str
-    text: str
-    time: datetime | None = None
-    learned: bool = True
-
-
-Entry = Said | Drop
-Entries = list[tuple[int, Entry]]
-"""Each with the number of its line or, in a JSON document, of its record."""
-
-
-@dataclass(eq=False)
-class ExportFile(TextFile):
-    data: DataSection = field(default_factory=DataSection)
-    by_name: dict[str, list["ExportFile"]] = field(default_factory=dict, repr=False)
-    """All files of the same export."""
-    attachments: set[str] = field(default_factory=set)
-    """Once it is read: the names of the files beside it that were sent in its chat."""
-
-    @cached_property
-    def place(self) -> PurePosixPath:
-        """The path with forward slashes. Zips made on Windows may have the other kind."""
-        return PurePosixPath(str(self.path).replace("\\", "/"))
-
-    def nearest(self, name: str) -> "ExportFile | None":
-        """The export's file of that name. Of several, the one whose path is most like this one's."""
+    def nearest(self, name: str, file: TextFile) -> TextFile | None:
+        """The export's file of that name. Of several, the one whose path is most like `file`'s."""
         return max(
-            self.by_name.get(name, []),
-            key=lambda other: list(map(operator.eq, other.place.parts, self.place.parts)),
+            self.files.get(name, []),
+            key=lambda other: list(map(operator.eq, place(other.path).parts, place(file.path).parts)),
             default=None,
         )
 
 
-@dataclass
-class Export:
-    data: DataSection = field(default_factory=DataSection)
-    stats: Stats = field(default_factory=Stats)
-    apps: list[str] = field(default_factory=list)
-    messages: list[Message] = field(default_factory=list)
-    """Chat by chat, each oldest first. Times have no zone: they are UTC if the export gives one."""
-
-    def add(
-        self, file: ExportFile | str, chat: str, entries: Iterable[tuple[int, Entry]], unit: str = "line"
-    ) -> None:
-        source = sys.intern(file if isinstance(file, str) else str(file.path))
-        for number, entry in entries:
-            if isinstance(entry, Drop):
-                self.drop(entry)
-            elif not entry.text.strip():
-                self.drop(Drop.EMPTY)
-            elif not entry.speaker.strip():
-                self.drop(Drop.NO_SPEAKER)
-            else:
-                speaker, origin = sys.intern(entry.speaker.strip()), Origin(source, number, unit)
-                text = entry.text.replace("\r\n", "\n").strip(" \t\r\n")
-                self.messages.append(Message(speaker, text, entry.learned, origin, chat, entry.time))
-
-    def drop(self, why: Drop, count: int = 1) -> None:
-        self.stats.dropped[f"messages ({why})"] += count
+def place(path: Path) -> PurePosixPath:
+    """The path with forward slashes. Zips made on Windows may have the other kind."""
+    return PurePosixPath(str(path).replace("\\", "/"))
 
 
-def parsed(parse: Callable[[Any], Entry], row: object) -> Entry:
-    """Apps change their layouts unannounced. One odd row is counted, and does not cost all the others."""
+def parse_time(stamp: object) -> datetime | None:
+    """ISO 8601 or Unix time. Not other spellings, such as 01/02/2025, which has two meanings."""
+    text = str(stamp).strip().removesuffix(" UTC")
     try:
-        entry = parse(row)
-    except (ArithmeticError, AttributeError, LookupError, OSError, TypeError, ValueError):
-        return Drop.MALFORMED
-    is_sound = isinstance(entry, Drop) or (isinstance(entry.speaker, str) and isinstance(entry.text, str))
-    return entry if is_sound else Drop.MALFORMED
-
-
-def oldest_first(entries: Entries) -> Entries:
-    """A list that runs backwards is turned before sorting, so that messages of the same second turn too.
-
-    If some message has no time, the order stays as it is.
-    """
-    times = [entry.time or datetime.min for _, entry in entries if isinstance(entry, Said)]
-    if not times or datetime.min in times:
-        return entries
-    ordered = reversed(entries) if times[0] > times[-1] else entries
-    return sorted(ordered, key=lambda numbered: getattr(numbered[1], "time", datetime.min))
-
-
-def is_dated(time: datetime) -> bool:
-    return time.year >= 1900
-
-
-def from_epoch(seconds: float) -> datetime:
-    return datetime.fromtimestamp(seconds, UTC).replace(tzinfo=None)
-
-
-def from_iso(stamp: str) -> datetime | None:
-    """Nothing for other spellings, such as a spreadsheet's 01/02/2025, which has two meanings."""
-    try:
-        time = datetime.fromisoformat(stamp.strip().removesuffix(" UTC"))
+        if epoch := re.fullmatch(r"(\d{9,10})(?:\.(\d+)|(\d{3}))?", text):
+            time = datetime.fromtimestamp(float(f"{epoch[1]}.{epoch[2] or epoch[3] or 0}"), UTC)
+        else:
+            time = datetime.fromisoformat(text)
         return time.astimezone(UTC).replace(tzinfo=None) if time.tzinfo else time
     except (ValueError, OverflowError):
         return None
 
 
-# Overlapping exports of one chat count once.
-
-
-def merge_overlaps(messages: Iterable[Message]) -> list[Message]:
-    """The messages chat by chat, the oldest chat first, without those that another file also has."""
+def merge_overlaps(messages: Iterable[Message]) -> list[Chat]:
+    """The chats, the oldest first, without the messages that another file also has."""
     by_name: defaultdict[str, Chat] = defaultdict(list)
     for message in messages:
         by_name[message.chat].append(message)
     timed = [chat for chat in by_name.values() if all(message.time for message in chat)]
     untimed = [chat for chat in by_name.values() if not all(message.time for message in chat)]
-    merged = sorted(map(_merge, _group_copies(timed)), key=lambda chat: _time(chat[0]))
-    return [message for chat in (*merged, *untimed) for message in chat]
+    return sorted(map(_merge, _group_copies(timed)), key=lambda chat: _time(chat[0])) + untimed
 
 
 def _group_copies(chats: Sequence[Chat]) -> list[list[Chat]]:
@@ -199,17 +138,13 @@ def _same_chat(one: Chat, other: Chat) -> bool:
 def _merge(copies: Sequence[Chat]) -> Chat:
     """A message is kept as often as the file that has it most often, since repeats in one file are real."""
     files: defaultdict[str, Chat] = defaultdict(list)
-    for chat in copies:
-        for message in chat:
-            files[message.origin.source].append(message)
+    for message in itertools.chain(*copies):
+        files[message.origin.source].append(message)
     if len(files) == 1:
         return copies[0]
-    name = copies[0][0].chat
-    kept: Counter[tuple[datetime, str]] = Counter()
-    additions = []
+    name, kept, additions = copies[0][0].chat, Counter[tuple[datetime, str]](), []
     for file in files.values():
-        seen: Counter[tuple[datetime, str]] = Counter()
-        added = []
+        seen, added = Counter[tuple[datetime, str]](), []
         for message in file:
             mark = _mark(message) if len(copies) > 1 else (_time(message), message.content)
             seen[mark] += 1

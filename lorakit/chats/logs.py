@@ -9,18 +9,9 @@ from email.message import EmailMessage
 from email.utils import parseaddr
 from typing import cast
 
-from lorakit.chats.export import (
-    LOG_LEVEL,
-    Drop,
-    Entries,
-    Entry,
-    Export,
-    ExportFile,
-    Said,
-    from_iso,
-    oldest_first,
-    parsed,
-)
+from lorakit.chats.export import LOG_LEVEL, Entry, Export, parse_time, place
+from lorakit.chats.rows import Entries, parsed
+from lorakit.data.records import Message
 from lorakit.system.text_file import TextFile
 
 _STAMP = re.compile(
@@ -30,7 +21,6 @@ _STAMP = re.compile(
 )
 # Before the nick may stand its rank in the channel, which changes.
 _SPEECH = re.compile(r"<[ @+%~&]?(?P<nick>[^<>\n]{1,60})>:?(?:\s|$)")
-_ACTION = re.compile(r"\*\s(?!.*\b(?:has (?:joined|left|quit)|is now known as|sets mode)\b|\w+: )")
 _NOTICE = re.compile(r"(?:[-=*]{3,}|-!-|-->|<--|Session \w+:)\s")
 _COLOUR = re.compile(r"\x03(?:\d\d?(?:,\d\d?)?)?|\x1b\[[\d;]*m|[\x02\x0f\x11\x16\x1d-\x1f]")
 _DATE = re.compile(r"(?<!\d)((?:19|20)\d\d)[-_./]?(\d\d)[-_./]?(\d\d)(?!\d)")
@@ -38,7 +28,7 @@ _DAY = timedelta(days=1)
 _UNDATED = datetime(1000, 1, 1)  # The first day of a log that has only times of day.
 
 
-def is_irc(file: ExportFile) -> bool:
+def is_irc(file: TextFile) -> bool:
     """Most lines have a time, and some a nick after it. In a busy channel, most are joins and quits."""
     head = _COLOUR.sub("", file.head[: 2**16])
     lines = [line for line in head.split("\n") if line.strip() and not _NOTICE.match(line)]
@@ -49,41 +39,38 @@ def is_irc(file: ExportFile) -> bool:
     return 2 * len(rests) >= len(lines) and 2 * len(people) > len(nicks) + len(others)
 
 
-def read_irc(file: ExportFile, export: Export) -> None:
+def read_irc(file: TextFile, export: Export) -> None:
     """A log that names no date, in its lines or its path, is taken to follow the one before it."""
     latest = export.messages[-1].time if export.messages else None
     follows = latest.replace(hour=0, minute=0, second=0) + _DAY if latest and latest.year < 1900 else _UNDATED
-    day = _day_in("/".join(file.place.parts[-4:])) or follows
-    export.add(file, str(file.path), _irc_entries(file, day))
-
-
-def _irc_entries(file: ExportFile, day: datetime) -> Iterator[tuple[int, Entry]]:
-    entries: list[tuple[int, Drop | tuple[str, list[str], datetime]]] = []
-    last_date, last_clock = None, timedelta(0)
+    day = _day_in("/".join(place(file.path).parts[-4:])) or follows
+    said: list[tuple[int, str, list[str], datetime]] = []
+    last_date, last_clock, goes_on = None, timedelta(0), False
     for number, line in enumerate((_COLOUR.sub("", line) for line in file.lines()), 1):
-        if not (stamp := _STAMP.match(line)):
-            last = entries[-1][1] if entries else Drop.PREAMBLE
-            if isinstance(last, tuple) and not _NOTICE.match(line):
-                last[1].append(line)
-            elif line.strip():
-                entries.append((number, Drop.NOTICE))
-            continue
-        hour = int(stamp["hour"]) % 12 + 12 * (stamp["half"] in "Pp") if stamp["half"] else int(stamp["hour"])
-        clock = timedelta(hours=hour, minutes=int(stamp["minute"]), seconds=int(stamp["second"] or 0))
-        # When summer time ends, the clock steps back an hour within one day.
-        is_next_day = clock < last_clock - timedelta(hours=1) or last_date not in (None, stamp["date"])
-        day = _day_in(stamp["date"] or "") or (day + _DAY if is_next_day else day)
-        last_date, last_clock = stamp["date"], clock
-        if said := _SPEECH.match(line, stamp.end()):
-            entries.append((number, (said["nick"], [line[said.end() :]], day + clock)))
-        else:
-            entries.append((number, Drop.ACTION if _ACTION.match(line, stamp.end()) else Drop.NOTICE))
-    for number, entry in entries:
-        yield number, entry if isinstance(entry, Drop) else Said(entry[0], "".join(entry[1]), entry[2])
+        if stamp := _STAMP.match(line):
+            hour = (
+                int(stamp["hour"]) % 12 + 12 * (stamp["half"] in "Pp")
+                if stamp["half"]
+                else int(stamp["hour"])
+            )
+            clock = timedelta(hours=hour, minutes=int(stamp["minute"]), seconds=int(stamp["second"] or 0))
+            # When summer time ends, the clock steps back an hour within one day.
+            is_next_day = clock < last_clock - timedelta(hours=1) or last_date not in (None, stamp["date"])
+            day = _day_in(stamp["date"] or "") or (day + _DAY if is_next_day else day)
+            last_date, last_clock = stamp["date"], clock
+        if speech := stamp and _SPEECH.match(line, stamp.end()):
+            said.append((number, speech["nick"], [line[speech.end() :]], day + clock))
+            goes_on = True
+        elif goes_on := goes_on and not stamp and not _NOTICE.match(line):
+            said[-1][2].append(line)
+        elif line.strip():
+            export.drop("join, quit or /me")
+    entries = ((number, Message(nick, "".join(lines), time=time)) for number, nick, lines, time in said)
+    export.add(file.path, str(file.path), entries, "line", sort=False)
 
 
 def _day_in(text: str) -> datetime | None:
-    return next(filter(None, (from_iso("-".join(date)) for date in _DATE.findall(text)[::-1])), None)
+    return next(filter(None, (parse_time("-".join(date)) for date in _DATE.findall(text)[::-1])), None)
 
 
 # Mail.
@@ -97,14 +84,14 @@ _REPLY_END = re.compile(
 _QUOTE = re.compile(r"^(?:(?:On .*\n)?.*\d.*:\n+|.*wrote:\n+)?(?:>.*\n?)+", re.MULTILINE)
 
 
-def is_mail(file: ExportFile) -> bool:
+def is_mail(file: TextFile) -> bool:
     """An mbox, or one .eml file. A letter that starts with From: and To: has no machine's headers."""
     headers = _MAIL_HEADERS.match(file.head)
     names = {name.lower() for name in re.findall(r"^[\w-]+", headers[1], re.MULTILINE)} if headers else set()
     return "from" in names and (file.head.startswith("From ") or bool(names & {"message-id", "mime-version"}))
 
 
-def read_mail(file: ExportFile, export: Export) -> None:
+def read_mail(file: TextFile, export: Export) -> None:
     """A thread is a chat. Replies take days, so all its mail gets its first time, and no silence cuts it."""
     threads: defaultdict[str, Entries] = defaultdict(list)
     thread_of: dict[str, str] = {}
@@ -118,13 +105,13 @@ def read_mail(file: ExportFile, export: Export) -> None:
         if attachments := sum(part.get_content_disposition() == "attachment" for part in mail.walk()):
             export.stats.dropped["attachments of mail"] += attachments
     for thread, entries in threads.items():
-        entries = oldest_first(entries)
-        time = next((entry.time for _, entry in entries if isinstance(entry, Said)), None)
-        timed = ((n, entry._replace(time=time) if isinstance(entry, Said) else entry) for n, entry in entries)
-        export.add(file, f"mail:{thread}", timed, "mail")
+        start = len(export.messages)
+        export.add(file.path, f"mail:{thread}", entries, "mail")
+        added = export.messages[start:]
+        export.messages[start:] = [message._replace(time=added[0].time) for message in added]
 
 
-def _mails(file: ExportFile) -> Iterator[bytes]:
+def _mails(file: TextFile) -> Iterator[bytes]:
     """As bytes, since each mail declares its own encoding. The mailbox module cannot read inside a zip."""
     raw = TextFile(file.path, "latin-1")  # A character for each byte, unless the file has a byte-order mark.
     encoding = "latin-1" if raw.encoding == "latin-1" else "utf-8"
@@ -141,11 +128,9 @@ def _mails(file: ExportFile) -> Iterator[bytes]:
 
 def _parse_mail(mail: EmailMessage) -> Entry:
     if (body := mail.get_body(("plain",))) is None:
-        return Drop.NO_PLAIN_TEXT
+        return "mail without a plain-text part"
     content = cast(bytes, body.get_payload(decode=True))
     text = content.decode(body.get_content_charset("utf-8"), "replace").replace("\r\n", "\n")
     own = _QUOTE.sub("", _REPLY_END.split(text, maxsplit=1)[0])
-    if text.strip() and not own.strip():
-        return Drop.QUOTED
     name, address = parseaddr(str(mail["from"]))
-    return Said(name or address, own, from_iso(str(getattr(mail["date"], "datetime", None))))
+    return Message(name or address, own, time=parse_time(getattr(mail["date"], "datetime", None)))

@@ -6,7 +6,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from datetime import datetime, timedelta
 
-from lorakit.chats import apps
+from lorakit.chats import apps, rows
+from lorakit.chats.export import Chat, Export, merge_overlaps
 from lorakit.data.records import Conversation, Message
 from lorakit.data.sources.kinds import ChatExport
 from lorakit.data.template import TemplateConfig
@@ -24,29 +25,31 @@ MAX_SPEAKER_TOKENS = 200
 _SHORTEST_PHRASE = 12
 _FEWEST_REPEATS = 3
 
-Messages = list[Message]
-
 
 def read(sources: Sequence[ChatExport], reading: Reading) -> Iterator[Conversation]:
     """Chat by chat. The sources are read together, since what two of them have counts once."""
-    data, stats = reading.spec.data, reading.stats
-    tables, paths = (
-        [source.table for source in sources if source.table],
-        [s.path for s in sources if not s.table],
-    )
-    exports = [apps.read(paths, data, stats)] if paths else []
-    if tables:
-        rows = (row for table in tables for row in table.rows(stats))
-        exports.append(apps.read_rows(rows, tables[0].name, data, stats))
-    for export in exports:
-        reading.apps = reading.apps or export.apps
-        for _, messages in itertools.groupby(export.messages, lambda message: message.chat):
-            yield Conversation(list(messages))
+    export = Export(reading.spec.data, reading.stats)
+    for path in {source.path.resolve(): source.path for source in sources if not source.table}.values():
+        apps.read(path, export)
+    if tables := [source.table for source in sources if source.table]:
+        rows.read_rows((row for table in tables for row in table.rows(export.stats)), tables[0].name, export)
+        export.apps.append("table")
+    if not export.messages:
+        raise apps.no_messages(sources[0].path, export)
+    if untimed := sum(message.time is None for message in export.messages):
+        export.stats.remark(
+            f"{untimed:,} messages have no time written like 2025-04-17 21:05. They keep the file's order, "
+            "and are not cut at silences."
+        )
+    chats = merge_overlaps(export.messages)
+    export.drop("also in another export", len(export.messages) - sum(map(len, chats)))
+    reading.apps = reading.apps or export.apps
+    return map(Conversation, chats)
 
 
 def settle(chats: Conversations, reading: Reading) -> Conversations:
     spec, stats = reading.spec, reading.stats
-    train, validation, messages = list[Messages](), list[Messages](), Messages()
+    train, validation, messages = list[Chat](), list[Chat](), Chat()
     for chat in chats:
         messages += chat.messages
         (validation if chat.held_out else train).extend(_cut_at_silences(chat.messages))
@@ -79,8 +82,8 @@ def settle(chats: Conversations, reading: Reading) -> Conversations:
 
 
 def hold_out_latest(
-    conversations: Sequence[Messages], fraction: float, *, may_cut: bool = True
-) -> tuple[list[Messages], list[Messages]]:
+    conversations: Sequence[Chat], fraction: float, *, may_cut: bool = True
+) -> tuple[list[Chat], list[Chat]]:
     """The conversations to train on, and the latest ones, which hold about `fraction` of the messages.
 
     A random choice would let the model train on what was said after, and about, the held-out messages.
@@ -88,7 +91,7 @@ def hold_out_latest(
     its end is taken, given `may_cut`. Something is always left to train on.
     """
     train = sorted(conversations, key=lambda conversation: conversation[-1].time or datetime.min)
-    held_out: list[Messages] = []
+    held_out: list[Chat] = []
     missing = wanted = max(1, round(fraction * sum(map(len, train)))) if fraction else 0
     while missing > 0 and train:
         latest = train[-1]
@@ -103,7 +106,7 @@ def hold_out_latest(
     return train, held_out[::-1]
 
 
-def _cut_at_silences(messages: Sequence[Message]) -> list[Messages]:
+def _cut_at_silences(messages: Sequence[Message]) -> list[Chat]:
     conversations = [[messages[0]]]
     for earlier, later in itertools.pairwise(messages):
         if earlier.time and later.time and later.time - earlier.time > SILENCE:
@@ -112,11 +115,11 @@ def _cut_at_silences(messages: Sequence[Message]) -> list[Messages]:
     return conversations
 
 
-def _has_targets(conversations: list[Messages]) -> bool:
+def _has_targets(conversations: list[Chat]) -> bool:
     return any(message.train for conversation in conversations for message in conversation)
 
 
-def _with_speakers(conversations: list[Messages], reading: Reading) -> TemplateConfig:
+def _with_speakers(conversations: list[Chat], reading: Reading) -> TemplateConfig:
     config, counts, learned = reading.config, Counter[str](), Counter[str]()
     for message in itertools.chain.from_iterable(conversations):
         counts[message.role] += 1
@@ -133,7 +136,7 @@ def _with_speakers(conversations: list[Messages], reading: Reading) -> TemplateC
     return replace(config, tokens=tokens, speakers=tuple(dict.fromkeys([*speakers, *config.speakers])))
 
 
-def _facts(messages: Messages, conversations: int, reading: Reading) -> ChatFacts:
+def _facts(messages: Chat, conversations: int, reading: Reading) -> ChatFacts:
     """What was understood from an export, for a person to check."""
     # An earlier year stands for a chat that has only times of day.
     times = [message.time for message in messages if message.time and message.time.year >= 1900]

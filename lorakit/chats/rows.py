@@ -1,37 +1,43 @@
 """Exports that are rows of JSON or CSV: Telegram, Meta, Slack, Discord, ChatGPT, and any table with speakers.
 
-Each has a reader, and a function that turns one of its rows into an entry.
+Each reader says which chat a file holds, and how one of its rows becomes an entry.
 """
 
 import itertools
 import json
 import re
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator
 from datetime import datetime
 from functools import lru_cache, partial
 from pathlib import PurePosixPath
 from typing import Any
+from xml.sax.saxutils import unescape
 
 import ijson
 
-from lorakit.chats.export import (
-    Drop,
-    Entries,
-    Entry,
-    Export,
-    ExportFile,
-    Said,
-    from_epoch,
-    from_iso,
-    oldest_first,
-    parsed,
-)
-from lorakit.data.records import Row, plain
+from lorakit.chats.export import NOTICE, Entry, Export, parse_time, place
+from lorakit.data.records import Message, Row, plain
 from lorakit.data.sources import tables
 from lorakit.data.sources.json import json_values, read_json
 from lorakit.errors import UserError
 from lorakit.recipe import DataSection
+from lorakit.system.text_file import TextFile
+
+Fields = dict[str, Any]
+Entries = list[tuple[int, Entry]]
+Parse = Callable[[Fields], Entry]
+
+
+def parsed(parse: Callable[[Any], Entry], row: object) -> Entry:
+    """Apps change their layouts unannounced. One odd row is counted, and does not cost all the others."""
+    try:
+        entry = parse(row)
+    except (AttributeError, LookupError, TypeError, ValueError):
+        return "malformed"
+    is_sound = isinstance(entry, str) or (isinstance(entry.role, str) and isinstance(entry.content, str))
+    return entry if is_sound else "malformed"
+
 
 # Telegram Desktop's result.json, of one chat or of a whole account.
 
@@ -41,41 +47,32 @@ _NOT_CONVERSATIONS = {
 }  # fmt: skip
 
 
-def read_telegram(file: ExportFile, export: Export) -> None:
-    nameless: dict[str, str] = {}
-    chats = _json_chats(file, _TELEGRAM_LISTS, partial(_parse_telegram, nameless=nameless))
+def read_telegram(file: TextFile, export: Export) -> None:
+    # An account's id stays out of its name, since names end up in the tokenizer.
+    nameless: defaultdict[object, str] = defaultdict(lambda: f"Deleted account {len(nameless) + 1}")
+
+    def parse(row: Fields) -> Entry:
+        if row["type"] != "message":
+            return NOTICE
+        if "forwarded_from" in row:
+            return "forwarded"
+        text = row.get("text") or ""
+        if isinstance(text, list):
+            text = "".join(part["text"] if isinstance(part, dict) else part for part in text)
+        speaker = row.get("from") or (text and nameless[row["from_id"]])
+        return Message(speaker, text, time=parse_time(row.get("date_unixtime") or row["date"]))
+
+    chats = _json_chats(file, _TELEGRAM_LISTS, parse)
     for number, (fields, entries) in enumerate(chats, 1):
         # Someone who exports a single channel means it; in a whole account it is only in the way.
         if len(chats) > 1 and fields.get("type") in _NOT_CONVERSATIONS:
-            export.drop(Drop.NOT_A_CONVERSATION, len(entries))
+            export.drop("in a channel, bot chat or notes to self", len(entries))
         else:
-            export.add(file, f"{file.path}#{number}", entries, "record")
-
-
-def _parse_telegram(row: dict[str, Any], nameless: dict[str, str]) -> Entry:
-    if row["type"] != "message":
-        return Drop.CALL if "call" in row.get("action", "") else Drop.NOTICE
-    if "forwarded_from" in row:
-        return Drop.FORWARDED
-    parts = row.get("text") or ""
-    text = (
-        "".join(p["text"] if isinstance(p, dict) else p for p in parts) if isinstance(parts, list) else parts
-    )
-    if not text and row.keys() & {"poll", "location_information"}:
-        return Drop.POLL
-    if not text and row.keys() & {"photo", "file", "contact_information"}:
-        return Drop.MEDIA
-    # The account's id stays out of the name, since names end up in the tokenizer.
-    speaker = row.get("from") or nameless.setdefault(
-        str(row["from_id"]), f"Deleted account {len(nameless) + 1}"
-    )
-    time = from_epoch(int(row["date_unixtime"])) if "date_unixtime" in row else from_iso(row["date"])
-    return Said(speaker, text, time)
+            export.add(file.path, f"{file.path}#{number}", entries, "record", sort=False)
 
 
 # Messenger and Instagram: message_N.json, and the download of end-to-end encrypted chats.
 
-_MEDIA_KEYS = ("photos", "videos", "gifs", "audio_files", "files", "sticker", "share", "media")
 _REACTION = re.compile(r"liked a message|reacted [^\w\s]\S{0,15} to (?:your|\S+) message", re.IGNORECASE)
 # What follows the sender's name in the notices that nothing else marks.
 _DEEDS = (
@@ -90,44 +87,34 @@ _DEEDS = (
 _DEED = re.compile(rf"({'|'.join(_DEEDS)})\.")
 
 
-def read_meta(file: ExportFile, export: Export) -> None:
+def read_meta(file: TextFile, export: Export) -> None:
     for fields, entries in _json_chats(file, ["messages"], _parse_meta):
         # A thread keeps its last folder's name when it moves, say from the inbox to the archive.
-        thread = PurePosixPath(str(fields.get("thread_path", ""))).name
-        is_page = re.fullmatch(r"message_\d+\.json", file.place.name)
-        name = f"meta:{thread}" if thread else str(file.place.parent if is_page else file.path)
-        export.add(file, name, oldest_first(entries), "record")
+        thread, path = PurePosixPath(str(fields.get("thread_path", ""))).name, place(file.path)
+        is_page = re.fullmatch(r"message_\d+\.json", path.name)
+        export.add(file.path, thread or str(path.parent if is_page else path), entries, "record")
 
 
-def _parse_meta(row: dict[str, Any]) -> Entry:
+def _parse_meta(row: Fields) -> Entry:
     if row.get("is_unsent") or row.get("isUnsent"):
-        return Drop.DELETED
-    if "call_duration" in row:
-        return Drop.CALL
+        return "deleted"
+    if row.get("type") in ("Subscribe", "Unsubscribe", "Call") or "users" in row or "call_duration" in row:
+        return NOTICE
     if "senderName" in row:
-        speaker, text, milliseconds = row["senderName"], row.get("text") or "", row["timestamp"]
+        speaker, text, time = row["senderName"], row.get("text") or "", row["timestamp"]
     else:
-        speaker, text = _repair(row["sender_name"]), _repair(row.get("content") or "")
-        milliseconds = row["timestamp_ms"]
-    if not text and any(row.get(key) for key in _MEDIA_KEYS):
-        return Drop.MEDIA
-    if row.get("type") in ("Subscribe", "Unsubscribe", "Call") or "users" in row:
-        return Drop.NOTICE
-    deed = _after_name(text.strip(), speaker)
-    if _REACTION.fullmatch(deed or text.strip()):
-        return Drop.REACTION
-    # Beside a share, a sentence about the sender is the app's in any language.
-    if deed and "share" in row and deed.endswith(".") and "://" not in deed:
-        return Drop.MEDIA
-    if deed and _DEED.fullmatch(deed):
-        return Drop.NOTICE
-    return Said(speaker, text, from_epoch(int(milliseconds) / 1000))
-
-
-def _after_name(text: str, speaker: str) -> str:
-    """The rest of a sentence whose subject is its own sender, or nothing."""
-    subjects = (f"{speaker} ", f"{speaker.partition(' ')[0]} ", "You ")
-    return next((text.removeprefix(subject) for subject in subjects if text.startswith(subject)), "")
+        speaker, text, time = (
+            _repair(row["sender_name"]),
+            _repair(row.get("content") or ""),
+            row["timestamp_ms"],
+        )
+    # The rest of a sentence whose subject is its own sender.
+    bare, subjects = text.strip(), (f"{speaker} ", f"{speaker.partition(' ')[0]} ", "You ")
+    deed = next((bare.removeprefix(subject) for subject in subjects if bare.startswith(subject)), "")
+    # Beside a share, such a sentence is the app's in any language.
+    is_share = "share" in row and deed.endswith(".") and "://" not in deed
+    is_notice = is_share or _REACTION.fullmatch(deed or bare) or _DEED.fullmatch(deed)
+    return NOTICE if is_notice else Message(speaker, text, time=parse_time(time))
 
 
 def _repair(text: str) -> str:
@@ -140,165 +127,127 @@ def _repair(text: str) -> str:
 
 # A Slack workspace: a folder for each channel, and a file for each day.
 
-_SPEECH = (None, "thread_broadcast", "file_share", "me_message")
-_MARKUP = re.compile(r"<([^<>|]+)(?:\|([^<>]*))?>")
+_MARKUP = re.compile(r"<([^<>|])([^<>|]*)(?:\|([^<>]*))?>")
 
 
-def read_slack(file: ExportFile, export: Export) -> None:
-    users = file.nearest("users.json")
-    if users is None:
+def read_slack(file: TextFile, export: Export) -> None:
+    if not (users := export.nearest("users.json", file)):
         export.stats.remark("No users.json came with the Slack files, so some people have only an id.")
     names = _slack_names(users) if users else {}
-    for _, entries in _json_chats(file, [""], partial(_parse_slack, names=names)):
-        export.add(file, str(file.place.parent), oldest_first(entries), "record")
+
+    def expand(markup: re.Match[str]) -> str:
+        sign, target, label = markup.groups()
+        if sign in "@#":
+            return sign + (names.get(target) or label or target)
+        return label or (f"@{target}" if sign == "!" else (sign + target).removeprefix("mailto:"))
+
+    def parse(row: Fields) -> Entry:
+        if row.get("subtype") == "bot_message" or row.get("bot_id") or row.get("user") == "USLACKBOT":
+            return "written by a bot"
+        if row.get("subtype") not in (None, "thread_broadcast", "file_share", "me_message"):
+            return NOTICE
+        speaker = names.get(row["user"]) or _profile_name(row.get("user_profile")) or row["user"]
+        return Message(
+            speaker, unescape(_MARKUP.sub(expand, row.get("text") or "")), time=parse_time(row["ts"])
+        )
+
+    for _, entries in _json_chats(file, [""], parse):
+        export.add(file.path, str(place(file.path).parent), entries, "record")
 
 
 @lru_cache(maxsize=1)
-def _slack_names(users: ExportFile) -> dict[str, str]:
-    names: dict[str, str] = {}
-
-    def remember(user: dict[str, Any]) -> Entry:
-        names[user["id"]] = _profile_name(user.get("profile") or {}) or user.get("real_name") or user["name"]
-        return Drop.NOTICE
-
-    _json_chats(users, [""], remember)
-    return names
+def _slack_names(users: TextFile) -> dict[str, str | None]:
+    return {
+        user.get("id"): _profile_name(user.get("profile")) or user.get("real_name") or user.get("name")
+        for user, _ in json_values(users)
+        if isinstance(user, dict)
+    }
 
 
-def _profile_name(profile: dict[str, str]) -> str | None:
-    return profile.get("display_name") or profile.get("real_name")
-
-
-def _parse_slack(row: dict[str, Any], names: Mapping[str, str]) -> Entry:
-    subtype = row.get("subtype")
-    if subtype in ("tombstone", "message_deleted"):
-        return Drop.DELETED
-    if subtype == "bot_message" or row.get("bot_id") or row.get("user") == "USLACKBOT":
-        return Drop.BOT
-    if subtype not in _SPEECH:
-        return Drop.NOTICE
-    if not row.get("text") and row.get("files"):
-        return Drop.MEDIA
-    speaker = names.get(row["user"]) or _profile_name(row.get("user_profile") or {}) or row["user"]
-    text = _MARKUP.sub(lambda markup: _expand_markup(markup[1], markup[2], names), row.get("text") or "")
-    # The ampersand goes last, or a typed "&lt;" would be undone twice.
-    text = text.replace("&lt;", "<").replace("&gt;", ">").replace("&amp;", "&")
-    return Said(speaker, text, from_epoch(float(row["ts"])))
-
-
-def _expand_markup(target: str, label: str | None, names: Mapping[str, str]) -> str:
-    if target[0] == "@":
-        return f"@{names.get(target[1:]) or label or target[1:]}"
-    if target[0] == "#":
-        return f"#{label or target[1:]}"
-    if target[0] == "!":
-        return label or f"@{target[1:]}"
-    return label or target.removeprefix("mailto:")
+def _profile_name(profile: Fields | None) -> str | None:
+    return profile.get("display_name") or profile.get("real_name") if profile else None
 
 
 # Discord: DiscordChatExporter's JSON and CSV, and the official data package.
 
 # The CSV does not say which rows are notices.
-_NOTICE = re.compile(
+_DISCORD_NOTICE = re.compile(
     r"(?:Pinned a message|Joined the server|Started a thread|Left the group|Changed the channel icon"
-    r"|Added .+ to the group|Removed .+ from the group)\.|Changed the channel name: .+"
+    r"|Added .+ to the group|Removed .+ from the group|Started a call that lasted [\d,.\s]+ minutes)\."
+    r"|Changed the channel name: .+"
 )
-_CALL = re.compile(r"Started a call that lasted [\d,.\s]+ minutes\.")
-_PART = re.compile(r" \[part \d+\]")
 _CUSTOM_EMOJI = re.compile(r"<a?(:\w+:)\d+>")
 _MENTION = re.compile(r"<(@[!&]?|#)\d+>")
 _MENTIONED = {"@": "@someone", "@!": "@someone", "@&": "@role", "#": "#channel"}
 
 
-def read_discord_json(file: ExportFile, export: Export) -> None:
-    for fields, entries in _json_chats(file, ["messages"], _parse_discord_json):
-        name = f"discord:{fields.get('channel.id', file.path)}"
-        export.add(file, name, oldest_first(entries), "record")
+def read_discord_json(file: TextFile, export: Export) -> None:
+    def parse(row: Fields) -> Entry:
+        if row["type"] not in ("Default", "Reply"):
+            return NOTICE
+        if row["author"].get("isBot"):
+            return "written by a bot"
+        # A nickname differs from server to server, and the CSV has only the name.
+        return Message(row["author"]["name"], row["content"] or "", time=parse_time(row["timestamp"]))
+
+    for fields, entries in _json_chats(file, ["messages"], parse):
+        export.add(file.path, f"discord:{fields.get('channel.id', file.path)}", entries, "record")
 
 
-def read_discord_csv(file: ExportFile, export: Export) -> None:
-    entries = _entries(file, export, "content", _parse_discord_csv)
-    export.add(file, _PART.sub("", str(file.path)), oldest_first(entries))
+def read_discord_csv(file: TextFile, export: Export) -> None:
+    def parse(row: Fields) -> Entry:
+        is_notice = _DISCORD_NOTICE.fullmatch(row["content"])
+        return NOTICE if is_notice else Message(row["author"], row["content"], time=parse_time(row["date"]))
+
+    chat = re.sub(r" \[part \d+\]", "", str(file.path))
+    export.add(file.path, chat, _entries(_rows(file, export, "content"), parse), "line")
 
 
-def read_discord_package(file: ExportFile, export: Export) -> None:
+def read_discord_package(file: TextFile, export: Export) -> None:
+    # The owner's user name comes before those of their friends, near the top of a long file.
+    account = export.nearest("user.json", file)
+    found = account and re.search(r'"username"\s*:\s*("(?:[^"\\\n]|\\u[0-9a-fA-F]{4})*")', account.head)
+    owner = json.loads(found[1], strict=False) if found else "me"
     export.stats.remark("Discord's data package holds only your own messages, and no replies.")
-    owner = _discord_owner(file.nearest("user.json"))
-    if owner is None:
-        export.stats.remark("The package has no user.json with your name, so you are called 'me'.")
-    entries = _entries(file, export, "contents", partial(_parse_discord_package, owner=owner or "me"))
-    channel = re.fullmatch(r"c?(\d{15,})", file.place.parent.name)
-    export.add(file, f"discord:{channel[1] if channel else file.path}", oldest_first(entries))
 
+    def parse(row: Fields) -> Entry:
+        # The package cannot say whom an id means, and the id itself would identify them.
+        text = _MENTION.sub(lambda mention: _MENTIONED[mention[1]], row["contents"] or "")
+        return Message(owner, _CUSTOM_EMOJI.sub(r"\1", text), time=parse_time(row["timestamp"]))
 
-def _parse_discord_json(row: dict[str, Any]) -> Entry:
-    if row["type"] not in ("Default", "Reply"):
-        return Drop.CALL if row["type"] == "Call" else Drop.NOTICE
-    if row["author"].get("isBot"):
-        return Drop.BOT
-    if not row["content"] and row.get("forwardedMessage"):
-        return Drop.FORWARDED
-    if not row["content"] and any(row.get(key) for key in ("attachments", "stickers", "embeds")):
-        return Drop.MEDIA
-    # A nickname differs from server to server, and the CSV has only the name.
-    return Said(row["author"]["name"], row["content"], from_iso(row["timestamp"]))
-
-
-def _parse_discord_csv(cells: dict[str, str]) -> Entry:
-    text = cells["content"]
-    if _CALL.fullmatch(text):
-        return Drop.CALL
-    if _NOTICE.fullmatch(text):
-        return Drop.NOTICE
-    if not text and cells.get("attachments"):
-        return Drop.MEDIA
-    return Said(cells["author"], text, from_iso(cells["date"]))
-
-
-def _parse_discord_package(cells: dict[str, str], owner: str) -> Entry:
-    if not cells["contents"] and cells["attachments"]:
-        return Drop.MEDIA
-    # The package cannot say whom an id means, and the id itself would identify them.
-    text = _MENTION.sub(lambda mention: _MENTIONED[mention[1]], cells["contents"] or "")
-    return Said(owner, _CUSTOM_EMOJI.sub(r"\1", text), from_iso(cells["timestamp"]))
-
-
-def _discord_owner(account: ExportFile | None) -> str | None:
-    """The owner's user name comes before those of their friends, near the top of a long file."""
-    found = account and re.search(
-        r'"username"\s*:\s*("[^"\\\n]*(?:\\u[0-9a-fA-F]{4}[^"\\\n]*)*")', account.head
-    )
-    return json.loads(found[1], strict=False) if found else None
+    channel = re.fullmatch(r"c?(\d{15,})", place(file.path).parent.name)
+    chat = f"discord:{channel[1] if channel else file.path}"
+    export.add(file.path, chat, _entries(_rows(file, export, "contents"), parse), "line")
 
 
 # ChatGPT's conversations.json. A conversation is a tree, as questions can be edited and answers made again.
 
 
-def read_chatgpt(file: ExportFile, export: Export) -> None:
+def read_chatgpt(file: TextFile, export: Export) -> None:
     for number, (conversation, origin) in enumerate(json_values(file), 1):
         if not (isinstance(conversation, dict) and isinstance(nodes := conversation.get("mapping"), dict)):
-            export.drop(Drop.MALFORMED)
+            export.drop("malformed")
             continue
         # The branch that was shown last, from its end up.
         branch, key = [], conversation.get("current_node") or next(reversed(nodes), None)
         while isinstance(key, str) and isinstance(node := nodes.pop(key, None), dict):
             branch.append(node.get("message"))
             key = node.get("parent")
-        export.stats.dropped["messages (edited or answered again)"] += len(nodes)
+        export.drop("edited or answered again", len(nodes))
         # All get the conversation's time, so that no silence cuts it.
-        parse = partial(_parse_chatgpt, time=conversation.get("create_time"))
+        parse = partial(_parse_chatgpt, time=parse_time(conversation.get("create_time")))
         entries = [(origin.line, parsed(parse, message)) for message in reversed(branch) if message]
-        export.add(file, f"{file.path}#{number}", entries)
+        export.add(file.path, f"{file.path}#{number}", entries, "line")
 
 
-def _parse_chatgpt(message: dict[str, Any], time: str | None) -> Entry:
+def _parse_chatgpt(message: Fields, time: datetime | None) -> Entry:
     role, content = message["author"]["role"], message["content"]
     if role == "tool" or message.get("recipient", "all") != "all":
-        return Drop.TOOL
+        return "tool call or result"
     if role == "system" or "parts" not in content:
-        return Drop.NOTICE
+        return NOTICE
     text = "\n".join(part for part in content["parts"] if isinstance(part, str))
-    return Said(role, text, from_epoch(float(time)) if time else None, learned=role == "assistant")
+    return Message(role, text, role == "assistant", time=time)
 
 
 # Any table with a column for the speaker and one for the text.
@@ -310,19 +259,17 @@ _CHATS = (
 )  # fmt: skip
 
 
-def table_columns(file: ExportFile, surely_chat: bool) -> tuple[str, str] | None:
+def table_columns(file: TextFile, data: DataSection, surely_chat: bool) -> tuple[str, str] | None:
     """The speaker's and the text's, if the file is such a table."""
-    data = file.data
     named = [plain(name) for name in (data.speaker_column, data.text_column) if name]
     wanted = frozenset([*tables.SPEAKER_COLUMNS, *tables.MESSAGE_COLUMNS, *named])
     names = named if data.header is False else tables.column_names(file, wanted, data.delimiter)
     return tables.speaker_columns(names, data, surely_chat)
 
 
-def read_table(file: ExportFile, export: Export) -> None:
-    columns = table_columns(file, surely_chat=True)
-    assert columns, "only recognised files are read"
-    read_rows(_rows(file, export, columns[1]), str(file.path), export)
+def read_table(file: TextFile, export: Export) -> None:
+    if columns := table_columns(file, export.data, surely_chat=True):
+        read_rows(_rows(file, export, columns[1]), str(file.path), export)
 
 
 def read_rows(rows: Iterator[Row], source: str, export: Export) -> None:
@@ -340,33 +287,34 @@ def read_rows(rows: Iterator[Row], source: str, export: Export) -> None:
     if not (export.data.speaker_column and export.data.text_column):
         export.stats.remark(f"The speaker is in the column {speaker!r}, and the text in {text!r}.")
 
-    def parse(cells: dict[str, Any]) -> Said:
+    def parse(cells: Fields) -> Entry:
         when = " ".join(_as_text(cells.get(name)) for name in stamp)
-        return Said(_as_text(cells[speaker]), _as_text(cells[text]), _time(when))
+        return Message(_as_text(cells[speaker]), _as_text(cells[text]), time=parse_time(when))
 
     chats: defaultdict[str, Entries] = defaultdict(list)
     seen: dict[str, None] = {}
     for row in itertools.chain([first], rows):
-        cells = {plain(name): cell for name, cell in row.cells.items()}
+        cells = _by_plain_name(row)
         chats[str(cells.get(chat))].append((row.origin.line, parsed(parse, cells)))
         seen |= dict.fromkeys(cells)
     export.stats.name_unused(name for name in seen if name not in (speaker, text, chat, *stamp))
     for name, entries in chats.items():
-        export.add(source, f"{source}#{name}", oldest_first(entries), first.origin.unit)
+        export.add(source, f"{source}#{name}", entries, first.origin.unit)
 
 
-def _rows(file: ExportFile, export: Export, text_column: str) -> Iterator[Row]:
+def _rows(file: TextFile, export: Export, text_column: str) -> Iterator[Row]:
     """`text_column` helps to find the header."""
     reader = read_json if tables.json_keys(file.head) else tables.read_csv
     data = DataSection(text_column=text_column, delimiter=export.data.delimiter, header=export.data.header)
     return reader(file, data, export.stats)
 
 
-def _entries(file: ExportFile, export: Export, text_column: str, parse: Callable[[Any], Entry]) -> Entries:
-    return [
-        (row.origin.line, parsed(parse, {plain(name): cell for name, cell in row.cells.items()}))
-        for row in _rows(file, export, text_column)
-    ]
+def _entries(rows: Iterable[Row], parse: Parse) -> Entries:
+    return [(row.origin.line, parsed(parse, _by_plain_name(row))) for row in rows]
+
+
+def _by_plain_name(row: Row) -> Fields:
+    return {plain(name): cell for name, cell in row.cells.items()}
 
 
 def _as_text(cell: object) -> str:
@@ -375,14 +323,9 @@ def _as_text(cell: object) -> str:
     return "" if cell is None else str(cell)
 
 
-def _time(stamp: str) -> datetime | None:
-    epoch = re.fullmatch(r"(\d{9,10})(\.\d+|\d{3})?", stamp)
-    return from_epoch(int(epoch[1])) if epoch else from_iso(stamp)
-
-
 # Streaming the lists of messages inside a document, which may be gigabytes long.
 
-JsonChat = tuple[dict[str, Any], Entries]
+JsonChat = tuple[Fields, Entries]
 """The plain values beside a list, by dotted path, and the list's entries."""
 
 # Sound escapes are matched too, so that none of them is mistaken for the start of a broken one.
@@ -392,7 +335,7 @@ _FLAW = re.compile(
 )
 
 
-def _json_chats(file: ExportFile, lists: Collection[str], parse: Callable[[Any], Entry]) -> list[JsonChat]:
+def _json_chats(file: TextFile, lists: Collection[str], parse: Parse) -> list[JsonChat]:
     """`lists` are ijson prefixes, such as "messages", or "" for a document that is itself the list."""
     try:
         return list(_chats(file.text(), lists, parse))
@@ -407,7 +350,7 @@ def _json_chats(file: ExportFile, lists: Collection[str], parse: Callable[[Any],
         ) from None
 
 
-def _chats(text: Iterable[str], lists: Collection[str], parse: Callable[[Any], Entry]) -> Iterator[JsonChat]:
+def _chats(text: Iterable[str], lists: Collection[str], parse: Parse) -> Iterator[JsonChat]:
     owners = {prefix.rpartition(".")[0] for prefix in lists}
     # Events that pile up keep the garbage collector busy, so the parser gets a little at a time.
     slices = (chunk[n : n + 2048].encode() for chunk in text for n in range(0, len(chunk), 2048))

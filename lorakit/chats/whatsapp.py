@@ -2,13 +2,14 @@
 
 import itertools
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
 from datetime import datetime, timedelta
 from functools import lru_cache
-from typing import NamedTuple
 
-from lorakit.chats.export import LOG_LEVEL, Drop, Entry, Export, ExportFile, Said
+from lorakit.chats.export import LOG_LEVEL, NOTICE, Entry, Export, place
+from lorakit.data.records import Message
+from lorakit.system.text_file import TextFile
 
 Date = tuple[str, str, str]
 
@@ -20,16 +21,7 @@ _SPEAKER = re.compile(r"(.{1,200}?):(?: |$)", re.MULTILINE)
 _WITHOUT_MARKS = str.maketrans("", "", DIRECTION_MARKS)
 
 
-class _Passage(NamedTuple):
-    """A line with a header, and the lines up to the next."""
-
-    number: int
-    header: re.Match[str]
-    time: datetime
-    lines: list[str]
-
-
-def recognises(file: ExportFile) -> bool:
+def recognises(file: TextFile) -> bool:
     """It starts with a header, and headers are mostly followed by a name. Logs and diaries fail that."""
     if _first_header(file.head) is None:
         return False
@@ -39,15 +31,13 @@ def recognises(file: ExportFile) -> bool:
     return 2 * len(people) > len(names) and (5 * len(people) >= len(headers) or len(people) > 20)
 
 
-def read(file: ExportFile, export: Export) -> None:
-    first = _first_header(file.head)
-    assert first, "only recognised files are read"
-    headers = (header for _, _, header, is_sure in _lines(file, first) if header and is_sure)
-    dates = [date for date, _ in itertools.groupby(map(_date, headers))]
-    order, is_guess = _choose_order(dates, first["slash"] == "/" and first["after"].strip() in ("AM", "PM"))
-    if is_guess:
-        file.notify(f"{file.place.name}: the dates fit more than one order, and were read as {order}.")
-    export.add(file, str(file.path), _entries(file, first, order))
+def read(file: TextFile, export: Export) -> None:
+    bodies, passages = _Bodies(), _passages(file, export)
+    entries = (
+        (number, bodies.entry(header, time, "".join(lines))) for number, header, time, lines in passages
+    )
+    export.add(file.path, str(file.path), entries, "line", sort=False)
+    export.attachments.update(place(file.path).parent / name for name in bodies.attachments)
 
 
 def _first_header(head: str) -> re.Match[str] | None:
@@ -55,65 +45,33 @@ def _first_header(head: str) -> re.Match[str] | None:
     return next(filter(None, map(_header, itertools.islice(filter(str.strip, head.split("\n")), 4))), None)
 
 
-def _lines(file: ExportFile, first: re.Match[str]) -> Iterator[tuple[int, str, re.Match[str] | None, bool]]:
-    """Each line's number, text and header, and whether the line before it surely ended a message."""
+def _passages(file: TextFile, export: Export) -> Iterator[tuple[int, re.Match[str], datetime, list[str]]]:
+    """Each header, with its line's number, its time, and the lines up to the next."""
+    first = _first_header(file.head)
+    assert first, "only recognised files are read"
+    layout = _layout(first)
+    order = _choose_order(file, first)
     # iOS ends a message with CRLF, and a line inside one with LF.
     with file.open(newline="", errors="replace") as stream:
         has_crlf = first["bracket"] and re.search(f"\r\n{MARK}?\\[", stream.read(2**20))
-    layout, is_sure = _layout(first), True
+    passage, has_ended = None, True
     for number, raw in enumerate(file.lines(newline=""), 1):
-        if (header := _header(line := raw.rstrip("\r\n") + "\n")) and _layout(header) != layout:
-            header = None
-            _tell_of_paste(file)
-        yield number, line, header, is_sure
-        is_sure = not has_crlf or raw.endswith("\r\n")
-
-
-def _entries(file: ExportFile, first: re.Match[str], order: str) -> Iterator[tuple[int, Entry]]:
-    passages: list[_Passage] = []
-    bodies = _Bodies(file.attachments)
-    for number, line, header, is_sure in _lines(file, first):
-        if header and (time := _time(header, order)):
-            if is_sure:
-                yield from (_entry(passage, bodies) for passage in _fold_pastes(file, passages, until=time))
-                passages = []
-            passages.append(_Passage(number, header, time, [line]))
-        elif passages:
-            passages[-1].lines.append(line)
+        header = _header(line := raw.rstrip("\r\n") + "\n")
+        time = _time(header, order) if header and _layout(header) == layout else None
+        # What was pasted is older than its message. A later line has only lost its line end.
+        if header and time and (has_ended or not passage or time >= passage[2]):
+            if passage:
+                yield passage
+            passage = number, header, time, [line]
+        elif passage:
+            passage[3].append(line)
             if header:
-                _tell_of_paste(file)
+                file.notify(f"{file.name}: some lines look like messages, but were read as pasted text.")
         elif line.strip():
-            yield number, Drop.PREAMBLE
-    yield from (_entry(passage, bodies) for passage in _fold_pastes(file, passages, until=datetime.max))
-
-
-def _fold_pastes(file: ExportFile, passages: list[_Passage], until: datetime) -> list[_Passage]:
-    """All but the first may have been pasted. One whose time fits its place only lost its line end."""
-    kept = passages[:1]
-    for passage in passages[1:]:
-        if kept[-1].time <= passage.time <= until:
-            kept.append(passage)
-        else:
-            kept[-1].lines.extend(passage.lines)
-            _tell_of_paste(file)
-    return kept
-
-
-def _tell_of_paste(file: ExportFile) -> None:
-    file.notify(f"{file.place.name}: some lines look like messages, but were read as pasted text.")
-
-
-def _entry(passage: _Passage, bodies: "_Bodies") -> tuple[int, Entry]:
-    number, header, time, lines = passage
-    text = "".join(lines)
-    named = _SPEAKER.match(text, header.end())
-    # A notice that quotes a group's title with a colon in it looks like a message, but for the open quote.
-    if named is None or (not header["bracket"] and len(re.findall('["“”„«»「」]', named[1])) % 2):
-        return number, Drop.NOTICE
-    body = text[named.end() :].rstrip(" \t\n")
-    speaker = named[1].translate(_WITHOUT_MARKS)
-    typed = bodies.typed(speaker, body, is_ios=bool(header["bracket"]), is_marked=text.startswith(MARK))
-    return number, typed if isinstance(typed, Drop) else Said(speaker, typed, time)
+            export.drop("before the first message")
+        has_ended = not has_crlf or raw.endswith("\r\n")
+    if passage:
+        yield passage
 
 
 # The time stamps, in any region's layout.
@@ -165,30 +123,29 @@ def _time(header: re.Match[str], order: str) -> datetime | None:
     return day + timedelta(0, hour % 24 * 3600 + minute * 60 + second)
 
 
-def _choose_order(dates: Sequence[Date], month_first: bool) -> tuple[str, bool]:
-    """The order of the fields, and whether it is a guess. `month_first` breaks a tie.
+def _choose_order(file: TextFile, first: re.Match[str]) -> str:
+    """Of a date's fields: that with the fewest impossible dates, then steps back, then the shortest span."""
+    layout = _layout(first)
+    # One header stands for each run of equal dates.
+    runs = itertools.groupby(filter(None, map(_header, file.lines())), _date)
+    dates = [date for date, run in runs if any(_layout(header) == layout for header in run)]
 
-    The best has the fewest impossible dates, then the fewest steps back, then the shortest span.
-    """
-    orders = ["month/day/year", "day/month/year"]
-    if not month_first:
-        orders.reverse()
-    orders.append("year/month/day")
-    scores = {order: _implausibility(_day(date, order) for date in dates) for order in orders}
-    # This one is so rare that it must explain dates which no other order can.
-    rare = _implausibility(_day(date, "year/day/month") for date in dates)
-    if rare[0] < min(scores.values())[0]:
-        return "year/day/month", False
-    best = min(orders, key=scores.__getitem__)
-    rivals = [order for order in orders[:2] if order != best and scores[order][0] == scores[best][0]]
-    return best, any(_day(date, rival) != _day(date, best) for rival in rivals for date in dates)
+    def implausibility(order: str) -> tuple[int, bool, int, timedelta]:
+        days = [day for date in dates if (day := _day(date, order))]
+        steps_back = sum(later < earlier for earlier, later in itertools.pairwise(days))
+        span = max(days) - min(days) if days else timedelta(0)
+        # The last order is so rare that it must explain dates which no other can.
+        return len(dates) - len(days), order == "year/day/month", steps_back, span
 
-
-def _implausibility(read: Iterable[datetime | None]) -> tuple[int, int, timedelta]:
-    tried = list(read)
-    days = [day for day in tried if day]
-    steps_back = sum(later < earlier for earlier, later in itertools.pairwise(days))
-    return len(tried) - len(days), steps_back, max(days) - min(days) if days else timedelta(0)
+    usual = ["day/month/year", "month/day/year"]
+    if first["slash"] == "/" and first["after"].strip() in ("AM", "PM"):
+        usual.reverse()  # The first wins a tie.
+    scores = {order: implausibility(order) for order in (*usual, "year/month/day", "year/day/month")}
+    best = min(scores, key=scores.__getitem__)
+    rivals = [order for order in usual if scores[order][0] == scores[best][0]]
+    if any(_day(date, rival) != _day(date, best) for rival in rivals for date in dates):
+        file.notify(f"{file.name}: the dates fit more than one order, and were read as {best}.")
+    return best
 
 
 @lru_cache(maxsize=64)
@@ -293,26 +250,37 @@ _GROUP_CREATED = re.compile(r'(?!I ).{1,100} created (?:this group|group ["“].
 class _Bodies:
     """Cleans the message bodies of one transcript, and collects the names of its attachments."""
 
-    def __init__(self, attachments: set[str]) -> None:
-        self.attachments = attachments
+    def __init__(self) -> None:
+        self.attachments: set[str] = set()
         self._labels = {*_LABELS}
         self._have_typed: set[str] = set()
         self._group: str | None = None
 
-    def typed(self, speaker: str, body: str, *, is_ios: bool, is_marked: bool) -> str | Drop:
-        """`is_marked` says that the line starts with the mark."""
+    def entry(self, header: re.Match[str], time: datetime, text: str) -> Entry:
+        named, is_ios = _SPEAKER.match(text, header.end()), bool(header["bracket"])
+        # A notice that quotes a title with a colon in it looks like a message, but for the open quote.
+        if named is None or (not is_ios and len(re.findall('["“”„«»「」]', named[1])) % 2):
+            return NOTICE
+        speaker, body = named[1].translate(_WITHOUT_MARKS), text[named.end() :].rstrip(" \t\n")
         body = _EDITED.sub("", body) if body.endswith(">") else body
-        if stand_in := _stand_in(body):
-            return stand_in
-        caption = self._beside_attachment(body)
-        if caption is None:
-            caption = _beside_omitted(body, is_ios, is_marked)
-        if caption is not None:
-            return _plain(caption) or Drop.MEDIA
-        if not is_ios and body in _CALLS:
-            return Drop.CALL
-        is_notice = is_ios and body.startswith(MARK) and not body.startswith(f"{MARK}@")
-        return Drop.NOTICE if is_notice or self._is_unmarked_notice(speaker, _plain(body)) else _plain(body)
+        # Only a whole body counts, because people quote these phrases too.
+        if (bare := body.lstrip(MARK)).rstrip(". ").casefold() in _DELETED:
+            return "deleted"
+        poll = _POLL.fullmatch(bare)
+        if (
+            (poll and poll[1].isupper() and poll[2].isupper())
+            or _LOCATION.fullmatch(bare)
+            or _EVENT.match(bare)
+        ):
+            return "poll, event or location"
+        if (caption := self._beside_attachment(body)) is None:
+            caption = _beside_omitted(body, is_ios, text.startswith(MARK))
+        typed = body if caption is None else caption
+        typed = (_MENTION.sub(r"@\1", typed) if "@" in typed else typed).strip(f"{MARK} \n")
+        is_notice = body.startswith(MARK) and not body.startswith(f"{MARK}@") if is_ios else body in _CALLS
+        if caption is None and (is_notice or self._is_unmarked_notice(speaker, typed)):
+            return NOTICE
+        return Message(speaker, typed, time=time)
 
     def _beside_attachment(self, body: str) -> str | None:
         """The caption, if the body has an attachment. People type such things too, so it needs evidence."""
@@ -345,7 +313,7 @@ class _Bodies:
 
 
 def _beside_omitted(body: str, is_ios: bool, is_marked: bool) -> str | None:
-    """The caption, if the body says that media was left out of the export."""
+    """The caption, if the body says that media was left out. `is_marked`: the line starts with the mark."""
     first, _, rest = body.partition("\n")
     if not is_ios and _LEFT_OUT.fullmatch(first.rstrip(" ")):
         return rest
@@ -360,17 +328,3 @@ def _beside_omitted(body: str, is_ios: bool, is_marked: bool) -> str | None:
 def _names_document(caption: str) -> bool:
     """As in "Plan.pdf • 3 pages"."""
     return f"• {MARK}" in caption or bool(_DOCUMENT.fullmatch(caption.partition(" • ")[0].strip()))
-
-
-def _stand_in(body: str) -> Drop | None:
-    """Only a whole body counts, because people quote these phrases too."""
-    bare = body.lstrip(MARK)
-    if bare.rstrip(". ").casefold() in _DELETED:
-        return Drop.DELETED
-    poll = _POLL.fullmatch(bare)
-    is_poll = poll and poll[1].isupper() and poll[2].isupper()
-    return Drop.POLL if is_poll or _LOCATION.fullmatch(bare) or _EVENT.match(bare) else None
-
-
-def _plain(text: str) -> str:
-    return (_MENTION.sub(r"@\1", text) if "@" in text else text).strip(f"{MARK} \n")

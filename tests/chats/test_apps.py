@@ -62,10 +62,10 @@ def test_other_data_is_not_claimed(content, save):
     ("content", "message"),
     [
         ("<!DOCTYPE html>\n<html>", r'(?s)no messages.*"<!DOCTYPE html>".*To export a chat'),
-        ("17/04/2025, 21:05 - Ann: <Media omitted>", r"WhatsApp, and had 1 messages \(media without a"),
+        ("17/04/2025, 21:05 - Ann: <Media omitted>", r"WhatsApp, and had 1 messages \(without text"),
         ((SAMPLES / "telegram_group.json").read_bytes()[:2000], "not valid JSON.*export the chat again"),
         (zipped({"_chat.txt": CHAT})[:-30], "not a readable zip"),
-        (zipped({"photo.jpg": "x"}), "holds no .txt"),
+        (zipped({"photo.jpg": "x"}), "no known export"),
     ],
     ids=range(5),
 )
@@ -128,9 +128,9 @@ def test_a_telegram_account_keeps_only_conversations(save):
 
 def test_encrypted_messenger_chats(save):
     rows = [
-        {"senderName": "Zoë", "text": "café", "timestamp": 2000},
-        {"senderName": "Bo", "text": "User unsent a message", "timestamp": 1500, "isUnsent": True},
-        {"senderName": "Bo", "text": "Bo is my name.", "timestamp": 1000},
+        {"senderName": "Zoë", "text": "café", "timestamp": 1700000002000},
+        {"senderName": "Bo", "text": "User unsent a message", "timestamp": 1700000001500, "isUnsent": True},
+        {"senderName": "Bo", "text": "Bo is my name.", "timestamp": 1700000001000},
     ]
     export = preview(save({"participants": ["Zoë", "Bo"], "threadName": "Bo", "messages": rows}))
     assert export.said == ["Bo is my name.", "café"]

@@ -28,7 +28,7 @@ LOG = """--- Log opened
 def test_every_clients_stamps(save, facts, stamps):
     found = preview(path := save(LOG.format(*stamps), "chan_2024-01-31.log"))
     assert found.texts == [("ann", "bo: is it red?"), ("bo", "<b> is\n bold")]
-    assert found.unsaid == {"written by the app": 3, "/me action": 1, "empty": 1}
+    assert found.unsaid == {"join, quit or /me": 4, "without text, such as media": 1}
     chat = facts(path)
     assert (chat.apps, chat.first[:16], chat.last[:16]) == (["IRC"], "2024-01-31T23:59", "2024-02-01T00:01")
 

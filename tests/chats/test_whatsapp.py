@@ -79,7 +79,7 @@ def test_chats_round_trip_in_every_layout(tmp_path, facts, region, ios):
     saved_by_an_editor = "\ufeff" + text.replace("\r", "").replace("\n", "\r\n")
     for content in (saved_by_an_editor, text):
         found = read(tmp_path, content)
-        assert (found.texts, found.unsaid) == (chat, {"media without a caption": 1})
+        assert (found.texts, found.unsaid) == (chat, {"without text, such as media": 1})
     assert ((span := facts(tmp_path)).first, span.last) == (times[0].isoformat(), times[-1].isoformat())
 
 

@@ -37,7 +37,7 @@ def test_preview_and_init_say_what_they_understood(write, tmp_path, tiny, capsys
     export = write("".join(f"17/04/2025, 21:05 - {line}\n" for line in lines), "a.txt")
     lorakit.preview(lorakit.init(export, output=tmp_path / "a.yaml").output, model={"name": tiny})
     out = " ".join(capsys.readouterr().out.split())
-    facts = "WhatsApp", "from 2025-04-17", "3 Bo 1 Ann", "phone: 1", "caption): 1", "3 [sticker not saved]"
+    facts = "WhatsApp", "from 2025-04-17", "3 Bo 1 Ann", "phone: 1", "media): 1", "3 [sticker not saved]"
     assert [fact for fact in facts if fact not in out] == []
     assert out.count("7946") == 1 and "private_words" in (tmp_path / "a.yaml").read_text("utf-8")
 
