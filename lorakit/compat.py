@@ -169,7 +169,7 @@ def _left_in_cache(recipe: Recipe, config: TemplateConfig) -> Iterator[Candidate
     """Version 2's own entries serve even where the files are gone, or today's readers make more of them."""
     changed_at = 0
     with suppress(UserError):
-        spec = detect(recipe, Stats())
+        spec = detect(recipe)
         sources = spec.sources + spec.eval_sources
         changed_at = max(
             (file.stat().st_mtime_ns for source in sources for file in source.files), default=2**63

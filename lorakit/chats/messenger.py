@@ -5,11 +5,12 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from datetime import datetime, timedelta
+from pathlib import Path
 
 from lorakit.chats import apps, rows
 from lorakit.chats.export import Chat, Export, merge_overlaps
 from lorakit.data.records import Conversation, Message
-from lorakit.data.sources.kinds import ChatExport
+from lorakit.data.sources.kinds import ChatExport, Source
 from lorakit.data.template import TemplateConfig
 from lorakit.data.tokenizer import MAX_TOKEN_CHARACTERS, speaker_token
 from lorakit.data.transforms import Conversations, Reading
@@ -26,16 +27,17 @@ _SHORTEST_PHRASE = 12
 _FEWEST_REPEATS = 3
 
 
-def read(sources: Sequence[ChatExport], reading: Reading) -> Iterator[Conversation]:
+def read(sources: Sequence[Source], reading: Reading) -> Iterator[Conversation]:
     """Chat by chat. The sources are read together, since what two of them have counts once."""
     export = Export(reading.spec.data, reading.stats)
-    for path in {source.path.resolve(): source.path for source in sources if not source.table}.values():
+    paths = [source.path for source in sources if isinstance(source, ChatExport)]
+    for path in {path.resolve(): path for path in paths}.values():
         apps.read(path, export)
-    if tables := [source.table for source in sources if source.table]:
+    if tables := [source for source in sources if not isinstance(source, ChatExport)]:
         rows.read_rows((row for table in tables for row in table.rows(export.stats)), tables[0].name, export)
         export.apps.append("table")
     if not export.messages:
-        raise apps.no_messages(sources[0].path, export)
+        raise apps.no_messages(paths[0] if paths else Path(sources[0].name), export)
     if untimed := sum(message.time is None for message in export.messages):
         export.stats.remark(
             f"{untimed:,} messages have no time written like 2025-04-17 21:05. They keep the file's order, "

@@ -75,8 +75,8 @@ def init(
         format=format_.name,
         meaning=format_.summary,
         columns=columns,
-        other_model=_INSTRUCT if format_.wants == "table" else "distilbert/distilgpt2 trains faster",
-        chat=_CHAT if format_.wants == "export" else "",
+        other_model=_INSTRUCT if format_.has_roles else "distilbert/distilgpt2 trains faster",
+        chat=_CHAT if format_.has_people else "",
     )
     _write(path, text, overwrite)
     logger.info(f"Wrote {path}. Check it with `lorakit preview`, then train it with `lorakit fit`.")
@@ -91,7 +91,8 @@ def _inspect(recipe: Recipe) -> tuple["Format", str]:
     from lorakit.data.sources.kinds import Table
     from lorakit.data.transforms import Reading, read
 
-    spec = detect(recipe, stats := Stats())
+    spec = detect(recipe)
+    stats = spec.guesses
     format_, source, lines = spec.format, spec.sources[0], ""
     first = source.first_row if isinstance(source, Table) else None
     if isinstance(source, Table) and first and format_.name == "lines" and len(first.cells) > 1:

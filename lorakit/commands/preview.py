@@ -52,11 +52,10 @@ def preview(source: Data | None = None, **settings: Any) -> PreviewResult:
 def print_records(source: str | os.PathLike[str] | None = None, **settings: Any) -> None:
     """Print the training records as they were read, one JSON object a line. Needs no model."""
     from lorakit.data.detect import detect
-    from lorakit.data.records import Stats
     from lorakit.data.transforms import Reading, read
 
-    recipe, stats = load_recipe(source, settings), Stats()
-    spec = detect(recipe, stats)
+    spec = detect(recipe := load_recipe(source, settings))
+    stats = spec.guesses
     for conversation in read(spec.sources, Reading(spec, recipe, stats)):
         print(*map(_json_line, _records(conversation, spec.format.name)), sep="\n")
     _log(stats.notices(), stats.dropped)
@@ -123,7 +122,7 @@ def _replaced_values(recipe: Recipe, inherited: dict[str, Any]) -> Counter[tuple
     from lorakit.data.records import Stats
     from lorakit.data.transforms import TRANSFORMS, Reading, scrub, transformed
 
-    reading = Reading(detect(recipe, Stats(), inherited), recipe, Stats())
+    reading = Reading(detect(recipe, inherited), recipe, Stats())
     transforms = TRANSFORMS[reading.spec.format.holds]
     deque(transformed(reading, transforms[: transforms.index(scrub) + 1]), 0)
     return reading.replaced or Counter()

@@ -3,22 +3,30 @@
 import re
 import statistics
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from lorakit.data import columns
 from lorakit.data.records import Row, Stats, plain
-from lorakit.data.sources.kinds import ChatExport, Document, PlainFile, Source, Table
-from lorakit.data.sources.opening import (
-    Wanted,
-    app_of,
-    held_out_sources,
-    is_from_a_messenger,
-    training_sources,
+from lorakit.data.sources.files import expand, zipped_data
+from lorakit.data.sources.kinds import (
+    ChatExport,
+    Document,
+    PlainFile,
+    Source,
+    Table,
+    chats,
+    kind_of,
+    suffix_of,
 )
-from lorakit.data.sources.tables import kind_of_cell
+from lorakit.data.sources.opening import held_out_names, open_file, open_sources, training_names
+from lorakit.data.sources.tables import kind_of_cell, may_be_chat, speaker_columns
 from lorakit.errors import UserError
-from lorakit.recipe import COLUMN_KEYS, TEMPLATE_KEYS, ChatSection, DataSection, Recipe
+from lorakit.recipe import COLUMN_KEYS, IN_MEMORY, TEMPLATE_KEYS, ChatSection, DataSection, Recipe
+from lorakit.system.file_names import looks_like_hub_id
+from lorakit.system.text_file import TextFile
 
 _SPEAKER = re.compile(r"<[^<>]{1,60}>|\w[\w .'-]{0,30}:(?=\s|$)")
 _PEOPLE_KEYS = ("rename", "leave_out", "learn")
@@ -29,8 +37,6 @@ class Format(NamedTuple):
     summary: str
     """For the recipe that `init` writes."""
     max_length: int
-    wants: Wanted
-    """How a file is opened when its name does not say."""
     column_keys: tuple[str, ...]
     holds: Literal["text", "roles", "people"] = "text"
 
@@ -45,10 +51,10 @@ class Format(NamedTuple):
 
 _TEXT, _PAIR = ("text_column",), ("prompt_column", "completion_column")
 FORMATS = {
-    "lines": Format("lines", "each line or row is an example", 1024, "any", _TEXT),
-    "text": Format("text", "one running text, cut into blocks", 256, "plain", _TEXT),
-    "pairs": Format("pairs", "prompts and completions, which are learned", 2**17, "table", _PAIR, "roles"),
-    "chat": Format("chat", "messages with speakers", 256, "export", (*_TEXT, "speaker_column"), "people"),
+    "lines": Format("lines", "each line or row is an example", 1024, _TEXT),
+    "text": Format("text", "one running text, cut into blocks", 256, _TEXT),
+    "pairs": Format("pairs", "prompts and completions, which are learned", 2**17, _PAIR, "roles"),
+    "chat": Format("chat", "messages with speakers", 256, (*_TEXT, "speaker_column"), "people"),
 }
 WITH_ROLES = FORMATS["pairs"]._replace(name="chat", summary="conversations with roles")
 """A training set of conversations is called a chat too, but is read as pairs are."""
@@ -62,40 +68,89 @@ class DataSpec:
     data: DataSection
     chat: ChatSection
     """These two are the recipe's, with what the model that is trained further hands down."""
+    guesses: Stats
 
     @property
     def is_personal(self) -> bool:
         """Whether any of it is people's messages, however it is read."""
         sources = [*self.sources, *self.eval_sources]
         if self.format.holds != "text":
-            return any(isinstance(source, ChatExport) for source in sources)
+            return self.format.has_people or isinstance(sources[0], ChatExport)
         # To look into every document would be to read it twice.
         sources = [source for source in sources if source is sources[0] or not isinstance(source, Document)]
-        transcripts = (isinstance(source, PlainFile) and _is_transcript(source) for source in sources)
-        return any(transcripts) or any(is_from_a_messenger(source, self.data) for source in sources)
+        return any(_holds_people(source, self.data) for source in sources)
 
 
-def detect(recipe: Recipe, stats: Stats, inherited: Mapping[str, Any] | None = None) -> DataSpec:
+def detect(recipe: Recipe, inherited: Mapping[str, Any] | None = None) -> DataSpec:
     """`inherited` has the format, data keys and chat keys of the model that is trained further."""
     data, chat, inherited = recipe.data, recipe.chat, inherited or {}
-    format_, sources = _open(data, told := Stats())
+    format_, sources, stats = _open(data)
     if keys := _inherited_data_keys(data, format_, sources[0], inherited):
-        data = replace(data, **keys)
-        format_, sources = _open(data, told := Stats())
+        format_, sources, stats = _open(data := replace(data, **keys))
     if _holds_unnamed_pairs(sources[0], data):
         data = replace(data, prompt_column="column 1", completion_column="column 2")
-        format_, sources = _open(data, told := Stats())
-        told.remark(
+        format_, sources, stats = _open(data)
+        stats.remark(
             "The prompt is 'column 1', and the completion 'column 2'. data.prompt_column overrides that."
         )
-    for source in sources:
-        if isinstance(source, PlainFile):
-            source.notify = stats.remark  # Its encoding may be guessed only now.
-    stats.add(told)
     chat_keys = _inherited_chat_keys(chat, format_, inherited)
     if named := [*(f"data.{key}" for key in keys), *(f"chat.{key}" for key in chat_keys)]:
         stats.remark(f"As when the model was trained before: {', '.join(named)}. Set a key to change it.")
+    _check_keys(format_, data, chat, stats)
+    as_exports = format_.has_people or isinstance(sources[0], ChatExport)
+    held_out = open_sources(held_out_names(data), data, stats, held_out=True, as_exports=as_exports)
+    return DataSpec(format_, sources, held_out, data, replace(chat, **chat_keys), stats)
 
+
+def _open(data: DataSection) -> tuple[Format, list[Source], Stats]:
+    """What data.train names, and its format: data.format, or that of the first source with content."""
+    names = training_names(data, stats := Stats())
+    app = _messenger(names, data)
+    sources = open_sources(names, data, stats, as_exports=bool(app))
+    if data.format not in ("auto", "chat"):
+        return FORMATS[data.format], sources, stats
+    for source in sources:
+        if guess := _guess(source, data, app):
+            format_, reason = guess
+            if data.format == "auto":
+                stats.remark(
+                    f"Format: {format_.name}, as {source.name} {reason}. Set data.format for another."
+                )
+            return format_, sources, stats
+    return FORMATS["text"], sources, stats  # Reading will say that the data is empty.
+
+
+def _guess(source: Source, data: DataSection, app: str | None) -> tuple[Format, str] | None:
+    """The format, and why. None if the source is empty."""
+    if isinstance(source, ChatExport):
+        return WITH_ROLES if app == "ChatGPT" else FORMATS["chat"], "looks like a chat export"
+    if isinstance(source, PlainFile):
+        if sign := _sign_of_running_text(source):
+            return FORMATS["text"], sign
+        return (FORMATS["lines"], "is a list of separate lines") if source.head.strip() else None
+    if not (row := source.first_row):
+        return None
+    if data.format == "auto" and columns.names_pairs(data):
+        return FORMATS["pairs"], "has prompts and completions"
+    if _has_roles(row, data, or_pairs=data.format == "chat"):
+        return WITH_ROLES, "has lists of messages"
+    if _asks_for_chat(data) or (_has_speakers(row, data) and not columns.named_columns(data)):
+        return FORMATS["chat"], "has speakers"
+    if columns.holds_pairs(row, data):
+        return FORMATS["pairs"], "has prompts and completions"
+    return FORMATS["lines"], "has a text in each row"
+
+
+def _check_keys(format_: Format, data: DataSection, chat: ChatSection, stats: Stats) -> None:
+    """No key may do nothing in silence."""
+    if data.format != "auto":
+        for key in COLUMN_KEYS:
+            if getattr(data, key) and key not in FORMATS[data.format].column_keys:
+                stats.remark(f"data.{key} is not used, as data.format is {data.format}. Change one of them.")
+    elif data.text_column and columns.names_pairs(data):
+        raise UserError(
+            "data.text_column and the columns of pairs are both set. Keep one, or set data.format."
+        )
     if not format_.has_roles and (unfit := [key for key in TEMPLATE_KEYS if getattr(data, key)]):
         raise UserError(
             f"The data is read as {format_.name}, which has no use for data.{unfit[0]}. Remove it, or make "
@@ -106,50 +161,75 @@ def detect(recipe: Recipe, stats: Stats, inherited: Mapping[str, Any] | None = N
             f"The data is read as {format_.name}, where chat.{unfit[0]} would hide or change nothing. "
             "Set data.format to chat, or remove the key."
         )
-    wants = "export" if isinstance(sources[0], ChatExport) else format_.wants
-    return DataSpec(format_, sources, held_out_sources(data, stats, wants), data, replace(chat, **chat_keys))
 
 
-def _open(data: DataSection, stats: Stats) -> tuple[Format, list[Source]]:
-    """What data.train names, and its format: data.format, or that of the first source with content."""
-    if (name := data.format) != "auto":
-        for key in COLUMN_KEYS:
-            if getattr(data, key) and key not in FORMATS[name].column_keys:
-                stats.remark(f"data.{key} is not used, as data.format is {name}. Change one of them.")
-        sources = training_sources(data, stats, FORMATS[name].wants)
-    elif data.text_column and columns.names_pairs(data):
-        raise UserError(
-            "data.text_column and the columns of pairs are both set. Keep one, or set data.format."
-        )
-    else:
-        name, sources = "text", training_sources(data, stats)
-        for source in sources:
-            if guess := _guess(source, data):
-                name, reason = guess
-                stats.remark(f"Format: {name}, as {source.name} {reason}. Set data.format for another.")
-                break
-    first = sources[0]
-    if isinstance(first, ChatExport):
-        has_roles = not first.table and app_of(PlainFile(first.path, data.encoding), data) == "ChatGPT"
-        return WITH_ROLES if has_roles else FORMATS[name], sources
-    return WITH_ROLES if name == "chat" else FORMATS[name], sources
+# Chats. A messenger's files refer to each other, so an export has to be known before it is opened.
 
 
-def _guess(source: Source, data: DataSection) -> tuple[str, str] | None:
-    """A format's name, and why."""
-    if isinstance(source, ChatExport):
-        return "chat", "looks like a chat export"
-    if isinstance(source, PlainFile):
-        if sign := _sign_of_running_text(source):
-            return "text", sign
-        return ("lines", "is a list of separate lines") if source.head.strip() else None
-    if not source.first_row:
+def _messenger(names: list[str], data: DataSection) -> str | None:
+    """The app that the first path comes from, if the recipe lets the data be a chat."""
+    if not (_asks_for_chat(data) or (data.format == "auto" and not columns.named_columns(data))):
         return None
-    if columns.holds_pairs(source.first_row, data):
-        return "pairs", "has prompts and completions"
-    if columns.holds_messages(source.first_row, data):
-        return "chat", "has lists of messages"
-    return "lines", "has a text in each row"
+    local = [Path(name) for name in names if name != IN_MEMORY and not looks_like_hub_id(name)]
+    paths = [path for name in local for path in ([name] if name.exists() else expand(name, Stats()))]
+    for path in paths[:1] if _asks_for_chat(data) else paths:
+        app, is_meant = _app_of(path, data), data.format == "chat" or suffix_of(path) == ".zip"
+        if not (app or is_meant or data.speaker_column):
+            continue
+        # A training set with roles looks like a table of people's messages.
+        row = _first_row(path, data) if app in (None, "table") else None
+        if row and _has_roles(row, data, or_pairs=is_meant):
+            continue
+        if path != paths[0]:
+            raise UserError(
+                f"{path} is a chat export and {paths[0].name} is not, so they cannot be read "
+                "alike. Name only the exports, or set data.format."
+            )
+        return app or "table"
+    return None
+
+
+def _app_of(path: Path, data: DataSection) -> str | None:
+    with suppress(UserError):  # Whoever reads it will say why.
+        if not may_be_chat(TextFile(path, data.encoding), data):
+            return None
+    recognise = chats("recognise", optional=True)
+    return recognise and recognise(path, data)
+
+
+def _first_row(path: Path, data: DataSection) -> Row | None:
+    """Of a file, folder or zip, if it were read as a table."""
+    with suppress(UserError):  # Likewise.
+        for file in (zipped_data(path) if suffix_of(path) == ".zip" else expand(path, Stats()))[:1]:
+            if isinstance(source := open_file(file, data, Stats()), Table):
+                return source.first_row
+    return None
+
+
+def _asks_for_chat(data: DataSection) -> bool:
+    return data.format == "chat" or (data.format == "auto" and bool(data.speaker_column))
+
+
+def _has_roles(row: Row, data: DataSection, *, or_pairs: bool) -> bool:
+    if data.speaker_column or data.text_column:
+        return False
+    return columns.holds_messages(row, data) or (or_pairs and columns.holds_pairs(row, data))
+
+
+def _has_speakers(row: Row, data: DataSection) -> bool:
+    return bool(speaker_columns({*map(plain, row.cells)}, data, False))
+
+
+def _holds_people(source: Source, data: DataSection) -> bool:
+    """Although it was opened as text or as a table."""
+    if isinstance(source, PlainFile) and _is_transcript(source):
+        return True
+    if isinstance(source, Table) and source.first_row and _has_speakers(source.first_row, data):
+        return True
+    return any(not kind_of(TextFile(path)).is_binary and _app_of(path, data) for path in source.files[:1])
+
+
+# Other guesses.
 
 
 def _holds_unnamed_pairs(source: Source, data: DataSection) -> bool:
@@ -188,6 +268,9 @@ def _is_transcript(file: PlainFile) -> bool:
     filled = [line.strip() for line in file.head.split("\n") if line.strip()]
     speakers = [match[0] for line in filled if (match := _SPEAKER.match(line))]
     return len(speakers) > len(filled) / 2 and len(set(speakers)) > 1
+
+
+# What a model that is trained further hands down.
 
 
 def _inherited_data_keys(

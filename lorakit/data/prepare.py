@@ -62,7 +62,8 @@ def prepare(
     `inherited` is how the model was prompted so far, `settings` how its data was read, and `earlier` that
     data. If it is `trained`, the data adds no tokens to it. Data `for_scoring` makes all its rows questions.
     """
-    spec = detect(recipe, guesses := Stats(), settings)
+    spec = detect(recipe, settings)
+    guesses = spec.guesses
     sources, max_length = spec.sources + spec.eval_sources, _max_length(recipe, spec, position_limit)
     hashes, added = content_hashes(sources), wanted_tokens(recipe.tokens, spec.data.encoding, guesses)
 
@@ -170,7 +171,7 @@ def open_tokenized(folder: Path, tokenizer: "PreTrainedTokenizerBase") -> Tokeni
 
 def source_hashes(recipe: Recipe, settings: Mapping[str, Any]) -> list[str]:
     """As in the summary, but without reading any row."""
-    spec = detect(recipe, Stats(), settings)
+    spec = detect(recipe, settings)
     hashes = content_hashes(spec.sources + spec.eval_sources)
     return [*hashes, *wanted_tokens(recipe.tokens, recipe.data.encoding, Stats())]
 

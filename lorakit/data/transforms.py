@@ -18,7 +18,7 @@ from typing import Any
 from lorakit.data import columns, rows
 from lorakit.data.detect import DataSpec
 from lorakit.data.records import Conversation, Message, Origin, Stats, with_system
-from lorakit.data.sources.kinds import ChatExport, PlainFile, Source, chats
+from lorakit.data.sources.kinds import ChatExport, PlainFile, Source, Table, chats
 from lorakit.data.template import TemplateConfig, has_own_template
 from lorakit.data.tokenizer import batched, speaker_token
 from lorakit.data.turns import CONTEXT_ROLES, ROLES
@@ -63,18 +63,11 @@ class Reading:
 
 def read(sources: Sequence[Source], reading: Reading) -> Iterator[Conversation]:
     """As they were written. Whatever is left out is counted."""
-    format_, data, stats = reading.spec.format, reading.spec.data, reading.stats
-    exports = [source for source in sources if isinstance(source, ChatExport)]
-    parts = [chats("read")(exports, reading)] if exports else []
-    for source in (source for source in sources if not isinstance(source, ChatExport)):
-        if format_.has_people:
-            raise UserError(f"{source.name} cannot be mixed with a chat export. Train on them in turn.")
-        if format_.has_roles:
-            parts.append(rows.conversations(source.rows(stats), data, stats))
-        elif isinstance(source, PlainFile):
-            parts.append((_stretches if format_.name == "text" else _lines)(source, stats))
-        else:
-            parts.append(rows.texts(source.rows(stats), data, stats))
+    has_people, stats = reading.spec.format.has_people, reading.stats
+    in_chats = [source for source in sources if has_people or isinstance(source, ChatExport)]
+    parts = [chats("read")(in_chats, reading)] if in_chats else []
+    if not has_people:
+        parts += [_read_one(source, reading) for source in sources if not isinstance(source, ChatExport)]
     conversation = None
     for conversation in itertools.chain.from_iterable(parts):
         yield conversation
@@ -84,8 +77,18 @@ def read(sources: Sequence[Source], reading: Reading) -> Iterator[Conversation]:
         raise UserError(f"{names}: the data is empty{reasons}. Give a file that has text in it.")
 
 
+def _read_one(source: PlainFile | Table, reading: Reading) -> Iterator[Conversation]:
+    format_, data, stats = reading.spec.format, reading.spec.data, reading.stats
+    if format_.has_roles:
+        yield from rows.conversations(source.rows(stats), data, stats)
+    elif isinstance(source, Table):
+        yield from rows.texts(source.rows(stats), data, stats)
+    else:
+        stats.add(source.losses)
+        yield from (_stretches if format_.name == "text" else _lines)(source, stats)
+
+
 def _lines(file: PlainFile, stats: Stats) -> Iterator[Conversation]:
-    stats.add(file.losses)
     source = str(file.path)
     for number, line in enumerate(file.lines(), 1):
         if line.strip():
@@ -96,7 +99,6 @@ def _lines(file: PlainFile, stats: Stats) -> Iterator[Conversation]:
 
 def _stretches(file: PlainFile, stats: Stats) -> Iterator[Conversation]:
     """Each ends at the largest break nearby, so that no private value lies in two."""
-    stats.add(file.losses)
     if not file.head.strip() and not any(map(str.strip, file.text())):
         stats.dropped["files without text"] += 1
         return

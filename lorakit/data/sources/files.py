@@ -4,13 +4,13 @@ import glob
 import io
 import re
 import zipfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, cast
 
 from lorakit.data.records import Stats
-from lorakit.data.sources.kinds import folder_suffixes, suffix_of
+from lorakit.data.sources.kinds import kinds_by_suffix, suffix_of
 from lorakit.errors import UserError, did_you_mean
 from lorakit.recipe import DataSection
 from lorakit.system.file_names import OUTPUT_MARKS, looks_like_hub_id, natural_order, without_output
@@ -19,10 +19,10 @@ from lorakit.system.text_file import Notify, open_bytes, refuse_bomb
 _HIDDEN = re.compile(r"(^|/)(\.[^./]|~\$|__MACOSX/)")
 
 
-def expand(path: Path, suffixes: Mapping[str, str | None], stats: Stats) -> list[Path]:
-    """From a folder, only files with `suffixes` are taken. Each maps to its missing extra, if any."""
+def expand(path: Path, stats: Stats) -> list[Path]:
+    """From a folder, only files of the known kinds are taken."""
     if path.is_dir():
-        return _data_files(path, suffixes, stats)
+        return _data_files(path, stats)
     if path.exists():
         return [path]
     # The folders that exist are taken literally, as their names may hold brackets.
@@ -106,6 +106,10 @@ def unzip(path: Path, notify: Notify = lambda notice: None) -> list[Path]:
     return members
 
 
+def zipped_data(path: Path) -> list[Path]:
+    return list(filter(_is_data, unzip(path)))
+
+
 @contextmanager
 def parsing(path: Path, what: str) -> Iterator[None]:
     """One message for whatever a library raises on a damaged file."""
@@ -120,7 +124,7 @@ def parsing(path: Path, what: str) -> Iterator[None]:
         ) from None
 
 
-def _data_files(folder: Path, suffixes: Mapping[str, str | None], stats: Stats) -> list[Path]:
+def _data_files(folder: Path, stats: Stats) -> list[Path]:
     found = without_output(sorted(folder.rglob("*")), folder)
     outputs = _outputs(found, folder, stats)
     shown = [path for path in found if outputs.isdisjoint(path.parents) and not _is_hidden(path, folder)]
@@ -129,18 +133,17 @@ def _data_files(folder: Path, suffixes: Mapping[str, str | None], stats: Stats) 
         stats.remark(f"{folder.name}: links such as {links[0].name} are not followed. List them as sources.")
         stats.dropped["links to folders or to nothing"] += len(links)
     visible = [path for path in shown if path.is_file()]
-    files = [path for path in visible if suffix_of(path) in suffixes and path.stem.lower() != "readme"]
-    if not files:
-        raise UserError(
-            f"{folder}: holds no {', '.join(suffixes)} file. For others, use a glob such as *.py."
-        )
+    kinds = kinds_by_suffix()
+    if not (files := list(filter(_is_data, visible))):
+        raise UserError(f"{folder}: holds no {', '.join(kinds)} file. For others, use a glob such as *.py.")
     if skipped := sorted(set(visible) - set(files)):
         stats.remark(f"{folder.name}: files such as {skipped[0].name} are not taken from a folder.")
         stats.dropped["files of other kinds"] += len(skipped)
     # Where nothing else is left, opening them names the extra.
-    readable = [path for path in files if not suffixes[suffix_of(path)]] or files
+    missing = {suffix: kinds[suffix].missing for suffix in set(map(suffix_of, files))}
+    readable = [path for path in files if not missing[suffix_of(path)]] or files
     for path in sorted(set(files) - set(readable)):
-        stats.remark(f"{path.name} is left out, as {suffixes[suffix_of(path)]}")
+        stats.remark(f"{path.name} is left out, as {missing[suffix_of(path)]}")
         stats.dropped["files that need an extra"] += 1
     return _in_order(readable)
 
@@ -152,6 +155,10 @@ def _outputs(paths: Iterable[Path], root: Path, stats: Stats) -> set[Path]:
     if outputs:
         stats.remark(f"Folders that lorakit wrote, such as {min(outputs).name}, are not read as data.")
     return outputs
+
+
+def _is_data(path: Path) -> bool:
+    return suffix_of(path) in kinds_by_suffix() and path.stem.lower() != "readme"
 
 
 def _is_hidden(path: Path, folder: Path) -> bool:
@@ -207,7 +214,7 @@ def folder_splits(name: str, data: DataSection, stats: Stats) -> Splits:
     if data.config or looks_like_hub_id(name) or path.is_file() or is_dataset_folder(path):
         return {}
     try:
-        files = expand(path, folder_suffixes(data), passed_over := Stats())
+        files = expand(path, passed_over := Stats())
     except UserError:
         return {}  # It may be a messenger's export. If not, opening it gives this error.
     root = next(folder for folder in (path, *path.parents) if folder.is_dir())

@@ -111,17 +111,13 @@ def suffix_of(path: PurePath) -> str:
     return PurePath(path.name.lower().removesuffix(".gz")).suffix
 
 
-def kinds_by_suffix(data: DataSection) -> dict[str, Kind]:
+def kinds_by_suffix() -> dict[str, Kind]:
     return {suffix: kind for kind in KINDS for suffix in kind.suffixes}
 
 
-def kind_of(file: TextFile, data: DataSection) -> Kind:
+def kind_of(file: TextFile) -> Kind:
     by_content = (kind for kind in KINDS if file.start.startswith(kind.magic))
-    return next(by_content, kinds_by_suffix(data).get(suffix_of(file.path), PLAIN_TEXT))
-
-
-def folder_suffixes(data: DataSection) -> dict[str, str | None]:
-    return {suffix: kind.missing for suffix, kind in kinds_by_suffix(data).items()}
+    return next(by_content, kinds_by_suffix().get(suffix_of(file.path), PLAIN_TEXT))
 
 
 class PlainFile(TextFile):
@@ -194,22 +190,18 @@ class ChatExport:
     """A messenger's file, folder or zip. It is read whole, as its files refer to each other."""
 
     path: Path
-    table: Table | None = None
-    """Set where the messages are the rows of a sheet, a data set or the like, and not text files."""
 
     @property
     def name(self) -> str:
-        return self.table.name if self.table else self.path.name
+        return self.path.name
 
     @cached_property
     def files(self) -> tuple[Path, ...]:
-        return self.table.files if self.table else tuple(chats("files")(self.path))
+        return tuple(chats("files")(self.path))
 
     @property
     def identity(self) -> str:
         """The folders say which files make up a chat."""
-        if self.table:
-            return self.table.identity
         return "\n".join(file.relative_to(self.path).as_posix() for file in self.files if file != self.path)
 
 
