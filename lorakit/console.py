@@ -12,6 +12,7 @@ import warnings
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from typing import Self, TextIO
 
 from tqdm import tqdm
@@ -30,6 +31,7 @@ _VERBOSITY_VARIABLES = {
     "huggingface_hub": "HF_HUB_VERBOSITY",
     "transformers": "TRANSFORMERS_VERBOSITY",
 }
+_shows_results = ContextVar("shows_results", default=False)
 
 
 def harmless(text: str) -> str:
@@ -51,35 +53,19 @@ def _side_stream() -> TextIO:
     return sys.stdout if _in_notebook() else sys.stderr  # Jupyter paints stderr red.
 
 
-class _Screen(logging.Handler):
-    """Shows notices above the progress bar, and never in the middle of a streamed line."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.shows_results = False
-        self.is_mid_line = False
-        self._waiting: list[str] = []
+class _Notices(logging.Handler):
+    """Shows them above the progress bar."""
 
     def emit(self, record: logging.LogRecord) -> None:
         if is_first_process():
-            self._waiting.append(harmless(self.format(record)))
-        if not self.is_mid_line:
-            self.flush()
-
-    def flush(self) -> None:
-        waiting, self._waiting = self._waiting, []
-        if waiting:
-            tqdm.write("\n".join(waiting), file=_side_stream())
+            tqdm.write(harmless(self.format(record)), file=_side_stream())
             _side_stream().flush()
-
-
-_screen = _Screen()
 
 
 def show_notices() -> None:
     """Notices say what was guessed, dropped or cut, so a program sees them unless it asks not to."""
     package = logging.getLogger("lorakit")
-    package.addHandler(_screen)
+    package.addHandler(_Notices())
     package.setLevel(package.level or logging.INFO)
     package.propagate = False  # Or a program that sets up logging would see each one twice.
 
@@ -87,26 +73,21 @@ def show_notices() -> None:
 @contextmanager
 def showing_results() -> Iterator[None]:
     """The command line prints results. A call from Python only returns them."""
-    _screen.shows_results = is_first_process()
+    before = _shows_results.set(is_first_process())
     try:
         yield
     finally:
-        _screen.shows_results = _screen.is_mid_line = False
-        _screen.flush()
+        _shows_results.reset(before)
 
 
 def shows_results() -> bool:
-    return _screen.shows_results
+    return _shows_results.get()
 
 
 def write(text: str) -> None:
     """Put a piece of the result on stdout, now, if results are shown."""
-    if not (text and _screen.shows_results):
-        return
-    print(harmless(text), end="", flush=True)
-    _screen.is_mid_line = not text.endswith("\n")
-    if not _screen.is_mid_line:
-        _screen.flush()
+    if shows_results():
+        print(harmless(text), end="", flush=True)
 
 
 def aligned(rows: Iterable[Sequence[str]]) -> str:

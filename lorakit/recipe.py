@@ -1,6 +1,5 @@
 """Every setting of a run. One declaration gives a key's type, default, range and help."""
 
-import math
 import os
 from collections.abc import Sized
 from dataclasses import InitVar, dataclass, field
@@ -47,29 +46,9 @@ TEMPLATE_KEYS = ("system", "prompt_template", "completion_template")
 ROW_KEYS = ("prompt_column", "completion_column", *TEMPLATE_KEYS)
 
 
-@dataclass(frozen=True)
-class Range:
-    """The numbers that a key accepts. NaN and infinity are in no range."""
-
-    low: float
-    high: float = math.inf
-    low_allowed: bool = True
-
-    def __contains__(self, value: float) -> bool:
-        return (value >= self.low if self.low_allowed else value > self.low) and value < self.high
-
-    def __str__(self) -> str:
-        low = f"{'at least' if self.low_allowed else 'above'} {self.low}"
-        return low if self.high == math.inf else f"{low} and below {self.high}"
-
-
-COUNT = Range(1)
-POSITIVE = Range(0, low_allowed=False)
-FRACTION = Range(0, 1)
-
-
-def _number(default: float | None, allowed: Range) -> Any:
-    return field(default=default, metadata={"range": allowed})
+def _number(default: float | None, **bounds: float) -> Any:
+    """The bounds are pydantic's: at least `ge`, above `gt` and below `lt`."""
+    return field(default=default, metadata=bounds)
 
 
 def _path(default: str | None, *, or_hub_id: bool = False) -> Any:
@@ -99,7 +78,7 @@ class DataSection:
     """A file, folder, glob, list of them, or a Hub data set id. Required."""
     eval: str | list[str] | None = _path(None, or_hub_id=True)  # noqa: RUF009
     """Validation data, given like data.train."""
-    eval_fraction: float = _number(0.1, FRACTION)
+    eval_fraction: float = _number(0.1, ge=0, lt=1)
     """The fraction held out if there is no data.eval. 0 turns validation off."""
     format: FormatName = "auto"
     """text: running text cut into blocks. lines: an example per line or row. pairs: prompts and
@@ -121,7 +100,7 @@ class DataSection:
     """Makes the completion from a row, likewise. A row for which it writes nothing is dropped."""
     unused_columns: list[str] = field(default_factory=list)
     """Columns to leave out although they look like an answer, a verdict or part of the prompt."""
-    max_length: int | None = _number(None, Range(2))
+    max_length: int | None = _number(None, ge=2)
     """Most tokens per example; longer ones are split. Default: 256 for text and a messenger's chats,
     1,024 for lines, and the model's context for pairs and conversations."""
     encoding: str | None = None
@@ -180,11 +159,11 @@ class TokensSection:
 class LoraSection:
     """LoRA's hyperparameters."""
 
-    rank: int = _number(8, Range(1, 4097))
+    rank: int = _number(8, ge=1, lt=4097)
     """The rank of each layer's update."""
-    alpha: float = _number(16, POSITIVE)
+    alpha: float = _number(16, gt=0)
     """The update is scaled by alpha / rank."""
-    dropout: float = _number(0.0, FRACTION)
+    dropout: float = _number(0.0, ge=0, lt=1)
     """Dropout on the adapter's input."""
     targets: list[str] = field(default_factory=list)
     """The layers to adapt, by the end of their name, such as attn.c_attn. Default: every linear layer of the
@@ -197,13 +176,13 @@ class LoraSection:
 class ScratchSection:
     """The size of the new GPT-2 under train.method: scratch. Its tokenizer is that of model.name."""
 
-    layers: int = _number(4, Range(1, 1025))
+    layers: int = _number(4, ge=1, lt=1025)
     """Transformer blocks."""
-    width: int = _number(256, Range(1, 65537))
+    width: int = _number(256, ge=1, lt=65537)
     """The hidden size, a multiple of heads."""
-    heads: int = _number(4, COUNT)
+    heads: int = _number(4, ge=1)
     """Attention heads in each block."""
-    context: int = _number(1024, Range(2, 2**20))
+    context: int = _number(1024, ge=2, lt=2**20)
     """The context length, in tokens."""
 
 
@@ -215,56 +194,55 @@ class TrainSection:
     """lora trains an adapter, full every weight, and scratch a new GPT-2. The last two save a full model."""
     objective: ObjectiveName = "auto"
     """sft is cross-entropy. dpo prefers chosen answers to rejected ones; auto takes it for such rows."""
-    epochs: int = _number(3, COUNT)
+    epochs: int = _number(3, ge=1)
     """Passes over the data."""
-    max_steps: int | None = _number(None, COUNT)
+    max_steps: int | None = _number(None, ge=1)
     """Optimizer steps. Replaces epochs."""
-    max_minutes: float | None = _number(None, POSITIVE)
+    max_minutes: float | None = _number(None, gt=0)
     """The run is shortened to end within this time."""
-    batch_size: int = _number(16, COUNT)
+    batch_size: int = _number(16, ge=1)
     """Examples per optimizer step, over all devices."""
-    micro_batch_size: int | None = _number(None, COUNT)
+    micro_batch_size: int | None = _number(None, ge=1)
     """Examples in one forward pass; gradient accumulation makes up the step. Affects memory and speed, never
     the result. Default: what fits."""
     gradient_checkpointing: bool | None = None
     """Recompute activations to save memory. Default: only when nothing else fits."""
     optimizer: Literal["adamw", "muon"] = "adamw"
     """muon, for lora only, needs about a quarter fewer steps."""
-    lr: float | None = _number(None, POSITIVE)
+    lr: float | None = _number(None, gt=0)
     """The peak learning rate. Default: 2e-3 for lora, or 5e-3 with muon; 1e-4 for full, and 1e-3 for
     scratch. Under dpo, a quarter of that."""
     schedule: Literal["linear", "cosine", "constant"] = "linear"
     """The learning rate after the warm-up."""
-    warmup: float = _number(0.05, FRACTION)
+    warmup: float = _number(0.05, ge=0, lt=1)
     """The fraction of the steps that warm up."""
-    weight_decay: float = _number(0.0, Range(0))
+    weight_decay: float = _number(0.0, ge=0)
     """Each step shrinks the trained weights by this share, times the learning rate."""
-    seed: int = _number(0, Range(0, 2**32))
+    seed: int = _number(0, ge=0, lt=2**32)
     """Seeds the validation split, the shuffling and the adapter's initialization."""
     device: Device = "auto"
     """auto takes cuda, then mps, then cpu."""
     precision: Precision = "auto"
     """auto uses bf16 or fp16 mixed precision where the hardware has it natively. fp32 is exact."""
-    save_steps: int | None = _number(None, COUNT)
+    save_steps: int | None = _number(None, ge=1)
     """Steps between checkpoints."""
-    save_epochs: int | None = _number(1, COUNT)
+    save_epochs: int | None = _number(1, ge=1)
     """Epochs between checkpoints."""
-    save_minutes: float | None = _number(10, POSITIVE)
+    save_minutes: float | None = _number(10, gt=0)
     """The most minutes between checkpoints."""
-    keep_checkpoints: int = _number(2, COUNT)
+    keep_checkpoints: int = _number(2, ge=1)
     """How many of the newest are kept, beside the best."""
-    eval_steps: int | None = _number(None, COUNT)
+    eval_steps: int | None = _number(None, ge=1)
     """Steps between evaluations. Default: as save_steps and save_epochs."""
     keep_best: bool = True
     """The result is the checkpoint with the lowest validation loss, not the last."""
-    patience: int | None = _number(None, COUNT)
+    patience: int | None = _number(None, ge=1)
     """Stop early, after so many evaluations without a lower validation loss."""
 
     @property
     def peak_lr(self) -> float:
-        usual = {"lora": 5e-3 if self.optimizer == "muon" else 2e-3, "full": 1e-4, "scratch": 1e-3}[
-            self.method
-        ]
+        of_lora = 5e-3 if self.optimizer == "muon" else 2e-3
+        usual = {"lora": of_lora, "full": 1e-4, "scratch": 1e-3}[self.method]
         return self.lr or (usual / 4 if self.objective in PREFERENCE_OBJECTIVES else usual)
 
 
@@ -272,9 +250,9 @@ class TrainSection:
 class DpoSection:
     """Direct preference optimization, under train.objective: dpo."""
 
-    beta: float = _number(0.1, POSITIVE)
+    beta: float = _number(0.1, gt=0)
     """How closely the model is held to the one that it starts from. Lower lets it move further."""
-    sft_weight: float = _number(0.0, Range(0))
+    sft_weight: float = _number(0.0, ge=0)
     """Adds this much of the chosen answers' cross-entropy to the loss, which keeps them likely."""
 
 
@@ -287,7 +265,7 @@ class ReportSection:
     completions are a few labels. [] turns that off."""
     prompts: list[str] = field(default_factory=list)
     """Prompts to sample from at each evaluation. Default: four from the data."""
-    sample_tokens: int = _number(40, Range(0))
+    sample_tokens: int = _number(40, ge=0)
     """The most tokens in a sample. 0 turns samples off."""
     parameters: bool = False
     """List every parameter before training."""
@@ -298,6 +276,8 @@ class ReportSection:
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
     """A whole run."""
+
+    __pydantic_config__ = {"extra": "forbid", "use_attribute_docstrings": True}  # noqa: RUF012 (for the schema)
 
     model: ModelSection = field(default_factory=ModelSection)
     data: DataSection = field(default_factory=DataSection)

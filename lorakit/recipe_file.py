@@ -1,26 +1,29 @@
-"""From a recipe file, the files it extends, and the settings given beside it, to one checked Recipe."""
+"""From a recipe file, the files it extends, and the settings given beside it, to one checked Recipe.
+
+A command's arguments are checked against their types in the same way, by `checked`.
+"""
 
 import dataclasses
 import io
-import json
 import logging
 import math
+import operator
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set, Sized
+from contextlib import suppress
+from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, get_origin
+from types import NoneType, UnionType
+from typing import Any, Literal, NamedTuple, Union, get_args, get_origin
 
 from ruamel import yaml
 from ruamel.yaml.error import MarkedYAMLError
 
-from lorakit.errors import UserError, alternatives, checked, did_you_mean
+from lorakit.errors import UserError, did_you_mean
 from lorakit.recipe import IN_MEMORY, Data, Recipe
 from lorakit.system.file_names import are_rows, looks_like_hub_id
 from lorakit.system.text_file import read_text
-
-if TYPE_CHECKING:
-    from jsonargparse import ArgumentParser
 
 logger = logging.getLogger(__name__)
 
@@ -50,6 +53,17 @@ _USUAL_NAMES = {
     "r": "rank",
     "report_to": "to",
     "target_modules": "targets",
+}
+_BOUNDS = {"ge": "at least", "gt": "above", "lt": "below"}
+_TYPE_NAMES: dict[Any, str] = {
+    int: "a whole number",
+    float: "a number",
+    bool: "true or false",
+    str: "text",
+    os.PathLike: "a path",
+    Sized: "rows (a list of dicts or strings, a DataFrame or a Dataset)",
+    Mapping: "a dict",
+    Callable: "a function",
 }
 
 
@@ -170,7 +184,11 @@ def _checked(key: str, setting: _Setting) -> Any:
         value = [value]
     if (value := checked(name, value, declared.type)) is None:
         return None
-    if "range" in declared.metadata and value not in (allowed := declared.metadata["range"]):
+    bounds = {bound: limit for bound, limit in declared.metadata.items() if bound in _BOUNDS}
+    if not all(
+        getattr(operator, bound)(value, limit) and value < math.inf for bound, limit in bounds.items()
+    ):
+        allowed = " and ".join(f"{_BOUNDS[bound]} {limit}" for bound, limit in bounds.items())
         raise UserError(f"{name} must be {allowed}, not {setting.value}.")
     if "path" not in declared.metadata:
         return value
@@ -277,33 +295,66 @@ def _value(node: yaml.Node | None, where: str) -> str | list[str] | None:
     return [item.value for item in node.value]
 
 
-def add_keys(parser: "ArgumentParser") -> None:
-    """A flag for each key, with the string below its declaration as its help."""
-    from jsonargparse import set_parsing_settings
-
-    set_parsing_settings(docstring_parse_attribute_docstrings=True)
-    parser.add_class_arguments(Recipe, as_group=False, skip=set(SECTIONS))
-    for name, section in SECTIONS.items():
-        # jsonargparse's own group would come with a flag that reads the section from a file.
-        parser.add_argument_group(name, section.__doc__).add_class_arguments(
-            section, name, as_group=False, skip={"rows"}
-        )
-
-
 def recipe_schema() -> dict[str, Any]:
     """For editors. No key is required, as a recipe may extend another or get its data from a flag."""
-    from jsonargparse import ArgumentParser
-
-    parser = ArgumentParser(description=Recipe.__doc__)
-    parser.add_argument("--extends", type=str, help="Another recipe. This one's keys win over its keys.")
-    add_keys(parser)
-    schema = json.loads(parser.get_completion_script("jsonschema"))
-    for name in ("", *SECTIONS):
-        section = schema["properties"][name] if name else schema
-        section["type"] = ["object", "null"]
-        section["properties"].pop("$schema", None)  # jsonargparse allows this key, and we do not.
-        for key, entry in section["properties"].items():
-            if f"{name}.{key}" in KEYS and (allowed := KEYS[f"{name}.{key}"].metadata.get("range")):
-                entry["minimum" if allowed.low_allowed else "exclusiveMinimum"] = allowed.low
-                entry |= {"exclusiveMaximum": allowed.high} if allowed.high < math.inf else {}
+    schema = validator(Recipe).json_schema()
+    schema["properties"]["extends"] = {
+        "type": "string",
+        "description": "A recipe whose keys this one inherits.",
+    }
+    del schema["$defs"]["DataSection"]["properties"]["rows"]
+    for section in schema["$defs"].values():
+        section["type"] = ["object", "null"]  # It may be left blank.
     return schema
+
+
+def checked(name: str, value: Any, annotation: Any) -> Any:
+    """The value as that type, which text from a recipe or a flag is converted to: "2e-4" is a float."""
+    if isinstance(value, str) and value.strip().lower() in choices(annotation):
+        return value.strip().lower()  # People write AdamW and LoRA.
+    origins = {get_origin(kind) for kind in alternatives(annotation)}
+    if Sequence in origins and (isinstance(value, Iterator | Set) or getattr(value, "ndim", 0) == 1):
+        value = list(value)  # A glob or a DataFrame's column is as good as a list.
+    # To Python, True is the number 1, but `epochs=True` is a mistake.
+    if not isinstance(value, bool) or {bool, Any} & {*alternatives(annotation)}:
+        with suppress(ValueError):  # pydantic's own message would quote the user's rows.
+            return validator(annotation).validate_python(value)
+    if isinstance(value, str | int | float | None):
+        got = repr(value)
+    else:
+        got = "this list" if isinstance(value, list) else f"the type {type(value).__name__}"
+    raise UserError(f"{name} must be {in_words(annotation)}, not {got}.")
+
+
+@cache
+def validator(annotation: Any) -> Any:
+    from pydantic import ConfigDict, TypeAdapter  # Here, because `--help` needs none.
+
+    # pydantic takes no config for a bare dataclass.
+    is_dataclass = hasattr(annotation, "__dataclass_fields__")
+    return TypeAdapter(annotation, config=None if is_dataclass else ConfigDict(arbitrary_types_allowed=True))
+
+
+def alternatives(annotation: Any) -> tuple[Any, ...]:
+    """The members of a union, or else the one type."""
+    return get_args(annotation) if get_origin(annotation) in (Union, UnionType) else (annotation,)
+
+
+def choices(annotation: Any) -> list[str]:
+    """The words among the values that a type takes."""
+    return [
+        word for kind in alternatives(annotation) if get_origin(kind) is Literal for word in get_args(kind)
+    ]
+
+
+def in_words(annotation: Any) -> str:
+    """What a type takes, for a message or the docs."""
+    if len(kinds := alternatives(annotation)) > 1:
+        return " or ".join(dict.fromkeys(in_words(kind) for kind in kinds if kind is not NoneType))
+    kind, arguments = get_origin(annotation) or annotation, get_args(annotation)
+    if kind is Literal:
+        return f"one of {', '.join(arguments)}" if len(arguments) > 1 else arguments[0]
+    if kind in (list, Sequence, Iterable):
+        items = "" if Any in arguments else f", of {in_words(arguments[0]).removeprefix('one of ')}"
+        return f"a list in brackets{items}"
+    return _TYPE_NAMES.get(kind) or getattr(kind, "IN_WORDS", kind.__name__)

@@ -27,14 +27,11 @@ def test_a_notice_is_harmless_and_only_from_the_first_process(capsys, monkeypatc
     assert capsys.readouterr() == ("", "100% \\x1b[2J\n")
 
 
-def test_a_notice_waits_for_the_end_of_a_streamed_line(capsys):
+def test_only_the_command_line_prints_results(capsys):
     write("Python prints no result")
     with showing_results():
-        write("half a")
-        logger.info("aside")
-        assert capsys.readouterr() == ("half a", "")
-        write(" line\n")
-        assert capsys.readouterr() == (" line\n", "aside\n")
+        write("a result")
+    assert capsys.readouterr() == ("a result", "")
 
 
 def test_a_log_gets_the_first_and_last_line_of_progress_and_none_of_quick_work(capsys):

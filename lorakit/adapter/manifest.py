@@ -15,9 +15,10 @@ from typing import Any, Literal
 
 from lorakit.data.template import TemplateConfig
 from lorakit.data.tokenizer import speaker_token
-from lorakit.errors import UserError, validator
+from lorakit.errors import UserError
 from lorakit.model.files import ModelFiles, read_json, reading
 from lorakit.recipe import COLUMN_KEYS, FORMATS, ROW_KEYS
+from lorakit.recipe_file import validator
 from lorakit.system import disk
 from lorakit.system.file_names import GGUF, MANIFEST, NEW_RUN, RECORD, RUN, RUN_MARKER, cache_folder, matching
 

@@ -9,7 +9,8 @@ from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
 from lorakit.console import no_warnings
-from lorakit.errors import UserError, checked, did_you_mean
+from lorakit.errors import UserError, did_you_mean
+from lorakit.recipe_file import checked
 
 P = ParamSpec("P")
 R = TypeVar("R")
