@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from lorakit.chats import messenger, scrub
@@ -31,6 +32,7 @@ from lorakit.data.records import (
     Conversation,
     Example,
     Message,
+    Origin,
     Row,
     Stats,
     map_strings,
@@ -38,16 +40,19 @@ from lorakit.data.records import (
     shared_start,
     with_system,
 )
+from lorakit.data.sources.arrow import ClassLabel
 from lorakit.data.sources.kinds import Table
+from lorakit.data.sources.office import read_workbook
 from lorakit.data.split import LEFT_OUT, TRAIN, VALIDATION, Grouped
 from lorakit.data.template import TemplateConfig, template_for
 from lorakit.data.tokenizer import SafeTokenizer, add_tokens, speaker_of
 from lorakit.data.transforms import Conversations, Reading
 from lorakit.data.turns import read_turns
 from lorakit.errors import UserError
-from lorakit.recipe import Recipe
+from lorakit.recipe import DataSection, Recipe
 from lorakit.results import perplexity
 from lorakit.system.file_names import cache_folder
+from lorakit.system.text_file import TextFile
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -157,9 +162,12 @@ def _read_again(
     with suppress(UserError):  # A run of today's, whose run/ was deleted.
         data = prepare(recipe, tokenizer, None, config, settings=settings, earlier=earlier, trained=True)
         yield data.folder / TOKENS, np.load(data.folder / SPLIT), data.summary, data.questions()
-    for rules in (_VERSION_2, _VERSION_1, _VERSION_2_ZIPPED):
+    # Version 2 took a table's first row for the header, whatever that looked like.
+    with_header = replace(recipe, data=replace(recipe.data, header=True))
+    attempts = [(recipe, rules) for rules in (_VERSION_2, _VERSION_1, _VERSION_2_ZIPPED)]
+    for asked, rules in [*attempts, (with_header, _VERSION_2)]:
         with suppress(UserError, ValueError):
-            data = prepare(recipe, tokenizer, None, config, trained=True, rules=rules)
+            data = prepare(asked, tokenizer, None, config, trained=True, rules=rules)
             parts = np.load(data.folder / SPLIT)
             parts[parts == LEFT_OUT] = VALIDATION  # They measured on these too.
             yield data.folder / TOKENS, parts, data.summary, data.questions()
@@ -216,7 +224,10 @@ class _Scrubber2(scrub.Scrubber):
 def _conversations_2(reading: Reading, scrubber: type[scrub.Scrubber] = _Scrubber2) -> Conversations:
     """It scrubbed no lines or text, merged no labels, and took one rejected answer for dpo."""
     spec, chat = reading.spec, reading.spec.chat
-    sources, eval_sources = ([*map(_with_prompts_2, part)] for part in (spec.sources, spec.eval_sources))
+    sources, eval_sources = (
+        [_table_2(source, spec.data) if isinstance(source, Table) else source for source in part]
+        for part in (spec.sources, spec.eval_sources)
+    )
     reading.spec = replace(spec, sources=sources, eval_sources=eval_sources)
     if spec.format.holds == "text":
         return transforms.transformed(reading, [])
@@ -244,25 +255,32 @@ def _weights_2(conversations: Conversations, reading: Reading) -> Conversations:
         yield row
 
 
-def _with_prompts_2(source: Any) -> Any:
-    """An implied prompt ended only at a space."""
+def _table_2(table: Table, data: DataSection) -> Table:
+    """A workbook's hidden rows were read, and Parquet as it is stored: with nulls, and labels as numbers."""
 
-    def with_prompt(row: Row) -> Row:
-        chosen, rejected = row.cells.get("chosen"), row.cells.get("rejected")
-        if len(row.cells) > 2 or not (isinstance(chosen, str) and isinstance(rejected, str)):
-            return row
-        if chosen.lstrip().startswith(("Human:", "[", "{")):
-            return row
+    def read(stats: Stats) -> Iterator[Row]:
+        suffix = table.files[0].suffix.lower() if table.files else ""
+        if suffix in (".xlsx", ".xlsm"):
+            return read_workbook(TextFile(table.files[0]), data, stats, with_hidden=True)
+        if suffix == ".parquet":
+            batches = pq.ParquetFile(table.files[0]).iter_batches(32)
+            return (Row(cells, Origin(table.name, 0)) for batch in batches for cells in batch.to_pylist())
+        return table.rows(stats)
+
+    return replace(table, rows=lambda stats: map(_row_2, read(stats)))
+
+
+def _row_2(row: Row) -> Row:
+    """A data set's labels were numbers too. An implied prompt ended only at a space."""
+    cells: Json = {
+        name: int(cell) if isinstance(cell, ClassLabel) else cell for name, cell in row.cells.items()
+    }
+    chosen, rejected = cells.get("chosen", 0), cells.get("rejected", 0)
+    is_implied = len(cells) == 2 and isinstance(chosen, str) and isinstance(rejected, str)
+    if is_implied and not chosen.lstrip().startswith(("Human:", "[", "{")):
         end = len(re.sub(r"\S*\Z", "", shared_start(chosen, rejected)))
-        return Row(
-            {"prompt": chosen[:end].rstrip(), "chosen": chosen[end:], "rejected": rejected[end:]}, row.origin
-        )
-
-    return (
-        replace(source, rows=lambda stats: map(with_prompt, source.rows(stats)))
-        if isinstance(source, Table)
-        else source
-    )
+        cells = {"prompt": chosen[:end].rstrip(), "chosen": chosen[end:], "rejected": rejected[end:]}
+    return Row(cells, row.origin)
 
 
 # Version 1's.
@@ -291,7 +309,7 @@ def _conversations_1(reading: Reading, scrubber: type[scrub.Scrubber] = _Scrubbe
     found: Conversations = [
         Conversation(messages, held_out=held)
         for table, held in tables
-        for row in table.rows(Stats())
+        for row in _table_2(table, spec.data).rows(Stats())
         if (messages := read(row))
     ]
     if is_pairs:
@@ -307,7 +325,7 @@ def _conversations_1(reading: Reading, scrubber: type[scrub.Scrubber] = _Scrubbe
     return list(transforms.end_with_an_answer(found, reading))
 
 
-def _pair_1(row: Row, data: Any) -> list[Message]:
+def _pair_1(row: Row, data: DataSection) -> list[Message]:
     asks = data.prompt_column or columns.known_column(row, columns.PROMPT_NAMES) or ""
     answers = data.completion_column or columns.known_column(row, columns.COMPLETION_NAMES) or ""
     prompt, completion = rows.cell_text(row, asks, Stats()), rows.cell_text(row, answers, Stats())

@@ -55,10 +55,9 @@ def print_records(source: str | os.PathLike[str] | None = None, **settings: Any)
     from lorakit.data.transforms import Reading, read
 
     spec = detect(recipe := load_recipe(source, settings))
-    stats = spec.guesses
-    for conversation in read(spec.sources, Reading(spec, recipe, stats)):
+    for conversation in read(spec.sources, Reading(spec, recipe)):
         print(*map(_json_line, _records(conversation, spec.format.name)), sep="\n")
-    _log(stats.notices(), stats.dropped)
+    _log(spec.stats.notices(), spec.stats.dropped)
 
 
 def print_examples(source: str | os.PathLike[str] | None = None, **settings: Any) -> None:
@@ -119,10 +118,9 @@ def _prepare(recipe: Recipe) -> tuple["TokenizedData", dict[str, Any]]:
 def _replaced_values(recipe: Recipe, inherited: dict[str, Any]) -> Counter[tuple[str, str]]:
     """What scrubbing takes out. The data is read again, since the cache must not hold these."""
     from lorakit.data.detect import detect
-    from lorakit.data.records import Stats
     from lorakit.data.transforms import TRANSFORMS, Reading, scrub, transformed
 
-    reading = Reading(detect(recipe, inherited), recipe, Stats())
+    reading = Reading(detect(recipe, inherited), recipe)
     transforms = TRANSFORMS[reading.spec.format.holds]
     deque(transformed(reading, transforms[: transforms.index(scrub) + 1]), 0)
     return reading.replaced or Counter()

@@ -1,13 +1,11 @@
 """Which of a table's columns hold the text, or the prompt and the answer: by their names, or by a guess."""
 
-import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
-from dataclasses import astuple, dataclass
-from keyword import iskeyword
-from typing import TYPE_CHECKING
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
 
-from lorakit.data.records import Row, plain
+from lorakit.data.records import Row, Stats, plain
 from lorakit.data.turns import ROLES, decoded, turns_in
 from lorakit.errors import UserError, did_you_mean
 from lorakit.recipe import TEMPLATE_KEYS, DataSection
@@ -28,33 +26,18 @@ _CHOSEN = ("chosen", "chosen response", "response chosen", "preferred output")
 _REJECTED = ("rejected", "rejected response", "response rejected", "non preferred output")
 SYSTEM_NAMES = ("system", "system prompt", "system message", "system instruction", "systeminstruction")
 _VERDICTS = ("label", "kto tag", "correct", "is correct", "accepted", "approved", "thumbs up")
-KNOWN_VERDICTS = ("true", "false", "", "none", "1", "0", "yes", "no", "good", "bad")
+_KNOWN_VERDICTS = ("true", "false", "", "none", "1", "0", "yes", "no", "good", "bad")
 _SCORES = ("score", "rating", "reward", "quality", "grade", "verdict", "feedback", "weight")
 LIKE_AN_ANSWER = (*_ANSWERS, *_CHOSEN, "label", "labels", "answers", "summary", "translation", "reference")
 
-MAX_LABELS = 30
 MAX_LABEL_CHARACTERS = 40
-_LIKE_A_CLASS = (
-    "category",
-    "class",
-    "intent",
-    "sentiment",
-    "topic",
-    "department",
-    "queue",
-    "priority",
-    "tag",
-)
-_LIKE_AN_ID = re.compile(
-    r"(.* )?(id|uuid|guid|key|index|idx|url|date|time|timestamp|no|number|at)|unnamed.*|"
-)
-_RESERVED = ("row", "range", "self", "true", "false", "none", "loop")
 
 
 @dataclass
 class Columns:
     """The column that holds each part of a conversation, where the row has one and no template makes it."""
 
+    templates: dict[str, "RowTemplate"]
     prompt: str | None = None
     """Text, or a list of turns."""
     context: str | None = None
@@ -66,6 +49,10 @@ class Columns:
     tools: str | None = None
     verdict: str | None = None
     """Whether the answer is a good one."""
+
+    def unused(self, row: Row) -> list[str]:
+        in_use = [column for template in self.templates.values() for column in template.columns(row)]
+        return [column for column in row.cells if column not in (*in_use, *vars(self).values())]
 
 
 def templates(data: DataSection) -> dict[str, "RowTemplate"]:
@@ -92,42 +79,72 @@ def known_column(row: Row, names: Iterable[str]) -> str | None:
     return next((column for name in names for column in row.cells if plain(column) == name), None)
 
 
-def holds_pairs(row: Row, data: DataSection) -> bool:
+def holds(row: Row, data: DataSection) -> Literal["messages", "pairs", "text"]:
     found = find(row, data)
-    known = (found.answer if found.prompt else found.rejected) and not holds_messages(row, data)
-    return bool(names_pairs(data) or (known and not data.text_column))
-
-
-def holds_messages(row: Row, data: DataSection) -> bool:
     if data.text_column:
-        return False
+        return "text"
+    if found.history or _holds_turns(row, found.prompt) or _dialogue(row, found):
+        return "messages"
+    return "pairs" if names_pairs(data) or (found.answer if found.prompt else found.rejected) else "text"
+
+
+def for_text(row: Row, data: DataSection, stats: Stats) -> str:
+    if data.text_column:
+        return data.text_column
+    if (column := _text_or_only(row)) is None:
+        raise _unclear(row, "data.text_column, or for pairs data.prompt_column and data.completion_column")
+    if len(row.cells) > 1:
+        stats.remark(f"The text is in the column {column!r}. Set data.text_column for another.")
+    return column
+
+
+def for_training(row: Row, data: DataSection, stats: Stats) -> Columns:
     found = find(row, data)
-    return bool(found.history or _holds_turns(row, found.prompt) or _dialogue(row, found))
+    has_prompt, has_answer = found.prompt or data.prompt_template, found.answer or data.completion_template
+    if holds(row, data) != "messages":
+        if not (has_answer and (has_prompt or found.rejected)) or found.prompt == (found.answer or ""):
+            raise _unclear(row, "data.prompt_column and data.completion_column to two of them")
+        if found.prompt and found.answer and not (data.prompt_column and data.completion_column):
+            prompt = f"{found.prompt!r} with {found.context!r}" if found.context else repr(found.prompt)
+            stats.remark(
+                f"The prompt is {prompt}, and the completion is {found.answer!r}. "
+                "Set data.prompt_column and data.completion_column for others."
+            )
+    if names := overlooked(row, data):
+        raise _left_out(row, names[0])
+    return found
+
+
+def for_asking(row: Row, data: DataSection) -> Columns:
+    found = find(row, data)
+    if not (found.prompt or data.prompt_template or found.rejected):
+        found.prompt = _text_or_only(row)
+        if not found.prompt:
+            raise UserError(
+                f"{row.origin}: it is not clear which of the columns {row.listed()} holds the prompts. "
+                "Name it prompt."
+            )
+    if found.prompt or data.prompt_template:
+        found.answer = found.rejected = found.reasoning = None
+    return found
 
 
 def find(row: Row, data: DataSection) -> Columns:
     """What the recipe names, and for the rest what the columns' own names say."""
     prompt, answer = (name and existing(row, name) for name in (data.prompt_column, data.completion_column))
-    taken = {prompt, answer} | {
-        column for template in templates(data).values() for column in template.columns(row)
-    }
-    unwanted = set(map(plain, data.unused_columns))
-    free = {
-        name: cell for name, cell in row.cells.items() if name not in taken and plain(name) not in unwanted
-    }
+    found = Columns(templates(data), prompt, answer=answer)
+    free = {name: row.cells[name] for name in _undismissed(found.unused(row), data)}
 
     def take(*names: str) -> str | None:
         column = known_column(Row(free, row.origin), names)
         free.pop(column or "", None)
         return column
 
-    found = Columns(prompt, answer=answer, system=take(*SYSTEM_NAMES), rejected=take(*_REJECTED))
+    found.system, found.rejected = take(*SYSTEM_NAMES), take(*_REJECTED)
     found.tools = take("tools", "functions") if _is_listed(row, ("tools", "functions")) else None
     found.history = take("history") if _is_listed(row, ["history"]) else None
-    wants_prompt, wants_answer = (
-        not (prompt or data.prompt_template),
-        not (answer or data.completion_template),
-    )
+    wants_prompt = not (prompt or data.prompt_template)
+    wants_answer = not (answer or data.completion_template)
     found.answer = take(*_CHOSEN) if wants_answer else answer
     lists = [plain(name) for name in free if _holds_turns(row, name) and plain(name) not in _ANSWERS]
     is_pair = known_column(row, ["prompt"]) and (found.answer or known_column(row, ["completion"]))
@@ -146,59 +163,71 @@ def find(row: Row, data: DataSection) -> Columns:
     return found
 
 
-def used(row: Row, found: Columns, data: DataSection) -> set[str]:
-    by_templates = {column for template in templates(data).values() for column in template.columns(row)}
-    return by_templates | set(filter(None, astuple(found)))
+# A guess must not leave out an answer, or a verdict on one.
 
 
-def overlooked(row: Row, found: Columns, data: DataSection) -> list[str]:
-    """What a guess at the columns must not leave out: a second answer, or a judgement of the first."""
+def overlooked(row: Row, data: DataSection) -> list[str]:
     if data.completion_column or data.completion_template:
         return []
+    found = find(row, data)
     telling = () if found.rejected else (*_SCORES, *_VERDICTS, *(_ANSWERS if found.answer else ()))
-    names = [name for name in _unused(row, used(row, found, data), data) if plain(name) in telling]
-    return (
-        names
-        if not found.verdict or verdict(row, found.verdict) in KNOWN_VERDICTS
-        else [*names, found.verdict]
-    )
+    names = [name for name in _filled(row, _undismissed(found.unused(row), data)) if plain(name) in telling]
+    if found.verdict and _verdict(row, found.verdict) not in _KNOWN_VERDICTS:
+        names.append(found.verdict)
+    return names
 
 
-def overlooked_beside(row: Row, text_column: str, data: DataSection) -> list[str]:
-    """Likewise, for a text that may well be a prompt."""
+def check_beside_text(row: Row, text_column: str, others: list[str], data: DataSection) -> None:
+    """The text may well be a prompt."""
     words = COMPLETION_NAMES if plain(text_column) == "prompt" else ()
-    names = [] if data.text_column else _unused(row, [text_column], data)
-    return [
-        name for name in names if plain(name) in LIKE_AN_ANSWER or any(word in plain(name) for word in words)
-    ]
+    for name in [] if data.text_column else _filled(row, _undismissed(others, data)):
+        if plain(name) in LIKE_AN_ANSWER or any(word in plain(name) for word in words):
+            raise _left_out(row, name)
 
 
-def verdict(row: Row, column: str) -> str:
+def is_marked_bad(row: Row, column: str, data: DataSection, stats: Stats) -> bool:
+    verdict = _verdict(row, column)
+    if verdict in ("true", "false", "", "none"):
+        return verdict == "false"
+    if data.completion_column or data.completion_template:
+        stats.name_unused([column])  # Beside a completion that was asked for, 0 may as well be a class.
+        return False
+    if verdict not in _KNOWN_VERDICTS:
+        raise _left_out(row, column)
+    return verdict in ("0", "no", "bad")
+
+
+def _verdict(row: Row, column: str) -> str:
     return str(row.cells[column]).strip().lower()
 
 
-def refuse(row: Row, overlooked: Sequence[str]) -> None:
-    if overlooked:
-        raise UserError(
-            f"{row.origin}: the column {overlooked[0]!r} looks like the answer or a verdict on it, and would "
-            f"be left out. The columns are {row.listed()}. Say what to learn with data.prompt_template and "
-            "data.completion_template, which `lorakit init` proposes; a row whose completion comes out empty "
-            "is dropped. Or, to leave the column out, add it to data.unused_columns."
-        )
+def _left_out(row: Row, column: str) -> UserError:
+    return UserError(
+        f"{row.origin}: the column {column!r} looks like the answer or a verdict on it, and would "
+        f"be left out. The columns are {row.listed()}. Say what to learn with data.prompt_template and "
+        "data.completion_template, which `lorakit init` proposes; a row whose completion comes out empty "
+        "is dropped. Or, to leave the column out, add it to data.unused_columns."
+    )
 
 
-def unclear(row: Row, keys: str) -> UserError:
+def _unclear(row: Row, keys: str) -> UserError:
     return UserError(
         f"{row.origin}: it is not clear what to learn from the columns {row.listed()}. Set {keys}. "
         "`lorakit init` writes a recipe with a guess."
     )
 
 
-def _unused(row: Row, in_use: Collection[str], data: DataSection) -> list[str]:
-    """Those that hold something, and that the recipe does not dismiss."""
-    unwanted = set(map(plain, data.unused_columns))
-    filled = (name for name, cell in row.cells.items() if cell not in (None, "", [], {}))
-    return [name for name in filled if name not in in_use and plain(name) not in unwanted]
+def _undismissed(names: list[str], data: DataSection) -> list[str]:
+    dismissed = set(map(plain, data.unused_columns))
+    return [name for name in names if plain(name) not in dismissed]
+
+
+def _filled(row: Row, names: list[str]) -> list[str]:
+    return [name for name in names if row.cells[name] not in (None, "", [], {})]
+
+
+def _text_or_only(row: Row) -> str | None:
+    return next(iter(row.cells)) if len(row.cells) == 1 else known_column(row, TEXT_NAMES)
 
 
 def _holds_turns(row: Row, column: str | None) -> bool:
@@ -215,10 +244,8 @@ def _dialogue(row: Row, found: Columns) -> bool:
 
 
 def _is_listed(row: Row, names: Iterable[str]) -> bool:
-    column = known_column(row, names)
-    return bool(column) and (
-        row.cells[column or ""] in (None, "") or isinstance(decoded(row.cells[column or ""]), list)
-    )
+    cell = row.cells.get(known_column(row, names) or "")
+    return cell in (None, "") or isinstance(decoded(cell), list)
 
 
 def existing(row: Row, column: str) -> str:
@@ -231,56 +258,10 @@ def existing(row: Row, column: str) -> str:
     )
 
 
-def propose(rows: Sequence[Row]) -> dict[str, str]:
-    """Data keys, for `init`. Training refuses to guess so far; a recipe is there to be read."""
-    first = rows[0]
-    values = {name: [str(row.cells.get(name) or "").strip() for row in rows] for name in first.cells}
-    named = [name for name in values if any(values[name]) and not _LIKE_AN_ID.fullmatch(plain(name))]
-    named = named or list(values)
-    wordy = [name for name in named if sum(" " in cell for cell in values[name]) * 2 >= len(rows)]
-    wordy += [name for name in named if isinstance(first.cells[name], list | dict) and name not in wordy]
-    text = known_column(first, TEXT_NAMES)
-
-    # Prompts that are sorted into categories are a list of prompts, and no task.
-    classes = () if text and plain(text) == "prompt" else _LIKE_A_CLASS
-    answer = known_column(first, [*LIKE_AN_ANSWER, *classes])
-    if not answer and not text and len(wordy) == 2:
-        return {"prompt_column": wordy[0], "completion_column": wordy[1]}
-    if not answer and not text and wordy and named[-1] not in wordy and _labels(values[named[-1]]):
-        answer = named[-1]
-    others = [name for name in named if name != answer and plain(name) not in SYSTEM_NAMES]
-    asked = [
-        name for name in others if name in (*wordy, text) or plain(name) in ("subject", "title")
-    ] or others
-    if not (answer and asked):
-        return {"text_column": text or max(named, key=lambda name: sum(map(len, values[name])))}
-    keys = {"prompt_template": "\n".join(map(_field, asked)), "completion_template": _field(answer)}
-    if labels := _labels(values[answer]):
-        return {"system": f"Answer with one of: {', '.join(labels)}."} | keys
-    return keys
-
-
 def spellings(labels: Counter[str]) -> dict[str, str]:
     """For each label, the commonest of those that differ from it only in case or spacing."""
     commonest: dict[str, str] = {}
-    return {label: commonest.setdefault(folded(label), label) for label, _ in labels.most_common()}
-
-
-def folded(label: str) -> str:
-    return " ".join(label.casefold().split())
-
-
-def _labels(values: list[str]) -> list[str]:
-    """A few short values, each of which recurs. One with a brace would be read as Jinja."""
-    distinct = sorted(set(spellings(Counter(filter(None, values))).values()))
-    are_labels = 1 < len(distinct) <= min(MAX_LABELS, len(values) // 2)
-    return (
-        distinct
-        if are_labels and all(len(label) < MAX_LABEL_CHARACTERS and "{" not in label for label in distinct)
-        else []
-    )
-
-
-def _field(name: str) -> str:
-    is_a_name = re.fullmatch(r"[A-Za-z]\w*", name) and not iskeyword(name) and name.lower() not in _RESERVED
-    return f"{{{{ {name} }}}}" if is_a_name else f"{{{{ row[{name!r}] }}}}"
+    return {
+        label: commonest.setdefault(" ".join(label.casefold().split()), label)
+        for label, _ in labels.most_common()
+    }

@@ -26,7 +26,7 @@ from lorakit.data.records import Example, Prompt, sides
 from lorakit.data.sources.kinds import Source
 from lorakit.data.split import PASSAGE_TOKENS, TRAIN, VALIDATION, Grouped, Mask, digest, passages
 from lorakit.data.template import ChatTemplate
-from lorakit.data.tokenizer import speaker_token
+from lorakit.data.tokenizer import batched, speaker_token
 from lorakit.errors import UserError
 from lorakit.results import ChatFacts, PreviewResult
 from lorakit.system import disk
@@ -34,7 +34,6 @@ from lorakit.system.allocator import rare_collections
 from lorakit.system.file_names import cache_folder
 
 TOKENS, SPLIT, QUESTIONS, SUMMARY = "tokens.arrow", "split.npy", "questions.jsonl", "summary.json"
-BATCH_TOKENS = 2**20
 CACHE_GB = 5
 CANDIDATES = 50
 SHORT_CHARACTERS = 200
@@ -265,24 +264,12 @@ def new_file(path: Path) -> Iterator[pa.RecordBatchStreamWriter]:
 def write_examples(writer: pa.RecordBatchStreamWriter, examples: Iterable[Grouped]) -> tuple[int, set[int]]:
     """A batch at a time. Returns how many there were, and the ids that occur in them."""
     count, seen = 0, set()
-    for batch in map(_record_batch, _batches(examples)):
+    for batch in map(_record_batch, batched(examples, lambda grouped: [grouped[0]["input_ids"]])):
         writer.write_batch(batch)
         count += len(batch)
         for ids in (batch["input_ids"], batch["rejected"].field("input_ids")):
             seen.update(np.flatnonzero(np.bincount(ids.values.to_numpy())).tolist())
     return count, seen
-
-
-def _batches(examples: Iterable[Grouped]) -> Iterator[list[Grouped]]:
-    batch, tokens = [], 0
-    for example, group in examples:
-        batch.append((example, group))
-        tokens += len(example["input_ids"]) + 32  # Even a tiny example costs memory.
-        if tokens >= BATCH_TOKENS:
-            yield batch
-            batch, tokens = [], 0
-    if batch:
-        yield batch
 
 
 def _record_batch(batch: list[Grouped]) -> pa.RecordBatch:

@@ -21,7 +21,7 @@ from lorakit.data.sources.kinds import (
     kind_of,
     suffix_of,
 )
-from lorakit.data.sources.opening import held_out_names, open_file, open_sources, training_names
+from lorakit.data.sources.opening import chosen_names, open_file, open_sources
 from lorakit.data.sources.tables import kind_of_cell, may_be_chat, speaker_columns
 from lorakit.errors import UserError
 from lorakit.recipe import COLUMN_KEYS, IN_MEMORY, TEMPLATE_KEYS, ChatSection, DataSection, Recipe
@@ -68,7 +68,8 @@ class DataSpec:
     data: DataSection
     chat: ChatSection
     """These two are the recipe's, with what the model that is trained further hands down."""
-    guesses: Stats
+    stats: Stats
+    """The guesses so far. Reading adds to them."""
 
     @property
     def is_personal(self) -> bool:
@@ -83,41 +84,44 @@ class DataSpec:
 
 def detect(recipe: Recipe, inherited: Mapping[str, Any] | None = None) -> DataSpec:
     """`inherited` has the format, data keys and chat keys of the model that is trained further."""
-    data, chat, inherited = recipe.data, recipe.chat, inherited or {}
-    format_, sources, stats = _open(data)
-    if keys := _inherited_data_keys(data, format_, sources[0], inherited):
-        format_, sources, stats = _open(data := replace(data, **keys))
-    if _holds_unnamed_pairs(sources[0], data):
-        data = replace(data, prompt_column="column 1", completion_column="column 2")
-        format_, sources, stats = _open(data)
-        stats.remark(
+    spec, inherited = _open(recipe.data, recipe.chat), inherited or {}
+    if keys := _inherited_data_keys(spec.data, spec.format, spec.sources[0], inherited):
+        spec = _open(replace(spec.data, **keys), spec.chat)
+    if _holds_unnamed_pairs(spec.sources[0], spec.data):
+        spec = _open(replace(spec.data, prompt_column="column 1", completion_column="column 2"), spec.chat)
+        spec.stats.remark(
             "The prompt is 'column 1', and the completion 'column 2'. data.prompt_column overrides that."
         )
-    chat_keys = _inherited_chat_keys(chat, format_, inherited)
+    _check_keys(spec.format, spec.data, spec.chat, spec.stats)
+    chat_keys = _inherited_chat_keys(spec.chat, spec.format, inherited)
     if named := [*(f"data.{key}" for key in keys), *(f"chat.{key}" for key in chat_keys)]:
-        stats.remark(f"As when the model was trained before: {', '.join(named)}. Set a key to change it.")
-    _check_keys(format_, data, chat, stats)
-    as_exports = format_.has_people or isinstance(sources[0], ChatExport)
-    held_out = open_sources(held_out_names(data), data, stats, held_out=True, as_exports=as_exports)
-    return DataSpec(format_, sources, held_out, data, replace(chat, **chat_keys), stats)
+        spec.stats.remark(
+            f"As when the model was trained before: {', '.join(named)}. Set a key to change it."
+        )
+    return replace(spec, chat=replace(spec.chat, **chat_keys))
 
 
-def _open(data: DataSection) -> tuple[Format, list[Source], Stats]:
-    """What data.train names, and its format: data.format, or that of the first source with content."""
-    names = training_names(data, stats := Stats())
-    app = _messenger(names, data)
-    sources = open_sources(names, data, stats, as_exports=bool(app))
+def _open(data: DataSection, chat: ChatSection) -> DataSpec:
+    train, held_out = chosen_names(data, stats := Stats())
+    app = _messenger(train, data)
+    sources = open_sources(train, data, stats, as_exports=bool(app))
+    format_ = _format(sources, data, app, stats)
+    as_exports = bool(app) or format_.has_people
+    eval_sources = open_sources(held_out, data, stats, held_out=True, as_exports=as_exports)
+    return DataSpec(format_, sources, eval_sources, data, chat, stats)
+
+
+def _format(sources: list[Source], data: DataSection, app: str | None, stats: Stats) -> Format:
+    """data.format, or that of the first source with content. A chat may have people or roles."""
     if data.format not in ("auto", "chat"):
-        return FORMATS[data.format], sources, stats
+        return FORMATS[data.format]
     for source in sources:
         if guess := _guess(source, data, app):
-            format_, reason = guess
+            format_, why = guess
             if data.format == "auto":
-                stats.remark(
-                    f"Format: {format_.name}, as {source.name} {reason}. Set data.format for another."
-                )
-            return format_, sources, stats
-    return FORMATS["text"], sources, stats  # Reading will say that the data is empty.
+                stats.remark(f"Format: {format_.name}, as {source.name} {why}. Set data.format for another.")
+            return format_
+    return FORMATS["text"]  # Reading will say that the data is empty.
 
 
 def _guess(source: Source, data: DataSection, app: str | None) -> tuple[Format, str] | None:
@@ -136,7 +140,7 @@ def _guess(source: Source, data: DataSection, app: str | None) -> tuple[Format, 
         return WITH_ROLES, "has lists of messages"
     if _asks_for_chat(data) or (_has_speakers(row, data) and not columns.named_columns(data)):
         return FORMATS["chat"], "has speakers"
-    if columns.holds_pairs(row, data):
+    if columns.holds(row, data) == "pairs":
         return FORMATS["pairs"], "has prompts and completions"
     return FORMATS["lines"], "has a text in each row"
 
@@ -211,9 +215,8 @@ def _asks_for_chat(data: DataSection) -> bool:
 
 
 def _has_roles(row: Row, data: DataSection, *, or_pairs: bool) -> bool:
-    if data.speaker_column or data.text_column:
-        return False
-    return columns.holds_messages(row, data) or (or_pairs and columns.holds_pairs(row, data))
+    holds = columns.holds(row, data)
+    return not data.speaker_column and (holds == "messages" or (or_pairs and holds == "pairs"))
 
 
 def _has_speakers(row: Row, data: DataSection) -> bool:
@@ -293,7 +296,7 @@ def _inherited_data_keys(
                 keys |= old
         # Rows of another shape keep their own system prompt. Those without one get the model's anyway.
         system, is_open = {"system": inherited.get("system")}, data.system is None
-        has_own = columns.known_column(row, columns.SYSTEM_NAMES) or columns.holds_messages(row, data)
+        has_own = columns.known_column(row, columns.SYSTEM_NAMES) or columns.holds(row, data) == "messages"
         is_alike = columns.names_pairs(DataSection(**keys)) or (guess.has_roles and not has_own)
         if is_open and is_alike and system["system"] is not None and _has_columns(row, system):
             keys |= system

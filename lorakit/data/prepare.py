@@ -63,9 +63,9 @@ def prepare(
     data. If it is `trained`, the data adds no tokens to it. Data `for_scoring` makes all its rows questions.
     """
     spec = detect(recipe, settings)
-    guesses = spec.guesses
+    stats = spec.stats
     sources, max_length = spec.sources + spec.eval_sources, _max_length(recipe, spec, position_limit)
-    hashes, added = content_hashes(sources), wanted_tokens(recipe.tokens, spec.data.encoding, guesses)
+    hashes, added = content_hashes(sources), wanted_tokens(recipe.tokens, spec.data.encoding, stats)
 
     @cache
     def template_with(config: TemplateConfig) -> ChatTemplate:
@@ -77,9 +77,9 @@ def prepare(
         from lorakit.data.examples import examples_of, truncate
         from lorakit.data.transforms import Reading, transformed
 
-        steps, stats, longest = rules or Rules("", transformed, examples_of), Stats(), 0
+        steps, longest = rules or Rules("", transformed, examples_of), 0
         objective = "sft" if recipe.train.objective == "auto" else recipe.train.objective
-        reading = Reading(spec, recipe, stats, start.config, tokenizer, trained, folder, objective)
+        reading = Reading(spec, recipe, start.config, tokenizer, trained, folder, objective)
         conversations = steps.conversations(reading)
         template = template_with(config := reading.config)
 
@@ -108,14 +108,12 @@ def prepare(
         whose = "Examples" if trained else "Training examples"
         stats.counted[f"{whose} that repeat an earlier one, and were kept"] = duplicates
 
-        unscored, questions = Counter[str](), []
-        groups = set(
-            dataset.column(folder / TOKENS, "group")[parts == (TRAIN if for_scoring else VALIDATION)]
-        )
-        if config.has_answers and groups:
+        groups = dataset.column(folder / TOKENS, "group")[parts == (TRAIN if for_scoring else VALIDATION)]
+        unscored, questions, asked = Counter[str](), [], set(groups)
+        if config.has_answers and asked:
             # From the conversations, since tokens need not decode to the text that they came from.
             candidates = (row for row in conversations if row.held_out or not spec.eval_sources)
-            held_out = (row for row in candidates if text_group(row) in groups)
+            held_out = (row for row in candidates if text_group(row) in asked)
             questions = _questions(held_out, template, max_length, unscored)
         dataset.write_questions(folder, questions)
         if config.has_answers and not questions:
@@ -124,14 +122,13 @@ def prepare(
         by_text = {question.prompt.text: question for question in questions}
         if content_hashes(sources) != hashes:
             raise UserError(f"{sources[0].name}: the data changed while it was read. Run again.")
-        guesses.add(stats)
         return Summary(
             template=asdict(config),
             objective=reading.objective,
             max_length=max_length,
             sources=[*hashes, *added],
-            dropped=dict(+guesses.dropped),
-            notices=guesses.notices(),
+            dropped=dict(+stats.dropped),
+            notices=stats.notices(),
             unscored=dict(unscored),
             longest=longest,
             duplicates=duplicates,
@@ -143,20 +140,10 @@ def prepare(
         )
 
     start = template_with(_first_config(spec, inherited, added, tokenizer))
-    reading = [
-        replace(spec.data, train=None, eval=None, max_length=max_length),
-        spec.chat,
-        rules and rules.name,
-    ]
-    content = [
-        [source.name for source in sources],
-        hashes,
-        added,
-        guesses.notices(),
-        start.tokenizer.identity,
-    ]
+    keys = [replace(spec.data, train=None, eval=None, max_length=max_length), spec.chat, rules and rules.name]
+    content = [[source.name for source in sources], hashes, added, stats.notices(), start.tokenizer.identity]
     purpose = [recipe.train.objective, recipe.train.seed, [old.fingerprint for old in earlier]]
-    folder, summary = cached([reading, content, purpose, start.config, trained, for_scoring], write)
+    folder, summary = cached([keys, content, purpose, start.config, trained, for_scoring], write)
     return TokenizedData(folder, summary, template_with(TemplateConfig.from_json(summary.template)))
 
 

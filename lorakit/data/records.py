@@ -20,7 +20,6 @@ from numpy.typing import NDArray
 
 TEXT = ""
 """The role of text that nobody says: a line, a table's cell, or a stretch of a file."""
-MAX_NAMES = 100
 _FILE_NAME = re.compile(r".*?\.\w+(?=:? )|")
 _PARTICULARS = re.compile(r'".*"|\b\d[\d,]*')
 
@@ -47,8 +46,7 @@ class Row(NamedTuple):
 
     def listed(self) -> str:
         """Its columns, for messages."""
-        names = [repr(name[:40]) for name in itertools.islice(self.cells, 30)]
-        return ", ".join(names) + (" and more" if len(self.cells) > len(names) else "") if names else "(none)"
+        return _listed(list(self.cells), 30) or "(none)"
 
 
 class Number(str):
@@ -163,9 +161,8 @@ class Stats:
         self.remarks[message] = None
 
     def name_unused(self, columns: Iterable[str]) -> None:
-        if shown := [repr(name[:60]) for name in columns]:
-            more = f" and {len(shown) - MAX_NAMES:,} more" if len(shown) > MAX_NAMES else ""
-            self.remark(f"Columns that are not used: {', '.join(shown[:MAX_NAMES])}{more}.")
+        if names := list(columns):
+            self.remark(f"Columns that are not used: {_listed(names, 100)}.")
 
     def add(self, other: "Stats") -> None:
         self.dropped.update(+other.dropped)
@@ -181,6 +178,11 @@ class Stats:
         for alike in kinds.values():
             told += alike if len(alike) <= 3 else [f"{alike[0]} Likewise for {len(alike) - 1:,} more files."]
         return [*told, *(f"{what}: {count:,}." for what, count in self.counted.items() if count)]
+
+
+def _listed(names: list[str], most: int) -> str:
+    more = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(repr(name[:60]) for name in names[:most]) + more
 
 
 def drops(dropped: Mapping[str, int]) -> list[str]:

@@ -2,14 +2,13 @@
 
 import itertools
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
 from lorakit.data import columns
 from lorakit.data.columns import Columns
 from lorakit.data.records import Conversation, Message, Row, Stats, map_strings, plain, shared_start
-from lorakit.data.row_template import RowTemplate
 from lorakit.data.turns import decoded, read_tools, read_turns, text_of, turns_in
 from lorakit.errors import UserError
 from lorakit.recipe import DataSection
@@ -24,21 +23,14 @@ _PROMPT_ENDS = [
 def texts(rows: Iterator[Row], data: DataSection, stats: Stats) -> Iterator[Conversation]:
     if (first := next(rows, None)) is None:
         return
-    column = data.text_column or columns.known_column(first, columns.TEXT_NAMES)
-    if column is None:
-        if len(first.cells) != 1:
-            raise columns.unclear(
-                first, "data.text_column, or for pairs data.prompt_column and data.completion_column"
-            )
-        [column] = first.cells
-    if not data.text_column and len(first.cells) > 1:
-        stats.remark(f"The text is in the column {column!r}. Set data.text_column for another.")
+    column = columns.for_text(first, data, stats)
     unused: dict[str, None] = {}
     for row in itertools.chain([first], rows):
         if len(row.cells) > 1:
             in_use = columns.existing(row, column)
-            columns.refuse(row, columns.overlooked_beside(row, in_use, data))
-            unused |= {name: None for name in row.cells if name != in_use}
+            others = [name for name in row.cells if name != in_use]
+            columns.check_beside_text(row, in_use, others, data)
+            unused |= dict.fromkeys(others)
         if (text := cell_text(row, column, stats)).strip():
             yield Conversation.of_text(text, row.origin)
         else:
@@ -49,13 +41,12 @@ def texts(rows: Iterator[Row], data: DataSection, stats: Stats) -> Iterator[Conv
 def conversations(rows: Iterable[Row], data: DataSection, stats: Stats) -> Iterator[Conversation]:
     """The rows that have an answer to learn. The others are counted."""
     malformed: dict[str, str] = {}
-    templates = columns.templates(data)
-    for row, found in _with_columns(rows, data, stats, needs_answer=True):
-        if found.verdict and _is_marked_bad(row, found.verdict, data, stats):
+    for row, found in _with_columns(rows, lambda row: columns.for_training(row, data, stats), stats):
+        if found.verdict and columns.is_marked_bad(row, found.verdict, data, stats):
             stats.dropped[f"rows that {found.verdict!r} marks as bad answers"] += 1
             continue
         try:
-            conversation = _conversation(row, found, data, templates, stats)
+            conversation = _conversation(row, found, data, stats)
         except ValueError as error:
             first = malformed.setdefault(str(error), str(row.origin))
             stats.dropped[f"rows in which {error} (the first is {first})"] += 1
@@ -69,9 +60,9 @@ def conversations(rows: Iterable[Row], data: DataSection, stats: Stats) -> Itera
 def questions(rows: Iterable[Row], data: DataSection, stats: Stats) -> Iterator[Conversation]:
     """One for every row, without its answer. It need not have one."""
     data = replace(data, completion_column=None, completion_template=None)
-    for row, found in _with_columns(rows, data, stats, needs_answer=False):
+    for row, found in _with_columns(rows, lambda row: columns.for_asking(row, data), stats):
         try:
-            yield _conversation(row, found, data, columns.templates(data), stats).question
+            yield _conversation(row, found, data, stats).question
         except ValueError as error:
             raise UserError(f"{row.origin}: {error}. Mend or remove that row.") from None
 
@@ -95,69 +86,23 @@ def cell_text(row: Row, column: str, stats: Stats) -> str:
 
 
 def _with_columns(
-    rows: Iterable[Row], data: DataSection, stats: Stats, *, needs_answer: bool
+    rows: Iterable[Row], find: Callable[[Row], Columns], stats: Stats
 ) -> Iterator[tuple[Row, Columns]]:
     """The rows of a JSON file need not all have the same fields."""
     known: dict[tuple[str, ...], Columns] = {}
     unused: dict[str, None] = {}
     for row in rows:
         if (names := tuple(row.cells)) not in known:
-            known[names] = _for_training(row, data, stats) if needs_answer else _for_asking(row, data)
-            in_use = columns.used(row, known[names], data)
-            unused |= {name: None for name in names if name not in in_use}
+            known[names] = find(row)
+            unused |= dict.fromkeys(known[names].unused(row))
         yield row, known[names]
     stats.name_unused(unused)
 
 
-def _for_training(row: Row, data: DataSection, stats: Stats) -> Columns:
-    found = columns.find(row, data)
-    has_prompt, has_answer = found.prompt or data.prompt_template, found.answer or data.completion_template
-    if not columns.holds_messages(row, data):
-        if not (has_answer and (has_prompt or found.rejected)) or found.prompt == (found.answer or ""):
-            raise columns.unclear(row, "data.prompt_column and data.completion_column to two of them")
-        if found.prompt and found.answer and not (data.prompt_column and data.completion_column):
-            prompt = f"{found.prompt!r} with {found.context!r}" if found.context else repr(found.prompt)
-            stats.remark(
-                f"The prompt is {prompt}, and the completion is {found.answer!r}. "
-                "Set data.prompt_column and data.completion_column for others."
-            )
-    columns.refuse(row, columns.overlooked(row, found, data))
-    return found
-
-
-def _for_asking(row: Row, data: DataSection) -> Columns:
-    found = columns.find(row, data)
-    if not (found.prompt or data.prompt_template or found.rejected):
-        only = next(iter(row.cells)) if len(row.cells) == 1 else None
-        found.prompt = columns.known_column(row, columns.TEXT_NAMES) or only
-        if not found.prompt:
-            raise UserError(
-                f"{row.origin}: it is not clear which of the columns {row.listed()} holds the prompts. "
-                "Name it prompt."
-            )
-    if found.prompt or data.prompt_template:
-        found.answer = found.rejected = found.reasoning = None
-    return found
-
-
-def _is_marked_bad(row: Row, column: str, data: DataSection, stats: Stats) -> bool:
-    verdict = columns.verdict(row, column)
-    if verdict in ("true", "false", "", "none"):
-        return verdict == "false"
-    if data.completion_column or data.completion_template:
-        stats.name_unused([column])  # Beside a completion that was asked for, 0 may as well be a class.
-        return False
-    if verdict not in columns.KNOWN_VERDICTS:
-        columns.refuse(row, [column])
-    return verdict in ("0", "no", "bad")
-
-
-def _conversation(
-    row: Row, found: Columns, data: DataSection, templates: dict[str, RowTemplate], stats: Stats
-) -> Conversation:
+def _conversation(row: Row, found: Columns, data: DataSection, stats: Stats) -> Conversation:
     def messages_of(role: str, column: str | None, template: str = "") -> list[Message]:
-        if template in templates:
-            text = _whole_characters(templates[template].render(row), stats)
+        if template in found.templates:
+            text = _whole_characters(found.templates[template].render(row), stats)
         elif not column:
             return []
         elif turns := _turns(row, column, role, found):
@@ -248,7 +193,7 @@ def _with_system(
     text = "\n\n".join(dict.fromkeys(filter(str.strip, own)))
     if data.system is not None:
         stats.dropped["system prompts that data.system replaces"] += bool(text)
-        text = columns.templates(data)["system"].render(row) if data.system else ""
+        text = found.templates["system"].render(row) if data.system else ""
     return [system._replace(content=_whole_characters(text, stats)), *messages] if text.strip() else messages
 
 

@@ -4,7 +4,7 @@ import hashlib
 import itertools
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -122,7 +122,9 @@ class SafeTokenizer:
         return None
 
 
-def batched(items: Iterable[T], texts: Callable[[Any], list[str]] = lambda text: [text]) -> Iterator[list[T]]:
+def batched(
+    items: Iterable[T], texts: Callable[[Any], Iterable[Sized]] = lambda text: [text]
+) -> Iterator[list[T]]:
     """Batches that are large enough to keep every core busy, and small enough to keep memory flat."""
     batch, total = [], 0
     for item in items:

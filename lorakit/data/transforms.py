@@ -39,7 +39,6 @@ class Reading:
 
     spec: DataSpec
     recipe: Recipe
-    stats: Stats
     config: TemplateConfig = field(default_factory=TemplateConfig)
     tokenizer: Any = None
     trained: bool = False
@@ -53,6 +52,10 @@ class Reading:
     replaced: Counter[tuple[str, str]] | None = None
     """What scrubbing took out, by kind and value. Never to be saved. None if scrubbing is off."""
     private_values: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def stats(self) -> Stats:
+        return self.spec.stats
 
     @property
     def replaced_kinds(self) -> dict[str, int] | None:

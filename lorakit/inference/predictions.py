@@ -17,7 +17,7 @@ from lorakit.console import counted
 from lorakit.data import columns, rows
 from lorakit.data.records import Prompt, Stats, drops, with_system
 from lorakit.data.sources.kinds import Table
-from lorakit.data.sources.opening import open_sources, training_names
+from lorakit.data.sources.opening import open_sources
 from lorakit.data.template import ChatTemplate
 from lorakit.errors import UserError
 from lorakit.recipe import IN_MEMORY, DataSection
@@ -49,7 +49,7 @@ def read_table(table: DataSection, template: ChatTemplate) -> list[Prompt]:
     """A prompt for every row, read as training read it but without the answer."""
     stats, keys = Stats(), dict[str, Any](template.config.row_keys)
     data = replace(table, **keys)
-    [source, *_] = open_sources(training_names(data, stats), data, stats)
+    [source, *_] = open_sources([str(table.train)], data, stats)
     if not isinstance(source, Table):
         return template.prompts(_read_lines(Path(str(table.train))))
     if not source.first_row:

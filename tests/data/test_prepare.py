@@ -7,7 +7,6 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import lorakit
-from lorakit.data import dataset
 from lorakit.data import tokenizer as tokenizing
 from lorakit.errors import UserError
 
@@ -101,7 +100,6 @@ def test_rows_that_share_a_prompt_stay_on_one_side_and_the_seed_chooses(examples
 
 def test_the_examples_depend_on_the_content_alone(examples, monkeypatch):
     first = examples(LINES, "a.txt", eval_fraction=0.1)
-    monkeypatch.setattr(dataset, "BATCH_TOKENS", 50)
     monkeypatch.setattr(tokenizing, "BATCH_CHARACTERS", 500)
     assert (
         examples("text\r\n" + LINES.replace("\n", "\r\n"), "moved.csv", eval_fraction=0.1).rows == first.rows

@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import datasets
 import pytest
 from transformers import AutoTokenizer
 
@@ -22,6 +23,10 @@ RELEASED = {
     "implied": "b5ee322c8cf2be3c1c42dd97cb1ccf29",
     "zipped": "07c280f12d51dedbe140f45012a517f7",
     "transcript": "6db705f06a408c14f8cf7da7b5fde7df",
+    "no header": "a021ef282679556b91136e8c9e579f0f",
+    "class names": "9e4ed7db732650f982f2386a3b162e09",
+    "nulls": "b0291c5f69aee80061fbcc58703776c6",
+    "hidden": "16a90c31d42c4574a44d62f5e0f4b915",
 }
 USER, ANSWER = {"role": "user", "content": "mail ann@example.org"}, {"role": "assistant", "content": "no"}
 TALKS = [{"messages": [USER | {"content": f"{n} ann@example.org"}, ANSWER]} for n in range(12)]
@@ -37,10 +42,42 @@ CASES = {
     "implied": ([{"chosen": "几点？九点", "rejected": "几点？不知道"}], {}),
     "zipped": (TALKS, {}),
     "transcript": ([{"sender": "Ann", "text": "ann@example.org"}], {"data.format": "lines"}),
+    "no header": (
+        [],
+        {
+            "data.prompt_template": "{{ row.values() | first }}",
+            "data.completion_template": "{{ row.values() | list | last }}",
+        },
+    ),
+    "class names": ([{"prompt": f"{n}", "completion": n % 2} for n in range(12)], {}),
+    "nulls": (
+        [{"prompt": "a", "to": {"x": 1}}, {"prompt": "b", "to": {"y": 2}}],
+        {"data.completion_template": "{{ to }}"},
+    ),
+    "hidden": ([], {}),
 }
 
 
 def written(name, folder):
+    if name == "no header":
+        (folder / "a.csv").write_text("".join(f"Is {n} odd?,{n % 2}\n" for n in range(12)))
+        return folder / "a.csv"
+    if name == "class names":
+        labels = datasets.ClassLabel(names=["even", "odd"])
+        datasets.Dataset.from_list(CASES[name][0]).cast_column("completion", labels).save_to_disk(
+            folder / "a"
+        )
+        return folder / "a"
+    if name == "nulls":
+        datasets.Dataset.from_list(CASES[name][0]).to_parquet(folder / "a.parquet")
+        return folder / "a.parquet"
+    if name == "hidden":
+        book = pytest.importorskip("openpyxl").Workbook()
+        for row in (["prompt", "completion"], ["a", "b"], ["c", "d"]):
+            book.active.append(row)
+        book.active.row_dimensions[2].hidden = True
+        book.save(folder / "a.xlsx")
+        return folder / "a.xlsx"
     text = "".join(json.dumps(row) + "\n" for row in CASES[name][0])
     file = folder / ("a.zip" if name == "zipped" else "a.jsonl")
     file.write_bytes(zipped({"a.jsonl": text}) if name == "zipped" else text.encode())

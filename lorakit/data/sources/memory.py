@@ -6,7 +6,7 @@ from typing import Any
 
 from lorakit.data.records import Origin, Row
 from lorakit.data.sources.arrow import read_dataset
-from lorakit.data.sources.json import MAX_DEPTH, as_row
+from lorakit.data.sources.json import as_row
 from lorakit.data.sources.kinds import Table
 from lorakit.errors import UserError
 
@@ -16,12 +16,9 @@ _ACCEPTED = "Give a list of dicts or strings, a pandas DataFrame or a datasets.D
 def open_rows(rows: Any, name: str) -> Table:
     if rows is None:
         raise UserError("The data was rows in memory, which are not saved.")
-    digest, has_text, row = hashlib.sha256(), False, None
+    digest = hashlib.sha256()
     for row in _rows(rows, name):
         digest.update(ascii(row.cells).encode())
-        has_text = has_text or _has_text(row.cells)
-    if row and not has_text:
-        raise UserError(f"{name}: none of the {row.origin.line:,} rows holds any text. {_ACCEPTED}")
     return Table(name, (), lambda _: _rows(rows, name), digest.hexdigest())
 
 
@@ -34,7 +31,7 @@ def _rows(data: Any, name: str) -> Iterator[Row]:
         data = list(data)
     for number, record in enumerate(_records(data, name), 1):
         origin = Origin(name, number, "row")
-        value = _as_in_a_file(record, origin)
+        value = _as_in_a_file(record)
         if not isinstance(value, str | dict | list | None):
             raise UserError(f"{origin}: this is of the type {type(record).__name__}, not text. {_ACCEPTED}")
         yield as_row(value or "", origin)
@@ -65,24 +62,16 @@ def _is_list(value: Any) -> bool:
     )
 
 
-def _as_in_a_file(value: Any, origin: Origin, depth: int = 0) -> Any:
+def _as_in_a_file(value: Any) -> Any:
     """Plain Python values, with None for what is missing and an empty placeholder for binary data."""
-    if depth > MAX_DEPTH:
-        raise UserError(f"{origin}: nested deeper than the limit of {MAX_DEPTH} levels. Flatten it.")
     if hasattr(value, "tolist"):  # Numpy's arrays and numbers.
         value = value.tolist()
     if isinstance(value, Mapping):
-        return {str(key): _as_in_a_file(item, origin, depth + 1) for key, item in value.items()}
+        return {str(key): _as_in_a_file(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_as_in_a_file(item, origin, depth + 1) for item in value]
+        return [_as_in_a_file(item) for item in value]
     if type(value).__name__ in ("NAType", "NaTType") or value != value:
         return None
     if isinstance(value, bytes | bytearray) or hasattr(value, "tobytes"):
         return b""
     return value if isinstance(value, str | int | float | None) else str(value)
-
-
-def _has_text(value: object) -> bool:
-    if isinstance(value, dict | list):
-        return any(map(_has_text, value.values() if isinstance(value, dict) else value))
-    return isinstance(value, str) and bool(value.strip())

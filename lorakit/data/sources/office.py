@@ -37,7 +37,9 @@ _NUMBER_FORMAT = re.compile(r'((?:"[^"]*"|[^#0?"])*)([#,]*)(0+)(?:\.(0*)(#*))?((
 _MERGED = re.compile(rb'mergeCell ref="([A-Z]+\d+:[A-Z]+\d+)"')
 
 
-def read_workbook(file: TextFile, data: DataSection, stats: Stats) -> Iterator[Row]:
+def read_workbook(
+    file: TextFile, data: DataSection, stats: Stats, with_hidden: bool = False
+) -> Iterator[Row]:
     import openpyxl
 
     warnings.filterwarnings("ignore", module="openpyxl")  # About styles and features that hold no text.
@@ -65,7 +67,7 @@ def read_workbook(file: TextFile, data: DataSection, stats: Stats) -> Iterator[R
         )
         sample = [cells and _padded(cells, width) for cells in samples[name]]
         for row in named_rows(rows, sample, file.name, data, stats):
-            if row.origin.line in hidden:
+            if row.origin.line in hidden and not with_hidden:
                 stats.dropped["rows that are hidden or filtered out"] += 1
             else:
                 yield row

@@ -25,10 +25,19 @@ from lorakit.system.file_names import looks_like_hub_id
 from lorakit.system.text_file import TextFile
 
 
-def training_names(data: DataSection, stats: Stats) -> list[str]:
-    """What data.train names, with its training files in the place of a folder that has splits."""
+def chosen_names(data: DataSection, stats: Stats) -> tuple[list[str], list[str]]:
+    """What is trained on, and what is held out. In the place of a folder with splits stand their files."""
     if not data.train:
         raise UserError("data.train is not set. Give a file, folder, glob or Hub data set id.")
+    held_out = []
+    for name in _listed(data.eval or data.train):
+        if (found := files.held_out_files(name, data)) is not None:
+            held_out += found
+        elif data.eval or data.eval_split:
+            if not (data.eval or looks_like_hub_id(name) or Path(name).is_dir() or split_names(name, data)):
+                raise UserError(f"{name}: only a data set has splits. Use data.eval, not data.eval_split.")
+            held_out.append(name)
+    train = []
     for name in _listed(data.train):
         # It would give all its rows for any split that is asked for.
         if _asks_for_split(data) and files.has_no_splits(Path(name)):
@@ -36,23 +45,8 @@ def training_names(data: DataSection, stats: Stats) -> list[str]:
             raise UserError(
                 f"{name}: this data set has no splits. Remove {key}, or save it as a DatasetDict."
             )
-    held_out = held_out_names(data)
-    return [
-        file for name in _listed(data.train) for file in files.training_files(name, held_out, data, stats)
-    ]
-
-
-def held_out_names(data: DataSection) -> list[str]:
-    """What data.eval or data.eval_split names, or a folder's validation split. It may be nothing."""
-    names = []
-    for name in _listed(data.eval or data.train or []):
-        if (found := files.held_out_files(name, data)) is not None:
-            names += found
-        elif data.eval or data.eval_split:
-            if not (data.eval or looks_like_hub_id(name) or Path(name).is_dir() or split_names(name, data)):
-                raise UserError(f"{name}: only a data set has splits. Use data.eval, not data.eval_split.")
-            names.append(name)
-    return names
+        train += files.training_files(name, held_out, data, stats)
+    return train, held_out
 
 
 def split_names(name: str, data: DataSection) -> list[str]:

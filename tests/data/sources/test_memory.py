@@ -86,7 +86,6 @@ def test_a_list_of_paths_is_still_that(train, are_rows):
     ("rows", "message"),
     [
         ([31337, 31337], "row 1: this is of the type int"),
-        (pd.DataFrame({"n": [31337.5]}), "none of the 1 rows holds any text"),
         (pd.DataFrame({"a": ["31337"], "b": ["31337"]}), "'a', 'b'"),
         (pd.DataFrame([["31337"] * 2], columns=["text"] * 2), "same name"),
         (pd.DataFrame(), "empty"),
@@ -95,7 +94,7 @@ def test_a_list_of_paths_is_still_that(train, are_rows):
         (b"31337", "type bytes"),
         (datasets.DatasetDict(train=datasets.Dataset.from_dict({"text": ["31337"]})), "one of its splits"),
     ],
-    ids=range(9),
+    ids=range(8),
 )
 def test_a_wrong_argument_shows_no_row(facts, rows, message):
     with pytest.raises(UserError, match=message) as caught:
