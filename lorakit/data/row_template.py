@@ -179,9 +179,9 @@ class RowTemplate:
         self.names = [*sorted(variables), *(name for name in in_row if isinstance(name, str))]
         self.is_fixed = not (self.names or self.takes_all)
 
-    def columns(self, row: Row) -> set[str]:
+    def columns(self, row: Row) -> list[str]:
         wanted = set(map(plain, self.names))
-        return {column for column in row.cells if self.takes_all or plain(column) in wanted}
+        return [column for column in row.cells if self.takes_all or plain(column) in wanted]
 
     def render(self, row: Row) -> str:
         cells = {column: with_numbers(row.cells[column]) for column in self.columns(row)}

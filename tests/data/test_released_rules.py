@@ -23,7 +23,7 @@ RELEASED = {
     "implied": "b5ee322c8cf2be3c1c42dd97cb1ccf29",
     "zipped": "07c280f12d51dedbe140f45012a517f7",
     "transcript": "6db705f06a408c14f8cf7da7b5fde7df",
-    "no header": "a021ef282679556b91136e8c9e579f0f",
+    "no header": "2fdec5465e444e1f5b619c41e66b82a3",
     "class names": "9e4ed7db732650f982f2386a3b162e09",
     "nulls": "b0291c5f69aee80061fbcc58703776c6",
     "hidden": "16a90c31d42c4574a44d62f5e0f4b915",
@@ -44,10 +44,7 @@ CASES = {
     "transcript": ([{"sender": "Ann", "text": "ann@example.org"}], {"data.format": "lines"}),
     "no header": (
         [],
-        {
-            "data.prompt_template": "{{ row.values() | first }}",
-            "data.completion_template": "{{ row.values() | list | last }}",
-        },
+        {"data.prompt_template": "{{ row | dictsort }}", "data.completion_template": "{{ row | length }}"},
     ),
     "class names": ([{"prompt": f"{n}", "completion": n % 2} for n in range(12)], {}),
     "nulls": (

@@ -190,6 +190,12 @@ def test_templates_can_loop_format_and_filter(read):
     assert shown(record) == 'user:A=5 z+y 5.00   5 1.7 1 x *assistant:{"a": 5}'
 
 
+def test_a_whole_row_is_written_in_its_own_order(read):
+    row = dict.fromkeys("qwertyuiop", "A")
+    [record], _ = read(row, prompt_template="{{ row | join }}", completion_template="{{ q }}")
+    assert shown(record) == "user:qwertyuiop *assistant:A"
+
+
 def test_a_completion_template_can_filter(read):
     rows = [{"q": "Q", "a": "A", "score": 5}, {"q": "Q", "a": "B", "score": 1}]
     [record], told = read(*rows, prompt_column="q", completion_template="{{ a if score > 3 }}")
