@@ -58,12 +58,11 @@ def choose(
     key = _key(spec, hardware, [quantize, has_kernel, is_auto, names, tokens])
 
     def check(hardware: Hardware, names: list[str]) -> Speedups:
-        from lorakit.fast.parity import ParityCheck, samples_of
+        from lorakit.fast.parity import check_parity, samples_of
 
         if spec.train and not earlier:
             logger.info("Checking the fast paths against fp32. This is done once for each model and machine.")
-        parity = ParityCheck(spec, samples_of(sample), may_step_down=is_auto)
-        return replace(parity.run(hardware, quantize, names), key=key)
+        return replace(check_parity(spec, samples_of(sample), hardware, quantize, names, is_auto), key=key)
 
     if not earlier:
         return remembered(key, lambda: asdict(check(hardware, names)), lambda fields: Speedups(**fields))

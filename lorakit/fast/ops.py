@@ -24,25 +24,30 @@ _WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SD
 """cuDNN would plan anew for each shape."""
 
 
-def _obstacle_of(is_right: Callable[[], bool]) -> Callable[[], str | None]:
-    @functools.cache
-    def obstacle() -> str | None:
-        """Why the kernels cannot be used, or None if they can."""
-        try:
-            with torch.random.fork_rng([]), torch.enable_grad(), torch.autocast("cpu", enabled=False):
-                torch.default_generator.manual_seed(0)
-                return None if is_right() else "the compiled kernels failed their self-check"
-        except NotImplementedError as error:
-            return str(error)
-        except Exception as error:  # A compiler can fail in any way, and there is always a plain path.
-            cause = str(error).partition("\n")[0]
-            return f"the kernels cannot be compiled here: {type(error).__name__}: {cause}"
-
-    return obstacle
+@functools.cache
+def float_obstacle() -> str | None:
+    """Why the kernels in floats cannot be used, or None if they can."""
+    return _self_check(_attention_is_right)
 
 
-@_obstacle_of
-def float_obstacle() -> bool:
+@functools.cache
+def int8_obstacle() -> str | None:
+    return float_obstacle() or _self_check(_int8_is_right)
+
+
+def _self_check(is_right: Callable[[], bool]) -> str | None:
+    try:
+        with torch.random.fork_rng([]), torch.enable_grad(), torch.autocast("cpu", enabled=False):
+            torch.default_generator.manual_seed(0)
+            return None if is_right() else "the compiled kernels failed their self-check"
+    except NotImplementedError as error:  # It names what the CPU lacks.
+        return str(error)
+    except Exception as error:  # A compiler can fail in any way, and there is always a plain path.
+        cause = str(error).partition("\n")[0]
+        return f"the kernels cannot be compiled here: {type(error).__name__}: {cause}"
+
+
+def _attention_is_right() -> bool:
     from lorakit.fast.kernels import attention
 
     q, k, v = torch.randn((3, 1, 70, 16))
@@ -51,12 +56,9 @@ def float_obstacle() -> bool:
     return _error(attention(q, k, v, [70], [0], 0.3), plain) < 1e-4
 
 
-@_obstacle_of
-def int8_obstacle() -> bool:
+def _int8_is_right() -> bool:
     from lorakit.fast.int8 import Int8Matrix
 
-    if obstacle := float_obstacle():
-        raise NotImplementedError(obstacle)
     # Rows that meet themselves make the largest sums, which a wrong instruction would cut off.
     weight = torch.randn((256, 256))
     matrix = Int8Matrix(weight)

@@ -8,7 +8,7 @@ import gc
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -60,128 +60,122 @@ _ROUNDED = Difference(loss=0.06, gradient=0.6, scale=0.25)
 _FOUR_BITS = Difference(loss=0.25, gradient=1.2, scale=0.6)
 
 
-class ParityCheck:
-    """It holds one model at a time."""
+class Trial(NamedTuple):
+    """How one precision fared with one set of patches."""
 
-    def __init__(self, spec: ModelSpec, samples: Sequence[list[Tensor]], may_step_down: bool = True) -> None:
-        self._spec, self._samples, self._rows, self._may_step_down = spec, samples, samples[0], may_step_down
-        self._held: tuple[Quantization, Sequence[str], Patches] | None = None
-        self._plain = Measurement(torch.empty(0), {})
-        self._measured: dict[tuple[object, ...], Difference] = {}
+    precision: str
+    allowed: list[str]
+    in_use: list[str]
+    """Those of `allowed` that the model has a part for."""
+    difference: Difference
+    has_passed: bool
 
-    @rare_collections()
-    def run(self, hardware: Hardware, quantize: Quantize, names: list[str]) -> Speedups:
-        """The fastest that passes, from `hardware` and the patches in `names` down.
 
-        Rounding can upset a rare token's gradient in a model that trains well, whereas a fault shows in any
-        sample. So if the first sample speaks against the rounding, the majority decides.
-        In SmolLM2, two samples of twelve were 60% and 95% off.
-        """
-        votes: dict[bool, list[Speedups]] = {True: [], False: []}
-        with torch.set_grad_enabled(self._spec.train):
-            for rows in self._samples:
-                self._rows = rows
-                speedups, is_unharmed = self._run_on_sample(hardware, quantize, names)
-                votes[is_unharmed].append(speedups)
-                if not votes[False] or len(votes[is_unharmed]) > len(self._samples) / 2:
-                    break
-        self._release()
-        return votes[len(votes[True]) > len(votes[False])][0]
+@rare_collections()
+def check_parity(
+    spec: ModelSpec,
+    samples: Sequence[list[Tensor]],
+    hardware: Hardware,
+    quantize: Quantize,
+    names: list[str],
+    may_step_down: bool = True,
+) -> Speedups:
+    """The fastest that passes, from `hardware` and the patches in `names` down.
 
-    def _run_on_sample(
-        self, hardware: Hardware, quantize: Quantize, names: list[str]
-    ) -> tuple[Speedups, bool]:
-        """With whether all that passed in fp32 also passes rounded."""
-        in_floats = hardware.precision == "fp32" and quantize == "none"
-        plain: tuple[Hardware, Quantization] = (
-            (hardware, "none") if in_floats else (Hardware(CPU, "fp32"), "streamed")
-        )
-        self._plain = measure(self._build(*plain, []), self._rows)
-        self._measured = {(*plain, ()): Difference(0, 0, 0)}
-        sound = self._passing(*plain, names) or []
-
-        failed: dict[str, Difference] = {}
-        for tried in hardware.and_safer():
-            if (kept := self._passing(tried, quantize, sound)) is not None:
+    Rounding can upset a rare token's gradient in a model that trains well, whereas a fault shows in any
+    sample. So if the first sample speaks against the rounding, the majority decides.
+    In SmolLM2, two samples of twelve were 60% and 95% off.
+    """
+    votes: dict[bool, list[list[Trial]]] = {True: [], False: []}
+    with torch.set_grad_enabled(spec.train):
+        for rows in samples:
+            exact, trials = _trials(spec, rows, hardware, quantize, names)
+            is_unharmed = trials[0].has_passed and trials[0].allowed == exact.allowed
+            votes[is_unharmed].append(trials)
+            if not votes[False] or len(votes[is_unharmed]) > len(samples) / 2:
                 break
-            failed[tried.precision] = self._difference(tried, quantize, sound)
-        if kept is None or (failed and not self._may_step_down):
-            found = failed[hardware.precision]
-            if kept is None:
-                named = hardware.device.type if quantize == "none" else quantize
-                remedy = self._remedy(hardware, quantize)
-            else:
-                named, remedy = hardware.precision, f"Use train.precision: {tried.precision}"
-            refusal = f"{named} does not suit this model: against fp32, it moves {found}. {remedy}."
-            in_use = self._build(hardware, quantize, sound).names
-            return Speedups(hardware.precision, in_use, str(found), refusal=refusal), False
+    trials = votes[len(votes[True]) > len(votes[False])][0]
+    asked, last = trials[0], trials[-1]
 
+    if asked.has_passed or (last.has_passed and may_step_down):
         notices = [
-            f"Using {tried.precision}, as {precision} does not suit this model: it moves {found}."
-            for precision, found in failed.items()
+            f"Using {last.precision}, as {precision} does not suit this model: it moves {found}."
+            for precision, _, _, found, _ in trials[:-1]
         ]
-        if dropped := [name for name in names if name not in kept]:
+        if dropped := [name for name in names if name not in last.allowed]:
             notices.append(f"Not using {', '.join(dropped)}: this model's loss or gradient would change.")
-        deviation = str(self._difference(tried, quantize, kept))
-        in_use = self._build(tried, quantize, kept).names
-        return Speedups(tried.precision, in_use, deviation, notices), not failed and kept == sound
+        return Speedups(last.precision, last.in_use, str(last.difference), notices)
 
-    def _passing(self, hardware: Hardware, quantize: Quantization, names: list[str]) -> list[str] | None:
-        """As many of the patches as pass together, or None if the model fails even without them."""
+    if last.has_passed:
+        named, remedy = asked.precision, f"Use train.precision: {last.precision}"
+    elif quantize == "none":
+        named, remedy = hardware.device.type, "Use train.device: cpu"
+    else:
+        named, remedy = quantize, "Use model.quantize: none" if spec.train else "Leave --quantize out"
+    refusal = f"{named} does not suit this model: against fp32, it moves {asked.difference}. {remedy}."
+    return Speedups(asked.precision, asked.in_use, str(asked.difference), refusal=refusal)
 
-        def passes(some: list[str]) -> bool:
-            found = self._difference(hardware, quantize, some)
-            return found.within(_limits(self._build(hardware, quantize, some), quantize))
 
-        if passes(names):
-            return names
-        if not passes([]):
-            return None
-        kept: list[str] = []
-        for name in names:
-            if passes([*kept, name]):
-                kept = [*kept, name]
-        return kept
+def _trials(
+    spec: ModelSpec, rows: list[Tensor], hardware: Hardware, quantize: Quantize, names: list[str]
+) -> tuple[Trial, list[Trial]]:
+    """Of the patches in fp32; then of what would really run, in each precision until one passes."""
+    is_rounded = hardware.precision != "fp32" or quantize != "none"
+    plain = _Candidate(spec, Hardware(CPU, "fp32"), "streamed") if is_rounded else _Candidate(spec, hardware)
+    reference = measure(plain.patched([]), rows)
+    exact = plain.best_trial(names, rows, reference)
+    if not is_rounded:
+        return exact, [exact]
+    trials = []
+    for tried in hardware.and_safer():
+        trials.append(_Candidate(spec, tried, quantize).best_trial(exact.allowed, rows, reference))
+        if trials[-1].has_passed:
+            break
+    return exact, trials
 
-    def _difference(self, hardware: Hardware, quantize: Quantization, names: list[str]) -> Difference:
-        patches = self._build(hardware, quantize, names)
-        key = hardware, quantize, tuple(patches.names)
-        if key not in self._measured:
+
+@dataclass
+class _Candidate:
+    """The model in one precision and quantization. It is in memory only until its best trial is found."""
+
+    spec: ModelSpec
+    hardware: Hardware
+    quantize: Quantization = "none"
+    _held: Patches | None = None
+
+    def patched(self, names: list[str]) -> Patches:
+        if self._held and INT8_HEAD in self._held.names:  # It has rounded the model for good.
+            self._release()
+        spec, precision = replace(self.spec, device=self.hardware.device), self.hardware.precision
+        model = self._held.model if self._held else build_model(spec, precision, self.quantize)
+        self._held = patch(model, self.hardware, names)
+        return self._held
+
+    def best_trial(self, names: list[str], rows: list[Tensor], reference: Measurement) -> Trial:
+        """With as many of the patches as pass together. If the model fails even without any, with all."""
+
+        def trial(allowed: list[str]) -> Trial:
+            patches = self.patched(allowed)
             try:
-                self._measured[key] = difference(measure(patches, self._rows), self._plain)
+                found = difference(measure(patches, rows), reference)
             except Unsupported:
-                self._measured[key] = Difference(math.inf, math.inf, math.inf)
-        return self._measured[key]
+                found = Difference(math.inf, math.inf, math.inf)
+            has_passed = found.within(_limits(patches, self.quantize))
+            return Trial(self.hardware.precision, allowed, patches.names, found, has_passed)
 
-    def _build(self, hardware: Hardware, quantize: Quantization, names: Sequence[str]) -> Patches:
-        """The model with those patches. It is loaded anew only if the one at hand is rounded otherwise."""
-        if self._held and (self._held[0], self._held[2].hardware) == (quantize, hardware):
-            if self._held[1] == names:
-                return self._held[2]
-            if INT8_HEAD not in self._held[2].names:
-                self._held = quantize, names, patch(self._held[2].model, hardware, names)
-                return self._held[2]
+        best = trial(names)
+        if not best.has_passed and (bare := trial([])).has_passed:
+            best = bare
+            for name in names:
+                if (more := trial([*best.allowed, name])).has_passed:
+                    best = more
         self._release()
-        model = build_model(replace(self._spec, device=hardware.device), hardware.precision, quantize)
-        self._held = quantize, names, patch(model, hardware, names)
-        return self._held[2]
+        return best
 
     def _release(self) -> None:
-        if self._held:
-            self._held = None
-            gc.collect()  # The patches and the model refer to each other.
-            close_gaps()
-
-    def _remedy(self, hardware: Hardware, quantize: Quantize) -> str:
-        """When no precision helps."""
-        if not self._spec.train:
-            return "Leave --quantize out"
-        if quantize == "none":
-            return "Use train.device: cpu"
-        int8_works = quantize == "nf4" and self._passing(hardware.and_safer()[-1], "int8", []) is not None
-        remedy = f"Use model.quantize: {'int8' if int8_works else 'none'}"
-        is_free = self._may_step_down or hardware.precision == "fp32"
-        return remedy if is_free else f"{remedy} and train.precision: auto"
+        self._held = None
+        gc.collect()  # The patches and the model refer to each other.
+        close_gaps()
 
 
 def samples_of(examples: Sequence[Sequence[int]]) -> list[list[Tensor]]:

@@ -320,35 +320,23 @@ def _int8_forward(layers: Sequence[Any]) -> Callable[[Tensor], Tensor]:
 
 def fuse_norms(model: PreTrainedModel) -> list[Replacement]:
     """RMSNorm is six operations. LayerNorm is one, but beside int8 layers it can keep half as much."""
+    norms: list[Any] = [layer for layer in model.modules() if type(layer).__name__ in _RMS_NORMS]
     if not is_compiled_for(model.get_input_embeddings().weight):
-        return [
-            (layer, "forward", partial(_rms_norm, layer))
-            for layer in model.modules()
-            if type(layer).__name__ in _RMS_NORMS
-        ]
+        return [(layer, "forward", partial(_rms_norm, layer)) for layer in norms]
     from lorakit.fast.kernels import NORM_STEP, norm
 
     kept = torch.float16 if has_int8_kernel(model) else torch.float32
-    found: list[Replacement] = []
-    for layer in model.modules():
-        if type(layer).__name__ in _RMS_NORMS:
-            shift, epsilon = None, layer.variance_epsilon
-        elif (
-            kept == torch.float16
-            and type(layer) is nn.LayerNorm
-            and layer.bias is not None
-            and layer.bias.dim() == 1
-        ):
-            shift, epsilon = layer.bias, layer.eps
-        else:
-            continue
-        if len(layer.weight) % NORM_STEP == 0 and not any(
-            param.requires_grad for param in layer.parameters()
-        ):
-            found.append(
-                (layer, "forward", partial(norm, gain=layer.weight, shift=shift, epsilon=epsilon, kept=kept))
-            )
-    return found
+    settings: list[tuple[Any, Tensor | None, float]] = [
+        (layer, None, layer.variance_epsilon) for layer in norms
+    ]
+    for layer in model.modules() if kept == torch.float16 else ():
+        if type(layer) is nn.LayerNorm and layer.bias is not None and layer.bias.dim() == 1:
+            settings.append((layer, layer.bias, layer.eps))
+    return [
+        (layer, "forward", partial(norm, gain=layer.weight, shift=shift, epsilon=epsilon, kept=kept))
+        for layer, shift, epsilon in settings
+        if len(layer.weight) % NORM_STEP == 0 and not any(param.requires_grad for param in layer.parameters())
+    ]
 
 
 def _rms_norm(layer: Any, x: Tensor) -> Tensor:

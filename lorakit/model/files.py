@@ -3,13 +3,11 @@
 import hashlib
 import json
 import logging
-import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
-from pickle import UnpicklingError
 from typing import TYPE_CHECKING, Any
 
 from huggingface_hub import constants, snapshot_download
@@ -20,21 +18,21 @@ from huggingface_hub.errors import (
     LocalEntryNotFoundError,
     OfflineModeIsEnabled,
 )
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 
 from lorakit.console import no_bars
 from lorakit.errors import RunError, UserError
 from lorakit.recipe import ModelSection, Quantize
-from lorakit.system.file_names import MANIFEST
 
 if TYPE_CHECKING:
     import torch
     from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
+logger = logging.getLogger(__name__)
+
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "*.model", ADAPTER_WEIGHTS]
-_MAX_JSON_BYTES = 16 * 2**20
 _HOW_TO_TRUST = "pass --trust_remote_code (in a recipe, model.trust_remote_code: true)"
 
 
@@ -86,21 +84,12 @@ class ModelFiles:
     def weight_files(self) -> list[Path]:
         """The base's weights, downloaded if need be."""
         check_supported(self)
-        for pattern in ("model*.safetensors", "pytorch_model*.bin"):
-            if self.revision and not any(self.folder.glob("model.safetensors")):
-                if not (any(self.folder.glob(pattern)) or constants.HF_HUB_OFFLINE):
-                    # A first download may take minutes. Python prints this on stderr.
-                    logging.getLogger(__name__).warning("Fetching %s of %s from the Hub.", pattern, self.name)
-                _download(self.name, self.revision, [pattern])
-            if files := sorted(self.folder.glob(pattern)):
-                break
-        else:
-            if self.revision:  # When the Hub fails, the library gives whatever the cache holds.
-                raise UserError(
-                    f"{self.name} has no weights (model.safetensors) in the cache, and the Hub gave none. "
-                    "Check the connection (HF_HUB_OFFLINE must be unset), or name a whole model."
-                )
-            raise UserError(f"{self.name} has no weights (model.safetensors). Name a whole model.")
+        files = self._fetched("model*.safetensors") or self._fetched("pytorch_model*.bin")
+        if not files:  # When the Hub fails, the library gives whatever the cache holds.
+            raise UserError(
+                f"Found no weights (model.safetensors) for {self.name}. Name a whole model; for one on "
+                "the Hub, check the connection (HF_HUB_OFFLINE must be unset)."
+            )
         if files[0].suffix == ".bin" and not self.trust_remote_code:
             raise UserError(
                 f"{self.name} has its weights only as a pickle ({files[0].name}), which can hold code. "
@@ -108,13 +97,21 @@ class ModelFiles:
             )
         return files
 
+    def _fetched(self, pattern: str) -> list[Path]:
+        if self.revision and not (self.folder / "model.safetensors").exists():  # Shards may be missing.
+            if not (any(self.folder.glob(pattern)) or constants.HF_HUB_OFFLINE):
+                logger.info(f"Fetching {pattern} of {self.name} from the Hub.")  # It may take minutes.
+            _download(self.name, self.revision, [pattern])
+        return sorted(self.folder.glob(pattern))
+
     @cached_property
     def fingerprint(self) -> str:
         """Tells bases apart by a row of every matrix, whatever the tensors are called or split into."""
         samples: set[bytes] = set()
         for file in self.weight_files:
             if file.suffix == ".bin":
-                samples.add(_digest(file))
+                with file.open("rb") as pickle:
+                    samples.add(hashlib.file_digest(pickle, "sha256").digest())
                 continue
             with reading(file, "weights"), safe_open(file, "pt") as tensors:
                 slices = map(tensors.get_slice, tensors.keys())
@@ -207,14 +204,9 @@ def saved_quantization(model: ModelFiles) -> Quantize:
 
 def check_float(model: ModelFiles, purpose: str) -> None:
     if saved_quantization(model) != "none":
-        where = "in its place"
-        if model.adapter:
-            where = f"as base_model_name_or_path in {ADAPTER_CONFIG}"
-            if (model.adapter / MANIFEST).exists():
-                where += f", and set base.fingerprint in {MANIFEST} to null"
         raise UserError(
             f"{model.name} is saved in bitsandbytes form, and {purpose} needs float weights. "
-            f"Name the float model that it was made from {where}."
+            "Name the float model that it was made from. For an adapter, docs/models.md says how."
         )
 
 
@@ -248,8 +240,6 @@ def saved_tensors(file: Path) -> Iterator[tuple[str, "torch.Tensor"]]:
 def read_json(path: Path) -> dict[str, Any]:
     """One of a model folder's small JSON files."""
     with reading(path, "JSON"):
-        if path.stat().st_size > _MAX_JSON_BYTES:
-            raise ValueError(f"it is larger than {_MAX_JSON_BYTES // 2**20} MiB")
         content = json.loads(path.read_bytes())
         if not isinstance(content, dict):
             raise ValueError("it is not an object")
@@ -261,37 +251,18 @@ def reading(where: object, what: str) -> Iterator[None]:
     """Turn the many ways in which libraries reject a model's file into one error that names it."""
     try:
         yield
-    except Exception as error:
-        # tokenizers raises a bare Exception.
-        rejections = (
-            OSError,
-            ValueError,
-            TypeError,
-            KeyError,
-            RecursionError,
-            SafetensorError,
-            UnpicklingError,
-            EOFError,
-        )
-        if not isinstance(error, rejections) and type(error) is not Exception:
-            raise
+    except (MemoryError, RuntimeError, UserError):  # torch says by a RuntimeError that the memory ran out.
+        raise
+    except Exception as error:  # tokenizers raises a bare one.
         if "trust_remote_code" in str(error):
             raise UserError(
                 f"{where} needs to run Python code that comes with it. If you trust it, {_HOW_TO_TRUST}."
             ) from error
-        if kind := re.search(r"model type `(.+?)` but Transformers does not recognize", str(error)):
-            raise UserError(
-                f"{where} is a {kind[1]} model, which transformers does not know yet: upgrade transformers."
-            ) from error
-        cause = str(error).partition("\n")[0]
+        cause = str(error).strip().partition("\n")[0]
         raise UserError(
-            f"{where}: cannot read the {what} ({cause}). If it is damaged or cut short, get a fresh copy."
+            f"{where}: cannot read the {what} ({cause}). If it is damaged or cut short, get a fresh copy; "
+            "for a new kind of model, upgrade transformers."
         ) from error
-
-
-def _digest(file: Path) -> bytes:
-    with reading(file, "weights"), file.open("rb") as opened:
-        return hashlib.file_digest(opened, "sha256").digest()
 
 
 def _locate(section: ModelSection) -> ModelFiles:
@@ -309,10 +280,9 @@ def _locate_base(adapter: ModelFiles) -> ModelFiles:
     file = adapter.folder / ADAPTER_CONFIG
     config = read_json(file)
     if not config.get("peft_type"):
-        maker = "mlx-lm's" if "lora_parameters" in config else "another tool's"
         raise UserError(
-            f"{adapter.folder} is no peft adapter: its {ADAPTER_CONFIG} has no peft_type, and looks like "
-            f"{maker}. Fuse it into a whole model with that tool, and name that model."
+            f"{adapter.folder} is no peft adapter, as its {ADAPTER_CONFIG} has no peft_type. If mlx-lm or "
+            "another tool made it, fuse it into a whole model with that tool, and name that model."
         )
     name, revision = config.get("base_model_name_or_path"), config.get("revision")
     if not name or not isinstance(name, str) or not isinstance(revision, str | None):
@@ -326,14 +296,9 @@ def _locate_base(adapter: ModelFiles) -> ModelFiles:
 
 def _whole_model(model: ModelFiles) -> ModelFiles:
     if not (model.folder / "config.json").exists():
-        advice = "Name the folder that holds one of them."
-        if any(model.folder.glob("run/checkpoint-*")):
-            advice = "Its run is unfinished: finish it, or name a folder in run/."
-        elif any(model.folder.glob("*.gguf")):
-            advice = "llama.cpp and Ollama run its GGUF file. Here, name what that was made from."
         raise UserError(
             f"{model.name} is neither a model nor an adapter: it has no config.json or {ADAPTER_CONFIG}. "
-            + advice
+            "Name a folder with one of them: a finished run, or a checkpoint in run/, but no GGUF export."
         )
     return model
 

@@ -1,11 +1,11 @@
 """Keeping a base's frozen layers in 16, 8 or 4 bits, or in their file. A run in fp32 needs none of it."""
 
 from collections import Counter
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 from transformers import BitsAndBytesConfig, PreTrainedModel
 
 from lorakit.model import fast
@@ -105,8 +105,6 @@ def streamed(model: PreTrainedModel) -> PreTrainedModel:
 
     It takes a model on the CPU, loaded in the type it was saved in, so that its weights are only mapped.
     """
-    if not hasattr(Tensor, "_make_wrapper_subclass"):  # Without it, the reference only takes more memory.
-        return model.float()
     files, head = mapped_files(), model.get_output_embeddings()
     for module in model.modules():
         for name, weight in list(module.named_parameters(recurse=False)):
@@ -133,15 +131,14 @@ class Streamed(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, operator: Any, types: Any, args: Any, kwargs: Any = None) -> Any:  # type: ignore[override]
-        kwargs = kwargs or {}
         if operator.is_view:
-            views = operator(args[0].stored, *args[1:], **kwargs)
-            return _mapped(lambda view: cls(view, args[0].pages), Tensor, views)
+            views = operator(args[0].stored, *args[1:], **kwargs or {})
+            return tree_map_only(Tensor, lambda view: cls(view, args[0].pages), views)
         if operator.overloadpacket.__name__.endswith("_") and isinstance(args[0], cls):
             args[0].data = args[0].stored.to(torch.float32, copy=True)
-        widened, options = _mapped(lambda tensor: tensor.stored.float(), cls, (args, list(kwargs.values())))
-        result = operator(*widened, **dict(zip(kwargs, options, strict=True)))
-        _mapped(cls._give_back, cls, args)
+        widened, options = tree_map_only(cls, lambda tensor: tensor.stored.float(), (args, kwargs or {}))
+        result = operator(*widened, **options)
+        tree_map_only(cls, cls._give_back, args)
         return result
 
     def _give_back(self) -> None:
@@ -156,9 +153,3 @@ class Streamed(Tensor):
     def data(self, values: Tensor) -> None:
         """Some ways to start an adapter, such as PiSSA, change the base. That matrix then stays in memory."""
         self.stored, self.pages = getattr(values, "stored", values), getattr(values, "pages", None)
-
-
-def _mapped(change: Callable[[Any], Any], kind: type, value: Any) -> Any:
-    if isinstance(value, list | tuple):
-        return type(value)(_mapped(change, kind, item) for item in value)
-    return change(value) if isinstance(value, kind) else value

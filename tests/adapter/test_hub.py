@@ -104,7 +104,7 @@ def test_weights_that_were_never_fetched_are_not_said_to_be_lacking(tiny, tmp_pa
     (cached / "refs").mkdir()
     (cached / "refs/main").write_text(COMMIT)
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
-    with pytest.raises(lorakit.UserError, match=r"in the cache, and the Hub gave none.*connection"):
+    with pytest.raises(lorakit.UserError, match=r"Found no weights.*check the connection"):
         lorakit.load("someone/base")
 
 

@@ -10,7 +10,7 @@ from transformers import AutoTokenizer
 
 from lorakit.fast.head import SPARSE_HEAD
 from lorakit.fast.int8_linear import Int8Linear
-from lorakit.fast.parity import ParityCheck, sample_rows
+from lorakit.fast.parity import check_parity, sample_rows
 from lorakit.fast.patches import patch, patch_names
 from lorakit.system.hardware import Hardware
 from tests.families import BOTH, FAMILIES, FUSES, PACKS, SWEEP
@@ -39,10 +39,10 @@ def reference(save_random_model):
         for example in examples:
             example["input_ids"][1] = example["input_ids"][-1]  # So an added token is read, too.
         loss = stock_loss(model, examples)
-        check = ParityCheck(lora_spec(folder, 2), [sample_rows(each["input_ids"] for each in examples)])
+        rows = sample_rows(example["input_ids"] for example in examples)
         names = [name for name in patch_names() if name != SPARSE_HEAD]
         expected = gradients(model, loss)
-        refused = "".join(check.run(EXACT, "none", names).notices)
+        refused = "".join(check_parity(lora_spec(folder, 2), [rows], EXACT, "none", names).notices)
         return folder, examples, loss.item(), expected, [name for name in names if name not in refused]
 
     return reference

@@ -9,7 +9,7 @@ import torch
 
 from lorakit.errors import UserError
 from lorakit.fast import int8_linear, ops, parity, patches
-from lorakit.fast.parity import ParityCheck, sample_rows
+from lorakit.fast.parity import check_parity, sample_rows
 from lorakit.fast.patches import patch_names
 from lorakit.model import quantize as quantization
 from lorakit.system.hardware import CPU, Hardware
@@ -28,7 +28,7 @@ def own_cache(tmp_path, monkeypatch):
 
 def check(folder, hardware=AUTO, quantize="none"):
     spec = lora_spec(folder, new_tokens=1, targets=["attn.c_proj"])
-    return ParityCheck(spec, [ROWS]).run(hardware, quantize, patch_names())
+    return check_parity(spec, [ROWS], hardware, quantize, patch_names())
 
 
 def dropped(speedups):
@@ -133,7 +133,7 @@ def test_auto_steps_down_and_says_so_and_a_named_precision_stops(work, monkeypat
 
 def test_a_check_is_remembered_and_changes_no_result(work, monkeypatch):
     work.fit("first")
-    monkeypatch.setattr(ParityCheck, "run", lambda *_: 1 / 0)
+    monkeypatch.setattr(parity, "check_parity", lambda *_: 1 / 0)
     work.fit("second")
     assert_same_weights(work.folder / "first", work.folder / "second")
     with pytest.raises(ZeroDivisionError):
@@ -178,5 +178,5 @@ def test_if_the_first_sample_fails_the_majority_decides(tiny, monkeypatch, harme
         return found._replace(gradients={name: each * (1 + is_off) for name, each in found.gradients.items()})
 
     monkeypatch.setattr(parity, "measure", measure)
-    speedups = ParityCheck(lora_spec(tiny), samples).run(AUTO_BF16, "none", [])
+    speedups = check_parity(lora_spec(tiny), samples, AUTO_BF16, "none", [])
     assert (speedups.precision, len(seen)) == (precision, checked)

@@ -6,7 +6,7 @@ import torch
 from transformers import AutoTokenizer
 
 from lorakit.fast.head import SPARSE_HEAD
-from lorakit.fast.parity import ParityCheck, sample_rows
+from lorakit.fast.parity import check_parity, sample_rows
 from lorakit.fast.patches import patch, patch_names
 from lorakit.model.embeddings import split_rows
 from lorakit.system.hardware import Hardware
@@ -69,7 +69,7 @@ def reference(request):
 def test_what_the_check_admits_equals_stock_peft(reference, hardware, quantize, loss_limit, gradient_limit):
     name, rows, examples, expected_loss, expected = reference
     names = [name for name in patch_names() if name != SPARSE_HEAD]
-    speedups = ParityCheck(lora_spec(name, 1), [rows], may_step_down=False).run(hardware, quantize, names)
+    speedups = check_parity(lora_spec(name, 1), [rows], hardware, quantize, names, may_step_down=False)
     patches = patch(load(name, hardware, quantize), hardware, speedups.patches)
     loss, got = patched_loss_and_gradients(patches.model, patches, examples)
     ours, theirs = (torch.cat([each[key].flatten() for key in expected]) for each in (got, expected))
