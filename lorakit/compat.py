@@ -51,7 +51,8 @@ from lorakit.data.turns import read_turns
 from lorakit.errors import UserError
 from lorakit.recipe import DataSection, Recipe
 from lorakit.results import perplexity
-from lorakit.system.file_names import cache_folder
+from lorakit.system.disk import checksum
+from lorakit.system.file_names import ALLOWED, MANIFEST, cache_folder, matching
 from lorakit.system.text_file import TextFile
 
 if TYPE_CHECKING:
@@ -82,9 +83,25 @@ def upgrade_manifest(content: Json) -> Json:
         recipe["data"] = {key: value for key, value in recipe["data"].items() if key != "version"}
     parts = list(map(upgrade_manifest, content.get("parts", [])))
     upgraded = content | {"template": template, "run": run, "recipe": recipe, "parts": parts}
-    # Version 1 vouched only for the card.
-    checksums = {"README.md": content.get("card_checksum")}
-    return {"made_by": _made_by(upgraded), "checksums": checksums, "run_folder": None} | upgraded
+    return {"made_by": _made_by(upgraded), "checksums": {}, "run_folder": None} | upgraded
+
+
+def upgrade_checksums(content: Json, folder: Path) -> Json:
+    """The same, with the checksums of all that was written in its folder."""
+    checksums, listing = content.get("checksums"), folder / "checksums.json"
+    if checksums is None:  # Version 1 vouched only for the card. The manifest was written last.
+        written_at = (folder / MANIFEST).stat().st_mtime_ns
+        older = (
+            name for name in matching(folder, ALLOWED) if (folder / name).stat().st_mtime_ns <= written_at
+        )
+        checksums = {name: checksum(folder / name) for name in older if name in content["files"]}
+        checksums["README.md"] = content.get("card_checksum") or checksums.get("README.md")
+    if not (listing.exists() or (folder / "run_state.json").exists()):
+        return content | {"checksums": checksums}
+    checksums = {listing.name: None}  # A checkpoint had a list of its own.
+    with suppress(OSError, TypeError, ValueError):
+        checksums = dict(json.loads(listing.read_bytes())) | {listing.name: checksum(listing)}
+    return content | {"checksums": checksums, "files": [*content["files"], *checksums]}
 
 
 def upgrade_state(state: Json) -> Json:

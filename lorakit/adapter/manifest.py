@@ -20,7 +20,7 @@ from lorakit.model.files import ModelFiles, read_json, reading
 from lorakit.recipe import COLUMN_KEYS, FORMATS, ROW_KEYS
 from lorakit.recipe_file import validator
 from lorakit.system import disk
-from lorakit.system.file_names import GGUF, MANIFEST, NEW_RUN, RECORD, RUN, RUN_MARKER, cache_folder, matching
+from lorakit.system.file_names import GGUF, MANIFEST, RECORD, RUN, RUN_MARKER, cache_folder, matching
 
 logger = logging.getLogger(__name__)
 
@@ -127,7 +127,7 @@ class Manifest:
         return {key: value for key, value in keys.items() if not any(scrubber.find(str(value)))}
 
     def to_json(self) -> dict[str, Any]:
-        files = sorted([MANIFEST, *self.checksums])
+        files = sorted({MANIFEST, *self.checksums})
         return {"format_version": FORMAT_VERSION, **dataclasses.asdict(self), "files": files}
 
     @classmethod
@@ -162,6 +162,10 @@ def read_manifest(folder: Path) -> Manifest | None:
             raise NewerFormat(
                 f"{file} names the data format {name!r}, which this lorakit lacks. Use one that has it."
             )
+        if version < FORMAT_VERSION:
+            from lorakit.compat import upgrade_checksums
+
+            content = upgrade_checksums(content, folder)
         return Manifest.from_json(content)
 
 
@@ -172,8 +176,9 @@ def read_record(folder: Path) -> Manifest | None:
         return manifest
     if (folder.parent / RUN_MARKER).exists():  # A checkpoint, which is private as a whole.
         return replace(manifest, run_folder=str(folder.parent.with_name(RUN)))
-    record = record_in(folder / RUN, manifest) or record_in(folder / NEW_RUN, manifest)
-    record = record or _read(_in_cache(folder)) or manifest
+    record = _read(folder / RUN / RECORD)
+    if not (record and record.run == manifest.run):  # No two results are alike: each has its run's speed.
+        record = _read(_in_cache(folder)) or manifest
     row_keys = record.template.row_keys | manifest.template.row_keys
     return replace(
         record,
@@ -192,12 +197,6 @@ def record_of_weights(folder: Path) -> Manifest | None:
             unknown = Manifest.unknown(str(folder / name), record.template)
             return replace(record, parts=[*record.parts, unknown])
     return record
-
-
-def record_in(run_folder: Path, published: Manifest) -> Manifest | None:
-    """That of the run which gave the published result. No two results are alike: each has its run's speed."""
-    record = _read(run_folder / RECORD)
-    return record if record and record.run == published.run else None
 
 
 def remember(folder: Path, record: Manifest) -> None:

@@ -32,7 +32,7 @@ from lorakit.model.load import ModelSpec, build_model, meta_model
 from lorakit.model.logprobs import Model
 from lorakit.model.lora import block_layers
 from lorakit.recipe import LoraSection, ModelSection, Recipe
-from lorakit.system.file_names import JOURNAL, MANIFEST
+from lorakit.system.file_names import INCOMING, MANIFEST
 from lorakit.system.hardware import CPU, Hardware
 
 _RELATIVE_TOLERANCE = 1e-4
@@ -181,7 +181,7 @@ def new_tokens(template: ChatTemplate, new_ids: Sequence[int]) -> dict[int, list
 
 
 def check_published(folder: Path) -> None:
-    if (folder / JOURNAL).exists():
+    if (folder / INCOMING).exists():
         raise UserError(f"{folder} was left half written. Run the command that wrote it again.")
 
 

@@ -60,16 +60,14 @@ def fit(
 
     with rare_collections():
         from lorakit.training.fit import fit
-    if callbacks:
         from lorakit.training.user_callbacks import instances
 
-        callbacks = instances(callbacks)
-
+    callbacks = instances(callbacks or ())
     return fit(
         recipe,
         overwrite=overwrite,
         dry_run=dry_run,
         began=began,
-        callbacks=callbacks or (),
+        callbacks=callbacks,
         data_collator=data_collator,
     )

@@ -15,7 +15,7 @@ from transformers import PreTrainedModel
 from lorakit.adapter.manifest import Base, Manifest
 from lorakit.adapter.open import SavedModel, open_named
 from lorakit.adapter.options import Use
-from lorakit.adapter.write import finish_export, save_weights
+from lorakit.adapter.write import make_public, save_tokenizer, save_weights
 from lorakit.data.template import ChatTemplate, has_own_template, template_for
 from lorakit.errors import RunError, UserError
 from lorakit.export.ollama import MAX_CONTEXT, MODELFILE, modelfile
@@ -73,7 +73,7 @@ class Exporter(ABC):
         if text := modelfile(self.weights, self.prompts, context):
             (folder / MODELFILE).write_bytes(text.encode())
         manifest = saved.manifest or Manifest(Base(source.name, source.revision, None), saved.template_config)
-        finish_export(folder, replace(manifest, made_by="merge"), self.template)
+        make_public(folder, replace(manifest, made_by="merge"), self.template)
 
         logger.info("Reading the written model back, to compare it with the original.")
         merged, rounding, quantized = _logits(self.read(folder), ids), None, None
@@ -109,13 +109,6 @@ class TransformersExporter(Exporter):
 
     def read(self, folder: Path) -> PreTrainedModel:
         return build_model(open_named(folder, self.saved.source.trust_remote_code).spec())
-
-
-def save_tokenizer(template: ChatTemplate, folder: Path) -> None:
-    """With the chat template as it is written today, whatever an earlier release saved with the adapter."""
-    tokenizer = template.tokenizer.pretrained
-    tokenizer.chat_template = template.jinja or tokenizer.chat_template
-    tokenizer.save_pretrained(folder)
 
 
 def _public_template(saved: SavedModel) -> ChatTemplate:

@@ -16,10 +16,9 @@ from transformers import PreTrainedTokenizerBase
 
 from lorakit.adapter.manifest import Base, Manifest
 from lorakit.adapter.open import SavedModel
-from lorakit.adapter.write import finish_export, save_weights
+from lorakit.adapter.write import make_public, save_tokenizer, save_weights
 from lorakit.data.template import TemplateConfig, template_for
 from lorakit.errors import UserError
-from lorakit.export.merge import save_tokenizer
 from lorakit.model.embeddings import rows_in_place, split_rows
 from lorakit.model.load import ModelSpec, build_model
 from lorakit.model.lora import add_lora, layer_kind, lora_config
@@ -80,7 +79,7 @@ def write_mix(parts: Sequence[Part], rank: int | None, folder: Path) -> tuple[in
     )
     template = template_for(tokenizer, manifest.public(is_adapter=True).template)
     save_tokenizer(template, folder)
-    finish_export(folder, manifest, template)
+    make_public(folder, manifest, template)
     return _rank(update), error
 
 

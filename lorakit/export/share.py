@@ -2,35 +2,110 @@
 
 import dataclasses
 import json
+import logging
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any
 
 from lorakit.adapter.manifest import Base, Manifest
-from lorakit.adapter.open import SavedModel
-from lorakit.adapter.write import Checksums, copy_files, make_public, staying
+from lorakit.adapter.open import SavedModel, open_named
+from lorakit.adapter.trained_on import training_data, trainings
+from lorakit.adapter.write import WRITTEN_ON, Checksums, copy_files, make_public
 from lorakit.chats.scrub import Scrubber, comparable
-from lorakit.export.leaks import KINDS, PrivateValue
-from lorakit.model.files import ADAPTER_CONFIG, read_json
-from lorakit.recipe import COLUMN_KEYS
-from lorakit.system.file_names import CARD, MANIFEST, RESERVED, VOCABULARIES, matching
+from lorakit.errors import UserError
+from lorakit.export.leaks import KINDS, PrivateValue, drawn_out, private_values
+from lorakit.model.files import ADAPTER_CONFIG, find_model, read_json
+from lorakit.recipe import COLUMN_KEYS, Data, Device, ModelSection
+from lorakit.system.disk import files_in
+from lorakit.system.file_names import CARD, GGUF, MANIFEST, RESERVED, VOCABULARIES, matching
+from lorakit.system.hardware import choose_hardware
+
+logger = logging.getLogger(__name__)
 
 
-def write_copy(saved: SavedModel, manifest: Manifest, base: Base | None, folder: Path) -> None:
-    """The card and the manifest are written anew, so nothing that was typed into them comes along."""
-    source = saved.folder
-    copy_files(source, {*matching(source, RESERVED), *Checksums.of(source).files} - {CARD, MANIFEST}, folder)
+def open_shareable(name: str | os.PathLike[str], trust_remote_code: bool) -> SavedModel:
+    folder = Path(name).expanduser().resolve()
+    if not (folder / MANIFEST).exists():
+        raise UserError(f"{name} is not a folder that lorakit wrote. Name the output of fit, merge or mix.")
+    if (folder / GGUF).exists():
+        from lorakit.export.gguf import open_gguf
+
+        return open_gguf(folder, trust_remote_code)
+    saved = open_named(name, trust_remote_code)
+    saved.source.check_finite()  # With nothing to probe, the weights are copied and never loaded.
+    return saved
+
+
+def public_base(saved: SavedModel, hub_id: str | None, *, is_pushed: bool) -> Base | None:
+    """The base as others can find it. An adapter needs the very weights that it was trained on."""
+    source, base = saved.source, saved.manifest.base if saved.manifest else None
+    if saved.lora:
+        base = Base.of(source)
+    if hub_id:
+        named = find_model(ModelSection(name=hub_id))
+        if not base or named.fingerprint != base.fingerprint:
+            raise UserError(f"--base: {hub_id} is not the model that training started from. Check the id.")
+        return Base(hub_id, named.revision, named.fingerprint)
+    if saved.lora and not source.revision:
+        problem = f"The base model is a local folder, which the copy names only as {source.folder.name}."
+        advice = "Pass its Hub id as --base, or run `lorakit merge` and share the merged model."
+        if is_pushed:
+            raise UserError(f"{problem} {advice}")
+        logger.info(f"{problem} It loads only where the working directory has that folder. {advice}")
+    return base
+
+
+def write_copy(
+    saved: SavedModel, base: Base | None, staging: Path, moved: Data | None, device: Device
+) -> tuple[list[str], int | None, list[str]]:
+    """Returns the copy's files, how many private values the model was asked for, and the findings."""
+    source, record, folder, earlier = (
+        saved.folder,
+        saved.manifest,
+        staging.parent,
+        Checksums.of(staging.parent),
+    )
+    assert record
+    # Whatever else lay in the folder would be handed on with the copy.
+    kept = list(filter(earlier.was_edited, WRITTEN_ON))
+    if not all(
+        name.startswith(".lorakit-") or name in kept or earlier.is_intact(name) for name in files_in(folder)
+    ):
+        raise UserError(f"{folder} holds other files than an earlier copy. Choose another --output.")
+
+    # The card and the manifest are written anew, so nothing that was typed into them comes along.
+    copy_files(source, {*matching(source, RESERVED), *Checksums.of(source).files} - {CARD, MANIFEST}, staging)
     if saved.lora and base:
         settings = read_json(source / ADAPTER_CONFIG)
         settings |= {"base_model_name_or_path": base.public_name, "revision": base.revision}
-        (folder / ADAPTER_CONFIG).write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
-    make_public(folder, dataclasses.replace(manifest, base=base, made_by="share"), saved.template)
+        (staging / ADAPTER_CONFIG).write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
+    make_public(staging, dataclasses.replace(record, base=base, made_by="share"), saved.template)
+
+    # An edited card stays in the folder, and so ships too.
+    files = {name: (folder if name in kept else staging) / name for name in files_in(staging)}
+    values, probed, findings = probe(saved, record.private_words, moved, device)
+    findings += scan(files, values, local_paths(record, source))
+    return list(files), probed, findings + scan_for_words(files, source, staging, record.private_words)
 
 
-def shipped_files(staging: Path, folder: Path) -> dict[str, Path]:
-    """What the copy will hold, by name. An edited card stays in `folder`, and so ships too."""
-    kept = staying(folder, staging)
-    return {name: (folder if name in kept else staging) / name for name in Checksums.of(staging).files}
+def probe(
+    saved: SavedModel, words: Sequence[str], moved: Data | None, device: Device
+) -> tuple[list[PrivateValue], int | None, list[str]]:
+    """The private values in all that the weights have seen, how many they learned, and the findings."""
+    values, findings, runs = [], [], trainings(saved)
+    for run in runs:
+        try:
+            values += private_values(training_data(saved, run, moved), words, saved.template)
+        except UserError as error:
+            unless = ", unless --data names that data as it was" if run.data_fingerprint else ""
+            findings.append(f"{error} So the model cannot be checked{unless}")
+    learned = [value for value in values if value.contexts]
+    probed = len(learned) if len(findings) < len(runs) else None
+    if learned:
+        hits = drawn_out(saved.load(choose_hardware(device, "fp32")), learned)
+        findings += [f"The model writes {hit}" for hit in hits]
+    return values, probed, findings
 
 
 def scan(files: Mapping[str, Path], values: Sequence[PrivateValue], paths: Sequence[str]) -> list[str]:

@@ -10,8 +10,8 @@ import platformdirs
 MANIFEST, LOCK, RUN_MARKER = "lorakit.json", ".lorakit-lock", ".lorakit-run"
 OUTPUT_MARKS = (MANIFEST, LOCK, RUN_MARKER)
 """A folder with any of these is lorakit's. The lock alone will not do, as Windows deletes it on release."""
-JOURNAL = ".lorakit-incomplete"
-"""While a folder's files are being replaced: the checksums of the old ones and of the new."""
+INCOMING = ".lorakit-incoming"
+"""A whole model, while its files are being moved into the folder that holds this."""
 RUN, NEW_RUN = "run", "run.new"
 """Where a run keeps its checkpoints, and where the run that will replace it does until it is finished."""
 METRICS, RESULTS, REPORT, ANSWERS = "metrics.jsonl", "results.json", "report.html", "answers.jsonl"

@@ -2,21 +2,26 @@
 
 import logging
 import math
+import signal
 import time
+from collections.abc import Sequence
+from contextlib import ExitStack
+from importlib import import_module
 from typing import Any
 
 import torch
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from transformers.integrations import TensorBoardCallback
 
-from lorakit.adapter.manifest import Manifest
-from lorakit.adapter.write import describe_checkpoint
 from lorakit.display.terminal import TrainingProgress
-from lorakit.errors import RunError
+from lorakit.errors import Interrupted, RunError
 from lorakit.system import processes
 from lorakit.system.allocator import close_gaps
+from lorakit.system.file_names import TENSORBOARD
 from lorakit.training.checkpoints import Event
 from lorakit.training.run import Run
 from lorakit.training.trainer import LoraTrainer
+from lorakit.training.user_callbacks import UserCallbacks
 
 logger = logging.getLogger(__name__)
 
@@ -25,11 +30,48 @@ _MAX_BAD_STEPS_WITH_SCALER = 25
 """fp16's scaler finds its scale by overflowing, halving it from 65,536 each time."""
 
 
+def train(trainer: LoraTrainer, deadline: float, users_callbacks: Sequence[TrainerCallback]) -> None:
+    """Raises Interrupted if a signal comes first. The step that it came in is finished and saved."""
+    run, checkpoint, stop_request = trainer.run, trainer.run.checkpoint, processes.StopRequest()
+    with TrainingProgress(run.state.step, run.state.total_steps) as progress, ExitStack() as ending:
+        if processes.rank() == 0:
+            ending.callback(run.checkpoints.clear_staging)
+        _set_up_trackers(trainer, ending)
+        trainer.add_callback(Recording(trainer, progress))
+        trainer.add_callback(Pacing(trainer, deadline, stop_request))
+        if users_callbacks:
+            trainer.add_callback(UserCallbacks(users_callbacks, trainer))
+        first_epoch = range(min(run.state.total_steps, len(trainer.loader)))
+        trainer.objective.begin(
+            trainer.patches, trainer.loader, first_epoch, trainer.eval_batches(), checkpoint
+        )
+        if not checkpoint:
+            trainer.evaluate()
+        with stop_request.deferring_signals():
+            trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
+    if not run.state.is_complete:
+        raise Interrupted(
+            f"Stopped after step {run.state.step:,} of {run.state.total_steps:,}, and saved "
+            f"{run.checkpoint}. Run the same command again to resume.",
+            stop_request.signal_number or signal.SIGTERM,  # It may have come to another process.
+        )
+
+
+def _set_up_trackers(trainer: LoraTrainer, ending: ExitStack) -> None:
+    for callback in trainer.callback_handler.callbacks:
+        # It would write into output_dir, which is emptied when the run ends.
+        if isinstance(callback, TensorBoardCallback) and callback.logging_dir is None:
+            callback.logging_dir = str(trainer.run.folder / TENSORBOARD)
+    # The Trainer leaves its W&B run open, and a second fit would log into that. The user's stays open.
+    if "wandb" in trainer.args.report_to and (wandb := import_module("wandb")).run is None:
+        ending.callback(wandb.finish)
+
+
 class Recording(TrainerCallback):
     """What to record: an event for each step, epoch and evaluation, and whole checkpoints."""
 
-    def __init__(self, run: Run, trainer: LoraTrainer, record: Manifest, progress: TrainingProgress) -> None:
-        self.run, self.trainer, self.record, self.progress = run, trainer, record, progress
+    def __init__(self, trainer: LoraTrainer, progress: TrainingProgress) -> None:
+        self.run, self.trainer, self.progress = trainer.run, trainer, progress
 
     def on_train_begin(self, *_: Any, **parts: Any) -> None:
         self._start_clock()
@@ -63,14 +105,8 @@ class Recording(TrainerCallback):
         self._log(step=step, **metrics, samples=self.trainer.samples())
 
     def on_save(self, *_: Any, **parts: Any) -> None:
-        processes.on_first(self._commit)
+        processes.on_first(self.run.save_checkpoint)
         self._start_clock()
-
-    def _commit(self) -> None:
-        """Make what the Trainer has saved a whole adapter folder, and only then give it its name."""
-        state, checkpoints = self.run.state, self.run.checkpoints
-        describe_checkpoint(checkpoints.staged(state.step), self.record, self.trainer.data.template)
-        checkpoints.commit(state, keep=self.trainer.recipe.train.keep_checkpoints)
 
     def _log(self, **event: Any) -> None:
         self.run.log(event)
@@ -85,8 +121,8 @@ class Recording(TrainerCallback):
 class Pacing(TrainerCallback):
     """When to act: to skip a step, to evaluate, to save and to stop."""
 
-    def __init__(self, run: Run, trainer: LoraTrainer, deadline: float) -> None:
-        self.run, self.deadline, self.stop_request = run, deadline, trainer.stop_request
+    def __init__(self, trainer: LoraTrainer, deadline: float, stop_request: processes.StopRequest) -> None:
+        self.run, self.deadline, self.stop_request = trainer.run, deadline, stop_request
         self.train, self.steps_per_epoch = trainer.recipe.train, len(trainer.loader)
         self._saved_at, self._bad_steps = time.perf_counter(), 0
 

@@ -5,17 +5,18 @@ import json
 import logging
 import re
 import shutil
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import filterfalse
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from lorakit.adapter.manifest import FORMAT_VERSION, read_manifest
-from lorakit.adapter.write import sync_files
-from lorakit.errors import RunError, UserError
-from lorakit.results import measures_in
+from lorakit.adapter import write
+from lorakit.adapter.manifest import FORMAT_VERSION, Manifest
+from lorakit.data.template import ChatTemplate
+from lorakit.errors import RunError
+from lorakit.model.files import reading
 from lorakit.system import disk
 
 logger = logging.getLogger(__name__)
@@ -24,7 +25,6 @@ Event = dict[str, Any]
 """A line of metrics.jsonl: a step's loss, or an evaluation's held-out loss and samples."""
 
 _STATE = "run_state.json"
-_CHECKSUMS = "checksums.json"
 
 
 @dataclass
@@ -76,10 +76,6 @@ class RunState:
     def evaluation(self, step: int) -> Event:
         return next((event for event in self.history if event["step"] == step and "samples" in event), {})
 
-    def measures(self, step: int) -> dict[str, float]:
-        """What the objective measured at that step, beside the loss and the perplexity."""
-        return measures_in(self.evaluation(step))
-
     def mean_loss(self, last_steps: int) -> float | None:
         events = [event for event in self.updates[-last_steps:] if event["loss"] is not None]
         losses, weights = [event["loss"] for event in events], [event["tokens"] for event in events]
@@ -112,42 +108,34 @@ class Checkpoints:
         )
         return sorted((int(name[1]) for name in names if name), reverse=True)
 
-    def whole(self, steps: list[int]) -> Iterator[int]:
-        """Those of `steps` that are as they were written. The Trainer would resume from half a checkpoint."""
+    def first_whole(self, steps: list[int]) -> int | None:
+        """The first of `steps` that is as it was written. The Trainer would resume from half a checkpoint."""
         for step in filter(lambda step: self.path(step).exists(), steps):
-            checksums = _checksums(self.path(step))
-            damaged = (name for name, value in checksums.items() if not _has(self.path(step) / name, value))
-            if damage := next(damaged, None) if checksums else _CHECKSUMS:
-                logger.info(f"Skipping {self.path(step)}: {damage} is missing or damaged.")
-            else:
-                yield step
-
-    def newest_state(self) -> RunState | None:
-        for step in self.whole(self.steps()):
-            read_manifest(self.path(step))  # Refuses a newer format.
-            try:
-                content = json.loads((self.path(step) / _STATE).read_bytes())
-                if content.pop("format_version", None) != FORMAT_VERSION:
-                    from lorakit.compat import upgrade_state
-
-                    content = upgrade_state(content)
-                return RunState(**content)
-            except (AttributeError, KeyError, OSError, TypeError, ValueError) as error:
-                raise UserError(f"{self.path(step)} is not a lorakit checkpoint. Move it away.") from error
+            written = write.Checksums.of(self.path(step))
+            if not (damaged := next(filterfalse(written.is_intact, written.by_name), None)):
+                return step
+            logger.info(f"Skipping {self.path(step)}: {damaged} is missing or damaged.")
         return None
 
-    def staged(self, step: int) -> Path:
-        return self.staging / self.path(step).name
+    def newest_state(self) -> RunState | None:
+        if not (step := self.first_whole(self.steps())):
+            return None
+        with reading(file := self.path(step) / _STATE, "state"):
+            content = json.loads(file.read_bytes())
+            if content.pop("format_version", None) != FORMAT_VERSION:
+                from lorakit.compat import upgrade_state
 
-    def commit(self, state: RunState, *, keep: int) -> None:
-        """Give what is staged its checksums, then its name in one rename, and drop older checkpoints."""
-        staged, content = self.staged(state.step), dataclasses.asdict(state)
-        (staged / _STATE).write_text(
-            json.dumps({"format_version": FORMAT_VERSION, **content}), encoding="utf-8"
-        )
-        checksums = {name: disk.checksum(staged / name) for name in disk.files_in(staged)}
-        (staged / _CHECKSUMS).write_text(json.dumps(checksums), encoding="utf-8")
-        sync_files(staged)
+                content = upgrade_state(content)
+            return RunState(**content)
+
+    def commit(self, state: RunState, record: Manifest, template: ChatTemplate, *, keep: int) -> None:
+        """Make what the Trainer has saved a whole adapter folder, rename it, and drop older ones."""
+        staged = self.staging / self.path(state.step).name
+        content = {"format_version": FORMAT_VERSION, **dataclasses.asdict(state)}
+        (staged / _STATE).write_text(json.dumps(content), encoding="utf-8")
+        write.save_tokenizer(template, staged)
+        write.describe(staged, record, template)
+        write.sync_files(staged)
         self.remove(state.step)  # A damaged one that this run has now caught up with.
         disk.move(staged, self.path(state.step))
         older = [step for step in self.steps() if step <= state.step][keep:]
@@ -157,30 +145,14 @@ class Checkpoints:
 
     def remove(self, step: int) -> None:
         """What someone has added to it or changed stays, in checkpoint-N.bak."""
-        checkpoint = self.path(step)
-        if not checkpoint.exists():
+        if not (checkpoint := self.path(step)).exists():
             return
-        ours = [name for name, value in _checksums(checkpoint).items() if _has(checkpoint / name, value)]
-        theirs = {*disk.files_in(checkpoint)} - {*ours, _CHECKSUMS}
+        ours = list(filter(write.Checksums.of(checkpoint).is_intact, disk.files_in(checkpoint)))
         # Renamed first, so that a crash in mid-removal leaves no damaged checkpoint.
-        old = disk.free_name(checkpoint if theirs else self.staging / f"old-{step}")
-        disk.move(checkpoint, old)
-        if theirs:
-            disk.remove(old, {*disk.files_in(old)} - theirs)
+        disk.move(checkpoint, old := disk.free_name(checkpoint))
+        disk.remove(self.folder, (f"{old.name}/{name}" for name in ours))
+        if old.exists():
             logger.info(f"{checkpoint} held files that were added or changed. They are now in {old.name}.")
-        else:
-            shutil.rmtree(old, ignore_errors=True)
 
     def clear_staging(self) -> None:
         shutil.rmtree(self.staging, ignore_errors=True)
-
-
-def _checksums(checkpoint: Path) -> dict[str, int]:
-    try:
-        return dict(json.loads((checkpoint / _CHECKSUMS).read_bytes()))
-    except (OSError, TypeError, ValueError):
-        return {}
-
-
-def _has(file: Path, checksum: int) -> bool:
-    return file.is_file() and disk.checksum(file) == checksum

@@ -7,16 +7,15 @@ from collections.abc import Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from lorakit.adapter.manifest import Manifest
 from lorakit.adapter.open import open_saved
-from lorakit.adapter.write import describe_checkpoint, save_weights
+from lorakit.adapter.write import describe, save_tokenizer, save_weights
 from lorakit.data.dataset import TokenizedData, held_out_digests
 from lorakit.display.report import render_report
 from lorakit.display.terminal import show_before_and_after
 from lorakit.errors import RunError, UserError
 from lorakit.model.load import ModelSpec, build_model, load_for_generation
 from lorakit.recipe import Recipe
-from lorakit.results import Answer, FitResult, Scores, score_text, with_interval
+from lorakit.results import Answer, FitResult, Scores, measures_in, score_text, with_interval
 from lorakit.system.file_names import REPORT, RUN
 from lorakit.system.hardware import Hardware, explaining_exhausted_memory, peak_memory
 from lorakit.training.dpo import with_preferences
@@ -31,26 +30,25 @@ _DIVERGED = 1.1
 """Times the held-out loss before training."""
 
 
-def finish(
-    run: Run, recipe: Recipe, spec: ModelSpec, data: TokenizedData, record: Manifest, task: Task | None
-) -> FitResult:
-    state, losses = run.state, run.state.eval_losses
+def finish(run: Run, spec: ModelSpec, task: Task | None) -> FitResult:
+    recipe, data, state, losses = run.recipe, run.data, run.state, run.state.eval_losses
     peak_bytes = peak_memory(Hardware(spec.device, "fp32"))
     preferred = state.ranking if recipe.train.keep_best else []
-    if (step := next(run.checkpoints.whole([*preferred, state.step]), None)) is None:
+    if not (step := run.checkpoints.first_whole([*preferred, state.step])):
         raise RunError(f"{run.checkpoint} changed under the run. Run the same command again.")
     weights = run.checkpoints.path(step)
     if losses and losses[step] >= losses[0] and recipe.train.keep_best and state.may_keep_start:
-        step, weights = 0, run.checkpoints.staged(0)
+        step, weights = 0, run.checkpoints.staging / "start"
         gc.collect()
         save_weights(build_model(spec, quantize=recipe.model.quantize), weights)
-        describe_checkpoint(weights, record, data.template)
+        save_tokenizer(data.template, weights)
+        describe(weights, run.record(), data.template)
 
     answers = _answers(task, weights, spec, recipe, state.speedups.get("patches", [])) if task else []
     scores = task.score(answers) if task else Scores()
-    if data.validation and data.validation.has_rejected:
-        scores = with_preferences(scores, state.measures(step), state.measures(0), len(data.validation))
     before, after = state.evaluation(0), state.evaluation(step)
+    if data.validation and data.validation.has_rejected:
+        scores = with_preferences(scores, measures_in(after), measures_in(before), len(data.validation))
     # Added tokens alone can lower the loss. DPO is not meant to lower the perplexity.
     judges = ("eval_loss", "eval_perplexity") if data.objective == "sft" else ("eval_loss",)
     result = FitResult(
@@ -73,12 +71,9 @@ def finish(
     report = render_report(
         recipe, data.overview(), result, findings, advice, state.history, _sampled(data, *samples), answers
     )
-    summary = {
-        "length": state.length,
-        "result": {key: value for key, value in asdict(result).items() if key != "output"},
-        "held_out": held_out_digests(data.validation) if data.validation else {},
-    }
-    run.publish(weights, replace(record, run=record.run | summary), data.template, report, answers)
+    figures = {key: value for key, value in asdict(result).items() if key != "output"}
+    held_out = held_out_digests(data.validation) if data.validation else {}
+    run.publish(weights, run.record(length=state.length, result=figures, held_out=held_out), report, answers)
     show_before_and_after(*samples)
     logger.info(f"\n{' '.join([*findings, *advice])}\nThe report is {run.output / RUN / REPORT}\n")
     return result

@@ -1,5 +1,6 @@
 """How a run will go: its speed-ups and micro-batch size, the time that it will take, and saying so."""
 
+import bisect
 import itertools
 import logging
 import math
@@ -11,17 +12,15 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from lorakit.console import aligned, counted, duration, size
-from lorakit.data.dataset import TokenizedData
 from lorakit.display.preview import data_facts
 from lorakit.model import FUSED_HEAD, PACKING, Speedups, describe_backend, has_int8_kernel
 from lorakit.model.load import ModelSpec, choose_speedups, meta_model
 from lorakit.model.logprobs import Patches
 from lorakit.model.memory import MemoryPlan, plan_memory
-from lorakit.recipe import LoraSection, Recipe, TrainSection
+from lorakit.recipe import LoraSection, TrainSection
 from lorakit.results import DryRunResult
 from lorakit.system import processes
 from lorakit.system.hardware import peak_memory
-from lorakit.training.checkpoints import RunState
 from lorakit.training.collator import parity_sample
 from lorakit.training.run import Run
 from lorakit.training.trainer import LoraTrainer, lr_factor
@@ -34,15 +33,10 @@ _FORWARD_SHARE = 0.5
 """Of a training pass: with frozen weights, the backward pass takes as many matmuls as the forward one."""
 
 
-@dataclass(frozen=True)
-class Plan:
-    speedups: Speedups
-    memory: MemoryPlan
-
-
-def make_plan(spec: ModelSpec, data: TokenizedData, recipe: Recipe, state: RunState) -> Plan:
-    """`state` keeps it, so that a resumed run rounds as it began."""
-    train, quantize, lengths = recipe.train, recipe.model.quantize, data.train.padded_lengths
+def make_plan(spec: ModelSpec, run: Run) -> tuple[Speedups, MemoryPlan]:
+    """The run's state keeps it, so that a resumed run rounds as it began."""
+    train, quantize, data, state = run.recipe.train, run.recipe.model.quantize, run.data, run.state
+    lengths = data.train.padded_lengths
     # This refuses what cannot fit before any weights load.
     available = plan_memory(spec, train, lengths, quantize, None, state.micro_batch_tokens).available
     stored = state.speedups if state.step else None
@@ -51,7 +45,7 @@ def make_plan(spec: ModelSpec, data: TokenizedData, recipe: Recipe, state: RunSt
     )
     memory = plan_memory(spec, train, lengths, quantize, speedups, state.micro_batch_tokens, available)
     state.speedups, state.micro_batch_tokens = asdict(speedups), memory.tokens
-    return Plan(speedups, memory)
+    return speedups, memory
 
 
 @dataclass(frozen=True)
@@ -71,11 +65,9 @@ class Forecast:
             steps * self.step_seconds + evaluating + min(steps, self.steps_per_epoch) * self.scoring_seconds
         )
 
-    def steps_within(self, seconds: float) -> int:
+    def steps_within(self, seconds: float, most: int) -> int:
         # A tenth is kept back for saving, and for a machine that slows as it warms.
-        per_step = self.step_seconds + self.eval_seconds / self.steps_per_eval
-        room, scoring = 0.9 * seconds - 2 * self.eval_seconds, self.scoring_seconds
-        return int(max(1, room / (per_step + scoring), (room - self.steps_per_epoch * scoring) / per_step))
+        return max(1, bisect.bisect(range(1, most + 1), 0.9 * seconds, key=self.seconds))
 
 
 def forecast(trainer: LoraTrainer) -> Forecast:
@@ -111,37 +103,40 @@ def forecast(trainer: LoraTrainer) -> Forecast:
     )
 
 
-def fit_into_budget(trainer: LoraTrainer, run: Run, began: float, *, enforced: bool) -> float:
+def fit_into_budget(trainer: LoraTrainer, began: float) -> float:
     """Shorten the run to train.max_minutes, if set. Returns the moment after which no step may begin."""
-    state, minutes = run.state, trainer.recipe.train.max_minutes
-    if minutes is None or not enforced:
-        return math.inf
-    end = began + 60 * minutes
-    if run.is_planned:
+    state, seconds = trainer.run.state, 60 * (trainer.recipe.train.max_minutes or math.inf)
+    end = began + seconds
+    if seconds == math.inf or trainer.run.is_planned:
         return end
-    expected = forecast(trainer)
-    fitting = state.step + processes.on_first(lambda: expected.steps_within(end - time.perf_counter()))
-    if fitting < state.total_steps:
-        logger.info(f"{fitting:,} of the {state.total_steps:,} steps fit into {duration(60 * minutes)}.")
+    expected, steps = forecast(trainer), state.total_steps
+    fitting = state.step + processes.on_first(lambda: expected.steps_within(end - time.perf_counter(), steps))
+    if fitting < steps:
+        logger.info(f"{fitting:,} of the {steps:,} steps fit into {duration(seconds)}.")
         trainer.args.max_steps = state.total_steps = fitting
     return end - expected.eval_seconds - expected.step_seconds
 
 
-def dry_run_result(trainer: LoraTrainer, plan: Plan) -> DryRunResult:
-    expected, steps = forecast(trainer), trainer.args.max_steps
-    if minutes := trainer.recipe.train.max_minutes:
-        steps = min(steps, expected.steps_within(60 * minutes))
+def dry_run_result(trainer: LoraTrainer, spec: ModelSpec) -> DryRunResult:
+    show_plan(trainer, spec)
+    expected = forecast(trainer)
+    steps = expected.steps_within(60 * (trainer.recipe.train.max_minutes or math.inf), trainer.args.max_steps)
     return DryRunResult(
         steps=steps,
         expected_seconds=expected.seconds(steps),
         tokens_per_second=expected.tokens_per_second,
-        estimated_memory_mb=round(plan.memory.estimate / 2**20),
+        estimated_memory_mb=round(trainer.memory.estimate / 2**20),
         peak_memory_mb=round(peak_memory(trainer.patches.hardware) / 2**20),
     )
 
 
-def show_plan(trainer: LoraTrainer, spec: ModelSpec, plan: Plan, run: Run) -> None:
-    recipe, hardware, objective = trainer.recipe, trainer.patches.hardware, trainer.objective
+def show_plan(trainer: LoraTrainer, spec: ModelSpec) -> None:
+    run, recipe, hardware, objective = (
+        trainer.run,
+        trainer.recipe,
+        trainer.patches.hardware,
+        trainer.objective,
+    )
     train, quantize, count = recipe.train, recipe.model.quantize, processes.count()
     steps, precision, method = trainer.args.max_steps, hardware.precision, _method(trainer.model, recipe.lora)
     if quantize != "none":
@@ -165,20 +160,14 @@ def show_plan(trainer: LoraTrainer, spec: ModelSpec, plan: Plan, run: Run) -> No
         *data_facts(trainer.data.overview()),
         ("steps", f"{steps:,}, of up to {counted(train.batch_size, 'example')} ({epochs})"),
         ("learning rate", f"{train.peak_lr:g}, {train.schedule}, with {train.optimizer}"),
-        ("memory", _memory(plan.memory)),
+        ("memory", _memory(trainer.memory)),
         ("output", recipe.output),
     ]
     logger.info(aligned(facts) + "\n")
     if advice := few_steps(train, len(trainer.data.train)):
         logger.info(advice + "\n")
     if recipe.report.parameters:
-        params = [
-            (
-                name,
-                f"{tuple(param.shape)}, {param.numel():,} {'trainable' if param.requires_grad else 'frozen'}",
-            )
-            for name, param in trainer.model.named_parameters()
-        ]
+        params = [(name, _shape(param)) for name, param in trainer.model.named_parameters()]
         logger.info(aligned(params) + "\n")
     if run.checkpoint:
         logger.info(_resuming(run, train))
@@ -242,6 +231,10 @@ def _parameters(model: nn.Module, base: PreTrainedModel) -> str:
     # Counted on the meta model, because a quantized layer no longer shows its number of weights.
     total = trainable + (base.num_parameters() if isinstance(model, PeftModel) else 0)
     return f"{trainable:,} trainable of {total:,} ({trainable / total:.2%})"
+
+
+def _shape(param: nn.Parameter) -> str:
+    return f"{tuple(param.shape)}, {param.numel():,} {'trainable' if param.requires_grad else 'frozen'}"
 
 
 def _memory(memory: MemoryPlan) -> str:

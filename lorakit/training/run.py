@@ -4,24 +4,24 @@ The adapter lies in the folder itself. run/ has all that is private: the tokens,
 metrics and the report. A run that will replace another writes to run.new/ until it has finished.
 """
 
-import dataclasses
 import hashlib
 import json
 import logging
+import math
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import asdict
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 from lorakit.adapter import write
-from lorakit.adapter.manifest import Manifest, read_record, record_in, remember
+from lorakit.adapter.manifest import Base, Manifest, read_record
 from lorakit.adapter.open import SavedModel
 from lorakit.data.dataset import TokenizedData
-from lorakit.data.template import ChatTemplate
 from lorakit.errors import UserError
-from lorakit.recipe import Recipe
+from lorakit.recipe import PREFERENCE_OBJECTIVES, Recipe
 from lorakit.results import FitResult
 from lorakit.system import disk, processes
 from lorakit.system.file_names import (
@@ -37,12 +37,11 @@ from lorakit.system.file_names import (
     RUN_MARKER,
     TENSORBOARD,
     matching,
+    natural_order,
 )
 from lorakit.training.checkpoints import Checkpoints, Event, RunState
 
 logger = logging.getLogger(__name__)
-
-Identity = dict[str, Any]
 
 _DECISIVE = ("method", "optimizer", "batch_size", "schedule", "warmup", "weight_decay", "seed", "precision")
 _CHOICES = "Choose another --output, or pass --overwrite to replace it."
@@ -51,10 +50,12 @@ _FINGERPRINTS = {
     "model.name": "the model that it starts from has changed",
     "data_collator": "data_collator gives other ids or labels",
 }
-_INCOMING = ".incoming"
+_PRIVATE = (f"/{RUN}/", f"/{NEW_RUN}/", "/*.bak", "/.lorakit-*")
 
 
 class Run:
+    recipe: Recipe
+    data: TokenizedData
     state: RunState
     is_planned = False
     """Whether state.total_steps stands, because the same length was asked for before."""
@@ -63,25 +64,25 @@ class Run:
 
     @classmethod
     @contextmanager
-    def open(cls, recipe: Recipe, start: SavedModel, *, overwrite: bool, dry_run: bool) -> Iterator["Run"]:
+    def open(cls, output: str, start: SavedModel, *, overwrite: bool, dry_run: bool) -> Iterator["Run"]:
         """Holds the output folder's lock. A dry run gets a folder that is thrown away."""
-        _check_output(Path(recipe.output), start, writing=not dry_run)
         with ExitStack() as held:
-            output = Path(held.enter_context(TemporaryDirectory()) if dry_run else recipe.output)
-            processes.on_first(lambda: held.enter_context(write.only_writer(output)))
-            held.enter_context(disk.explaining_full_disk(output))
-            yield processes.on_first(lambda: cls(output, overwrite))
+            folder = Path(held.enter_context(TemporaryDirectory()) if dry_run else output)
+            processes.on_first(lambda: held.enter_context(write.claim(folder, "fit", [start.source])))
+            yield cls(folder, start, overwrite)
 
-    def __init__(self, output: Path, overwrite: bool) -> None:
-        self.output, self.overwrite = output, overwrite
-        _check_ours(output / RUN)
-        self.is_taken, self.published = write.holds_model(output), write.published_record(output)
-        self._was_just_published = bool(self.published and record_in(output / NEW_RUN, self.published))
-        self._settle(replaced=self._was_just_published)
-        replaces = overwrite and (self.is_taken or (output / NEW_RUN).exists())
+    def __init__(self, output: Path, start: SavedModel, overwrite: bool) -> None:
+        self.output, self.start, self.overwrite = output, start, overwrite
+        for folder in (output / RUN, output / NEW_RUN):
+            is_ours = (folder / RUN_MARKER).exists() or any(folder.glob(f"checkpoint-*/{MANIFEST}"))
+            if not is_ours and (folder.is_file() or any(folder.glob("[!.]*"))):
+                raise UserError(f"{folder} was not written by lorakit, which needs that name. Move it away.")
+        replaces = overwrite and ((output / MANIFEST).exists() or (output / NEW_RUN).exists())
         self.folder = output / (NEW_RUN if replaces else RUN)
-        _check_ours(self.folder)
-        self._stopped = self.checkpoints.newest_state()
+        self._published = None if overwrite else write.published_record(output)
+        self._stopped = processes.on_first(self.checkpoints.newest_state)
+        newest = self._stopped and self.checkpoints.path(self._stopped.step)
+        self._earlier = read_record(newest) if newest else self._published
 
     @property
     def checkpoints(self) -> Checkpoints:
@@ -92,106 +93,121 @@ class Run:
         """The one to resume from."""
         return self.checkpoints.path(self.state.step) if self.state.step else None
 
-    def earlier(self, recipe: Recipe, start: SavedModel) -> Manifest | None:
+    def record(self, **summary: Any) -> Manifest:
+        """What goes with its weights."""
+        start, is_new = self.start, self.recipe.train.method == "scratch"
+        return Manifest(
+            base=None if is_new else Base.of(start.source),
+            template=self.data.template.config,
+            max_length=self.data.max_length,
+            data_fingerprint=self.data.fingerprint,
+            recipe=asdict(self.recipe),
+            run={"identity": self.state.identity, "new_tokens": self.state.new_tokens, **summary},
+            parts=[start.manifest] if start.manifest and not is_new else [],
+            run_folder=str(self.output / RUN),
+        )
+
+    def earlier(self, recipe: Recipe) -> Manifest | None:
         """The record of the run that is here, if it may be this one: all but its data is the same."""
-        if self._stopped:
-            record, old = read_record(self.checkpoints.path(self._stopped.step)), self._stopped.identity
-        elif self.published and (self._was_just_published or not self.overwrite):
-            record, old = self.published, self.published.run.get("identity")
-        else:
-            return None
-        if not isinstance(old, dict):
-            return None
-        if recipe.train.objective == "auto" and old["train.objective"] in ("sft", "dpo"):  # The data decided.
-            train = dataclasses.replace(recipe.train, objective=old["train.objective"])
-            recipe = dataclasses.replace(recipe, train=train)
-        return None if _differences(old, identity_of(recipe, start)) else record
+        old = self._stopped.identity if self._stopped else self._earlier and self._earlier.run.get("identity")
+        new = _identity(recipe, self.start)
+        if old and recipe.train.objective == "auto" and old["train.objective"] in ("sft", "dpo"):
+            del new["train.objective"]  # The data decided.
+        return self._earlier if old and not _differences(old, new) else None
 
-    def start(self, recipe: Recipe, start: SavedModel, data: TokenizedData, collator: str | None) -> None:
-        """Sets `state`, or else `result`. Refuses if that would cost another run."""
-        train, tokens = recipe.train, repr(data.template.config.tokens).encode()
-        identity = identity_of(recipe, start) | {"data_collator": collator}
-        identity["data"] = f"{data.fingerprint}-{hashlib.sha256(tokens).hexdigest()[:16]}"
-        steps = train.max_steps or train.epochs * -(-len(data.train) // train.batch_size)
+    def begin(self, recipe: Recipe, data: TokenizedData, collator: str | None) -> None:
+        """Sets `state`, and `result` if there is nothing to do. Refuses if that would cost another run."""
+        self.recipe, self.data = recipe, data
+        tokens = hashlib.sha256(repr(data.template.config.tokens).encode()).hexdigest()[:16]
+        identity = _identity(recipe, self.start)
+        identity |= {"data": f"{data.fingerprint}-{tokens}", "data_collator": collator}
+        train = recipe.train
+        steps = train.max_steps or train.epochs * math.ceil(len(data.train) / train.batch_size)
         self.state = RunState(identity, {"steps": steps, "minutes": train.max_minutes}, steps)
-        vars(self).update(processes.on_first(lambda: vars(self._decide(recipe))))
 
-    def _decide(self, recipe: Recipe) -> "Run":
-        output, wanted, published, stopped = self.output, self.state, self.published, self._stopped
-        if published and self._was_just_published and published.run["identity"] == wanted.identity:
-            # The same command again, after one that was stopped with only tidying left to do.
-            self.overwrite &= published.run["length"] != wanted.length
-        damage = write.damaged_file(output) if self.is_taken and not self.overwrite else None
-        if published and not self.overwrite:
-            _refuse_other_run(output, published.run.get("identity"), wanted)
-            if published.run["length"] == wanted.length and _ends_alike(published, recipe) and not damage:
-                length = "max_steps" if recipe.train.max_steps else "epochs"
+        if (self.output / MANIFEST).exists() and not self.overwrite:
+            self.result = self._finished()
+        if self.result or not (stopped := self._stopped):
+            return
+        if not (obstacle := self._obstacle(stopped)):
+            self._resume(stopped)
+        elif self.overwrite:
+            self.folder = self.output / NEW_RUN
+        else:
+            raise UserError(f"{self.output} {obstacle}. {_CHOICES}")
+
+    def _finished(self) -> FitResult | None:
+        """The published result, or None if the checkpoints can give the one that is asked for."""
+        output, published, damaged = self.output, self._published, write.damaged_file(self.output)
+        if published:
+            if "identity" not in published.run:
+                raise UserError(f"{output} already holds a model. {_CHOICES}")
+            if differences := _differences(published.run["identity"], self.state.identity):
+                raise UserError(f"{output} holds another run: {differences}. {_CHOICES}")
+            if not damaged and self._ends_as(published):
+                key = "max_steps" if self.recipe.train.max_steps else "epochs"
                 logger.info(
-                    f"{output} is finished already. Raise train.{length} to train on, or pass --overwrite."
+                    f"{output} is finished already. Raise train.{key} to train on, or pass --overwrite."
                 )
-                self.result = FitResult(**published.run["result"] | {"output": str(output)})
-                return self
+                return FitResult(**published.run["result"] | {"output": str(output)})
+        if not self._stopped:
+            problem = f"{output / damaged} is missing or damaged" if damaged else f"{output} is finished"
+            raise UserError(
+                f"{problem}, and no whole checkpoint is left. Pass --overwrite to train again. To train a "
+                "model further with a fresh optimizer, give it as --model.name, with another --output."
+            )
+        if damaged:
+            logger.info(f"{output / damaged} is missing or damaged, so it is rebuilt from the checkpoints.")
+        return None
 
-        if stopped and self.overwrite and not _can_resume(stopped, wanted):
-            self.folder, stopped = output / NEW_RUN, None
-            _check_ours(self.folder)
-            _clear(self.folder)
-        if stopped:
-            self._resume(stopped, recipe)
-            if damage:
-                logger.info(
-                    f"{output / damage} is missing or damaged, so it is rebuilt from the checkpoints."
-                )
-        elif damage:
-            raise UserError(
-                f"{output / damage} is missing or damaged, and there is no whole checkpoint to rebuild it "
-                "from. Pass --overwrite to train again."
-            )
-        elif self.is_taken and not self.overwrite:
-            raise UserError(
-                f"{output} is finished, and has no whole checkpoint left to resume from. To train it further "
-                f"with a fresh optimizer, use --model.name {output} and another --output."
-            )
-        return self
+    def _ends_as(self, published: Manifest) -> bool:
+        """Whether the settings are the same that end the run, choose among its checkpoints, and score it."""
+        ran_out = published.run["result"]["steps"] < published.run["length"]["steps"]
+        return (
+            published.run["length"] == self.state.length
+            and published.section("train").get("keep_best") == self.recipe.train.keep_best
+            and published.section("report").get("metrics") == self.recipe.report.metrics
+            and not (ran_out and self._is_more_patient(published))
+        )
 
-    def _resume(self, stopped: RunState, recipe: Recipe) -> None:
-        _refuse_other_run(self.output, stopped.identity, self.state)
-        if not _can_resume(stopped, self.state):
-            raise UserError(
-                f"{self.output} has already had {stopped.step} steps, and can only go on to more. {_CHOICES}"
-            )
+    def _is_more_patient(self, earlier: Manifest | None) -> bool:
+        before = earlier and earlier.section("train").get("patience")
+        return (self.recipe.train.patience or math.inf) > (before or math.inf)
+
+    def _obstacle(self, stopped: RunState) -> str | None:
+        if differences := _differences(stopped.identity, self.state.identity):
+            return f"holds another run: {differences}"
+        # A run can end only on a step that was evaluated.
+        if self.state.total_steps < (stopped.step if stopped.is_evaluated else stopped.step + 1):
+            return f"has already had {stopped.step} steps, and can only go on to more"
+        return None
+
+    def _resume(self, stopped: RunState) -> None:
         self.is_planned = stopped.length == self.state.length
         if not self.is_planned:
             stopped.length, stopped.total_steps = self.state.length, self.state.total_steps
-        record = read_record(self.checkpoints.path(stopped.step))
-        patience, more = record and record.section("train").get("patience"), recipe.train.patience
-        if not self.is_planned or (patience and (more is None or more > patience)):
-            stopped.stopped_early = False
+        stopped.stopped_early &= self.is_planned and not self._is_more_patient(self._earlier)
         self.state = stopped
 
-    def keep(self, data: Sequence[TokenizedData], reference: SavedModel | None) -> None:
-        """What later commands need, whatever becomes of the cache, the sources and the first adapter."""
-        _make(self.output / RUN)
-        write.ignore_private_files(self.output)
-        for tokenized in data:
-            tokenized.keep(self.output / RUN / KEPT / tokenized.fingerprint)
-        if reference:
-            copy = self.output / RUN / KEPT / reference.source.identity
-            write.copy_files(reference.folder, matching(reference.folder, write.ALLOWED), copy)
+    def prepare_folder(self, learned: Sequence[TokenizedData]) -> None:
+        """Before the steps. Whatever happened after the checkpoint that the run resumes from is forgotten."""
+        for folder in {self.output / RUN, self.folder}:
+            folder.mkdir(exist_ok=True)
+            (folder / RUN_MARKER).touch()
+        _ignore_private_files(self.output)
+        if self.folder.name == NEW_RUN and not self.checkpoint:
+            _clear(self.folder)
+        self.checkpoints.clear_staging()
+        (self.folder / METRICS).write_text(_json_lines(self.state.history), encoding="utf-8")
 
-    @contextmanager
-    def recording(self) -> Iterator[None]:
-        """Around the steps. Whatever happened after the checkpoint that the run resumes from is forgotten."""
-        if processes.rank() == 0:
-            _make(self.folder)
-            self.checkpoints.clear_staging()
-            (self.folder / METRICS).write_text(_json_lines(self.state.history), encoding="utf-8")
-        try:
-            processes.on_first(lambda: None)
-            yield
-        finally:
-            if processes.rank() == 0:
-                self.checkpoints.clear_staging()
+        # What later commands need, whatever becomes of the cache, the sources and DPO's reference.
+        kept, start = self.output / RUN / KEPT, self.start
+        for data in (self.data, *learned):
+            data.keep(kept / data.fingerprint)
+        if start.lora and self.data.objective in PREFERENCE_OBJECTIVES:
+            write.copy_files(
+                start.folder, matching(start.folder, write.ALLOWED), kept / start.source.identity
+            )
 
     def log(self, event: Event) -> None:
         self.state.history.append(event)
@@ -199,44 +215,35 @@ class Run:
             with (self.folder / METRICS).open("a", encoding="utf-8") as file:
                 file.write(_json_lines([event]))
 
-    def publish(
-        self, weights: Path, record: Manifest, template: ChatTemplate, report: str, answers: Sequence[Any]
-    ) -> None:
+    def save_checkpoint(self) -> None:
+        keep = self.recipe.train.keep_checkpoints
+        self.checkpoints.commit(self.state, self.record(), self.data.template, keep=keep)
+
+    def publish(self, weights: Path, record: Manifest, report: str, answers: Sequence[Any]) -> None:
         """Make the checkpoint `weights` the adapter, and this run the one in run/."""
-        (self.folder / REPORT).write_text(report, encoding="utf-8")
+        in_use = json.dumps(record.to_json(), indent=2)
+        result = json.dumps({"output": str(self.output)} | record.run["result"], indent=2)
         (self.folder / ANSWERS).unlink(missing_ok=True)
-        if answers:
-            disk.write_whole(self.folder / ANSWERS, _json_lines(answers))
-        result = {"output": str(self.output)} | record.run["result"]
-        disk.write_whole(self.folder / RESULTS, json.dumps(result, indent=2))
-        disk.write_whole(self.folder / RECORD, json.dumps(record.to_json(), indent=2))
+        for name, text in {
+            REPORT: report,
+            ANSWERS: _json_lines(answers),
+            RESULTS: result,
+            RECORD: in_use,
+        }.items():
+            if text:
+                disk.write_whole(self.folder / name, text)
         with write.publishing(self.output) as staging:
             write.copy_files(weights, write.Checksums.of(weights).files, staging)
-            write.make_public(staging, record, template)
-        remember(self.output, record)
+            write.make_public(staging, record, self.data.template)
         self.checkpoints.clear_staging()
-        self._settle(replaced=self.folder.name == NEW_RUN)
-        in_use = json.dumps(record.to_json())
+        if self.folder.name == NEW_RUN:
+            _take_over(self.folder, self.output / RUN)
         for kept in (self.output / RUN).glob(f"{KEPT}/*"):
             if kept.name not in in_use:
                 shutil.rmtree(kept, ignore_errors=True)
 
-    def _settle(self, *, replaced: bool) -> None:
-        """Move the run that has `replaced` another into run/. If stopped, the next run finishes this."""
-        final = self.output / RUN
-        if replaced:
-            _make(final)
-            _clear(final)
-            disk.move(self.output / NEW_RUN, final / _INCOMING)
-        if (incoming := final / _INCOMING).exists():
-            disk.remove(incoming, [RUN_MARKER, ".gitignore"])
-            for entry in list(incoming.iterdir()):
-                for path in list(entry.iterdir()) if entry.name == TENSORBOARD else [entry]:
-                    disk.move(path, disk.free_name(final / path.relative_to(incoming)))
-            shutil.rmtree(incoming)
 
-
-def identity_of(recipe: Recipe, start: SavedModel) -> Identity:
+def _identity(recipe: Recipe, start: SavedModel) -> dict[str, Any]:
     """The settings that decide the result."""
     train = recipe.train
     identity = {f"train.{key}": getattr(train, key) for key in (*_DECISIVE, "objective")}
@@ -244,31 +251,16 @@ def identity_of(recipe: Recipe, start: SavedModel) -> Identity:
     if train.method != "scratch":
         identity["model.name"] = start.source.identity
     for name in (train.method, train.objective):  # Each may have a section of its own.
-        identity |= {
-            f"{name}.{key}": value for key, value in dataclasses.asdict(recipe).get(name, {}).items()
-        }
+        identity |= {f"{name}.{key}": value for key, value in asdict(recipe).get(name, {}).items()}
     return identity
 
 
-def _check_output(output: Path, start: SavedModel, *, writing: bool) -> None:
-    """Writing the output replaces its files and checkpoints, so they cannot be what the run stands on."""
-    if writing:
-        write.check_writable(output)
-    path = output.resolve()
-    for folder in (start.source.folder, start.folder):
-        if path == folder or folder.parent in (path / RUN, path / NEW_RUN):
-            raise UserError(f"The output {path} holds the model to start from. Choose another --output.")
-
-
-def _check_ours(folder: Path) -> None:
-    ours = (folder / RUN_MARKER).exists() or any(folder.glob(f"checkpoint-*/{MANIFEST}"))
-    if not ours and (folder.is_file() or any(folder.glob("[!.]*"))):
-        raise UserError(f"{folder} was not written by lorakit, which needs that name. Move it away.")
-
-
-def _make(folder: Path) -> None:
-    folder.mkdir(exist_ok=True)
-    (folder / RUN_MARKER).touch()
+def _differences(old: dict[str, Any], new: dict[str, Any]) -> str:
+    # A key that only one side has belongs to another method or objective, and that difference is named.
+    changed = (key for key in new if key in old and old[key] != new[key])
+    return "; ".join(
+        _FINGERPRINTS.get(key) or f"{key} was {old[key]} and is now {new[key]}" for key in changed
+    )
 
 
 def _clear(folder: Path) -> None:
@@ -281,41 +273,25 @@ def _clear(folder: Path) -> None:
     disk.remove(folder, matching(folder, written))
 
 
-def _ends_alike(published: Manifest, recipe: Recipe) -> bool:
-    """Whether the settings are the same that choose the result among the checkpoints, and score it."""
-    train, ran_out = (
-        published.section("train"),
-        published.run["result"]["steps"] < published.run["length"]["steps"],
-    )
-    is_more_patient = train.get("patience") and (recipe.train.patience or float("inf")) > train["patience"]
-    same_metrics = published.section("report").get("metrics") == recipe.report.metrics
-    return (
-        train.get("keep_best") == recipe.train.keep_best
-        and same_metrics
-        and not (ran_out and is_more_patient)
-    )
+def _take_over(new: Path, old: Path) -> None:
+    """The newest checkpoint goes first. So if this is stopped, the same command resumes from what is left."""
+    _clear(old)
+    old.mkdir(exist_ok=True)
+    (old / RUN_MARKER).touch()
+    for entry in sorted(new.iterdir(), key=lambda path: natural_order(path.name), reverse=True):
+        for path in list(entry.iterdir()) if entry.name == TENSORBOARD else [entry]:
+            if path.name not in (RUN_MARKER, ".gitignore"):
+                disk.move(path, disk.free_name(old / path.relative_to(new)))
+    shutil.rmtree(new)
 
 
-def _can_resume(state: RunState, wanted: RunState) -> bool:
-    # A run can end only on a step that was evaluated.
-    earliest_end = state.step if state.is_evaluated else state.step + 1
-    return not _differences(state.identity, wanted.identity) and earliest_end <= wanted.total_steps
-
-
-def _refuse_other_run(output: Path, identity: object, wanted: RunState) -> None:
-    if not isinstance(identity, dict):
-        raise UserError(f"{output} already holds a model. {_CHOICES}")
-    if differences := _differences(identity, wanted.identity):
-        raise UserError(f"{output} holds another run: {'; '.join(differences)}. {_CHOICES}")
-
-
-def _differences(old: Identity, new: Identity) -> list[str]:
-    # A key that only one side has belongs to another method or objective, and that difference is named.
-    return [
-        _FINGERPRINTS.get(key) or f"{key} was {old[key]} and is now {new[key]}"
-        for key in new
-        if key in old and old[key] != new[key]
-    ]
+def _ignore_private_files(folder: Path) -> None:
+    """git and uploads to the Hub both obey this file. What someone else wrote in it stays."""
+    file = folder / ".gitignore"
+    listed = file.read_bytes() if file.exists() else b""
+    if missing := [line for line in map(str.encode, _PRIVATE) if line not in listed.splitlines()]:
+        with file.open("ab") as ignored:
+            ignored.write(b"\n".join([b"", b"# These quote the training data.", *missing, b""]))
 
 
 def _json_lines(records: Sequence[Any]) -> str:

@@ -6,78 +6,53 @@ the optimizer and the learning rate's schedule, and asks the callbacks whether t
 
 import math
 import os
-import signal
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
-from importlib import import_module
+from contextlib import nullcontext
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 from transformers import PrinterCallback, Trainer, TrainingArguments
-from transformers.integrations import TensorBoardCallback
 
 from lorakit.adapter.write import save_weights
-from lorakit.data.dataset import TokenizedData
-from lorakit.errors import Interrupted, UserError
+from lorakit.errors import UserError
 from lorakit.inference.generate import GenerationConfig, generate_texts
 from lorakit.model.logprobs import Batch, Patches, to_device, token_logprobs
 from lorakit.model.memory import MemoryPlan
-from lorakit.recipe import Recipe, TrainSection
+from lorakit.recipe import TrainSection
 from lorakit.system import processes
-from lorakit.system.file_names import TENSORBOARD
 from lorakit.training.collator import MicroBatchSize, StepLoader, collator_for
 from lorakit.training.evaluate import validation_metrics
 from lorakit.training.objectives import Objective
 from lorakit.training.run import Run
-
-if TYPE_CHECKING:
-    from lorakit.training.user_collator import UserCollator
+from lorakit.training.user_collator import UserCollator
 
 
 class LoraTrainer(Trainer):
     def __init__(
         self,
         patches: Patches,
-        data: TokenizedData,
         objective: Objective,
-        recipe: Recipe,
         memory: MemoryPlan,
         run: Run,
-        users_collator: "UserCollator | None" = None,
+        users_collator: UserCollator | None = None,
     ) -> None:
+        self.patches, self.objective, self.memory, self.run = patches, objective, memory, run
+        data, recipe = self.data, self.recipe = run.data, run.recipe
         collator = collator_for(data.template.tokenizer.pretrained, packs=patches.packs)
         collator = objective.collator(users_collator.before(collator) if users_collator else collator)
         size = MicroBatchSize(memory.tokens, memory.examples, memory.shares_prompts)
         self.loader = StepLoader(data.train, recipe.train.batch_size, recipe.train.seed, size, collator)
-        self.patches, self.data, self.objective, self.recipe, self.run = patches, data, objective, recipe, run
-        self.stop_request = processes.StopRequest()
         self._modules = list(patches.model.modules())
         if memory.gradient_checkpointing:
             patches.model.gradient_checkpointing_enable()
         validation = data.validation.dataset if data.validation else None
         super().__init__(patches.model, self._arguments(), collator, data.train.dataset, validation)
-
-    def train_to_the_end(self) -> None:
-        """Raises Interrupted if a signal came first. The step that it came in is finished and saved."""
-        run, checkpoint = self.run, self.run.checkpoint
-        with run.recording(), self._trackers():
-            first_epoch = range(min(self.args.max_steps, len(self.loader)))
-            self.objective.begin(self.patches, self.loader, first_epoch, self.eval_batches(), checkpoint)
-            if not checkpoint:
-                self.evaluate()
-            with self.stop_request.deferring_signals():
-                self.train(resume_from_checkpoint=checkpoint and str(checkpoint))
-        if not run.state.is_complete:
-            raise Interrupted(
-                f"Stopped after step {run.state.step:,} of {run.state.total_steps:,}, and saved "
-                f"{run.checkpoint}. Run the same command again to resume.",
-                self.stop_request.signal_number or signal.SIGTERM,  # It may have come to another process.
-            )
+        self.remove_callback(PrinterCallback)
 
     def training_step(self, model: nn.Module, inputs: list[Batch], num_items_in_batch: Any = None) -> Tensor:
         """Accumulates the gradient of a step's mean loss over its micro-batches. Returns that loss."""
@@ -191,20 +166,6 @@ class LoraTrainer(Trainer):
         # It would otherwise be that of the user's `accelerate config`, whatever the recipe says.
         arguments.mixed_precision = "fp16" if arguments.fp16 else "no"
         return arguments
-
-    @contextmanager
-    def _trackers(self) -> Iterator[None]:
-        self.remove_callback(PrinterCallback)
-        for callback in self.callback_handler.callbacks:
-            # It would write into output_dir, which is emptied when the run ends.
-            if isinstance(callback, TensorBoardCallback) and callback.logging_dir is None:
-                callback.logging_dir = str(self.run.folder / TENSORBOARD)
-        # The Trainer leaves its W&B run open, and a second fit would log into that. The user's stays open.
-        wandb = import_module("wandb") if "wandb" in self.args.report_to else None
-        with ExitStack() as ending:
-            if wandb and wandb.run is None:
-                ending.callback(wandb.finish)
-            yield
 
 
 class _Arguments(TrainingArguments):

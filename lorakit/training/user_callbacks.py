@@ -17,9 +17,7 @@ from transformers import (
 )
 
 from lorakit.errors import UserError
-from lorakit.recipe import TrainSection
 from lorakit.system import processes
-from lorakit.training.run import Run
 from lorakit.training.trainer import LoraTrainer
 
 logger = logging.getLogger(__name__)
@@ -28,30 +26,22 @@ _REQUESTS = ("should_training_stop", "should_evaluate", "should_save", "should_e
 _BETWEEN_STEPS = ("on_step_end", "on_log", "on_evaluate", "on_save", "on_epoch_end")
 
 
-def instances(callbacks: Iterable[object]) -> list[TrainerCallback]:
-    made = []
-    for index, callback in enumerate(callbacks):
-        kind = callback if isinstance(callback, type) else type(callback)
-        where = f"callbacks[{index}], of the type {kind.__name__},"
-        if not issubclass(kind, TrainerCallback):
-            raise UserError(f"{where} is no callback. Subclass transformers.TrainerCallback.")
-        try:
-            made.append(kind() if callback is kind else callback)
-        except TypeError as error:
-            raise UserError(f"{where} cannot be made without arguments. Give an instance.") from error
+def instances(callbacks: Iterable[Any]) -> list[TrainerCallback]:
+    made = [callback() if isinstance(callback, type) else callback for callback in callbacks]
+    if not all(isinstance(callback, TrainerCallback) for callback in made):
+        raise UserError("callbacks must be objects or classes that derive from transformers.TrainerCallback.")
     return made
 
 
 class UserCallbacks(TrainerCallback):
     """Comes after ours. Theirs may ask for an evaluation, a checkpoint or the end, but call none off."""
 
-    def __init__(self, callbacks: Sequence[TrainerCallback], trainer: LoraTrainer, run: Run) -> None:
-        evaluates = trainer.eval_dataset is not None
-        if not evaluates and any(isinstance(callback, EarlyStoppingCallback) for callback in callbacks):
+    def __init__(self, callbacks: Sequence[TrainerCallback], trainer: LoraTrainer) -> None:
+        if not trainer.data.validation and any(isinstance(own, EarlyStoppingCallback) for own in callbacks):
             raise UserError("EarlyStoppingCallback needs held-out data. Set data.eval or data.eval_fraction.")
-        self._callbacks, self._run = callbacks, run.state
+        self._callbacks, self._run = callbacks, trainer.run.state
         self._tokenizer = trainer.data.template.tokenizer.pretrained
-        self._args = _as_stock(trainer.args, trainer.recipe.train, run, evaluates)
+        self._args = _as_stock(trainer)
         self._asked: set[str] = set()
         self._has_begun = False
         for event in (name for name in vars(TrainerCallback) if name.startswith("on_")):
@@ -95,11 +85,11 @@ class UserCallbacks(TrainerCallback):
         control.should_save |= bool(stop or save)
 
 
-def _as_stock(args: TrainingArguments, train: TrainSection, run: Run, evaluates: bool) -> TrainingArguments:
+def _as_stock(trainer: LoraTrainer) -> TrainingArguments:
     """A copy that tells what our callbacks do in the Trainer's place, and where checkpoints end up."""
-    args = copy.copy(args)
-    args.output_dir = str(run.folder)
-    if evaluates:
+    args, train = copy.copy(trainer.args), trainer.recipe.train
+    args.output_dir = str(trainer.run.folder)
+    if trainer.data.validation:
         args.eval_strategy = IntervalStrategy.STEPS if train.eval_steps else IntervalStrategy.EPOCH
         args.eval_steps, args.load_best_model_at_end = train.eval_steps, train.keep_best
         args.metric_for_best_model, args.greater_is_better = "eval_loss", False

@@ -158,14 +158,13 @@ def test_a_chats_own_folder_can_be_the_output(tiny, tmp_path):
     assert lorakit.preview(tmp_path, **settings) == before
 
 
-@pytest.mark.parametrize("overwrite", [False, True])
-def test_a_run_that_was_stopped_just_after_publishing_gets_its_own_checkpoints(done, overwrite):
+def test_a_run_that_was_stopped_just_after_publishing_gets_its_own_checkpoints(done):
     with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(run, "remember", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt))
+        patch.setattr(run, "_take_over", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt))
         done.fit(**OTHER)
-    published = (done.output / "lorakit.json").read_bytes()
-    done.fit(**OTHER | {"overwrite": overwrite})
-    assert (done.output / "lorakit.json").read_bytes() == published
+    seconds = json.loads((done.output / "lorakit.json").read_bytes())["run"]["result"]["tokens_per_second"]
+    assert done.fit(**OTHER | {"overwrite": False}).tokens_per_second == seconds
+    assert done.fit(**OTHER).tokens_per_second == seconds, "it is not trained again"
     assert_same_weights(done.output, done.output / "run/checkpoint-1")
     assert not (done.output / "run.new").exists() and not (done.output / "run/checkpoint-4").exists()
 

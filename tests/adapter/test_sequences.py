@@ -52,7 +52,11 @@ def killed_after(changes, root):
 def stored(root):
     """The weights and the user's notes, by path. What is only staged is nobody's yet."""
     files = (path for pattern in ("*.safetensors*", "*.gguf*", "*.note") for path in root.rglob(pattern))
-    return {path: path.read_bytes() for path in files if "staging" not in str(path.relative_to(root))}
+    return {
+        path: path.read_bytes()
+        for path in files
+        if not re.search("staging|incoming", str(path.relative_to(root)))
+    }
 
 
 def run(work, command, source, output, variant, overwrite):
@@ -89,7 +93,11 @@ def test_no_weights_are_lost_that_were_not_named(work, trained, seed):
     makers[root / "c/adapter_model.safetensors"] = "share"
     for number in range(COMMANDS):
         folder = rng.choice(
-            sorted(path for path in root.rglob("*") if path.is_dir() and "staging" not in str(path))
+            sorted(
+                path
+                for path in root.rglob("*")
+                if path.is_dir() and not re.search("staging|incoming", str(path))
+            )
         )
         if rng.random() < 0.3:
             (folder / f"{number}.note").write_text(f"note {number}")
@@ -106,7 +114,7 @@ def test_no_weights_are_lost_that_were_not_named(work, trained, seed):
             rng.random() < 0.7,
         )
         command, _, output, _, overwrite = call
-        before, was_cut_off = stored(root), (output / ".lorakit-incomplete").exists()
+        before, was_cut_off = stored(root), (output / ".lorakit-incoming").exists()
         may_go = {each for each in before.items() if is_named(each[0], makers.get(each[0]), command, output)}
         try:
             with killed_after(rng.randrange(25) if not again and rng.random() < 0.5 else 10**6, root):
@@ -133,6 +141,6 @@ def test_no_weights_are_lost_that_were_not_named(work, trained, seed):
             path: earlier.get(each, command) for path, each in after.items() if before.get(path) != each
         }
         if outcome == "done":
-            assert not (output / ".lorakit-incomplete").exists() and (output / "lorakit.json").exists()
+            assert not (output / ".lorakit-incoming").exists() and (output / "lorakit.json").exists()
         again = call if outcome == "killed" and rng.random() < 0.5 else None
     assert outcomes.keys() == {"done", "refused", "killed"}

@@ -124,7 +124,7 @@ def test_a_time_budget_shortens_the_schedule(work, monkeypatch):
 
 
 def test_a_run_that_falls_behind_still_ends_with_an_adapter(work, monkeypatch):
-    monkeypatch.setattr("lorakit.training.plan.fit_into_budget", lambda *_, **__: 0)
+    monkeypatch.setattr("lorakit.training.fit.fit_into_budget", lambda *_, **__: 0)
     assert work.fit().steps == 1
     assert weights(work.output)
 

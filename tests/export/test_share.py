@@ -231,7 +231,7 @@ def test_only_an_earlier_copy_is_replaced(adapter, merged, tmp_path):
     share(adapter, output=tmp_path, overwrite=True)
     (tmp_path / "diary.txt").touch()
     for taken in (tmp_path, adapter, merged):
-        with pytest.raises(UserError, match="other files"):
+        with pytest.raises(UserError, match=r"other files|never replaces"):
             share(adapter, output=taken, overwrite=True)
 
 

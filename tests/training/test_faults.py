@@ -151,7 +151,7 @@ def test_a_result_in_use_is_named_and_replaced_by_the_same_command(work):
 def test_a_replacement_that_was_stopped_while_moving_in_is_still_ours(work):
     work.fit()
     with pytest.MonkeyPatch.context() as patch, pytest.raises(RunError, match="Close"):
-        hold_open(patch, lambda path: path == work.output / "run.new")
+        hold_open(patch, lambda path: path.parent == work.output / "run.new" and path.is_dir())
         work.fit(overwrite=True)
     assert (work.output / "run.new/.lorakit-run").exists()
     work.fit(overwrite=True)

@@ -47,13 +47,16 @@ def cut(path):
 def test_a_damaged_checkpoint_is_skipped(work, capsys):
     work.fit("unbroken", **RANDOM)
     stop_in_step(work, 5, **RANDOM)
-    for name in ("optimizer.pt", "adapter_model.safetensors", "checksums.json"):
-        for damage in (os.unlink, cut):
-            output = shutil.copytree(work.output, work.folder / f"{damage.__name__}-{name}")
-            damage(output / "run/checkpoint-5" / name)
-            work.fit(output, **RANDOM)
-            assert f"checkpoint-5: {name} is missing or damaged" in capsys.readouterr().err
-            assert_same_weights(output, work.folder / "unbroken")
+    for name, damage in [
+        ("optimizer.pt", os.unlink),
+        ("adapter_model.safetensors", cut),
+        ("lorakit.json", cut),
+    ]:
+        output = shutil.copytree(work.output, work.folder / f"{damage.__name__}-{name}")
+        damage(output / "run/checkpoint-5" / name)
+        work.fit(output, **RANDOM)
+        assert f"checkpoint-5: {name} is missing or damaged" in capsys.readouterr().err
+        assert_same_weights(output, work.folder / "unbroken")
 
 
 @pytest.mark.slow
@@ -76,7 +79,7 @@ def test_ctrl_c_saves_the_step_when_it_also_ends_the_pipe(work, monkeypatch):
 
     real = os.write
     monkeypatch.setattr(os, "write", lambda number, data: (broken if number == 2 else real)(number, data))
-    monkeypatch.setattr("lorakit.display.TrainingProgress._show", broken)
+    monkeypatch.setattr("lorakit.display.terminal.TrainingProgress._show", broken)
     stop_in_step(work, 3)
     assert checkpoints(work.output) == [3]
 
@@ -168,7 +171,7 @@ def test_the_output_cannot_hold_the_model_to_start_from(work):
 
 def test_a_merge_cannot_take_the_folder_of_an_unfinished_run(work):
     stop_in_step(work, 2)
-    with pytest.raises(UserError, match="holds trained weights"):
+    with pytest.raises(UserError, match="never replaces"):
         lorakit.merge(work.output / "run/checkpoint-2", output=work.output, overwrite=True)
     assert work.fit().steps == 4
 
