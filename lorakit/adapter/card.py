@@ -50,8 +50,8 @@ def _usage(template: ChatTemplate, is_adapter: bool) -> str:
     prompt = _literal(tokens[0] if tokens else "Hello")
     messages = ""
     if template.config.takes_messages:
-        said = [message[:2] for message in template.with_defaults([Message("user", "Hello")])]
-        lines = "".join(f'    {{"role": "{role}", "content": {_literal(text)}}},\n' for role, text in said)
+        turns = [message[:2] for message in template.with_defaults([Message("user", "Hello")])]
+        lines = "".join(f'    {{"role": "{role}", "content": {_literal(text)}}},\n' for role, text in turns)
         messages = f"messages = [\n{lines}]\n"
         prompt = "tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)"
     elif template.starts_with_token:

@@ -137,7 +137,7 @@ class Manifest:
 
             content = upgrade_manifest(content)
         checksums = {name: dict(content["checksums"]).get(name) for name in content["files"]}
-        manifest = validator(cls).validate_python(content | {"checksums": checksums})
+        manifest = validator(cls).validate_python(content | {"checksums": checksums})  # type: ignore[arg-type]
         template = TemplateConfig.from_json(content["template"])
         if not template.row_keys.keys() <= {*ROW_KEYS}:
             raise ValueError("row_keys must be keys of the data section")

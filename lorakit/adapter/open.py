@@ -73,6 +73,10 @@ class SavedModel:
 
     def check_use(self, use: Use) -> None:
         """Refuses, before any weights load, an adapter that would come out wrong in this use."""
+        if not self.lora and use == Use.WEIGHT:
+            raise UserError(
+                f"{self.folder} is a whole model, so there is no update to weight. Name an adapter."
+            )
         if not self.lora:
             return
         check_options(read_json(self.folder / ADAPTER_CONFIG), self.folder, use)

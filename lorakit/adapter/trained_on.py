@@ -71,7 +71,7 @@ def training_data(saved: SavedModel, run: Manifest, moved: Data | None = None) -
     tokenizer = (
         replace(saved.source, adapter=None).load_tokenizer() if is_mix else copy.deepcopy(saved.tokenizer)
     )
-    for folder in filter(None, [saved.manifest and saved.manifest.run_folder, run.run_folder]):
+    for folder in filter(None, [saved.manifest.run_folder if saved.manifest else None, run.run_folder]):
         if kept := open_tokenized(Path(folder, KEPT, fingerprint), tokenizer):
             return kept
 
@@ -118,7 +118,17 @@ def _known(saved: SavedModel, runs: Iterable[Manifest]) -> list[TokenizedData]:
     return found
 
 
-def data_to_resume(
+def data_for(
+    recipe: Recipe, start: SavedModel, learned: list[TokenizedData], stopped: Manifest | None = None
+) -> TokenizedData:
+    """What a run trains on. One that was `stopped` has kept it. Nothing `learned` is held out."""
+    if stopped and (kept := _data_to_resume(stopped, recipe, start, learned)):
+        return kept
+    limit, settings = start.source.position_limit, inherited_settings(start.manifest)
+    return prepare(recipe, start.tokenizer, limit, start.template_config, settings=settings, earlier=learned)
+
+
+def _data_to_resume(
     run: Manifest, recipe: Recipe, start: SavedModel, earlier: list[TokenizedData]
 ) -> TokenizedData | None:
     """The tokens that a run began with, unless `recipe` now names other data or reads it otherwise."""
@@ -148,7 +158,7 @@ def data_to_resume(
         logger.info(f"{gone[0]} is gone, so the run has the tokens that it kept.")
     elif source_hashes(recipe, inherited_settings(start.manifest)) != kept.summary.sources:
         return None
-    return kept and open_tokenized(kept.folder, start.tokenizer)
+    return open_tokenized(kept.folder, start.tokenizer) if kept else None
 
 
 def held_out_data(saved: SavedModel) -> TokenizedData:

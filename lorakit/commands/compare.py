@@ -1,6 +1,5 @@
 """lorakit compare: finished runs side by side."""
 
-import logging
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,8 +7,6 @@ from pathlib import Path
 from lorakit.commands import command
 from lorakit.errors import UserError
 from lorakit.results import CompareResult
-
-logger = logging.getLogger(__name__)
 
 
 @command
@@ -25,6 +22,7 @@ def compare(
         output: Also write an HTML page to this file, with the curves overlaid and the samples side by side.
     """
     from lorakit.display.report import Curves, render_comparison
+    from lorakit.inference.predictions import check_output, write_output
     from lorakit.training.compare import FinishedRun, compared
 
     names = [runs] if isinstance(runs, str) else [os.fspath(Path(run).expanduser()) for run in runs]
@@ -33,24 +31,7 @@ def compare(
         raise UserError("Name at least two different runs, as in `lorakit compare adapters/a adapters/b`.")
     result = compared(finished)
     if output:
+        check_output(page := Path(output).expanduser())
         curves = [Curves(run.history, run.result.kept_step) for run in finished]
-        _write_page(
-            Path(output).expanduser(), render_comparison(result, curves, [run.answers() for run in finished])
-        )
-        logger.info(f"Wrote {output}.")
+        write_output(page, render_comparison(result, curves, [run.answers() for run in finished]))
     return result
-
-
-def _write_page(file: Path, page: str) -> None:
-    """An earlier comparison is replaced, and nothing else is."""
-    from lorakit.system.disk import write_whole
-
-    try:
-        if file.is_file() and file.stat().st_size:
-            with file.open("rb") as earlier:
-                if b": lorakit comparison</title>" not in earlier.read(2**16):
-                    raise UserError(f"{file} exists already, and is no comparison. Choose another --output.")
-        file.parent.mkdir(parents=True, exist_ok=True)
-        write_whole(file, page)
-    except OSError as error:
-        raise UserError(f"{file}: cannot be written ({error.strerror}). Choose another --output.") from None

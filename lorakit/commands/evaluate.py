@@ -84,29 +84,21 @@ def evaluate(
 
     from lorakit.adapter.open import open_named
     from lorakit.adapter.options import Use
-    from lorakit.adapter.trained_on import data_to_score, earlier_data, held_out_data
+    from lorakit.adapter.trained_on import data_to_score, held_out_data
+    from lorakit.inference.task import task_for
     from lorakit.system.hardware import choose_hardware
-    from lorakit.training.evaluate import task_for
-    from lorakit.training.measure import Evaluation
+    from lorakit.training.evaluate import evaluate
 
     hardware = choose_hardware(device, "fp32")
     saved = open_named(model, trust_remote_code)
     saved.check_use(Use.EVALUATE)
     tokens = held_out_data(saved) if data is None else data_to_score(saved, data, reading)
-    learned = earlier_data(saved)
-    if memorization and not learned:
-        raise UserError("Memorization can only be measured where the model's training data is known.")
     task = task_for(
         tokens, metrics, needs_answers=bool(predictions), max_new_tokens=max_new_tokens, num_beams=num_beams
     )
     if quantize != "none" and not task:
         logger.info("No prompts are answered, so --quantize is not used. Name some --metrics.")
-
-    examples, sources = (
-        (tokens.validation, []) if tokens.validation else (tokens.train, tokens.summary.sources)
-    )
-    evaluation = Evaluation(examples, tokens.template, sources, task, learned, quantize, memorization)
-    result, answers = evaluation.run(saved, hardware.device)
+    result, answers = evaluate(saved, tokens, task, hardware.device, quantize, memorization)
     if predictions:
         write_predictions(Path(predictions), answers)
     return result

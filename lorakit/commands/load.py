@@ -60,15 +60,6 @@ def check_weight(weight: float, what: str) -> None:
         raise UserError(f"{what} must be a number from -{MAX_WEIGHT} to {MAX_WEIGHT}, not {weight}.")
 
 
-def check_additive(saved: "SavedModel") -> None:
-    """Only a sum of low-rank terms can be weighted. Anything else would come out wrong without a sign."""
-    from lorakit.adapter.options import Use
-
-    if saved.lora is None:
-        raise UserError(f"{saved.folder} is a whole model, so there is no update to weight. Name an adapter.")
-    saved.check_use(Use.WEIGHT)
-
-
 def opened(model: Model, trust_remote_code: bool) -> "SavedModel":
     from lorakit.adapter.open import open_named
 
@@ -79,12 +70,13 @@ def weights(
     model: Model, saved: "SavedModel", device: Device, quantize: Quantize = "none", scale: float = 1
 ) -> "PeftModel | PreTrainedModel":
     """Those in memory, or else those of `saved`."""
+    from lorakit.adapter.options import Use
     from lorakit.model.load import choose_device, load_for_generation
 
     if not isinstance(model, LoadedModel):
         where = choose_device(device, quantize)
         if scale != 1:
-            check_additive(saved)
+            saved.check_use(Use.WEIGHT)
         # Added tokens keep their rows, or the model would no longer know them. At 0, nothing trained is left.
         original = saved.original_spec(where) if scale == 0 else None
         return load_for_generation(original or replace(saved.spec(where), scale=scale), quantize)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from lorakit.commands import command
-from lorakit.commands.load import check_additive, check_weight
+from lorakit.commands.load import check_weight
 from lorakit.errors import UserError
 from lorakit.results import MixResult
 
@@ -44,8 +44,6 @@ def mix(
     for name, weight in weighted:
         check_weight(weight, f"The weight of {name}")
     parts = [Part(open_named(name, trust_remote_code), weight) for name, weight in weighted]
-    for part in parts:
-        check_additive(part.adapter)
     check_mixable(parts)
     for name in (name for name, weight in weighted if not weight):
         logger.info(f"{name} has the weight 0, so it is left out, with its tokens.")

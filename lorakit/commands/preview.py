@@ -102,17 +102,10 @@ def _prepare(recipe: Recipe) -> tuple["TokenizedData", dict[str, Any]]:
         return prepare(recipe, model.load_tokenizer(), model.position_limit, TemplateConfig()), {}
 
     from lorakit.adapter.open import open_saved
-    from lorakit.adapter.trained_on import earlier_data, inherited_settings
+    from lorakit.adapter.trained_on import data_for, earlier_data, inherited_settings
 
     start = open_saved(recipe.model)
-    limit, settings, earlier = (
-        start.source.position_limit,
-        inherited_settings(start.manifest),
-        earlier_data(start),
-    )
-    return prepare(
-        recipe, start.tokenizer, limit, start.template_config, settings=settings, earlier=earlier
-    ), settings
+    return data_for(recipe, start, earlier_data(start)), inherited_settings(start.manifest)
 
 
 def _replaced_values(recipe: Recipe, inherited: dict[str, Any]) -> Counter[tuple[str, str]]:

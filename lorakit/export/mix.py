@@ -16,6 +16,7 @@ from transformers import PreTrainedTokenizerBase
 
 from lorakit.adapter.manifest import Base, Manifest
 from lorakit.adapter.open import SavedModel
+from lorakit.adapter.options import Use
 from lorakit.adapter.write import make_public, save_tokenizer, save_weights
 from lorakit.data.template import TemplateConfig, template_for
 from lorakit.errors import UserError
@@ -50,6 +51,7 @@ class Update(NamedTuple):
 def check_mixable(parts: Sequence[Part]) -> None:
     first = parts[0].adapter.source
     for adapter, _ in parts:
+        adapter.check_use(Use.WEIGHT)  # Only a sum of low-rank terms can be weighted.
         if adapter.source.fingerprint != first.fingerprint:
             raise UserError(
                 f"{first.named_folder} was trained on {first.name}, and {adapter.folder} on "

@@ -12,12 +12,7 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor
-from transformers import (
-    DynamicCache,
-    LogitsProcessorList,
-    RepetitionPenaltyLogitsProcessor,
-    TopPLogitsWarper,
-)
+from transformers import DynamicCache, LogitsProcessorList, TopPLogitsWarper
 
 from lorakit.console import Progress
 from lorakit.data.records import Prompt
@@ -171,18 +166,6 @@ class _Sampler:
         return torch.full_like(scores, -torch.inf).scatter_(1, drawn.to(scores.device), 0.0)
 
 
-class _Penalty(RepetitionPenaltyLogitsProcessor):
-    """transformers' own would take the padding for tokens of the text, and so hold back the end token."""
-
-    def __init__(self, penalty: float, mask: list[list[int]], beams: int) -> None:
-        super().__init__(float(penalty))
-        self._padding = torch.tensor([row.count(0) for row in mask]).repeat_interleave(beams)[:, None]
-
-    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
-        is_text = torch.arange(input_ids.shape[1]) >= self._padding
-        return super().__call__(input_ids.where(is_text.to(input_ids.device), input_ids[:, -1:]), scores)
-
-
 def _prompt_once(model: Any, beams: int) -> Replacement:
     """transformers would put a copy of the prompt through the model for each beam."""
     base = model.get_base_model() if hasattr(model, "get_base_model") else model
@@ -214,7 +197,8 @@ def _generate_batch(
     stream: TextStream | None,
 ) -> list[list[int]]:
     width, stops, searching = max(map(len, prompts)), set(stop_ids), config.num_beams > 1
-    ids = [[stop_ids[0]] * (width - len(prompt)) + list(prompt) for prompt in prompts]
+    # Padded with a token of its own, so that the repetition penalty finds nothing new there.
+    ids = [[prompt[0]] * (width - len(prompt)) + list(prompt) for prompt in prompts]
     mask = [[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts]
 
     def new_ids(row: Tensor) -> list[int]:
@@ -230,14 +214,12 @@ def _generate_batch(
         max_new_tokens=budget,
         do_sample=False,
         num_beams=config.num_beams,
-        repetition_penalty=1.0,
+        repetition_penalty=float(config.repetition_penalty),
         use_cache=True,
         eos_token_id=list(stop_ids),
         pad_token_id=stop_ids[0],
     )
     processors = LogitsProcessorList([watch])
-    if config.repetition_penalty != 1:
-        processors.append(_Penalty(config.repetition_penalty, mask, config.num_beams))
     if config.temperature and not searching:
         processors.append(_Sampler(config, len(prompts)))
     patches = list(getattr(model, "generation_patches", list)())

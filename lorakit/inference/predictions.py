@@ -86,14 +86,16 @@ def check_output(path: Path) -> None:
         raise UserError(f"{path} cannot be written. Choose another file.")
     if not _is_replaceable(path):
         raise UserError(
-            f"{path} exists already, and holds no predictions as lorakit wrote them. "
-            "Choose another file, or delete this one."
+            f"{path} exists already, and is not as lorakit wrote it. Choose another file, or delete this one."
         )
 
 
 def write_predictions(path: Path, lines: Sequence[Mapping[str, Any]]) -> None:
     """One JSON object a line."""
-    text = "".join(json.dumps(line, ensure_ascii=False) + "\n" for line in lines)
+    write_output(path, "".join(json.dumps(line, ensure_ascii=False) + "\n" for line in lines))
+
+
+def write_output(path: Path, text: str) -> None:
     if not _is_replaceable(path):  # It was edited while the model answered.
         path = disk.free_name(path.with_suffix(f".new{path.suffix}"))
     try:
@@ -104,7 +106,7 @@ def write_predictions(path: Path, lines: Sequence[Mapping[str, Any]]) -> None:
     with suppress(OSError):  # Without a cache, the file merely counts as the user's.
         _receipt(path).parent.mkdir(parents=True, exist_ok=True)
         _receipt(path).write_text(str(disk.checksum(path)))
-    logger.info(f"Wrote {counted(len(lines), 'answer')} to {path}.")
+    logger.info(f"Wrote {path}.")
 
 
 def _is_replaceable(path: Path) -> bool:

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from lorakit.adapter.manifest import Manifest, read_record
-from lorakit.adapter.write import has_run
 from lorakit.errors import UserError
 from lorakit.model.files import reading
 from lorakit.recipe import Recipe
@@ -25,14 +24,11 @@ class FinishedRun:
 
     @classmethod
     def open(cls, output: str) -> "FinishedRun":
-        folder = Path(output)
-        if not folder.is_dir():
-            raise UserError(f"{output} is not a folder. Name the outputs of `lorakit fit`.")
-        manifest = read_record(folder)
-        if not manifest and has_run(folder):
-            raise UserError(f"{output} is not finished. Run its `lorakit fit` again to resume it.")
+        manifest = read_record(folder := Path(output))
         if not (manifest and manifest.made_by == "fit" and "identity" in manifest.run):
-            raise UserError(f"{output} is not the output of `lorakit fit`. Use `lorakit eval` to measure it.")
+            raise UserError(
+                f"{output} is not the output of a finished `lorakit fit`. `lorakit eval` measures any model."
+            )
         with reading(folder / MANIFEST, "result"):
             return cls(output, manifest, FitResult(**manifest.run["result"] | {"output": output}))
 
@@ -46,13 +42,8 @@ class FinishedRun:
             if name not in ("output", "report")
             for key, default in section.items()
         }
-        identity = self.manifest.run["identity"]
-        settled = {
-            "train.lr": identity["train.lr"],
-            "train.optimizer": identity["train.optimizer"],
-            "train.objective": identity["train.objective"],
-        }
-        return settings | settled
+        settled = ("train.lr", "train.optimizer", "train.objective")
+        return settings | {key: self.manifest.run["identity"][key] for key in settled}
 
     @property
     def loss_kind(self) -> object:

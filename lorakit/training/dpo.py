@@ -25,8 +25,7 @@ from lorakit.recipe import Recipe
 from lorakit.results import Scores
 from lorakit.system import processes
 from lorakit.training.collator import Collator, StepLoader
-from lorakit.training.evaluate import logprobs_of
-from lorakit.training.objectives import Objective
+from lorakit.training.objectives import Objective, logprobs_of
 
 REFERENCE = "reference_logprobs.json"
 _SHARES = ("preference_accuracy", "chosen_likelier")

@@ -1,170 +1,230 @@
-"""Measuring a model on held-out data: the log-probabilities of its tokens, and its answers to its prompts."""
+"""What `lorakit eval` measures of a stored model and of its base, with seen rows apart from unseen ones."""
 
+import gc
 import logging
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from itertools import compress
+from statistics import fmean
 
 import numpy as np
 import torch
+from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import NDArray
 from torch import Tensor
 
-from lorakit.console import counted
-from lorakit.data.dataset import Question, Split, TokenizedData
-from lorakit.data.template import ChatTemplate, without_reasoning
+from lorakit.adapter.open import SavedModel
+from lorakit.adapter.trained_on import earlier_data, started_from
+from lorakit.console import Progress
+from lorakit.data.dataset import TokenizedData
+from lorakit.data.records import Example
+from lorakit.data.template import ChatTemplate
 from lorakit.errors import UserError
 from lorakit.inference.generate import GenerationConfig, generate
-from lorakit.inference.metrics import checked_metrics, interval, scorer_for
-from lorakit.model.logprobs import IGNORE_INDEX, Batch, Patches, token_logprobs
-from lorakit.results import Answer, Scores, perplexity
-from lorakit.system import processes
-from lorakit.training.objectives import Objective
+from lorakit.inference.task import Task
+from lorakit.model.load import ModelSpec, build_model, choose_speedups, patch
+from lorakit.recipe import DpoSection, Quantize
+from lorakit.results import Answer, EvalResult, Scores, perplexity
+from lorakit.training.collator import MicroBatchSize, collator_for, parity_sample
+from lorakit.training.dpo import PairCollator, answer_logprobs, preference_measures, with_preferences
+from lorakit.training.objectives import known_losses, logprobs_of
 
 logger = logging.getLogger(__name__)
 
-UNASKED_PROMPTS = 200
-MAX_LABELS = 50
-MAX_LABEL_TOKENS = 12
+OTHERS = "(others)"
+SPAN = 8
+"""So many tokens in a row, about six words, count as copied. Shorter runs recur in any text."""
+PROMPTS, PROMPT_TOKENS, NEW_TOKENS = 32, 4, 48
 
 
-def logprobs_of(patches: Patches, batches: Iterable[Batch]) -> Iterator[tuple[Batch, Sequence[Tensor]]]:
-    """Each batch with its examples' token log-probabilities."""
-    patches.model.eval()
-    for batch in batches:
-        with torch.no_grad(), patches.applied():
-            logprobs = token_logprobs(patches.model, batch, patches.head)
-        yield batch, logprobs
-
-
-def validation_metrics(
-    patches: Patches, objective: Objective, batches: Iterable[Batch], new_tokens: Sequence[int]
-) -> dict[str, float]:
-    """Over all processes' batches: the loss, the perplexity, and whatever else the objective measures."""
-    own = []
-    for batch, logprobs in logprobs_of(patches, batches):
-        labels = batch["labels"][:, 1:]
-        targets = labels[labels != IGNORE_INDEX].split([*map(len, logprobs)])
-        chosen = slice(None, None, objective.sides)
-        measures = {"perplexity": known_losses(logprobs[chosen], targets[chosen], new_tokens)}
-        measures |= objective.measures(logprobs, batch)
-        sums = {name: (values.sum().item(), len(values)) for name, values in measures.items()}
-        own.append({"loss": (objective.loss(logprobs, batch).tolist(), objective.count(batch)), **sums})
-    every = [sums for part in processes.gather(own) for sums in part]
-    totals = {name: np.sum([sums[name] for sums in every], axis=0) for name in every[0]}
-    means = {name: float(np.sum(total / np.maximum(count, 1))) for name, (total, count) in totals.items()}
-    return means | {"perplexity": perplexity(means["perplexity"])}
-
-
-def known_losses(logprobs: Sequence[Tensor], targets: Sequence[Tensor], new_tokens: Sequence[int]) -> Tensor:
-    """Those that perplexity is taken over. On a token that it has never seen, any trained model would win."""
-    is_new = torch.isin(torch.cat(list(targets)).long(), torch.tensor(new_tokens, dtype=torch.long))
-    return -torch.cat(list(logprobs)).cpu()[~is_new]
-
-
-@dataclass(frozen=True)
-class Task:
-    """Prompts with their references, which a model answers and is scored on."""
-
-    questions: list[Question]
-    template: ChatTemplate
-    metrics: list[str]
-    generation: GenerationConfig
-    has_labels: bool
-
-    def answer(self, model: Any, who: str) -> list[str]:
-        limit, prompts = self.generation.max_new_tokens, [question.prompt for question in self.questions]
-        logger.info(f"Answering {counted(len(prompts), 'prompt')} with {who}.")
-        new = generate(model, [prompt.ids for prompt in prompts], self.generation, self.template.stop_ids)
-        if cut := sum(len(ids) == limit for ids in new):
-            logger.info(f"Answers that had not ended after {counted(limit, 'token')}, and were cut: {cut:,}")
-        texts = map(self.template.decode_continuation, (prompt.text for prompt in prompts), new)
-        return list(map(without_reasoning, texts))
-
-    def answers(self, predictions: list[str], base: list[str] | None) -> list[Answer]:
-        """The lines of a predictions file."""
-        references = [question.references for question in self.questions]
-        scorer = scorer_for(self.metrics[0], predictions, references) if self.metrics else None
-        answers = []
-        for index, (question, text) in enumerate(zip(self.questions, predictions, strict=True)):
-            answers.append(
-                Answer(prompt=question.prompt.text, prediction=text, references=question.references)
-            )
-            if base:
-                answers[-1]["base_prediction"] = base[index]
-            if scorer:
-                answers[-1]["score"] = scorer.score(np.array([index]))
-        return answers
-
-    def score(self, answers: Sequence[Answer]) -> Scores:
-        if not answers:
-            return Scores()
-        references, everything = [answer["references"] for answer in answers], np.arange(len(answers))
-        predictions = [answer["prediction"] for answer in answers]
-        before = [answer["base_prediction"] for answer in answers if "base_prediction" in answer]
-        own, base = (
-            {name: scorer_for(name, texts, references) for name in self.metrics} if texts else {}
-            for texts in (predictions, before)
-        )
-        commonest = Counter(label for labels in references for label in set(labels)).most_common(1)[0][1]
-        return Scores(
-            scores={name: scorer.score(everything) for name, scorer in own.items()},
-            base_scores={name: scorer.score(everything) for name, scorer in base.items()},
-            score_intervals={name: interval(scorer, len(answers)) for name, scorer in own.items()},
-            base_score_intervals={name: interval(scorer, len(answers)) for name, scorer in base.items()},
-            score_settings={name: scorer.settings for name, scorer in own.items()},
-            scored_prompts=len(answers),
-            majority_share=commonest / len(answers) if self.has_labels else None,
-        )
-
-
-def task_for(
+def evaluate(
+    saved: SavedModel,
     data: TokenizedData,
-    metrics: str | Sequence[str] | None,
-    *,
-    needs_answers: bool = False,
-    max_new_tokens: int | None = None,
-    num_beams: int = 1,
-) -> Task | None:
-    """What to ask a model about the data's questions. Without `metrics`, only labels are scored."""
-    template, names = data.template, checked_metrics(metrics or ())
-    is_asked = bool(names) or needs_answers
-    if not template.config.has_answers:
-        if is_asked:
-            raise UserError(
-                f"Scores need prompts with answers, and this data is read as {template.config.format}. "
-                "Give pairs or conversations with roles, or ask for no metrics or predictions."
-            )
-        return None
-    labelled = has_labels(data.train)
-    names = ["exact_match"] if metrics is None and labelled else names
-    if not (names or is_asked):
-        return None
-    for reason, count in data.summary.unscored.items():
-        logger.info(f"Held-out examples that are not scored, as {reason}: {count:,}")
-    if not (questions := data.questions()):
-        if is_asked and data.summary.unscored:
-            raise UserError("No held-out example can be scored, for the reasons above.")
-        if is_asked:
-            raise UserError(
-                "Scores need held-out data. Set data.eval or data.eval_fraction, or remove report.metrics."
-            )
-        return None
-    longest = max(question.answer_tokens for question in questions)
-    if not is_asked and len(questions) > UNASKED_PROMPTS:
-        logger.info(
-            f"Accuracy is measured on {UNASKED_PROMPTS} of the {len(questions):,} held-out prompts. "
-            "To score them all, ask for the metric exact_match."
+    task: Task | None,
+    device: torch.device,
+    quantize: Quantize,
+    memorization: bool,
+) -> tuple[EvalResult, list[Answer]]:
+    """On the data's validation split, or on all of it if it has none."""
+    split, template, learned = data.validation or data.train, data.template, earlier_data(saved)
+    if memorization and not learned:
+        raise UserError("Memorization can only be measured where the model's training data is known.")
+    seen = _seen(data, learned)
+    counts = seen if seen.all() else ~seen  # The examples that the main figures are of.
+
+    own = saved.spec(device)
+    try:  # A model that lorakit knows nothing about is its own base.
+        base = saved.original_spec(device) or (None if saved.manifest else own)
+    except UserError as error:
+        logger.info(f"The base model is not measured. {error}")
+        base = None
+
+    # The loss.
+    logprobs = _logprobs(own, data, "the model")
+    base_logprobs = logprobs if base is own else _logprobs(base, data, "its base") if base else []
+    step, examples = 2 if split.has_rejected else 1, list(compress(split.dataset, counts))
+    targets = [torch.from_numpy(row["input_ids"][1:][row["loss_mask"][1:]]) for row in examples]
+    losses = (-torch.cat(list(compress(logprobs[::step], counts)))).tolist()
+    # The end-of-text token is no text.
+    texts = (template.tokenizer.decode(ids[ids != template.tokenizer.end_id].tolist()) for ids in targets)
+    new_tokens = [*base.new_tokens, *(saved.manifest.new_tokens if saved.manifest else ())] if base else []
+
+    def perplexity_of(logprobs: list[Tensor]) -> float:
+        known = known_losses(list(compress(logprobs[::step], counts)), targets, new_tokens)
+        return perplexity(known.double().sum().item() / max(1, len(known)))
+
+    # The answers.
+    answers, scores, seen_scores = [], Scores(), Scores()
+    if task:
+        answers, groups = task.answers(own, base, quantize), set(split.groups[seen].tolist())
+        for answer, question in zip(answers, task.questions if learned else (), strict=False):
+            answer["seen"] = question.group in groups
+        seen_scores = task.score([answer for answer in answers if answer.get("seen")])
+        scores = seen_scores if seen.all() else task.score([a for a in answers if not a.get("seen")])
+    if split.has_rejected:
+        reference, beta = _reference(saved, data, device, base_logprobs)
+        after, before = (_preferences(side, reference, beta, counts) for side in (logprobs, base_logprobs))
+        scores = with_preferences(scores, after, before, len(examples))
+
+    def copied(spec: ModelSpec | None) -> float | None:
+        return (
+            copied_share(spec, learned[0].train.dataset, template.end_id) if spec and memorization else None
         )
-        questions = [questions[n * len(questions) // UNASKED_PROMPTS] for n in range(UNASKED_PROMPTS)]
-    limit = longest + longest // 4 + 1 if max_new_tokens is None else max_new_tokens
-    return Task(questions, template, names, GenerationConfig(limit, num_beams=num_beams), labelled)
+
+    return EvalResult(
+        **vars(scores),
+        loss=fmean(losses),
+        perplexity=perplexity_of(logprobs),
+        bits_per_byte=sum(losses) / math.log(2) / max(1, len("".join(texts).encode())),
+        base_perplexity=perplexity_of(base_logprobs) if base else None,
+        tokens=len(losses),
+        examples=len(examples),
+        held_out=not seen.all() if learned else None,
+        seen_examples=int(seen.sum()) if learned else None,
+        seen_loss=-torch.cat(list(compress(logprobs[::step], seen))).mean().item() if seen.any() else None,
+        seen_scores=seen_scores.scores,
+        memorization=copied(own),
+        base_memorization=copied(base),
+        speaker_loss=loss_by_speaker(losses, examples, template),
+    ), answers
 
 
-def has_labels(split: Split) -> bool:
-    """Whether the answers are a few short texts, over and over."""
-    if split.target_count > MAX_LABEL_TOKENS * len(split):
-        return False
-    picked = np.random.RandomState(0).permutation(len(split))[: 4 * MAX_LABELS].tolist()
-    labels = {row["input_ids"][row["loss_mask"]].tobytes() for row in map(split.dataset.__getitem__, picked)}
-    return 2 <= len(labels) <= min(MAX_LABELS, len(picked) // 3)
+def _seen(data: TokenizedData, learned: list[TokenizedData]) -> NDArray[np.bool_]:
+    """The examples that the model was trained on."""
+    split, by_passage = data.validation or data.train, data.template.config.is_cut_anywhere
+    seen = split.found_in((earlier.train for earlier in learned), by_passage=by_passage)
+    files = {file for earlier in learned for file in earlier.summary.sources[:1]}
+    if not (seen.any() or data.validation) and files & {*data.summary.sources}:
+        seen = ~seen  # The very file of training, with its prompts laid out otherwise.
+    if seen.all():
+        logger.info("All of this data was trained on. The figures say what the model has memorised.")
+    elif seen.any():
+        logger.info(f"{seen.sum():,} of the {len(seen):,} examples were trained on, and are counted apart.")
+    return seen
+
+
+def _logprobs(spec: ModelSpec, data: TokenizedData, who: str) -> list[Tensor]:
+    """Those of each example's learned tokens. Of preference rows: chosen and rejected, in turn."""
+    gc.collect()  # One model in memory at a time.
+    split, logprobs = data.validation or data.train, list[Tensor]()
+    speedups = choose_speedups(spec, parity_sample(split), "fp32")
+    patches = patch(build_model(spec), speedups)
+    collator = collator_for(data.template.tokenizer.pretrained, packs=patches.packs)
+    batches = MicroBatchSize().collate(
+        split.dataset, PairCollator(collator) if split.has_rejected else collator
+    )
+    with Progress(
+        f"Measuring the loss of {who}: sequence", len(split) * (1 + split.has_rejected)
+    ) as progress:
+        for _, batch in logprobs_of(patches, batches):
+            logprobs += (tokens.cpu() for tokens in batch)
+            progress.update(len(logprobs))
+    return logprobs
+
+
+def _reference(
+    saved: SavedModel, data: TokenizedData, device: torch.device, base: list[Tensor]
+) -> tuple[list[Tensor], float]:
+    """The log-probabilities of the model that DPO began with, or else the base's. And DPO's beta."""
+    record = saved.manifest
+    beta = (record.section("dpo") if record else {}).get("beta", DpoSection.beta)
+    if not (record and record.section("train").get("objective") == "dpo"):
+        return base, beta
+    try:
+        start = started_from(record, saved.source.trust_remote_code)
+    except UserError as error:
+        logger.info(f"{error} So there is no reference to measure DPO's margin from.")
+        return [], beta
+    return _logprobs(start.spec_with(data.template, device), data, "the reference") if start else base, beta
+
+
+def _preferences(
+    logprobs: list[Tensor], reference: list[Tensor], beta: float, counts: NDArray[np.bool_]
+) -> dict[str, float]:
+    if not logprobs:
+        return {}
+    against = answer_logprobs(reference) if reference else None
+    measures = preference_measures(answer_logprobs(logprobs), against, beta)
+    return {name: values[torch.from_numpy(counts)].mean().item() for name, values in measures.items()}
+
+
+def loss_by_speaker(
+    losses: Sequence[float], examples: Sequence[Example], template: ChatTemplate
+) -> dict[str, float] | None:
+    """From each learned token's loss to each speaker's mean. Those without a token count as one."""
+    if template.config.format != "chat":
+        return None
+    if not template.config.has_people:
+        return {"assistant": fmean(losses)}
+    by_speaker = defaultdict(list)
+    for loss, speaker in zip(losses, _speakers(examples, template), strict=True):
+        by_speaker[speaker].append(loss)
+    return {name: fmean(own) for name, own in sorted(by_speaker.items(), key=lambda item: -len(item[1]))}
+
+
+def _speakers(examples: Sequence[Example], template: ChatTemplate) -> Iterator[str]:
+    """Who wrote each learned token. A long message goes on in the next example."""
+    names = {id_: name for name, id_ in template.speaker_ids.items()}
+    speaker = OTHERS
+    for example in examples:
+        before = None
+        for id_, learned in zip(example["input_ids"].tolist(), example["loss_mask"].tolist(), strict=True):
+            if id_ in names or before in (template.start_id, template.end_id):
+                speaker = names.get(id_, OTHERS)
+            if learned and before is not None:
+                yield speaker
+            before = id_
+
+
+def copied_share(spec: ModelSpec, train: Sequence[Example], end_id: int) -> float:
+    """Starts the model on the openings of training examples, and looks its greedy text up in all of them."""
+    picked = np.random.default_rng(0).choice(len(train), min(PROMPTS, len(train)), replace=False)
+    prompts = [_opening(train[int(index)]) for index in picked]
+    gc.collect()
+    continuations = generate(build_model(spec), prompts, GenerationConfig(NEW_TOKENS), [end_id], quiet=True)
+    # The end of the prompt counts towards a span, so that a short answer can be a copy too.
+    texts = [[*prompt[1 - SPAN :], *new] for prompt, new in zip(prompts, continuations, strict=True)]
+    written = {span for text in texts for span in _spans(np.array(text))}
+    found = {span for example in train for span in written.intersection(_spans(example["input_ids"]))}
+
+    copied = 0
+    for text, new in zip(texts, continuations, strict=True):
+        starts = [start for start, span in enumerate(_spans(np.array(text))) if span in found]
+        covered = {position for start in starts for position in range(start, start + SPAN)}
+        copied += sum(position >= len(text) - len(new) for position in covered)
+    return copied / max(1, sum(map(len, continuations)))
+
+
+def _opening(example: Example) -> list[int]:
+    """A pair's prompt, or else the first few tokens."""
+    given = 1 + int(np.argmax(example["loss_mask"][1:]))
+    ids = example["input_ids"]
+    return ids[: given if given > 1 else min(PROMPT_TOKENS + 1, len(ids) - 1)].tolist()
+
+
+def _spans(ids: NDArray[np.integer]) -> list[bytes]:
+    if len(ids) < SPAN:
+        return []
+    windows = np.ascontiguousarray(sliding_window_view(ids.astype(np.int32), SPAN))
+    return windows.view(f"V{4 * SPAN}").ravel().tolist()

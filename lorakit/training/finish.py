@@ -4,22 +4,21 @@ import gc
 import logging
 import math
 from collections.abc import Mapping
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 
-from lorakit.adapter.open import open_saved
+from lorakit.adapter.open import open_named
 from lorakit.adapter.write import describe, save_tokenizer, save_weights
 from lorakit.data.dataset import TokenizedData, held_out_digests
 from lorakit.display.report import render_report
 from lorakit.display.terminal import show_before_and_after
 from lorakit.errors import RunError, UserError
-from lorakit.model.load import ModelSpec, build_model, load_for_generation
-from lorakit.recipe import Recipe
+from lorakit.inference.task import Task
+from lorakit.model.load import ModelSpec, build_model
 from lorakit.results import Answer, FitResult, Scores, measures_in, score_text, with_interval
 from lorakit.system.file_names import REPORT, RUN
 from lorakit.system.hardware import Hardware, explaining_exhausted_memory, peak_memory
 from lorakit.training.dpo import with_preferences
-from lorakit.training.evaluate import Task
 from lorakit.training.run import Run
 
 logger = logging.getLogger(__name__)
@@ -44,7 +43,7 @@ def finish(run: Run, spec: ModelSpec, task: Task | None) -> FitResult:
         save_tokenizer(data.template, weights)
         describe(weights, run.record(), data.template)
 
-    answers = _answers(task, weights, spec, recipe, state.speedups.get("patches", [])) if task else []
+    answers = _answers(task, weights, spec, run) if task else []
     scores = task.score(answers) if task else Scores()
     before, after = state.evaluation(0), state.evaluation(step)
     if data.validation and data.validation.has_rejected:
@@ -79,20 +78,12 @@ def finish(run: Run, spec: ModelSpec, task: Task | None) -> FitResult:
     return result
 
 
-def _answers(
-    task: Task, weights: Path, untrained: ModelSpec, recipe: Recipe, patches: list[str]
-) -> list[Answer]:
-    """Both models are loaded afresh, so that a resumed run gets the same scores."""
-
-    def answer(spec: ModelSpec, who: str) -> list[str]:
-        gc.collect()  # One model in memory at a time.
-        return task.answer(load_for_generation(spec, recipe.model.quantize, patches), who)
-
+def _answers(task: Task, weights: Path, untrained: ModelSpec, run: Run) -> list[Answer]:
+    section, patches = run.recipe.model, run.state.speedups.get("patches", [])
     try:
         with explaining_exhausted_memory():
-            before = answer(untrained, "the model before training")
-            trained = open_saved(replace(recipe.model, name=str(weights), revision=None))
-            return task.answers(answer(trained.spec(untrained.device), "the trained model"), before)
+            trained = open_named(weights, section.trust_remote_code).spec(untrained.device)
+            return task.answers(trained, untrained, section.quantize, patches)
     except (RunError, UserError) as error:
         cause = str(error).partition(". ")[0].rstrip(".")
         logger.info(f"{cause}. So the result is saved without scores: `lorakit eval` can measure them.")

@@ -7,11 +7,9 @@ from dataclasses import replace
 import torch
 from transformers import TrainerCallback
 
-from lorakit.adapter.manifest import Manifest
-from lorakit.adapter.open import SavedModel, new_tokens, open_saved
-from lorakit.adapter.trained_on import data_to_resume, earlier_data, inherited_settings
-from lorakit.data.dataset import TokenizedData
-from lorakit.data.prepare import prepare
+from lorakit.adapter.open import new_tokens, open_saved
+from lorakit.adapter.trained_on import data_for, earlier_data
+from lorakit.inference.task import task_for
 from lorakit.model.embeddings import untrained_ids
 from lorakit.model.files import check_float
 from lorakit.model.load import ModelSpec, build_model, choose_device, meta_model, patch, scratch_config
@@ -22,7 +20,6 @@ from lorakit.system import processes
 from lorakit.system.hardware import explaining_exhausted_memory, limit_threads
 from lorakit.training.callbacks import train
 from lorakit.training.collator import Collator
-from lorakit.training.evaluate import task_for
 from lorakit.training.finish import finish
 from lorakit.training.objectives import objective_for
 from lorakit.training.plan import dry_run_result, fit_into_budget, make_plan, show_plan
@@ -57,9 +54,11 @@ def fit(
         Run.open(recipe.output, start, overwrite=overwrite, dry_run=dry_run) as run,
         explaining_exhausted_memory(),
     ):
-        # 2. The data, as token ids with a loss mask.
+        # 2. The data, as token ids with a loss mask. A run that resumes has kept its own.
         learned = [] if is_new else earlier_data(start)
-        data = load_data(recipe, start, learned, run.earlier(recipe))
+        data = data_for(recipe, start, learned, run.earlier(recipe))
+        for notice in data.notices:
+            logger.info(notice)
         recipe = replace(recipe, train=replace(recipe.train, objective=data.objective))
         objective, task = objective_for(recipe), task_for(data, recipe.report.metrics)
         users_collator = checked_collator(data_collator, data) if data_collator else None
@@ -89,20 +88,6 @@ def fit(
 
         # 7. The best checkpoint is scored, and becomes the adapter.
         return processes.on_first(lambda: finish(run, spec, task))
-
-
-def load_data(
-    recipe: Recipe, start: SavedModel, learned: list[TokenizedData], earlier: Manifest | None
-) -> TokenizedData:
-    """A run that resumes has kept its own. What the start has `learned` is never held out."""
-    data = data_to_resume(earlier, recipe, start, learned) if earlier else None
-    limit, settings = start.source.position_limit, inherited_settings(start.manifest)
-    data = data or prepare(
-        recipe, start.tokenizer, limit, start.template_config, settings=settings, earlier=learned
-    )
-    for notice in data.notices:
-        logger.info(notice)
-    return data
 
 
 def model_spec(run: Run, device: torch.device, added: range) -> ModelSpec:

@@ -6,14 +6,17 @@ To add one, subclass Objective and name it in recipe.py.
 import logging
 import pkgutil
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from lorakit.model.logprobs import IGNORE_INDEX, Batch, Patches
+from lorakit.model.logprobs import IGNORE_INDEX, Batch, Patches, token_logprobs
 from lorakit.recipe import OBJECTIVES, Recipe
+from lorakit.results import perplexity
+from lorakit.system import processes
 from lorakit.training.collator import Collator, StepLoader
 
 logger = logging.getLogger(__name__)
@@ -83,3 +86,37 @@ def objective_for(recipe: Recipe) -> Objective:
         if getattr(recipe, unused, None) != getattr(Recipe(), unused, None):
             logger.info(f"The {unused} section is not used, as the objective is {name}.")
     return pkgutil.resolve_name(OBJECTIVES[name])(name, recipe)
+
+
+def logprobs_of(patches: Patches, batches: Iterable[Batch]) -> Iterator[tuple[Batch, Sequence[Tensor]]]:
+    """Each batch with its examples' token log-probabilities."""
+    patches.model.eval()
+    for batch in batches:
+        with torch.no_grad(), patches.applied():
+            logprobs = token_logprobs(patches.model, batch, patches.head)
+        yield batch, logprobs
+
+
+def validation_metrics(
+    patches: Patches, objective: Objective, batches: Iterable[Batch], new_tokens: Sequence[int]
+) -> dict[str, float]:
+    """Over all processes' batches: the loss, the perplexity, and whatever else the objective measures."""
+    own = []
+    for batch, logprobs in logprobs_of(patches, batches):
+        labels = batch["labels"][:, 1:]
+        targets = labels[labels != IGNORE_INDEX].split([*map(len, logprobs)])
+        chosen = slice(None, None, objective.sides)
+        measures = {"perplexity": known_losses(logprobs[chosen], targets[chosen], new_tokens)}
+        measures |= objective.measures(logprobs, batch)
+        sums = {name: (values.sum().item(), len(values)) for name, values in measures.items()}
+        own.append({"loss": (objective.loss(logprobs, batch).tolist(), objective.count(batch)), **sums})
+    every = [sums for part in processes.gather(own) for sums in part]
+    totals = {name: np.sum([sums[name] for sums in every], axis=0) for name in every[0]}
+    means = {name: float(np.sum(total / np.maximum(count, 1))) for name, (total, count) in totals.items()}
+    return means | {"perplexity": perplexity(means["perplexity"])}
+
+
+def known_losses(logprobs: Sequence[Tensor], targets: Sequence[Tensor], new_tokens: Sequence[int]) -> Tensor:
+    """Those that perplexity is taken over. On a token that it has never seen, any trained model would win."""
+    is_new = torch.isin(torch.cat(list(targets)).long(), torch.tensor(new_tokens, dtype=torch.long))
+    return -torch.cat(list(logprobs)).cpu()[~is_new]

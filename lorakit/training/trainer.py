@@ -26,8 +26,7 @@ from lorakit.model.memory import MemoryPlan
 from lorakit.recipe import TrainSection
 from lorakit.system import processes
 from lorakit.training.collator import MicroBatchSize, StepLoader, collator_for
-from lorakit.training.evaluate import validation_metrics
-from lorakit.training.objectives import Objective
+from lorakit.training.objectives import Objective, validation_metrics
 from lorakit.training.run import Run
 from lorakit.training.user_collator import UserCollator
 

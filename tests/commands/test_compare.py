@@ -69,9 +69,9 @@ def test_mistakes_are_named_and_no_other_file_is_replaced(runs, tiny):
     for names, message in [
         ([good, good + "/"], "two different"),
         ([good, tiny], "not the output"),
-        ([good, "x"], "not a folder"),
+        ([good, "x"], "not the output"),
     ]:
         with pytest.raises(UserError, match=message):
             lorakit.compare(names)
-    with pytest.raises(UserError, match="is no comparison"):
+    with pytest.raises(UserError, match="exists already"):
         lorakit.compare([good, runs.fast.output], output=Path(good, "run/report.html"))
