@@ -64,6 +64,7 @@ def serving(files, sent=None):
     return ThreadingHTTPServer(("127.0.0.1", 0), Hub)
 
 
+@pytest.mark.slow
 def test_an_adapter_with_added_tokens_loads_and_merges_by_hub_id(trained, tmp_path, monkeypatch):
     with serving(
         {path.name: path.read_bytes() for path in trained.output.iterdir() if path.is_file()}

@@ -68,7 +68,20 @@ def edit(folder, **changes):
     file.write_text(json.dumps(json.loads(file.read_bytes()) | changes))
 
 
-@pytest.mark.parametrize(("settings", "last"), LAST_USE, ids=[next(iter(each)) for each, _ in LAST_USE])
+def case(settings, last):
+    """The whole sweep is slow. One option for each use is not."""
+    name = next(iter(settings))
+    is_quick = name in (
+        "layers_to_transform",
+        "use_dora",
+        "modules_to_save",
+        "layer_replication",
+        "alora_invocation_tokens",
+    )
+    return pytest.param(settings, last, id=name, marks=() if is_quick else pytest.mark.slow)
+
+
+@pytest.mark.parametrize(("settings", "last"), [case(*row) for row in LAST_USE])
 def test_an_option_is_honoured_or_refused_by_name(by_peft, tiny_llama, work, settings, last):
     work.write([TEXT])
     theirs = by_peft(**settings)

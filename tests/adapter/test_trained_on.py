@@ -30,17 +30,12 @@ def test_a_stopped_run_resumes_bit_for_bit_without_its_cache_and_its_sources(wor
     work.fit("unbroken")
     stop_in_step(work, 2)
     monkeypatch.setenv("LORAKIT_CACHE", str(work.folder / "an empty cache"))
-    work.data.unlink()
+    copy = shutil.copytree(work.output, work.folder / "copy")
+    work.fit(copy, data={"train": work.data.rename(work.folder / "renamed.txt")})
+    assert_same_weights(copy, work.folder / "unbroken")
     work.fit()
     assert_same_weights(work.output, work.folder / "unbroken")
     assert metrics(work.output, "eval_loss") == metrics(work.folder / "unbroken", "eval_loss")
-
-
-def test_a_stopped_run_resumes_from_a_source_that_has_moved_and_been_renamed(work):
-    work.fit("unbroken")
-    stop_in_step(work, 2)
-    work.fit(data={"train": work.data.rename(work.folder / "renamed.txt")})
-    assert_same_weights(work.output, work.folder / "unbroken")
 
 
 def test_a_changed_source_is_noticed_though_another_is_gone(work):

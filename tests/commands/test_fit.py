@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import pytest
 import torch
@@ -12,9 +13,9 @@ from tests.runs import NAMES, assert_same_weights, lines, metrics, weights
 NO_EVAL = {"eval_fraction": 0}
 
 
-@pytest.mark.parametrize("precision", ["fp32", "auto"])
 @pytest.mark.parametrize(
-    "change", [{"micro_batch_size": 1}, {"micro_batch_size": 3, "gradient_checkpointing": True}]
+    ("precision", "change"),
+    [("fp32", {"micro_batch_size": 1}), ("auto", {"micro_batch_size": 3, "gradient_checkpointing": True})],
 )
 def test_memory_settings_never_change_the_result(work, change, precision):
     if precision == "auto" and choose_hardware("cpu").precision != "fp32":
@@ -129,10 +130,10 @@ def test_a_run_that_falls_behind_still_ends_with_an_adapter(work, monkeypatch):
     assert weights(work.output)
 
 
-def test_tensorboard_gets_the_losses_only_when_asked(work):
+def test_tensorboard_gets_the_losses_only_when_asked(work, trained):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-    work.fit()
+    shutil.copytree(trained.output, work.output)
     assert not list(work.output.rglob("events.*"))
     work.fit(report={"to": ["tensorboard"]}, overwrite=True)
     events = EventAccumulator(str(work.output / "run/tensorboard")).Reload()

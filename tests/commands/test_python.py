@@ -22,7 +22,7 @@ import lorakit
 from lorakit import PaddingCollator, UserError
 from lorakit.adapter.open import SavedModel
 from tests.models import needs_int8
-from tests.runs import assert_same_weights, checkpoints, metrics
+from tests.runs import Workspace, assert_same_weights, checkpoints, metrics
 
 NOTEBOOK = Path(__file__).parents[2] / "examples/classify.ipynb"
 GREEDY = {"temperature": 0, "max_new_tokens": 5}
@@ -42,12 +42,16 @@ class Recorder(TrainerCallback):
         control.should_training_stop = state.global_step == self.stop_at
 
 
-def test_a_callback_sees_the_run_and_leaves_it_as_it_was(work):
-    work.fit("plain")
+@pytest.fixture(scope="module")
+def plain(tmp_path_factory, tiny):
+    return Workspace(tmp_path_factory.mktemp("plain"), tiny).fit()
+
+
+def test_a_callback_sees_the_run_and_leaves_it_as_it_was(work, plain):
     work.fit(callbacks=[recorder := Recorder(), TrainerCallback])
     assert recorder.losses == metrics(work.output, "loss")
     assert recorder.evaluated == metrics(work.output, "eval_loss")[1:]
-    assert_same_weights(work.output, work.folder / "plain")
+    assert_same_weights(work.output, plain.output)
 
 
 def test_a_callback_can_end_the_run_with_a_result(work):
@@ -57,18 +61,16 @@ def test_a_callback_can_end_the_run_with_a_result(work):
     assert work.fit("early", train={"max_steps": 30, "eval_steps": 1}, callbacks=[impatient]).steps == 2
 
 
-def test_stock_collators_train_the_same_as_ours(work, tokenizer):
+def test_stock_collators_train_the_same_as_ours(work, plain, tokenizer):
     tokenizer.pad_token = tokenizer.eos_token
-    work.fit("plain")
     for n, collator in enumerate(
         [PaddingCollator(tokenizer), DataCollatorForSeq2Seq(tokenizer), DataCollatorWithFlattening()]
     ):
-        assert_same_weights(work.fit(f"out{n}", data_collator=collator).output, work.folder / "plain")
+        assert_same_weights(work.fit(f"out{n}", data_collator=collator).output, plain.output)
 
 
-def test_a_collator_that_changes_the_labels_is_reported_and_part_of_the_run(work, tokenizer, capsys):
+def test_a_collator_that_changes_the_labels_is_reported_and_part_of_the_run(work, plain, tokenizer, capsys):
     tokenizer.pad_token = tokenizer.eos_token
-    plain = work.fit("plain")
     result = work.fit(data_collator=DataCollatorForLanguageModeling(tokenizer, mlm=False))
     assert "the model will not learn to stop" in capsys.readouterr().err
     assert result.base_perplexity != pytest.approx(plain.base_perplexity, rel=1e-3)
@@ -84,6 +86,7 @@ def test_a_collator_that_changes_the_labels_is_reported_and_part_of_the_run(work
         (lambda batch: batch | {"labels": batch["labels"].roll(-1)}, "shifts its labels"),
         (lambda batch: batch | {"labels": batch["labels"].clamp(max=-100)}, "leaves nothing to learn"),
         (lambda batch: batch | {"weights": batch["labels"]}, "returns weights, which would have no effect"),
+        (lambda batch: {key: batch[key] for key in ("input_ids", "labels")}, "where its padding is"),
         (lambda batch: 1 / 0, "failed .ZeroDivisionError"),
     ],
 )

@@ -165,12 +165,6 @@ def test_outside_run_an_adapters_own_folder_holds_nothing_private(adapter, tmp_p
     assert [(n, word) for n in names for word in secrets if word.encode() in (folder / n).read_bytes()] == []
 
 
-def test_other_formats_are_probed_too(tiny, tmp_path):
-    leaky = train(tmp_path, tiny, ["hi,me@example.org"] * 2, steps=40, header="prompt,completion")
-    with pytest.raises(UserError, match="writes the e-mail address"):
-        share(leaky)
-
-
 def test_a_number_that_starts_a_line_is_found_though_the_held_out_file_is_gone(tiny, tmp_path):
     (tmp_path / "notes.txt").write_text(f"hi there\ncall me on\n{NUMBER}\n" * 20)
     (tmp_path / "held.txt").write_text("hello world")

@@ -15,9 +15,9 @@ from tests.runs import NAMES, lines
 PROMPTS = ["hello", "", "<Ann> the quick brown fox jumps over the lazy dog", "so we "]
 
 
-@pytest.mark.parametrize("temperature", [0, 1.0])
-def test_many_prompts_give_what_each_gives_alone(trained, temperature):
-    options = {"temperature": temperature, "seed": 3, "max_new_tokens": 12}
+@pytest.mark.parametrize("options", [{"temperature": 0, "repetition_penalty": 1.5}, {"temperature": 1}])
+def test_many_prompts_give_what_each_gives_alone(trained, options):
+    options = {"seed": 3, "max_new_tokens": 12, **options}
     alone = [lorakit.generate(trained.output, prompt, **options).texts[0] for prompt in PROMPTS]
     assert lorakit.generate(trained.output, prompts=PROMPTS, **options).texts == alone
     assert len(set(alone)) > 1

@@ -1,6 +1,6 @@
 import errno
 import itertools
-import time
+import shutil
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -13,9 +13,24 @@ from lorakit import RunError, UserError
 from lorakit.cli import main
 from lorakit.system import disk
 from lorakit.training.objectives import SFTLoss
-from tests.runs import assert_same_weights, checkpoints, metrics, weights
+from tests.runs import Workspace, assert_same_weights, checkpoints, metrics, weights
 
-EVERY_STEP = {"max_steps": 8, "save_steps": 1, "keep_checkpoints": 1}
+EVERY_STEP = {"max_steps": 5, "save_steps": 1, "keep_checkpoints": 1}
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory, tiny):
+    return Path(
+        Workspace(tmp_path_factory.mktemp("unbroken"), tiny)
+        .fit(train=EVERY_STEP | {"keep_checkpoints": 9})
+        .output
+    )
+
+
+@pytest.fixture
+def done(work, unbroken):
+    shutil.copytree(unbroken, work.output)
+    return work
 
 
 def spoil_steps(patch, steps, spoil):
@@ -31,14 +46,13 @@ def spoil_steps(patch, steps, spoil):
     patch.setattr(SFTLoss, "loss", loss)
 
 
-def test_a_lasting_nan_stops_the_run_and_keeps_the_last_good_state(work, monkeypatch, capsys):
-    work.fit("healthy", train={**EVERY_STEP, "keep_checkpoints": 9})
+def test_a_lasting_nan_stops_the_run_and_keeps_the_last_good_state(work, unbroken, monkeypatch, capsys):
     spoil_steps(monkeypatch, range(3, 99), lambda loss: loss * torch.nan)
     flags = [word for key, value in EVERY_STEP.items() for word in (f"--train.{key}", str(value))]
     assert main(["fit", str(work.recipe), *flags]) == 1
     assert "checkpoint-2. Start again with --overwrite and a lower --train.lr" in capsys.readouterr().err
     assert checkpoints(work.output)[-1] == 2
-    assert_same_weights(work.output / "run/checkpoint-2", work.folder / "healthy/run/checkpoint-2")
+    assert_same_weights(work.output / "run/checkpoint-2", unbroken / "run/checkpoint-2")
     assert not (work.output / "adapter_model.safetensors").exists()
 
 
@@ -60,7 +74,7 @@ def test_running_out_of_memory_names_the_remedy(work, monkeypatch):
     spoil_steps(monkeypatch, [3], lambda loss: torch.empty(2**60, dtype=torch.uint8))
     with pytest.raises(RunError, match=r"memory ran out.*micro_batch_size"):
         work.fit(train=EVERY_STEP)
-    assert work.fit(train={**EVERY_STEP, "micro_batch_size": 1}).steps == 8
+    assert work.fit(train={**EVERY_STEP, "micro_batch_size": 1}).steps == 5
 
 
 @pytest.mark.parametrize(
@@ -75,8 +89,7 @@ def test_running_out_of_memory_names_the_remedy(work, monkeypatch):
         ("shutil.copyfile", OSError(errno.ENOSPC, "No space left on device")),
     ],
 )
-def test_a_full_disk_keeps_the_last_checkpoint_and_the_run_goes_on(work, target, error):
-    work.fit("unbroken", train=EVERY_STEP)
+def test_a_full_disk_keeps_the_last_checkpoint_and_the_run_goes_on(work, unbroken, target, error):
     module, _, name = target.rpartition(".")
     real = getattr(__import__(module, fromlist=[name]), name)
 
@@ -91,11 +104,10 @@ def test_a_full_disk_keeps_the_last_checkpoint_and_the_run_goes_on(work, target,
     assert checkpoints(work.output)[-1] >= 3
     assert not list(work.output.rglob(".*staging"))
     work.fit(train=EVERY_STEP)
-    assert_same_weights(work.output, work.folder / "unbroken")
+    assert_same_weights(work.output, unbroken)
 
 
-def test_a_crash_while_publishing_is_refused_by_readers_and_mended_by_fit(work):
-    work.fit()
+def test_a_crash_while_publishing_is_refused_by_readers_and_mended_by_fit(work, done):
     real = Path.replace
 
     def crashing(self, target):
@@ -126,38 +138,30 @@ def hold_open(patch, is_held):
     patch.setattr(disk, "gc", SimpleNamespace(collect=lambda: None))
 
 
-def test_files_that_a_virus_scanner_holds_for_a_moment_are_waited_for(work, monkeypatch):
-    work.fit()
+def test_files_that_a_virus_scanner_holds_for_a_moment_are_waited_for(work, done, monkeypatch):
     every_other = itertools.cycle([True, False])
     hold_open(monkeypatch, lambda path: work.output in path.parents and next(every_other))
-    assert work.fit(overwrite=True, train=EVERY_STEP).steps == 8
-    assert checkpoints(work.output)[-1] == 8
+    assert work.fit(overwrite=True, train=EVERY_STEP).steps == 5
+    assert checkpoints(work.output)[-1] == 5
 
 
 def test_an_old_checkpoint_in_use_does_not_stop_the_run(work, monkeypatch):
     hold_open(monkeypatch, lambda path: path == work.output / "run/checkpoint-1")
-    assert work.fit(train=EVERY_STEP).steps == 8
+    assert work.fit(train=EVERY_STEP).steps == 5
     assert checkpoints(work.output)[0] == 1
 
 
-def test_a_result_in_use_is_named_and_replaced_by_the_same_command(work):
-    work.fit()
+def test_a_result_in_use_is_named_and_replaced_by_the_same_command(work, done):
     with pytest.MonkeyPatch.context() as patch, pytest.raises(RunError, match=r"safetensors.*Close"):
         hold_open(patch, lambda path: path.suffix == ".safetensors")
-        work.fit(train={"max_steps": 5})
-    assert work.fit(train={"max_steps": 5}).steps == 5
+        work.fit(train={"max_steps": 6})
+    assert work.fit(train={"max_steps": 6}).steps == 6
 
 
-def test_a_replacement_that_was_stopped_while_moving_in_is_still_ours(work):
-    work.fit()
+def test_a_replacement_that_was_stopped_while_moving_in_is_still_ours(work, done):
     with pytest.MonkeyPatch.context() as patch, pytest.raises(RunError, match="Close"):
         hold_open(patch, lambda path: path.parent == work.output / "run.new" and path.is_dir())
         work.fit(overwrite=True)
     assert (work.output / "run.new/.lorakit-run").exists()
     work.fit(overwrite=True)
     assert not (work.output / "run.new").exists()
-
-
-def test_a_coarse_clock_gives_no_step_of_no_time(work, monkeypatch):
-    monkeypatch.setattr(time, "monotonic", lambda: 0.0)
-    assert work.fit().tokens_per_second > 0

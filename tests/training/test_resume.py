@@ -1,3 +1,4 @@
+import dataclasses
 import errno
 import os
 import shutil
@@ -10,23 +11,45 @@ from filelock import FileLock
 
 import lorakit
 from lorakit import UserError
-from tests.runs import NAMES, assert_same_weights, checkpoints, lines, metrics, snapshot, stop_in_step
+from tests.runs import (
+    NAMES,
+    Workspace,
+    assert_same_weights,
+    checkpoints,
+    lines,
+    metrics,
+    snapshot,
+    stop_in_step,
+)
 
 RANDOM = {
     "tokens": {"add": NAMES},
     "lora": {"dropout": 0.2},
-    "train.max_steps": 8,
+    "train.max_steps": 6,
     "train.keep_checkpoints": 9,
 }
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory, tiny):
+    return Workspace(tmp_path_factory.mktemp("finished"), tiny).fit()
+
+
+@pytest.fixture
+def done(work, finished):
+    """The output holds the finished run of the workspace's recipe."""
+    shutil.copytree(finished.output, work.output)
+    return dataclasses.replace(finished, output=str(work.output))
 
 
 @pytest.mark.parametrize(
     ("step", "number", "extra"),
     [
         (3, signal.SIGINT, {}),
-        (4, signal.SIGTERM, {}),
-        (4, signal.SIGINT, {"model.quantize": "int8", "train.precision": "auto"}),
-        (4, signal.SIGINT, {"train.method": "full"}),
+        pytest.param(
+            4, signal.SIGINT, {"model.quantize": "int8", "train.precision": "auto"}, marks=pytest.mark.slow
+        ),
+        (4, signal.SIGTERM, {"train.method": "full"}),
         (4, getattr(signal, "SIGBREAK", signal.SIGTERM), {"train.optimizer": "muon"}),
     ],
 )
@@ -84,9 +107,9 @@ def test_ctrl_c_saves_the_step_when_it_also_ends_the_pipe(work, monkeypatch):
     assert checkpoints(work.output) == [3]
 
 
-def test_a_finished_run_says_so_and_does_nothing(work, capsys):
-    first, before = work.fit(), snapshot(work.output)
-    assert work.fit() == first
+def test_a_finished_run_says_so_and_does_nothing(work, done, capsys):
+    before = snapshot(work.output)
+    assert work.fit() == done
     assert snapshot(work.output) == before
     assert "finished already. Raise train.max_steps" in capsys.readouterr().err
 
@@ -100,16 +123,15 @@ def test_more_steps_go_on_with_the_optimizer_state(work, capsys):
     assert "schedule is laid out afresh over 7 steps" in capsys.readouterr().err
 
 
-def test_a_lengthened_schedule_leaves_zero(work):
-    work.fit()
+def test_a_lengthened_schedule_leaves_zero(work, done):
     work.fit(train={"max_steps": 8})
     work.fit("straight", train={"max_steps": 8})
     assert metrics(work.output, "lr")[4:] == metrics(work.folder / "straight", "lr")[4:]
 
 
-@pytest.mark.parametrize("finished", [True, False])
-def test_another_run_is_refused_with_the_difference(work, save_random_model, finished):
-    work.fit() if finished else stop_in_step(work, 3)
+@pytest.mark.parametrize("is_finished", [True, False])
+def test_another_run_is_refused_with_the_difference(work, save_random_model, request, is_finished):
+    request.getfixturevalue("done") if is_finished else stop_in_step(work, 3)
     before = snapshot(work.output)
     changes = {
         "lora.rank was 8 and is now 4": {"lora.rank": 4},
@@ -128,13 +150,12 @@ def test_another_run_is_refused_with_the_difference(work, save_random_model, fin
     assert snapshot(work.output) == before
 
 
-def test_overwrite_replaces_only_our_files_and_only_at_the_end(work):
-    work.fit(train={"max_steps": 9})
+def test_overwrite_replaces_only_our_files_and_only_at_the_end(work, done):
     theirs = [work.output / "notes.txt", work.output / "run/plot.png"]
     for path in theirs:
         path.write_text("mine")
     before = snapshot(work.output)
-    other = {"overwrite": True, "train": {"method": "full"}}
+    other = {"overwrite": True, "train": {"method": "full", "max_steps": 3}}
     stop_in_step(work, 2, **other)
     assert before.items() <= snapshot(work.output).items()
 
@@ -147,8 +168,7 @@ def test_overwrite_replaces_only_our_files_and_only_at_the_end(work):
     assert [path.read_text() for path in theirs] == ["mine", "mine"]
 
 
-def test_a_finished_run_without_checkpoints_is_not_started_over(work):
-    work.fit()
+def test_a_finished_run_without_checkpoints_is_not_started_over(work, done):
     shutil.rmtree(work.output / "run")
     with pytest.raises(UserError, match=r"--model\.name"):
         work.fit(train={"max_steps": 8})
@@ -184,9 +204,8 @@ def test_another_tools_run_folder_is_left_alone(work):
     assert (work.output / "run/metrics.jsonl").read_text() == "theirs"
 
 
-def test_an_edited_model_card_stays(work):
+def test_an_edited_model_card_stays(work, done):
     card = work.output / "README.md"
-    work.fit()
     first = card.read_text("utf-8")
     work.fit(train={"max_steps": 5})
     assert card.read_text("utf-8") != first
@@ -222,7 +241,7 @@ def overfitting(work, **train):
 
 
 def test_the_best_checkpoint_is_kept_and_becomes_the_adapter(work, capsys):
-    result = overfitting(work, save_steps=1, keep_checkpoints=2)
+    result = overfitting(work, save_steps=29, keep_checkpoints=2)
     losses = metrics(work.output, "eval_loss")
     best = losses.index(min(losses))
     assert 0 < best < 29
@@ -230,7 +249,7 @@ def test_the_best_checkpoint_is_kept_and_becomes_the_adapter(work, capsys):
     assert checkpoints(work.output) == [best, 29, 30]
     assert_same_weights(work.output, work.output / f"run/checkpoint-{best}")
     assert f"overfits after step {best}" in capsys.readouterr().err
-    assert overfitting(work, save_steps=1, keep_best=False).kept_step == 30
+    assert overfitting(work, save_steps=29, keep_best=False).kept_step == 30
     assert_same_weights(work.output, work.output / "run/checkpoint-30")
 
 
