@@ -62,7 +62,7 @@ def fit(
         from lorakit.training.fit import fit
         from lorakit.training.user_callbacks import instances
 
-    callbacks = instances(callbacks or ())
+    callbacks = instances(callbacks) if callbacks else ()
     return fit(
         recipe,
         overwrite=overwrite,

@@ -48,11 +48,11 @@ class Layout(NamedTuple):
 
 def find_layout(prompts: Prompts, system: str | None) -> Layout | None:
     """None if the template refuses such messages, or does not write the question out once."""
-    alone, among = (prompts.to_send(conversation(questions, system)) for questions in (1, 3))
+    alone, with_history = (prompts.to_send(conversation(questions, system)) for questions in (1, 3))
     if alone.count(QUESTION) != 1:
         return None
     before, end = alone.split(QUESTION)
-    parts = re.split(f"({QUESTION}|{ANSWER})", among)
+    parts = re.split(f"({QUESTION}|{ANSWER})", with_history)
     if parts[1::2] != [message.content for message in conversation(3)]:
         return Layout(before, end)
     return Layout(before, end, parts[0], parts[2], parts[4], parts[8], has_history=True)

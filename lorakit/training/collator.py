@@ -60,7 +60,6 @@ class PackingCollator:
     """
 
     tokenizer: PreTrainedTokenizerBase
-    packs = True
 
     def __call__(self, examples: Sequence[Mapping[str, Any]]) -> Batch:
         ids, labels = _ids_and_labels(examples)
@@ -101,6 +100,7 @@ def parity_sample(split: Split) -> list[Any]:
 class MicroBatchSize:
     """How much goes through the model at once. A single example always does, both sides of a pair too."""
 
+    packs: bool
     tokens: int = 1024
     examples: int | None = None
     shares_prompts: bool = False
@@ -112,7 +112,7 @@ class MicroBatchSize:
         for example in examples:
             own = [len(side["input_ids"]) for side in sides(example)]
             lengths += [own[0] - self._repeated(example, group), *own[1:]]
-            tokens = sum(lengths) if getattr(collator, "packs", False) else max(lengths) * len(lengths)
+            tokens = sum(lengths) if self.packs else max(lengths) * len(lengths)
             if group and (tokens > self.tokens or len(group) == self.examples):
                 yield collator(group)
                 group, lengths = [], own

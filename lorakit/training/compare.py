@@ -93,38 +93,30 @@ def compared(runs: Sequence[FinishedRun]) -> CompareResult:
 def _ranked(runs: Sequence[FinishedRun]) -> tuple[FinishedRun | None, str | None, str]:
     """By the loss where that is comparable: it tells apart runs that a score on a few prompts cannot."""
     names = dict(zip((run.output for run in runs), short_names([run.output for run in runs]), strict=True))
-    remedy = "Measure each on one file with `lorakit eval --data FILE`."
-    if blind := [names[run.output] for run in runs if run.result.eval_loss is None]:
-        return None, None, f"They cannot be ranked: nothing was held out in {', '.join(blind)}. {remedy}"
-    if not _share_held_out(runs, "examples"):
-        return None, None, f"They were held out on different data, and cannot be ranked. {remedy}"
+    if any(run.result.eval_loss is None for run in runs) or not _share_held_out(runs, "examples"):
+        remedy = "Measure each on one file with `lorakit eval --data FILE`."
+        return None, None, f"They were held out on different data, or on none, and cannot be ranked. {remedy}"
     shared = (name for name in runs[0].result.scores if all(name in run.result.scores for run in runs))
-    score = next(shared, None)
-    leader = max(runs, key=lambda run: run.result.scores[score]) if score else None
+    ranked_by, best, verdict = None, None, []
+    if score := next(shared, None):
+        best, second, *_ = sorted(runs, key=lambda run: -run.result.scores[score])
+        ranked_by, verdict = score, [f"{names[best.output]} has the highest {score}."]
+        low, high = (run.result.score_intervals.get(score) for run in (best, second))
+        if low and high and low[0] <= high[1]:
+            verdict.append("The best scores' intervals overlap, so their order may be chance.")
     if _share_held_out(runs, "targets") and _all_equal([run.loss_kind for run in runs]):
         best = min(runs, key=lambda run: run.result.eval_loss or 0)
-        verdict = f"{names[best.output]} is best: it has the lowest held-out loss."
-        if score and leader and leader.result.scores[score] > best.result.scores[score]:
-            verdict += f" But {names[leader.output]} has the highest {score}."
-        return best, "eval_loss", verdict + _doubt(runs, score)
-    unlike = "Their losses are over other tokens or of other objectives"
-    if not (score and leader):
         return (
-            None,
-            None,
-            f"{unlike}, so they cannot be ranked. `lorakit eval` gives bits per byte, which can.",
+            best,
+            "eval_loss",
+            " ".join([f"{names[best.output]} is best: it has the lowest held-out loss.", *verdict]),
         )
-    verdict = f"{names[leader.output]} is best: it has the highest {score}. {unlike}, and do not compare."
-    return leader, score, verdict + _doubt(runs, score)
-
-
-def _doubt(runs: Sequence[FinishedRun], score: str | None) -> str:
-    intervals = [run.result.score_intervals.get(score or "") for run in runs]
-    if not all(intervals):
-        return ""
-    second, first = sorted(filter(None, intervals))[-2:]
-    overlap = first[0] <= second[1]
-    return " The best scores' intervals overlap, so their order may be chance." if overlap else ""
+    unlike = "Their losses are over other tokens or of other objectives, and do not compare."
+    return (
+        best,
+        ranked_by,
+        " ".join([unlike, *(verdict or ["`lorakit eval` gives bits per byte, which do."])]),
+    )
 
 
 def _share_held_out(runs: Sequence[FinishedRun], part: str) -> bool:

@@ -9,7 +9,8 @@ import itertools
 import json
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -34,7 +35,7 @@ _SHARES = ("preference_accuracy", "chosen_likelier")
 class DPOLoss(Objective):
     """Two terms: DPO's own, a mean over pairs, and the chosen answers' cross-entropy, a mean over tokens."""
 
-    sides = 2
+    sequences = 2
     scores_data_first = True
 
     def __init__(self, name: str, recipe: Recipe) -> None:
@@ -55,7 +56,7 @@ class DPOLoss(Objective):
         return preference_measures(answer_logprobs(logprobs).cpu(), self._reference(batch), self.beta)
 
     def collator(self, collator: Collator) -> Collator:
-        return PairCollator(collator)
+        return partial(collate_pairs, collator)
 
     def begin(
         self,
@@ -86,23 +87,14 @@ class DPOLoss(Objective):
         return torch.tensor([self.reference[digest] for digest in batch["digests"]]).view(-1, 2)
 
 
-@dataclass(frozen=True)
-class PairCollator:
+def collate_pairs(collator: Collator, pairs: list[Example]) -> Batch:
     """Puts each chosen answer and its rejected one next to each other, as two examples."""
-
-    collator: Collator
-
-    @property
-    def packs(self) -> bool:
-        return getattr(self.collator, "packs", False)
-
-    def __call__(self, pairs: list[Example]) -> Batch:
-        examples = [side for pair in pairs for side in sides(pair)]
-        return {
-            **self.collator(examples),
-            "digests": [str(content_digest(example)) for example in examples],
-            "chosen_tokens": sum(int(pair["loss_mask"][1:].sum()) for pair in pairs),
-        }
+    examples = [side for pair in pairs for side in sides(pair)]
+    return {
+        **collator(examples),
+        "digests": [str(content_digest(example)) for example in examples],
+        "chosen_tokens": sum(int(pair["loss_mask"][1:].sum()) for pair in pairs),
+    }
 
 
 def answer_logprobs(logprobs: Iterable[Tensor]) -> Tensor:

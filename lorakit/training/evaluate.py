@@ -5,6 +5,7 @@ import logging
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import compress
 from statistics import fmean
 
@@ -27,7 +28,7 @@ from lorakit.model.load import ModelSpec, build_model, choose_speedups, patch
 from lorakit.recipe import DpoSection, Quantize
 from lorakit.results import Answer, EvalResult, Scores, perplexity
 from lorakit.training.collator import MicroBatchSize, collator_for, parity_sample
-from lorakit.training.dpo import PairCollator, answer_logprobs, preference_measures, with_preferences
+from lorakit.training.dpo import answer_logprobs, collate_pairs, preference_measures, with_preferences
 from lorakit.training.objectives import known_losses, logprobs_of
 
 logger = logging.getLogger(__name__)
@@ -131,9 +132,8 @@ def _logprobs(spec: ModelSpec, data: TokenizedData, who: str) -> list[Tensor]:
     speedups = choose_speedups(spec, parity_sample(split), "fp32")
     patches = patch(build_model(spec), speedups)
     collator = collator_for(data.template.tokenizer.pretrained, packs=patches.packs)
-    batches = MicroBatchSize().collate(
-        split.dataset, PairCollator(collator) if split.has_rejected else collator
-    )
+    collator = partial(collate_pairs, collator) if split.has_rejected else collator
+    batches = MicroBatchSize(patches.packs).collate(split.dataset, collator)
     with Progress(
         f"Measuring the loss of {who}: sequence", len(split) * (1 + split.has_rejected)
     ) as progress:

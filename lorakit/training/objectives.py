@@ -29,8 +29,8 @@ class Objective(ABC):
     with several terms gives a sum and a count for each, and their means are added.
     """
 
-    sides = 1
-    """The sequences that an example puts through the model. Perplexity is taken over the first."""
+    sequences = 1
+    """How many an example puts through the model. Perplexity is taken over the first."""
     scores_data_first = False
     """Whether `begin` takes a forward pass over the data, which a forecast has to allow for."""
 
@@ -105,7 +105,7 @@ def validation_metrics(
     for batch, logprobs in logprobs_of(patches, batches):
         labels = batch["labels"][:, 1:]
         targets = labels[labels != IGNORE_INDEX].split([*map(len, logprobs)])
-        chosen = slice(None, None, objective.sides)
+        chosen = slice(None, None, objective.sequences)
         measures = {"perplexity": known_losses(logprobs[chosen], targets[chosen], new_tokens)}
         measures |= objective.measures(logprobs, batch)
         sums = {name: (values.sum().item(), len(values)) for name, values in measures.items()}

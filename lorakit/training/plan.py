@@ -23,7 +23,7 @@ from lorakit.system import processes
 from lorakit.system.hardware import peak_memory
 from lorakit.training.collator import parity_sample
 from lorakit.training.run import Run
-from lorakit.training.trainer import LoraTrainer, lr_factor
+from lorakit.training.trainer import LoraTrainer
 
 logger = logging.getLogger(__name__)
 
@@ -170,7 +170,10 @@ def show_plan(trainer: LoraTrainer, spec: ModelSpec) -> None:
         params = [(name, _shape(param)) for name, param in trainer.model.named_parameters()]
         logger.info(aligned(params) + "\n")
     if run.checkpoint:
-        logger.info(_resuming(run, train))
+        afresh = "" if run.is_planned else f" The schedule is laid out afresh over {steps:,} steps."
+        logger.info(
+            f"Resuming from step {run.state.step:,} of {steps:,}, with the saved optimizer state.{afresh}"
+        )
 
 
 def few_steps(train: TrainSection, examples: int) -> str | None:
@@ -187,18 +190,6 @@ def few_steps(train: TrainSection, examples: int) -> str | None:
     return (
         f"With {counted(examples, 'example')}, this run has only {counted(steps, 'optimizer step')}, "
         f"and may learn little. For {_ENOUGH_STEPS} or more, add data, or set {' and '.join(changes)}."
-    )
-
-
-def _resuming(run: Run, train: TrainSection) -> str:
-    step, total = run.state.step, run.state.total_steps
-    message = f"Resuming from step {step:,} of {total:,}, with the saved optimizer state."
-    if run.is_planned:
-        return message
-    old, new = run.state.updates[-1]["lr"], train.peak_lr * lr_factor(train, total, step)
-    return (
-        f"{message} The {train.schedule} schedule is laid out afresh over {total:,} steps, "
-        f"so the learning rate goes from {old:.2g} to {new:.2g}."
     )
 
 

@@ -8,6 +8,7 @@ import math
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -43,8 +44,8 @@ class LoraTrainer(Trainer):
         self.patches, self.objective, self.memory, self.run = patches, objective, memory, run
         data, recipe = self.data, self.recipe = run.data, run.recipe
         collator = collator_for(data.template.tokenizer.pretrained, packs=patches.packs)
-        collator = objective.collator(users_collator.before(collator) if users_collator else collator)
-        size = MicroBatchSize(memory.tokens, memory.examples, memory.shares_prompts)
+        collator = objective.collator(partial(users_collator, collator) if users_collator else collator)
+        size = MicroBatchSize(patches.packs, memory.tokens, memory.examples, memory.shares_prompts)
         self.loader = StepLoader(data.train, recipe.train.batch_size, recipe.train.seed, size, collator)
         self._modules = list(patches.model.modules())
         if memory.gradient_checkpointing:

@@ -60,15 +60,11 @@ class UserCollator:
         # Chance that no seed reaches would make every run another one.
         self.identity = _digest(made) if _digest(made) == _digest(self._try(splits[0])) else "random"
 
-    def before(self, ours: Collator) -> Collator:
-        def collate(examples: list[Example]) -> Batch:
-            ids, labels = zip(*self._labelled(examples), strict=True)
-            batch = ours([{"input_ids": row, "loss_mask": row >= 0} for row in ids])
-            laid_out = ours([{"input_ids": row, "loss_mask": row != IGNORE_INDEX} for row in labels])
-            return batch | {"labels": laid_out["labels"]}
-
-        collate.packs = getattr(ours, "packs", False)  # type: ignore[attr-defined]
-        return collate
+    def __call__(self, ours: Collator, examples: list[Example]) -> Batch:
+        ids, labels = zip(*self._labelled(examples), strict=True)
+        batch = ours([{"input_ids": row, "loss_mask": row >= 0} for row in ids])
+        laid_out = ours([{"input_ids": row, "loss_mask": row != IGNORE_INDEX} for row in labels])
+        return batch | {"labels": laid_out["labels"]}
 
     def _fields_it_takes(self, groups: list[list[Example]]) -> Sequence[str]:
         errors = []

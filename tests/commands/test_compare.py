@@ -40,7 +40,10 @@ def test_it_shows_what_differs_and_names_the_best(runs, tmp_path, capsys):
 def test_only_runs_with_the_same_held_out_data_are_ranked(runs):
     other = runs.fit("seed", train={"seed": 1})
     result = lorakit.compare([runs.slow.output, other.output])
-    assert result.best is None and "held out on different data, and cannot be ranked" in result.verdict
+    assert (
+        result.best is None
+        and "held out on different data, or on none, and cannot be ranked" in result.verdict
+    )
 
     held_out = {"eval": lines(30)[-5:]}
     little, much = (runs.fit(f"n{n}", data={"train": lines(n), **held_out}) for n in (4, 12))
