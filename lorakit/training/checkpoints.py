@@ -147,11 +147,13 @@ class Checkpoints:
         """What someone has added to it or changed stays, in checkpoint-N.bak."""
         if not (checkpoint := self.path(step)).exists():
             return
-        ours = list(filter(write.Checksums.of(checkpoint).is_intact, disk.files_in(checkpoint)))
+        names = disk.files_in(checkpoint)
+        ours = list(filter(write.Checksums.of(checkpoint).is_intact, names))
         # Renamed first, so that a crash in mid-removal leaves no damaged checkpoint.
-        disk.move(checkpoint, old := disk.free_name(checkpoint))
-        disk.remove(self.folder, (f"{old.name}/{name}" for name in ours))
-        if old.exists():
+        old = disk.free_name(self.staging / f"old-{step}" if ours == names else checkpoint)
+        disk.move(checkpoint, old)
+        disk.remove(old, ours)
+        if ours != names:
             logger.info(f"{checkpoint} held files that were added or changed. They are now in {old.name}.")
 
     def clear_staging(self) -> None:

@@ -271,8 +271,8 @@ def test_a_gguf_folder_is_read_back_as_the_model_that_was_trained(trained, tmp_p
     original = open_named(trained.output, False)
     saved = open_gguf(Path(merge(trained.output, output=tmp_path, format="gguf").output), False)
     prompts = [" hello  wörld".join(NAMES)]
-    ids = torch.tensor(saved.template.encode_prompts(prompts))
-    assert ids.tolist() == original.template.encode_prompts(prompts)
+    ids = torch.tensor([saved.template.prompts(prompts)[0].ids])
+    assert ids.tolist() == [original.template.prompts(prompts)[0].ids]
     logits = [each.load(choose_hardware("cpu", "fp32"))(ids).logits for each in (saved, original)]
     torch.testing.assert_close(*logits, rtol=0, atol=1e-4)
 
