@@ -3,6 +3,7 @@
 To tell the user something, a module logs it: `logging.getLogger(__name__).info(...)`.
 """
 
+import io
 import logging
 import os
 import re
@@ -10,8 +11,8 @@ import sys
 import time
 import warnings
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from typing import Self, TextIO
 
@@ -88,6 +89,26 @@ def write(text: str) -> None:
     """Put a piece of the result on stdout, now, if results are shown."""
     if shows_results():
         print(harmless(text), end="", flush=True)
+
+
+def typed_lines(label: Callable[[], str]) -> Iterator[str]:
+    """The lines of stdin until its end. At a terminal, each is asked for with the label."""
+    at_terminal = sys.stdin.isatty()
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        with suppress(io.UnsupportedOperation):  # It has been read from already.
+            sys.stdin.reconfigure(encoding=None if at_terminal else "utf-8-sig", errors="replace")
+    if not at_terminal:
+        yield from iter(sys.stdin.readline, "")  # Given the file itself, leaving early would close it.
+        return
+    with suppress(ImportError):  # Windows has no such module. Its console edits lines itself.
+        import readline  # noqa: F401 (importing it gives input() its editing and history)
+    with suppress(EOFError):
+        while True:
+            prompt = f"{harmless(label())}> "
+            if not sys.stdout.isatty():
+                print(prompt, end="", file=sys.stderr, flush=True)
+            yield input(prompt if sys.stdout.isatty() else "")
+    logger.info("")
 
 
 def aligned(rows: Iterable[Sequence[str]]) -> str:

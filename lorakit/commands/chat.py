@@ -8,7 +8,7 @@ from pathlib import Path
 
 from lorakit.commands import command
 from lorakit.commands.load import Model, opened, weights
-from lorakit.display.terminal import typed_lines
+from lorakit.console import typed_lines
 from lorakit.errors import UserError
 from lorakit.recipe import Device, Quantize
 from lorakit.results import ChatMessage, ChatResult

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from lorakit.commands import command
 from lorakit.console import harmless, shows_results
-from lorakit.display.preview import show_preview, show_replaced
+from lorakit.display.terminal import show_preview, show_replaced
 from lorakit.recipe import Data, Recipe
 from lorakit.recipe_file import load_recipe
 from lorakit.results import PreviewResult

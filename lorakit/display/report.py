@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import jinja2
 
 from lorakit.console import counted, duration, harmless
-from lorakit.display.preview import data_facts, shortened
+from lorakit.display.terminal import data_facts, shortened
 from lorakit.recipe import Recipe
 from lorakit.recipe_file import dump_recipe
 from lorakit.results import Answer, CompareResult, FitResult, PreviewResult, interval_text, score_text

@@ -12,7 +12,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from lorakit.console import aligned, counted, duration, size
-from lorakit.display.preview import data_facts
+from lorakit.display.terminal import data_facts
 from lorakit.model import FUSED_HEAD, PACKING, Speedups, describe_backend, has_int8_kernel
 from lorakit.model.load import ModelSpec, choose_speedups, meta_model
 from lorakit.model.logprobs import Patches
