@@ -51,14 +51,8 @@ _HARMLESS = re.compile(
 )
 
 
-def has_many_digits(text: str) -> bool:
-    return _MANY_DIGITS.search(text) is not None
-
-
 def find_numbers(text: str) -> Iterator[tuple[int, int, NumberKind]]:
     """The start, end and kind of each private number."""
-    if not has_many_digits(text):
-        return
     text = _HARMLESS.sub(lambda match: match["dialled"] or "_" * len(match[0]), text)
     for run in _RUN.finditer(text):
         # Spaces and slashes lie both inside numbers and between them, so the longest fit is taken.
@@ -67,7 +61,7 @@ def find_numbers(text: str) -> Iterator[tuple[int, int, NumberKind]]:
         for index, first in enumerate(groups):
             if first.start() < done:
                 continue
-            reach = 1 if len(_digits(first[0])) >= 10 else 8
+            reach = 1 if len(phonenumbers.normalize_digits_only(first[0])) >= 10 else 8
             for last in reversed(groups[index : index + reach]):
                 if kind := _kind(text[first.start() : last.end()]):
                     unclosed = first[0][0] == "(" and ")" not in text[first.start() : last.end()]
@@ -78,7 +72,7 @@ def find_numbers(text: str) -> Iterator[tuple[int, int, NumberKind]]:
 
 @lru_cache(maxsize=4096)
 def _kind(written: str) -> NumberKind | None:
-    digits = _digits(written)
+    digits = phonenumbers.normalize_digits_only(written)
     if not _FEWEST_DIGITS <= len(digits) <= _MOST_DIGITS:
         return None
     if written.lstrip("(")[0] in "+＋":
@@ -89,10 +83,6 @@ def _kind(written: str) -> NumberKind | None:
         return "card"
     is_counting = lengths.count(1) > 2
     return "phone" if not is_counting and _dialled_anywhere().fullmatch(digits) else None
-
-
-def _digits(written: str) -> str:
-    return phonenumbers.normalize_digits_only(written)
 
 
 def _passes_luhn(digits: str) -> bool:
@@ -205,7 +195,7 @@ _NOT_A_MAILBOX = re.compile(
 
 def find_private_numbers(text: str) -> Iterator[tuple[int, int, NumberKind]]:
     """What `find_numbers` finds, less the lookalikes."""
-    if not has_many_digits(text):
+    if not _MANY_DIGITS.search(text):
         return
     # Shapes are blanked first, so that their digits cannot join a real number next to them.
     for start, end, kind in find_numbers(_SHAPE.sub(_blanked, text)):

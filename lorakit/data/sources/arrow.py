@@ -93,9 +93,7 @@ def _rows(batches: Iterable[Any], features: dict[str, Any] | None, source: str) 
     numbers = itertools.count(1)
     for batch in batches:
         columns = [(field.name, field.type, (features or {}).get(field.name)) for field in batch.schema]
-        # One by one, since a batch of pictures or sounds can be large.
-        for index in range(batch.num_rows):
-            [row] = batch.slice(index, 1).to_pylist()
+        for row in batch.to_pylist():
             cells = {name: _decoded(row[name], arrow_type, feature) for name, arrow_type, feature in columns}
             yield Row(cells, Origin(source, next(numbers), "row"))
 

@@ -108,20 +108,13 @@ def _splits(value: object) -> Splits:
 def _squad_records(file: TextFile) -> Iterator[dict[str, str]]:
     import ijson
 
-    paragraphs = ijson.items(ijson.from_iter(map(str.encode, file.text())), "data.item.paragraphs.item")
-    while True:
-        with parsing(file.path, "SQuAD file"):
-            if (paragraph := next(paragraphs, None)) is None:
-                return
-            records = [
-                {
-                    "question": asked["question"],
-                    "context": paragraph["context"],
-                    "answer": asked["answers"][0]["text"] if asked["answers"] else "",
-                }
-                for asked in paragraph["qas"]
-            ]
-        yield from records
+    with parsing(file.path, "SQuAD file"):
+        for paragraph in ijson.items(
+            ijson.from_iter(map(str.encode, file.text())), "data.item.paragraphs.item"
+        ):
+            for asked in paragraph["qas"]:
+                answer = asked["answers"][0]["text"] if asked["answers"] else ""
+                yield {"question": asked["question"], "context": paragraph["context"], "answer": answer}
 
 
 def _data_frame(value: Any, wanted: frozenset[str]) -> list[Any] | None:

@@ -8,7 +8,6 @@ import itertools
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
-from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -20,12 +19,15 @@ from lorakit.recipe import DataSection
 from lorakit.system.text_file import MAX_RECORD_CHARACTERS, TextFile
 
 Cells = list[str]
+Dialect = dict[str, Any]
+"""Options of csv.reader."""
 
 DELIMITERS = ",\t;|"
 TITLE_ROWS = 20
 """How far down a header is looked for."""
 
 _NAME = re.compile(r"[^\W\d][\w ()./-]{0,40}")
+_NO_CELL = re.compile(r"```(?:csv|tsv)?|(?i:sep)=.?")
 _JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:|\s*\[\s*"[^\n]*"\s*(,|\]\s*$)')
 # Of a chat, each in order of preference. The first three speakers are sure signs of one.
 SPEAKER_COLUMNS = (
@@ -38,7 +40,7 @@ _SPEAKER_NAMES = frozenset(name + plural for name in _SPEAKER for plural in ("",
 
 def read_csv(file: TextFile, data: DataSection, stats: Stats) -> Iterator[Row]:
     dialect = _detect_dialect(file, data.delimiter, named_columns(data), stats)
-    yield from named_rows(dialect.rows(file), dialect.sample(file), file.name, data, stats)
+    yield from named_rows(_rows(file, dialect), _sample(file, dialect), file.name, data, stats)
 
 
 def looks_like_json(head: str) -> bool:
@@ -67,19 +69,16 @@ def may_be_chat(file: TextFile, data: DataSection) -> bool:
     """False for a CSV file whose header names no speaker, so that the messengers need not be asked."""
     if not file.name.lower().endswith((".csv", ".tsv")) or not file.path.is_file() or json_keys(file.head):
         return True
-    signs = frozenset(
-        [*SPEAKER_COLUMNS, "contents"]
-    )  # Discord's package has one speaker, and no such column.
-    names = column_names(file, frozenset(), data.delimiter)
-    has_stamp = any(re.search(r"\d[:.]\d\d", name) for name in names)
-    return bool(data.speaker_column or not names or has_stamp or signs & column_names(file, signs))
+    signs = frozenset([*SPEAKER_COLUMNS, "contents"])  # Discord's package has no column for its one speaker.
+    names = column_names(file, signs, data.delimiter)
+    return bool(data.speaker_column or signs & names or re.search(r"\d[:.]\d\d", " ".join(names)))
 
 
 def column_names(file: TextFile, wanted: frozenset[str], delimiter: str | None = None) -> set[str]:
     """The plain names in a CSV file's header, or of JSON's keys. It costs only the file's start."""
     if keys := json_keys(file.head):
         return set(map(plain, keys))
-    sample = _best_dialect(file, delimiter, wanted).sample(file)
+    sample = _sample(file, {"delimiter": _best_delimiter(file, delimiter, wanted)})
     position = find_header(sample, wanted)
     return set() if position is None else {plain(cell.strip(' "')) for cell in sample[position]}
 
@@ -98,16 +97,15 @@ def read_speakers(path: Path, encoding: str | None, stats: Stats) -> list[str]:
     """The names in the first column of a table, with or without a header."""
     file = TextFile(path, encoding, stats.remark)
     dialect = _detect_dialect(file, None, _SPEAKER_NAMES, Stats())
-    sample, rows = dialect.sample(file), [cells for cells, _ in dialect.rows(file)]
-    if not rows:
-        start = 0
-    else:
-        # A row is skipped on good evidence only: a spare token does no harm, and a missing one does.
+    sample, rows = _sample(file, dialect), [cells for cells, _ in _rows(file, dialect)]
+    # A row is skipped on good evidence only: a spare token does no harm, and a missing one does.
+    start = 0
+    if any(sample):
         top = _table_top(sample, _SPEAKER_NAMES)
         above, cells = sample[top - 1] if top else [], sample[top]
         is_header = matches(cells, _SPEAKER_NAMES) and not any(map(str.isdigit, cells))
-        is_apart = not above or above[0].startswith("# ") or (is_header and filled(cells) > 1)
-        start = sum(map(bool, sample[:top])) + bool(is_header) if is_apart else 0
+        if not above or above[0].startswith("# ") or (is_header and filled(cells) > 1):
+            start = sum(map(bool, sample[:top])) + bool(is_header)
     if start:
         stats.remark(f"{path.name}: the rows above {start + 1} were skipped as a title or header.")
     # A sheet's table need not start in column A.
@@ -293,89 +291,56 @@ def matches(cells: Cells, names: frozenset[str]) -> int:
 # CSV.
 
 
-@dataclass(frozen=True)
-class Dialect:
-    delimiter: str
-    quoted: bool = True
-    spaced: bool = False
-    """Whether a space follows each delimiter."""
-    skipped_lines: int = 0
+def _sample(file: TextFile, dialect: Dialect) -> list[Cells]:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARACTERS))
+    return [cells if _has_content(cells) else [] for cells in csv.reader(_head_lines(file), **dialect)]
 
-    def sample(self, file: TextFile) -> list[Cells]:
-        return [
-            cells if _has_content(cells) else [] for cells in self._reader(_head_lines(file), strict=False)
-        ]
 
-    def rows(self, file: TextFile) -> Iterator[tuple[Cells, Origin]]:
-        """Every row that is not empty, with the line on which it starts."""
-        characters = 0
-
-        def lines() -> Iterator[str]:
-            nonlocal characters
-            for line in file.lines():
-                if (characters := characters + len(line)) > MAX_RECORD_CHARACTERS:
-                    raise UserError(
-                        f"{origin}: a row passes the limit of {MAX_RECORD_CHARACTERS:,} characters. "
-                        "Look for a quote that never closes, or split the row."
-                    )
-                yield line
-
-        reader = self._reader(lines(), strict=True)
-        while True:
-            origin, characters = Origin(str(file.path), self.skipped_lines + reader.line_num + 1), 0
-            try:
-                cells = next(reader, None)
-            except csv.Error:
-                raise UserError(
-                    f"{origin}: a quote does not close at the end of its cell. "
-                    'Inside a quoted cell, write a quote as "".'
-                ) from None
-            if cells is None:
-                return
+def _rows(file: TextFile, dialect: Dialect) -> Iterator[tuple[Cells, Origin]]:
+    """Every row that is not empty, with the line on which it starts."""
+    reader, source, line = csv.reader(file.lines(), strict=True, **dialect), str(file.path), 1
+    try:
+        for cells in reader:
             if _has_content(cells):
-                yield cells, origin
-
-    def _reader(self, lines: Iterable[str], *, strict: bool) -> Any:
-        csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARACTERS))
-        return csv.reader(
-            itertools.islice(lines, self.skipped_lines, None),
-            delimiter=self.delimiter,
-            quoting=csv.QUOTE_MINIMAL if self.quoted else csv.QUOTE_NONE,
-            skipinitialspace=self.spaced,
-            strict=strict,
-        )
+                yield cells, Origin(source, line)
+            line = reader.line_num + 1
+    except csv.Error:
+        raise UserError(
+            f"{Origin(source, line)}: a quote does not close at the end of its cell, or within "
+            f'{MAX_RECORD_CHARACTERS:,} characters. Inside a quoted cell, write a quote as "".'
+        ) from None
 
 
-def _detect_dialect(file: TextFile, delimiter: str | None, named: frozenset[str], stats: Stats) -> Dialect:
-    dialect = _best_dialect(file, delimiter, named)
-    if not any(sample := dialect.sample(file)):
+def _detect_dialect(file: TextFile, given: str | None, named: frozenset[str], stats: Stats) -> Dialect:
+    dialect: Dialect = {"delimiter": (delimiter := _best_delimiter(file, given, named))}
+    if not any(sample := _sample(file, dialect)):
         return dialect
-    is_guess = not delimiter and not dialect.skipped_lines
-    if is_guess and dialect.delimiter != _usual_delimiter(file) and max(map(len, sample)) > 1:
-        stats.remark(f"{file.name}: cells are split at {dialect.delimiter!r}. data.delimiter overrides that.")
+    if not given and delimiter != _usual_delimiter(file) and max(map(len, sample)) > 1:
+        stats.remark(f"{file.name}: cells are split at {delimiter!r}. data.delimiter overrides that.")
     header = sample[_table_top(sample, named)]
-    if len(header) > 1 and all(name.startswith(" ") for name in header[1:]):
-        dialect = replace(dialect, spaced=True)
-    if dialect.delimiter == "\t" and _has_bare_quotes(file, dialect, len(header)):
+    dialect["skipinitialspace"] = len(header) > 1 and all(name.startswith(" ") for name in header[1:])
+    if delimiter == "\t" and _has_bare_quotes(file, dialect, len(header)):
         stats.remark(f"{file.name}: its quotes do not enclose cells, so they were kept as text.")
-        dialect = replace(dialect, quoted=False)
+        dialect["quoting"] = csv.QUOTE_NONE
     return dialect
 
 
-def _best_dialect(file: TextFile, delimiter: str | None, named: frozenset[str]) -> Dialect:
-    def fit(dialect: Dialect) -> tuple[int, bool, float]:
-        """How well a delimiter explains the file: by names, then by columns, then by evenness."""
-        if not any(sample := dialect.sample(file)):
+def _best_delimiter(file: TextFile, given: str | None, named: frozenset[str]) -> str:
+    def fit(delimiter: str) -> tuple[int, bool, float]:
+        """How well it explains the file: by names, then by columns, then by evenness."""
+        if not any(sample := _sample(file, {"delimiter": delimiter})):
             return 0, False, 0
         table = list(filter(None, sample[_table_top(sample, named) :]))
         evenness = sum(len(cells) == len(table[0]) for cells in table) / len(table)
         return matches(table[0], named or KNOWN_NAMES), len(table[0]) > 1, evenness
 
+    if given:
+        given = "\t" if given.lower() in ("tab", "\\t") else given
+        if len(given) != 1 or given in '"\r\n':
+            raise UserError(f"data.delimiter: {given!r} cannot split cells. Give one character, or tab.")
+        return given
     declared = re.match(r'"?sep=(.)"?[,;\t]*$', file.head, re.IGNORECASE | re.MULTILINE)
-    options = (
-        _checked(delimiter) if delimiter else declared[1] if declared else _usual_delimiter(file) + DELIMITERS
-    )
-    return max((Dialect(option, skipped_lines=bool(declared)) for option in dict.fromkeys(options)), key=fit)
+    return declared[1] if declared else max(dict.fromkeys(_usual_delimiter(file) + DELIMITERS), key=fit)
 
 
 def _usual_delimiter(file: TextFile) -> str:
@@ -385,11 +350,11 @@ def _usual_delimiter(file: TextFile) -> str:
 def _has_bare_quotes(file: TextFile, dialect: Dialect, width: int) -> bool:
     """Scripts write TSV with no quoting at all, and spreadsheets quote it like CSV."""
     uneven = stray_quote = multiline = swallows_row = False
-    for cells, _ in replace(dialect, quoted=False).rows(file):
+    for cells, _ in _rows(file, dialect | {"quoting": csv.QUOTE_NONE}):
         uneven |= len(cells) not in (1, width)
         stray_quote |= any('"' in cell and not cell.lstrip().startswith('"') for cell in cells)
     try:
-        for cells, _ in dialect.rows(file):
+        for cells, _ in _rows(file, dialect):
             multiline |= any("\n" in cell for cell in cells)
             swallows_row |= any("\n" in cell and cell.count("\t") >= width - 1 > 0 for cell in cells)
     except UserError:
@@ -402,12 +367,5 @@ def _head_lines(file: TextFile) -> list[str]:
 
 
 def _has_content(cells: Cells) -> bool:
-    """Empty rows have none, nor has the code fence that comes with a chat model's answer."""
-    return any(map(str.strip, cells)) and cells not in (["```"], ["```csv"], ["```tsv"])
-
-
-def _checked(delimiter: str) -> str:
-    delimiter = "\t" if delimiter.lower() in ("tab", "\\t") else delimiter
-    if len(delimiter) != 1 or delimiter in '"\r\n':
-        raise UserError(f"data.delimiter: {delimiter!r} cannot split cells. Give one character, or tab.")
-    return delimiter
+    """Empty rows have none, nor has Excel's sep= line or the code fence around a chat model's answer."""
+    return any(map(str.strip, cells)) and not (_NO_CELL.fullmatch(cells[0]) and filled(cells) == 1)

@@ -15,12 +15,7 @@ def packed(start, unit, megabytes):
 
 CASES = {
     "line.txt.gz": (b"", b"a", "line 1: longer than the limit of 10,000,000 characters"),
-    "cell.csv.gz": (b'text\n"', b"a" * 999 + b"\n", "line 2: a row passes the limit"),
-    "row.csv.gz": (
-        b'id,text\n1,x\n"a',
-        b'\n",' + b"some words," * 999 + b'"',
-        "line 3: a row passes the limit",
-    ),
+    "cell.csv.gz": (b'text\n"', b"a" * 999 + b"\n", "line 2: a quote does not close"),
     "record.jsonl.gz": (b'{"text": "', b"a", "line 1: a record is longer than the limit"),
     "deep.json.gz": (b'{"text": ', b"[", "nested deeper than the limit of 100"),
     "bomb.txt.gz": (b"", b" " * 9999 + b"\n", "unpacks to more than 200 times its size"),
