@@ -8,7 +8,7 @@ import sys
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from pathlib import Path, PurePosixPath
 
 from lorakit.data.records import Message, Origin, Stats
@@ -22,6 +22,8 @@ Entry = Message | str
 NOTICE = "written by the app"
 LOG_LEVEL = re.compile(r"\b(?:TRACE|DEBUG|INFO|NOTICE|WARN|WARNING|ERROR|FATAL|CRITICAL)\b")
 """What a program's log has where a chat has a name."""
+_UNIX_TIME = re.compile(r"\d{9,10}(?:\.\d+|(?P<milliseconds>\d{3}))?")
+_EPOCH = datetime(1970, 1, 1)
 
 
 @dataclass
@@ -80,11 +82,10 @@ def place(path: Path) -> PurePosixPath:
 def parse_time(stamp: object) -> datetime | None:
     """ISO 8601 or Unix time. Not other spellings, such as 01/02/2025, which has two meanings."""
     text = str(stamp).strip().removesuffix(" UTC")
+    if unix := _UNIX_TIME.fullmatch(text):
+        return _EPOCH + timedelta(0, float(text) / (1000 if unix["milliseconds"] else 1))
     try:
-        if epoch := re.fullmatch(r"(\d{9,10})(?:\.(\d+)|(\d{3}))?", text):
-            time = datetime.fromtimestamp(float(f"{epoch[1]}.{epoch[2] or epoch[3] or 0}"), UTC)
-        else:
-            time = datetime.fromisoformat(text)
+        time = datetime.fromisoformat(text)
         return time.astimezone(UTC).replace(tzinfo=None) if time.tzinfo else time
     except (ValueError, OverflowError):
         return None

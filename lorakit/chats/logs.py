@@ -33,7 +33,7 @@ def is_irc(file: TextFile) -> bool:
     head = _COLOUR.sub("", file.head[: 2**16])
     lines = [line for line in head.split("\n") if line.strip() and not _NOTICE.match(line)]
     rests = [line[stamp.end() :] for line in lines if (stamp := _STAMP.match(line))]
-    nicks = [said["nick"] for said in map(_SPEECH.match, rests) if said]
+    nicks = [speech["nick"] for speech in map(_SPEECH.match, rests) if speech]
     people = [nick for nick in nicks if not LOG_LEVEL.fullmatch(nick.upper())]
     others = [rest for rest in rests if not re.match(r"[-*=<]", rest)]
     return 2 * len(rests) >= len(lines) and 2 * len(people) > len(nicks) + len(others)
@@ -44,7 +44,7 @@ def read_irc(file: TextFile, export: Export) -> None:
     latest = export.messages[-1].time if export.messages else None
     follows = latest.replace(hour=0, minute=0, second=0) + _DAY if latest and latest.year < 1900 else _UNDATED
     day = _day_in("/".join(place(file.path).parts[-4:])) or follows
-    said: list[tuple[int, str, list[str], datetime]] = []
+    speeches: list[tuple[int, str, list[str], datetime]] = []
     last_date, last_clock, goes_on = None, timedelta(0), False
     for number, line in enumerate((_COLOUR.sub("", line) for line in file.lines()), 1):
         if stamp := _STAMP.match(line):
@@ -59,13 +59,13 @@ def read_irc(file: TextFile, export: Export) -> None:
             day = _day_in(stamp["date"] or "") or (day + _DAY if is_next_day else day)
             last_date, last_clock = stamp["date"], clock
         if speech := stamp and _SPEECH.match(line, stamp.end()):
-            said.append((number, speech["nick"], [line[speech.end() :]], day + clock))
+            speeches.append((number, speech["nick"], [line[speech.end() :]], day + clock))
             goes_on = True
         elif goes_on := goes_on and not stamp and not _NOTICE.match(line):
-            said[-1][2].append(line)
+            speeches[-1][2].append(line)
         elif line.strip():
             export.drop("join, quit or /me")
-    entries = ((number, Message(nick, "".join(lines), time=time)) for number, nick, lines, time in said)
+    entries = ((number, Message(nick, "".join(lines), time=time)) for number, nick, lines, time in speeches)
     export.add(file.path, str(file.path), entries, "line", sort=False)
 
 
