@@ -100,7 +100,8 @@ def read(source: Path, export: Export) -> None:
     apps = APPS if has_app else [*APPS, _table(export.data, surely_chat=True)]
     used, unread = [], []
     for file in members:
-        if export.attachments.intersection([path := place(file.path), *path.parents]):
+        path = place(file.path)
+        if export.attachments.intersection([path, *path.parents]):
             continue
         if app := _app_of(file, source, apps):
             app.read(file, export)

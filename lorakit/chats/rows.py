@@ -101,20 +101,18 @@ def _parse_meta(row: Fields) -> Entry:
     if row.get("type") in ("Subscribe", "Unsubscribe", "Call") or "users" in row or "call_duration" in row:
         return NOTICE
     if "senderName" in row:
-        speaker, text, time = row["senderName"], row.get("text") or "", row["timestamp"]
+        speaker, text = row["senderName"], row.get("text") or ""
     else:
-        speaker, text, time = (
-            _repair(row["sender_name"]),
-            _repair(row.get("content") or ""),
-            row["timestamp_ms"],
-        )
+        speaker, text = _repair(row["sender_name"]), _repair(row.get("content") or "")
     # The rest of a sentence whose subject is its own sender.
     bare, subjects = text.strip(), (f"{speaker} ", f"{speaker.partition(' ')[0]} ", "You ")
     deed = next((bare.removeprefix(subject) for subject in subjects if bare.startswith(subject)), "")
     # Beside a share, such a sentence is the app's in any language.
     is_share = "share" in row and deed.endswith(".") and "://" not in deed
     is_notice = is_share or _REACTION.fullmatch(deed or bare) or _DEED.fullmatch(deed)
-    return NOTICE if is_notice else Message(speaker, text, time=parse_time(time))
+    if not (time := parse_time(row.get("timestamp_ms") or row["timestamp"])):
+        return "malformed"  # Kept, it would stop the sorting, and Meta lists the newest first.
+    return NOTICE if is_notice else Message(speaker, text, time=time)
 
 
 def _repair(text: str) -> str:
@@ -158,9 +156,9 @@ def read_slack(file: TextFile, export: Export) -> None:
 @lru_cache(maxsize=1)
 def _slack_names(users: TextFile) -> dict[str, str | None]:
     return {
-        user.get("id"): _profile_name(user.get("profile")) or user.get("real_name") or user.get("name")
+        user["id"]: _profile_name(user.get("profile")) or user.get("real_name") or user.get("name")
         for user, _ in json_values(users)
-        if isinstance(user, dict)
+        if isinstance(user, dict) and "id" in user
     }
 
 

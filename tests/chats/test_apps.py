@@ -130,6 +130,7 @@ def test_encrypted_messenger_chats(save):
     rows = [
         {"senderName": "Zoë", "text": "café", "timestamp": 1700000002000},
         {"senderName": "Bo", "text": "User unsent a message", "timestamp": 1700000001500, "isUnsent": True},
+        {"senderName": "Bo", "text": "when?", "timestamp": None},
         {"senderName": "Bo", "text": "Bo is my name.", "timestamp": 1700000001000},
     ]
     export = preview(save({"participants": ["Zoë", "Bo"], "threadName": "Bo", "messages": rows}))
