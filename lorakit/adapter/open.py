@@ -32,7 +32,7 @@ from lorakit.model.load import ModelSpec, build_model, meta_model
 from lorakit.model.logprobs import Model
 from lorakit.model.lora import block_layers
 from lorakit.recipe import LoraSection, ModelSection, Recipe
-from lorakit.system.file_names import INCOMING, MANIFEST
+from lorakit.system.file_names import MANIFEST
 from lorakit.system.hardware import CPU, Hardware
 
 _RELATIVE_TOLERANCE = 1e-4
@@ -184,11 +184,6 @@ def new_tokens(template: ChatTemplate, new_ids: Sequence[int]) -> dict[int, list
     return {id_: tokenizer.encode([names[id_]])[0] if id_ in names else [] for id_ in new_ids}
 
 
-def check_published(folder: Path) -> None:
-    if (folder / INCOMING).exists():
-        raise UserError(f"{folder} was left half written. Run the command that wrote it again.")
-
-
 def open_named(name: str | os.PathLike[str], trust_remote_code: bool) -> SavedModel:
     return open_saved(ModelSection(name=os.fspath(name), trust_remote_code=trust_remote_code))
 
@@ -196,7 +191,6 @@ def open_named(name: str | os.PathLike[str], trust_remote_code: bool) -> SavedMo
 def open_saved(section: ModelSection) -> SavedModel:
     source = find_model(section)
     folder = source.named_folder
-    check_published(folder)
     manifest = record_of_weights(folder)
     saved = SavedModel(
         source, manifest, source.load_tokenizer(), _read_lora(source) if source.adapter else None

@@ -94,10 +94,10 @@ def _prepare(recipe: Recipe) -> tuple["TokenizedData", dict[str, Any]]:
     from lorakit.data.prepare import prepare
     from lorakit.data.template import TemplateConfig
     from lorakit.model.files import find_model
-    from lorakit.system.file_names import INCOMING, MANIFEST
+    from lorakit.system.file_names import MANIFEST
 
     model = find_model(recipe.model)
-    if not (model.adapter or (model.folder / MANIFEST).exists() or (model.folder / INCOMING).exists()):
+    if not (model.adapter or (model.folder / MANIFEST).exists()):
         # A plain base has nothing more to check, and importing peft would cost 2 s and 100 MiB.
         return prepare(recipe, model.load_tokenizer(), model.position_limit, TemplateConfig()), {}
 

@@ -19,7 +19,7 @@ from transformers import (
 from transformers.pytorch_utils import Conv1D
 
 from lorakit.adapter.manifest import record_of_weights
-from lorakit.adapter.open import SavedModel, check_published
+from lorakit.adapter.open import SavedModel
 from lorakit.console import no_bars
 from lorakit.errors import UserError
 from lorakit.export.gguf_tokenizer import added_tokens, pre_tokenizer_name, read_tokenizer, write_tokenizer
@@ -250,7 +250,6 @@ class _GGUFModel(SavedModel):
 
 def open_gguf(folder: Path, trust_remote_code: bool) -> SavedModel:
     """So that `share` checks the very model that it hands on."""
-    check_published(folder)
     source = _GGUFFiles(str(folder), None, folder, trust_remote_code)
     return _GGUFModel(source, record_of_weights(folder), source.load_tokenizer(), None)
 

@@ -23,6 +23,7 @@ from safetensors import safe_open
 from lorakit.console import no_bars
 from lorakit.errors import RunError, UserError
 from lorakit.recipe import ModelSection, Quantize
+from lorakit.system.file_names import INCOMING
 
 if TYPE_CHECKING:
     import torch
@@ -268,6 +269,8 @@ def reading(where: object, what: str) -> Iterator[None]:
 def _locate(section: ModelSection) -> ModelFiles:
     name, trusted = section.name, section.trust_remote_code
     path = Path(name).expanduser()
+    if (path / INCOMING).exists():
+        raise UserError(f"{name} was left half written. Run the command that wrote it again.")
     if path.is_dir():
         return ModelFiles(str(path.resolve()), None, path.resolve(), trusted)
     if path.is_absolute() or name.startswith(".") or (path.parent.is_dir() and path.parent != Path()):

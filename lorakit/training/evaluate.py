@@ -54,16 +54,14 @@ def evaluate(
     seen = _seen(data, learned)
     counts = seen if seen.all() else ~seen  # The examples that the main figures are of.
 
-    own = saved.spec(device)
-    try:  # A model that lorakit knows nothing about is its own base.
-        base = saved.original_spec(device) or (None if saved.manifest else own)
+    # The loss.
+    logprobs = _logprobs(own := saved.spec(device), data, "the model")
+    base, base_logprobs = (None, []) if saved.manifest else (own, logprobs)  # A plain model is its own base.
+    try:
+        if original := saved.original_spec(device):
+            base, base_logprobs = original, _logprobs(original, data, "its base")
     except UserError as error:
         logger.info(f"The base model is not measured. {error}")
-        base = None
-
-    # The loss.
-    logprobs = _logprobs(own, data, "the model")
-    base_logprobs = logprobs if base is own else _logprobs(base, data, "its base") if base else []
     step, examples = 2 if split.has_rejected else 1, list(compress(split.dataset, counts))
     targets = [torch.from_numpy(row["input_ids"][1:][row["loss_mask"][1:]]) for row in examples]
     losses = (-torch.cat(list(compress(logprobs[::step], counts)))).tolist()

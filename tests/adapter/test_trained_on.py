@@ -113,8 +113,9 @@ def test_eval_takes_the_test_split(sorter, tmp_path, stored_as):
 def test_training_further_holds_out_only_rows_that_are_new_to_the_weights(tiny, tmp_path):
     def fit(count, start, output, seed):
         file = write_rows(tmp_path / "rows.jsonl", pairs(range(count)))
-        train, data = {"max_steps": 1, "seed": seed}, {"eval_fraction": 0.25}
-        lorakit.fit(file, model={"name": start}, data=data, train=train, output=tmp_path / output)
+        train, data = {"max_steps": 1, "seed": seed, "precision": "fp32"}, {"eval_fraction": 0.25}
+        settings = {"data": data, "train": train, "report": {"sample_tokens": 0, "metrics": []}}
+        lorakit.fit(file, model={"name": start}, **settings, output=tmp_path / output)
         return held_out_prompts(tmp_path / output)
 
     first = fit(20, tiny, "first", 0)

@@ -31,7 +31,7 @@ def train(folder, model, rows, *, steps=60, header="speaker,text", **settings):
         folder / "secret-chat.csv",
         model={"name": model},
         data={"max_length": 32, "eval_fraction": 0},
-        train={"max_steps": steps, "batch_size": 2, "lr": 0.01, "save_epochs": None},
+        train={"max_steps": steps, "batch_size": 2, "lr": 0.01, "save_epochs": None, "precision": "fp32"},
         lora={"rank": 16, "alpha": 32},
         report={"sample_tokens": 0},
         output=folder / "adapter",
@@ -105,9 +105,16 @@ def test_a_value_is_probed_in_the_context_that_it_was_trained_in(tiny, tmp_path,
     base = shutil.copytree(tiny, tmp_path / "base")
     (base / "chat_template.jinja").write_text(TEMPLATE)
     rows = [{"messages": CONTEXTS[context]}, {"messages": [HI, HELLO]}]
-    steps = {"max_steps": 70, "lr": 0.01, "save_epochs": None}
+    steps = {"max_steps": 70, "lr": 0.01, "save_epochs": None, "precision": "fp32"}
     settings = {"lora": {"rank": 16, "alpha": 32}, "chat": {"scrub": False}, "data": {"eval_fraction": 0}}
-    fit(rows, model={"name": base}, train=steps, output=tmp_path / "adapter", **settings)
+    fit(
+        rows,
+        model={"name": base},
+        train=steps,
+        report={"sample_tokens": 0},
+        output=tmp_path / "adapter",
+        **settings,
+    )
     with pytest.raises(UserError, match="writes the e-mail address"):
         share(tmp_path / "adapter")
 
