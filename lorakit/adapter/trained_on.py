@@ -81,7 +81,8 @@ def training_data(saved: SavedModel, run: Manifest, moved: Data | None = None) -
     if again := tokenize_again(_recipe_of(run, moved), tokenizer, run, inherited_settings(run), earlier):
         return again
     raise UserError(
-        f"The tokens that {name} was trained on are not kept, and its data is gone or has changed."
+        f"The tokens that {name} was trained on are not kept, and its data is gone, has changed, "
+        "or was read otherwise by an earlier release."
     )
 
 

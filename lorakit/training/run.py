@@ -175,7 +175,14 @@ class Run:
         return (self.recipe.train.patience or math.inf) > (before or math.inf)
 
     def _obstacle(self, stopped: RunState) -> str | None:
-        if differences := _differences(stopped.identity, self.state.identity):
+        differences = _differences(stopped.identity, self.state.identity)
+        if differences == _FINGERPRINTS["data"] and not (self.output / RUN / KEPT).exists():
+            return (
+                "holds a run that kept no tokens, and the data now gives others. If neither the data nor its "
+                "settings have changed, this release reads it otherwise: finish the run with the release "
+                "that began it"
+            )
+        if differences:
             return f"holds another run: {differences}"
         # A run can end only on a step that was evaluated.
         if self.state.total_steps < (stopped.step if stopped.is_evaluated else stopped.step + 1):

@@ -38,6 +38,11 @@ def test_a_new_run_has_the_released_split_order_and_fingerprint(name):
     assert_as_released(lorakit.fit(f"{name}.yaml", output="new").output, UNBROKEN[name])
 
 
+def test_tokens_that_cannot_be_made_again_are_not_blamed_on_the_data_alone():
+    with pytest.raises(lorakit.UserError, match=r"kept no tokens.*the release that began it"):
+        lorakit.fit("lines.yaml", data={"eval_fraction": 0.5})
+
+
 @pytest.mark.parametrize("name", UNBROKEN)
 def test_a_stopped_run_resumes_and_ends_as_it_would_have(name):
     first_steps = metrics(name, "seconds")
