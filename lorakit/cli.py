@@ -1,4 +1,4 @@
-"""The command line. A verb's flags and help come from its function, and from the Recipe."""
+"""The command line, on jsonargparse. A verb's flags and help come from its function, and from the Recipe."""
 
 import argparse
 import errno
@@ -7,6 +7,7 @@ import io
 import json
 import logging
 import os
+import re
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
@@ -18,6 +19,7 @@ from typing import Any, NoReturn, TextIO, get_origin
 
 import docstring_parser
 import shtab
+from jsonargparse import ArgumentParser, DefaultHelpFormatter, set_parsing_settings
 
 import lorakit
 from lorakit.console import harmless, no_warnings, showing_results, write
@@ -88,7 +90,7 @@ def _run(arguments: list[str]) -> None:
         return
     verb, as_json, _ = arguments[0], options.pop("json", False), options.pop("debug", False)
     if shell := options.get("print_completion"):
-        print(shtab.complete(_whole_parser(), shell))
+        print(shtab.complete(_whole_parser(verb_parser.__wrapped__), shell))
     elif verb not in VERBS:
         print(json.dumps(recipe_schema(), indent=2))
     elif listing := options.pop("listing", None):
@@ -117,58 +119,25 @@ def parse(arguments: list[str]) -> dict[str, Any]:
     if verb in VERBS:
         parser, arguments = verb_parser(verb), arguments[1:]  # Imports no other verb.
     elif verb.startswith("-"):
-        parser = _whole_parser()
+        parser = _whole_parser(lambda verb: Parser())  # The overview needs no verb's flags.
     else:
         raise UserError(f"{verb} is not a command.{did_you_mean(verb, VERBS)} There are {', '.join(VERBS)}.")
-    options, unknown = parser.parse_known_args(arguments)
-    if unknown and (flag := unknown[0].partition("=")[0]).startswith("--"):
-        near = suggest_key(flag[2:], prefix="--") if "--print_config" in parser.flags() else ""
-        parser.error(f"{flag} is not a flag of {parser.prog}.{near or did_you_mean(flag, parser.flags())}")
-    if unknown:
-        parser.error(f"{unknown[0]} follows no flag. Put quotes around a value that has spaces.")
-    return vars(options)
+    parser.check_flags([word.partition("=")[0] for word in arguments])
+    return {key: parser.read(key, text) for key, text in parser.parse_args(arguments, defaults=False).items()}
 
 
-class Parser(argparse.ArgumentParser):
-    def __init__(self, **options: Any) -> None:
-        super().__init__(allow_abbrev=False, argument_default=argparse.SUPPRESS, **options)
-
-    def error(self, message: str) -> NoReturn:
-        stop = "" if message.endswith((".", "?")) else "."
-        raise UserError(f"{message}{stop} See `{self.prog} --help`.")
-
-    def flags(self) -> dict[str, argparse.Action]:
-        return self._option_string_actions
+class _Help(DefaultHelpFormatter):
+    def _get_help_string(self, action: argparse.Action) -> str:
+        """Without jsonargparse's note on the type, which is in Python's words."""
+        default = default_of(action)
+        return f"{action.help} Default: {default}." if default else action.help or ""
 
 
-class Flag(argparse.Action):
-    """A flag with a value. That stays text, but for `null`, a list's brackets and a template's escapes."""
-
-    def __init__(self, annotation: Any, usual: object, meaning: str, **options: Any) -> None:
-        """`usual` is the default, which is only shown."""
-        super().__init__(**options)
-        self.kinds, self.meaning, self.usual = alternatives(annotation), meaning, ""
-        if isinstance(usual, str | int | float):
-            self.usual = usual if isinstance(usual, str) else json.dumps(usual)
-        self.help = (f"{meaning} Default: {self.usual}." if self.usual else meaning).replace("%", "%%")
-        if words := choices(annotation) + (["true", "false"] if bool in self.kinds else []):
-            self.choices = _Suggestions(words)
-        elif {int, float} & {*self.kinds}:
-            self.metavar = "N"
-        else:
-            self.metavar, self.complete = "TEXT" if str in self.kinds else "LIST", shtab.FILE
-
-    def __call__(self, parser: Any, options: argparse.Namespace, text: Any, flag: str | None = None) -> None:
-        # A verb's own text flags have no null, which may be the prompt.
-        if text == "null" and NoneType in self.kinds and (self.dest in KEYS or str not in self.kinds):
-            text = None
-        elif self.dest.removeprefix("data.") in TEMPLATE_KEYS and self.dest in KEYS:
-            text = _read_template(text)
-        elif any(get_origin(kind) is list for kind in self.kinds):
-            if self.dest in options:
-                parser.error(f"""{flag} is given twice. Give one list, written like '["a", "b"]'""")
-            text = read_list(text)
-        setattr(options, self.dest, text)
+def default_of(action: argparse.Action) -> str:
+    """As it would be typed. Nothing for a switch, or where only the help can say what the default is."""
+    if action.nargs == 0 or not isinstance(action.default, str | int | float):
+        return ""
+    return action.default if isinstance(action.default, str) else json.dumps(action.default)
 
 
 class _Suggestions(list[str]):
@@ -178,57 +147,113 @@ class _Suggestions(list[str]):
         return True
 
 
-def _read_template(text: str) -> str:
-    """It is copied from a recipe, perhaps with its quotes, and no shell makes a line break of \\n."""
-    with suppress(ValueError):
-        if text.startswith('"'):
-            return json.loads(text, strict=False)
-    return text.replace("\\n", "\n")
+class Parser(ArgumentParser):
+    """Leaves values as text. jsonargparse would read them as YAML, where `# hi` is null and [SEP] a list."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(formatter_class=_Help, allow_abbrev=False, print_config=None, **options)
+        self.kinds: dict[str, tuple[Any, ...]] = {}
+        """The types that each flag with a value takes."""
+
+    def error(self, message: str, ex: Exception | None = None) -> NoReturn:
+        if stray := re.match(r"unrecognized arguments: (\S+)", message, re.IGNORECASE):
+            message = f"{stray[1]} follows no flag. Put quotes around a value that has spaces"
+        if missing := re.search(r"are required: (.*)", message):
+            names = (f"--{name}" if name in self.kinds else name.upper() for name in missing[1].split(", "))
+            message = f"{self.prog} needs {' and '.join(names)}"
+        stop = "" if message.endswith((".", "?")) else "."
+        raise UserError(f"{message}{stop} See `{self.prog} --help`.")
+
+    def keep_text(self, action: Any, annotation: Any) -> None:
+        action._check_type = lambda text: text
+        action.option_strings = [f"--{action.dest}"]  # `--key+` would append to the default alone.
+        kinds = self.kinds[action.dest] = alternatives(annotation)
+        if words := choices(annotation) + (["true", "false"] if bool in kinds else []):
+            action.metavar, action.choices = None, _Suggestions(words)
+        elif {int, float} & {*kinds}:
+            action.metavar = "N"
+        else:
+            action.metavar, action.complete = "TEXT" if str in kinds else "LIST", shtab.FILE
+
+    def flags(self) -> dict[str, argparse.Action]:
+        """Without the hidden one that jsonargparse adds."""
+        shown = (action for action in self._actions if action.help != argparse.SUPPRESS)
+        return {flag: action for action in shown for flag in action.option_strings}
+
+    def check_flags(self, words: list[str]) -> None:
+        known = self.flags()
+        for flag in filter(re.compile(r"--[\w.+-]+").fullmatch, words):
+            if flag not in known:
+                near = suggest_key(flag[2:], prefix="--") if "--print_config" in known else ""
+                self.error(f"{flag} is not a flag of {self.prog}.{near or did_you_mean(flag, known)}")
+            if words.count(flag) > 1 and self._takes_list(flag[2:]):
+                self.error(f"""{flag} is given twice. Give one list, written like '["a", "b"]'""")
+
+    def read(self, key: str, text: Any) -> Any:
+        """In a flag's text, only `null`, a list's brackets and a template's escapes are syntax."""
+        kinds = self.kinds.get(key, ())
+        # A verb's own text flags have no null, which may be the prompt.
+        if NoneType in kinds and text == "null" and (key in KEYS or str not in kinds):
+            return None
+        if key in (f"data.{name}" for name in TEMPLATE_KEYS):
+            # It is copied from a recipe, perhaps with its quotes, and no shell makes a line break of \n.
+            with suppress(ValueError):
+                if text.startswith('"'):
+                    return json.loads(text, strict=False)
+            return text.replace("\\n", "\n")
+        return read_list(text) if self._takes_list(key) else text
+
+    def _takes_list(self, key: str) -> bool:
+        return any(get_origin(kind) is list for kind in self.kinds.get(key, ()))
 
 
-def _whole_parser() -> Parser:
+def _whole_parser(part: Callable[[str], Parser]) -> Parser:
+    """`part` makes a verb's parser, anew, as it is changed here."""
     parser = Parser(
         prog="lorakit",
         usage="lorakit COMMAND ...",
         description="Fast LoRA fine-tuning of GPT-2 family models.",
         epilog="Begin with `lorakit fit my-text.txt`.",
+        version=version("lorakit"),
     )
-    parser.add_argument("--version", action="version", version=f"lorakit {version('lorakit')}")
     parser.add_argument(
         "--print_completion", choices=shtab.SUPPORTED_SHELLS, help="Print a shell's completion script."
     )
     parser.add_argument("--print_schema", action="store_true", help="Print the JSON schema of recipes.")
-    commands = parser.add_subparsers(title="commands", description="Each has its own --help.")
+    commands = parser.add_subcommands(
+        required=False, dest="verb", title="commands", description="Each has its own --help."
+    )
     for verb in VERBS:
-        commands.add_parser(verb, parents=[own := verb_parser(verb)], add_help=False, help=own.description)
+        commands.add_subcommand(verb, part(verb), help=_summary(function_of(verb)))
     return parser
 
 
 @cache
 def verb_parser(verb: str) -> Parser:
-    """The function's first parameter is given by its place, and each of the others is a flag."""
+    """Not by add_function_arguments, which runs the imports under TYPE_CHECKING, torch among them."""
     function = function_of(verb)
-    helps = _helps(function)
+    helps = {arg.arg_name: arg.description for arg in docstring_parser.parse(function.__doc__ or "").params}
     parser = Parser(prog=f"lorakit {verb}", usage="%(prog)s [flags]", description=_summary(function))
     parser.add_argument("--json", action="store_true", help="Print the result as one JSON object.")
     parser.add_argument("--debug", action="store_true", help="Show tracebacks and the libraries' warnings.")
     for place, (name, parameter) in enumerate(inspect.signature(function).parameters.items()):
-        annotation, is_required = parameter.annotation, parameter.default is parameter.empty
+        is_required = parameter.default is parameter.empty
         if place == 0:
-            is_list = any(get_origin(kind) is Sequence for kind in alternatives(annotation))
+            is_list = any(get_origin(kind) is Sequence for kind in alternatives(parameter.annotation))
             parser.usage = f"%(prog)s {name.upper()}{'...' if is_list else ''} [flags]"
-            count: Any = "+" if is_list else None if is_required else "?"
-            first = parser.add_argument(
-                name, nargs=count, default=None, metavar=name.upper(), help=helps[name]
-            )
-            first.complete = shtab.FILE  # type: ignore[attr-defined]
+            count = "+" if is_list else None if is_required else "?"
+            parser.add_argument(
+                name, nargs=count, metavar=name.upper(), help=helps[name]
+            ).complete = shtab.FILE
         elif parameter.kind is parameter.VAR_KEYWORD:
             _add_recipe_flags(parser, verb)
-        elif annotation is bool:
+        elif parameter.annotation is bool:
             parser.add_argument(f"--{name}", action="store_true", help=helps[name])
         elif name not in _PYTHON_ONLY:
-            declared = {"annotation": annotation, "usual": parameter.default, "meaning": helps[name]}
-            parser.add_argument(f"--{name}", action=Flag, required=is_required, **declared)
+            needed = {"required": True} if is_required else {"default": parameter.default}
+            parser.keep_text(
+                parser.add_argument(f"--{name}", type=str, help=helps[name], **needed), parameter.annotation
+            )
     return parser
 
 
@@ -239,19 +264,15 @@ def _add_recipe_flags(parser: Parser, verb: str) -> None:
         only_one.add_argument(
             flag, dest="listing", action="store_const", const=listing, help=_summary(listing)
         )
-    groups = {name: parser.add_argument_group(name, section.__doc__) for name, section in SECTIONS.items()}
-    for key, field in KEYS.items():
-        section = key.rpartition(".")[0]
-        meaning = _helps(SECTIONS.get(section, Recipe))[field.name]
-        groups.get(section, parser).add_argument(
-            f"--{key}", action=Flag, annotation=field.type, usual=field.default, meaning=meaning
-        )
-
-
-@cache
-def _helps(owner: object) -> dict[str, str]:
-    """What a function's docstring says of its parameters, or the strings below a class's fields."""
-    return {arg.arg_name: arg.description or "" for arg in docstring_parser.parse_from_object(owner).params}
+    set_parsing_settings(docstring_parse_attribute_docstrings=True)  # The string below a key is its help.
+    parser.add_class_arguments(Recipe, as_group=False, skip=set(SECTIONS))
+    for name, section in SECTIONS.items():
+        # jsonargparse's own group would come with a flag that reads the section from a file.
+        group = parser.add_argument_group(name, section.__doc__)
+        group.add_class_arguments(section, name, as_group=False, skip={"rows"})
+    flags = parser.flags()
+    for key, declared in KEYS.items():
+        parser.keep_text(flags[f"--{key}"], declared.type)
 
 
 def _summary(function: Callable[..., Any]) -> str:

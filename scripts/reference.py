@@ -6,7 +6,7 @@ from argparse import Action
 from pathlib import Path
 from typing import get_args, get_origin
 
-from lorakit.cli import VERBS, Flag, Parser, verb_parser
+from lorakit.cli import VERBS, Parser, default_of, verb_parser
 from lorakit.recipe_file import KEYS, SECTIONS, choices, recipe_schema
 
 ROOT = Path(__file__).parents[1]
@@ -47,19 +47,19 @@ def generated_files() -> dict[Path, str]:
 def _section(name: str, parser: Parser) -> str:
     own = [parser.flags()[f"--{key}"] for key in KEYS if key.rpartition(".")[0] == name]
     heading = f"\n## {name}\n\n{SECTIONS[name].__doc__}\n\n" if name else ""
-    return heading + "".join(_key(flag) for flag in own if isinstance(flag, Flag))
+    return heading + "".join(_key(action, parser.kinds[action.dest]) for action in own)
 
 
-def _key(flag: Flag) -> str:
-    items = [get_args(kind)[0] if get_origin(kind) is list else kind for kind in flag.kinds]
+def _key(action: Action, kinds: tuple[object, ...]) -> str:
+    items = [get_args(kind)[0] if get_origin(kind) is list else kind for kind in kinds]
     words = [word for kind in items for word in choices(kind)]
-    default = f": {flag.usual}" if flag.usual else ""
+    default = f": {default_of(action)}" if default_of(action) else ""
     among = f" ({'/'.join(words)})" if len(words) > 1 else ""
-    return f"- `{flag.dest}{default}`{among}. {' '.join(flag.meaning.split()).replace('<', '&lt;')}\n"
+    return f"- `{action.dest}{default}`{among}. {' '.join(str(action.help).split()).replace('<', '&lt;')}\n"
 
 
 def _command(parser: Parser) -> str:
-    shared = {"help", "json", "debug", *(KEYS if "--train.lr" in parser.flags() else ())}
+    shared = {"help", "json", "debug", *(KEYS if "train.lr" in parser.kinds else ())}
     flags = [_flag(action) for action in parser.flags().values() if action.dest not in shared]
     start = (parser.usage or "").removesuffix(" [flags]") % {"prog": parser.prog}
     usage = textwrap.fill(" ".join([start, *flags]), 100, subsequent_indent="    ", break_on_hyphens=False)
