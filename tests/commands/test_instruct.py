@@ -69,7 +69,7 @@ def test_a_merged_model_reads_a_table_without_its_answers(adapter, asked, tmp_pa
     assert sorted(asked[:8]) == [laid_out(adapter, f"On the fox {n}?") for n in range(8)]
     lines = list(map(json.loads, output.read_bytes().splitlines()))
     assert lines == [{"prompt": f"On the fox {n}?", "prediction": texts[n]} for n in range(8)]
-    with pytest.raises(UserError, match="holds no predictions"):
+    with pytest.raises(UserError, match="exists already"):
         generate(merged, "a", output=adapter.parent / "a.csv")
 
 

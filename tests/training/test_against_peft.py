@@ -55,7 +55,7 @@ def stock_run(folder, rates):
     [
         ("fp32", "none", 2e-5, 0.001),
         ("auto", "none", 0.002, 0.08),
-        pytest.param("auto", "int8", 0.005, 0.15, marks=needs_int8),
+        pytest.param("auto", "int8", 0.005, 0.15, marks=[needs_int8, pytest.mark.slow]),
     ],
 )
 def test_a_run_follows_stock_peft(

@@ -155,7 +155,7 @@ def test_overwrite_replaces_only_our_files_and_only_at_the_end(work, done):
     for path in theirs:
         path.write_text("mine")
     before = snapshot(work.output)
-    other = {"overwrite": True, "train": {"method": "full", "max_steps": 3}}
+    other = {"overwrite": True, "train": {"method": "full", "max_steps": 5}}
     stop_in_step(work, 2, **other)
     assert before.items() <= snapshot(work.output).items()
 
