@@ -67,7 +67,7 @@ def test_a_new_model_has_the_context_of_the_recipe(pairs, tiny):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda folder: (folder / ".lorakit-incomplete").touch(), "half written"),
+        (lambda folder: (folder / ".lorakit-incoming").touch(), "half written"),
         (lambda folder: (folder / "tokenizer_config.json").unlink(), "lacks the token"),
     ],
 )
