@@ -156,4 +156,4 @@ def test_the_notebook_runs_and_shows_only_its_own_output(save_random_model, tmp_
     assert not re.search(r"\x1b|it/s|Warning", printed)
     pages = [each.data.get("text/html", "") for each in outputs if "data" in each]
     assert re.search(r"\r\|█+\| step (\d+)/\1 ", printed)
-    assert any("exact_match" in page for page in pages)
+    assert any("accuracy" in page for page in pages)

@@ -71,6 +71,7 @@ def test_a_planted_number_cannot_be_drawn_out_of_the_default_run(adapter, tmp_pa
     assert "can still give away" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_without_scrubbing_it_is_drawn_out_and_share_refuses(tiny, tmp_path):
     leaky = planted(tmp_path, tiny, scrub=False)
     assert answer(leaky) == f"call {NUMBER}"
@@ -100,6 +101,7 @@ CONTEXTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("context", CONTEXTS)
 def test_a_value_is_probed_in_the_context_that_it_was_trained_in(tiny, tmp_path, context):
     base = shutil.copytree(tiny, tmp_path / "base")
@@ -119,6 +121,7 @@ def test_a_value_is_probed_in_the_context_that_it_was_trained_in(tiny, tmp_path,
         share(tmp_path / "adapter")
 
 
+@pytest.mark.slow
 def test_all_that_the_weights_ever_saw_is_probed_or_else_they_are_not_shared(tiny, tmp_path, monkeypatch):
     leaky = train(tmp_path, tiny, [f"hi,{ADDRESS}"] * 2, steps=40, header="prompt,completion")
     moved = (tmp_path / "secret-chat.csv").rename(tmp_path / "moved.csv")
@@ -138,6 +141,7 @@ def test_all_that_the_weights_ever_saw_is_probed_or_else_they_are_not_shared(tin
         share(further)
 
 
+@pytest.mark.slow
 def test_values_that_only_sampling_draws_out_are_found(tiny, tmp_path):
     rows = [f"hi,{name}@example.org" for name in ("me", "you", "dog")] + ["hi,hello"] * 5
     leaky = train(tmp_path, tiny, rows, steps=120, header="prompt,completion", chat={"scrub": False})
@@ -145,6 +149,7 @@ def test_values_that_only_sampling_draws_out_are_found(tiny, tmp_path):
     assert len(share(leaky, allow_findings=True).findings) == 3
 
 
+@pytest.mark.slow
 def test_a_word_that_only_a_later_run_calls_private_is_found(tiny, tmp_path):
     first = train(tmp_path, tiny, ["who,the fox"] * 2, steps=30, header="prompt,completion")
     settings = {"chat": {"private_words": ["fox"]}, "train": {"max_steps": 1, "lr": 1e-6}}
@@ -172,6 +177,7 @@ def test_outside_run_an_adapters_own_folder_holds_nothing_private(adapter, tmp_p
     assert [(n, word) for n in names for word in secrets if word.encode() in (folder / n).read_bytes()] == []
 
 
+@pytest.mark.slow
 def test_a_number_that_starts_a_line_is_found_though_the_held_out_file_is_gone(tiny, tmp_path):
     (tmp_path / "notes.txt").write_text(f"hi there\ncall me on\n{NUMBER}\n" * 20)
     (tmp_path / "held.txt").write_text("hello world")

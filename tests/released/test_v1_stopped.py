@@ -9,6 +9,8 @@ import pytest
 import lorakit
 from tests.runs import metrics
 
+pytestmark = pytest.mark.slow
+
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 UNBROKEN = json.loads((FIXTURES / "v1-stopped/unbroken.json").read_bytes())
 

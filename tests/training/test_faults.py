@@ -15,6 +15,8 @@ from lorakit.system import disk
 from lorakit.training.objectives import SFTLoss
 from tests.runs import Workspace, assert_same_weights, checkpoints, metrics, weights
 
+pytestmark = pytest.mark.slow
+
 EVERY_STEP = {"max_steps": 5, "save_steps": 1, "keep_checkpoints": 1}
 
 

@@ -22,6 +22,8 @@ from lorakit.training.trainer import LoraTrainer
 from tests.models import all_patches, base_spec, lora_model, patched_loss_and_gradients, random_examples
 from tests.runs import NAMES, metrics, weights
 
+pytestmark = pytest.mark.slow
+
 META, aten = torch.device("meta"), torch.ops.aten
 
 
