@@ -221,7 +221,7 @@ class TrainSection:
     seed: int = _number(0, ge=0, lt=2**32)
     """Seeds the validation split, the shuffling and the adapter's initialization."""
     device: Device = "auto"
-    """auto takes cuda, then mps, then cpu."""
+    """auto takes cuda, or else the CPU; a Mac takes mps if that is faster."""
     precision: Precision = "auto"
     """auto uses bf16 or fp16 mixed precision where the hardware has it natively. fp32 is exact."""
     save_steps: int | None = _number(None, ge=1)

@@ -19,7 +19,7 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 PACKAGE = ROOT / "lorakit"
 NOT_OUR_NAMES = {"auto", "datasets.Dataset"}
-OTHERS_FLAGS = {"--multi_gpu", "--nproc_per_node"}
+OTHERS_FLAGS = {"--multi_gpu", "--nproc_per_node", "--node_rank", "--master_addr"}
 
 
 def blocks(page, language):

@@ -50,7 +50,7 @@ def chat(
         top_p: Draw only from the likeliest tokens that make up this much probability.
         seed: Makes the conversation repeatable.
         quantize: Keep the base's layers in 8 or 4 bits, to save memory. On a CPU, int8 is faster too.
-        device: auto takes cuda, then mps, then cpu.
+        device: auto takes cuda, or else the CPU; a Mac takes mps if that is faster.
         trust_remote_code: Let the model run its own code, or load from a pickle.
     """
     if isinstance(lines, str | os.PathLike):

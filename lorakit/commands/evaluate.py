@@ -58,7 +58,7 @@ def evaluate(
         num_beams: Above 1, search for each answer with so many beams. 1 is greedy decoding.
         memorization: Also measure how much generated text is copied from the training data.
         quantize: Answer with the base in 8 or 4 bits. On a CPU, int8 is faster. The loss stays exact.
-        device: auto takes cuda, then mps, then cpu.
+        device: auto takes cuda, or else the CPU; a Mac takes mps if that is faster.
         trust_remote_code: Let the model run its own code, or load from a pickle.
     """
     from lorakit.inference.metrics import checked_metrics

@@ -49,7 +49,7 @@ def generate(
         repetition_penalty: Above 1, tokens that are in the prompt or were written already become less likely.
         scale: Turns an adapter down or up: 0 is the base model, and 1 the adapter as it was trained.
         quantize: Keep the base's layers in 8 or 4 bits, to save memory. On a CPU, int8 is faster too.
-        device: auto takes cuda, then mps, then cpu.
+        device: auto takes cuda, or else the CPU; a Mac takes mps if that is faster.
         trust_remote_code: Let the model run its own code, or load from a pickle.
     """
     if prompt and prompts is not None:

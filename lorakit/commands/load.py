@@ -41,7 +41,7 @@ def load(
     Args:
         model: An adapter's folder, a model's folder or a Hub id.
         quantize: Keep the base's layers in 8 or 4 bits, to save memory. On a CPU, int8 is faster too.
-        device: auto takes cuda, then mps, then cpu.
+        device: auto takes cuda, or else the CPU; a Mac takes mps if that is faster.
         trust_remote_code: Let the model run its own code, or load from a pickle.
     """
     from lorakit.adapter.write import with_stops

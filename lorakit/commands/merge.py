@@ -31,10 +31,10 @@ def merge(
     """
     from lorakit.adapter.open import open_named
     from lorakit.adapter.write import exporting
-    from lorakit.export import FORMATS
+    from lorakit.export import EXPORTERS
 
     saved = open_named(adapter, trust_remote_code)
-    exporter = pkgutil.resolve_name(FORMATS[format])(saved, dtype)
+    exporter = pkgutil.resolve_name(EXPORTERS[format])(saved, dtype)
     is_local = Path(adapter).expanduser().is_dir()
     named = saved.folder if is_local else Path("adapters", Path(adapter).name)
     folder = Path(output or f"{named}-{exporter.folder_suffix}").expanduser().resolve()

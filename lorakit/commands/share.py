@@ -44,7 +44,7 @@ def share(
         allow_findings: Write the copy although it gives a value away, such as a public hotline, or
             cannot be checked.
         overwrite: Replace an earlier copy, once the new one is whole.
-        device: auto takes cuda, then mps, then cpu.
+        device: auto takes cuda, or else the CPU; a Mac takes mps if that is faster.
         trust_remote_code: Let the base model run its own code, or load from a pickle.
     """
     if public and not push:

@@ -19,12 +19,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import tokenizers
 from numpy.typing import NDArray
 
 from lorakit.data.records import Example, Prompt, sides
 from lorakit.data.sources.kinds import Source
-from lorakit.data.split import PASSAGE_TOKENS, TRAIN, VALIDATION, Grouped, Mask, digest, passages
+from lorakit.data.split import TRAIN, VALIDATION, Grouped, Groups, Mask, digest, passages
 from lorakit.data.template import ChatTemplate
 from lorakit.data.tokenizer import batched, speaker_token
 from lorakit.errors import UserError
@@ -38,6 +39,9 @@ CACHE_GB = 5
 CANDIDATES = 50
 SHORT_CHARACTERS = 200
 OPENING_WORDS = 5
+MOST_REFERENCES = 10
+"""Answers to one prompt, in small data."""
+_PASSAGE_BATCH = 2048
 _IDS = {"input_ids": pa.list_(pa.int32()), "loss_mask": pa.list_(pa.bool_())}
 SCHEMA = pa.schema(
     {
@@ -76,20 +80,28 @@ class Split:
         """Which examples share a line or a prompt with the others, or a passage if text was cut anywhere."""
         found = np.zeros(len(self), np.bool_)
         for other in filter(None, others):
-            found |= np.isin(self.groups, other.groups)
-            if by_passage:
-                hashes, owners = self._passages
-                found[owners[np.isin(hashes, other._passages[0])]] = True
+            # A prompt that many rows have, such as "Write a poem", says nothing about which row it is.
+            groups, sizes = np.unique(other.groups, return_counts=True)
+            telling = groups[sizes <= max(MOST_REFERENCES, len(other) // 10)]
+            found |= np.isin(self.groups, telling) | np.isin(self.digests, other.digests)
+            if by_passage and len(self):
+                hashes, owners = map(np.concatenate, zip(*self._passages(), strict=True))
+                distinct, places = np.unique(hashes, return_inverse=True)
+                is_shared = np.zeros(len(distinct), np.bool_)
+                for theirs, _ in other._passages() if len(distinct) else ():
+                    theirs.sort()  # Then the search goes through memory in order.
+                    nearest = np.searchsorted(distinct, theirs) % len(distinct)
+                    is_shared[nearest[distinct[nearest] == theirs]] = True
+                found[owners[is_shared[places]]] = True
         return found
 
-    @cached_property
-    def _passages(self) -> tuple[NDArray[np.uint64], NDArray[np.int64]]:
-        """Their hashes, and the example that each ends in. It may begin in the one before."""
-        hashes, ids = [], np.empty(0, np.int32)
-        for example in self.dataset:
-            ids = np.concatenate([ids[1 - PASSAGE_TOKENS :], example["input_ids"][1:]])
-            hashes.append(passages(ids))
-        return np.concatenate(hashes), np.repeat(np.arange(len(self)), [*map(len, hashes)])
+    def _passages(self) -> Iterator[tuple[Groups, NDArray[np.int64]]]:
+        """A batch at a time: their hashes, and the example that each ends in."""
+        for first in range(0, len(self), _PASSAGE_BATCH):
+            examples = self.dataset.with_format("arrow")[first : first + _PASSAGE_BATCH]["input_ids"]
+            pieces = pc.list_slice(examples, 1)  # A piece begins with the last token of the one before.
+            hashes, ends = passages(pc.list_flatten(pieces).to_numpy())
+            yield hashes, first + np.searchsorted(np.cumsum(pc.list_value_length(pieces)), ends, "right")
 
 
 class Question(NamedTuple):

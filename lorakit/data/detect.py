@@ -2,6 +2,7 @@
 
 import re
 import statistics
+from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -29,6 +30,7 @@ from lorakit.system.file_names import looks_like_hub_id
 from lorakit.system.text_file import TextFile
 
 _SPEAKER = re.compile(r"<[^<>]{1,60}>|\w[\w .'-]{0,30}:(?=\s|$)")
+_WRITERS = ("author", "from", "user", "username")
 _PEOPLE_KEYS = ("rename", "leave_out", "learn")
 
 
@@ -225,10 +227,12 @@ def _has_speakers(row: Row, data: DataSection) -> bool:
 
 def _holds_people(source: Source, data: DataSection) -> bool:
     """Although it was opened as text or as a table."""
-    if isinstance(source, PlainFile) and _is_transcript(source):
+    if isinstance(source, PlainFile) and _is_transcript(source, share=0.1):  # Messages may have many lines.
         return True
-    if isinstance(source, Table) and source.first_row and _has_speakers(source.first_row, data):
-        return True
+    if isinstance(source, Table) and source.first_row:
+        names = {*map(plain, source.first_row.cells)}
+        if speaker_columns(names, data, not names.isdisjoint(_WRITERS)):
+            return True
     return any(not kind_of(TextFile(path)).is_binary and _app_of(path, data) for path in source.files[:1])
 
 
@@ -267,10 +271,13 @@ def _sign_of_running_text(file: PlainFile) -> str | None:
     return None
 
 
-def _is_transcript(file: PlainFile) -> bool:
+def _is_transcript(file: PlainFile, share: float = 0.5) -> bool:
+    """Whether over that share of the lines begin with a name. Under half, only names that recur count."""
     filled = [line.strip() for line in file.head.split("\n") if line.strip()]
-    speakers = [match[0] for line in filled if (match := _SPEAKER.match(line))]
-    return len(speakers) > len(filled) / 2 and len(set(speakers)) > 1
+    speakers = Counter(match[0] for line in filled if (match := _SPEAKER.match(line)))
+    if speakers.total() <= len(filled) / 2:
+        speakers = Counter({name: count for name, count in speakers.items() if count > 2})
+    return speakers.total() > len(filled) * share and len(speakers) > 1
 
 
 # What a model that is trained further hands down.

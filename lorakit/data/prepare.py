@@ -205,7 +205,10 @@ def _split(
             held = held_before & (not held_before.all())
             held[new] = split.hold_out(groups[new], fraction, seed, config, stats) if len(new) else False
         held &= ~learned
-    overlap = held & (learned | np.isin(groups, groups[~held]))
+    overlap, (validation, train) = held & learned, (np.flatnonzero(part) for part in (held, ~held))
+    overlap[validation] |= Split(folder / TOKENS, validation).found_in(
+        [Split(folder / TOKENS, train)], by_passage=config.format == "text"
+    )
     stats.dropped["held-out examples that are also in the training data"] = int(overlap.sum())
     return np.select([overlap, held], [LEFT_OUT, VALIDATION], TRAIN).astype(np.int8)
 

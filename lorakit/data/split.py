@@ -40,10 +40,11 @@ def passage_group(block: Example) -> int:
     return int(_passage_hashes(block["input_ids"]).min())
 
 
-def passages(ids: NDArray[np.integer]) -> Groups:
-    """The hashes of a quarter of all passages. The hash picks them, so copies of a text give the same."""
+def passages(ids: NDArray[np.integer]) -> tuple[Groups, NDArray[np.int64]]:
+    """A quarter of all passages, and where each ends. Their hash picks them, so copies give the same."""
     hashes = _passage_hashes(ids)
-    return hashes[hashes < 2**62]
+    [starts] = np.nonzero(hashes < 2**62)
+    return hashes[starts], starts + min(PASSAGE_TOKENS, len(ids)) - 1
 
 
 def _passage_hashes(ids: NDArray[np.integer]) -> Groups:

@@ -1,4 +1,4 @@
 """Exports: merged models, GGUF files, mixes and shared copies. Only merge, mix and share come here."""
 
-FORMATS = {"hf": "lorakit.export.merge:TransformersExporter", "gguf": "lorakit.export.gguf:GGUFExporter"}
+EXPORTERS = {"hf": "lorakit.export.merge:TransformersExporter", "gguf": "lorakit.export.gguf:GGUFExporter"}
 """What `merge --format` can write. Each is a merge.Exporter, and is not imported, as it may need an extra."""

@@ -106,6 +106,19 @@ def test_the_examples_depend_on_the_content_alone(examples, monkeypatch):
     )
 
 
+def test_every_copied_block_is_left_out_however_it_is_cut(write, tiny):
+    copied = write(LINES[LINES.index("fox number 37") :], "copied.txt")
+    data = {"format": "text", "max_length": 64, "eval": copied}
+    result = lorakit.preview(write(LINES, "a.txt"), model={"name": tiny}, data=data)
+    assert result.overlap > 5 and result.eval_examples == 0
+
+
+def test_a_prompt_that_every_row_has_leaves_the_held_out_answers_in(tiny):
+    rows = [{"prompt": "Write a poem.", "completion": f"poem {n}"} for n in range(25)]
+    result = lorakit.preview(rows[:20], model={"name": tiny}, data={"eval": rows[19:]})
+    assert (result.eval_examples, result.overlap) == (5, 1)
+
+
 @pytest.mark.parametrize("format_", ["text", "lines"])
 def test_what_a_held_out_file_shares_with_training_is_left_out(examples, write, format_):
     copied = write(LINES[LINES.index("the quick fox number 37") :], "copied.txt")

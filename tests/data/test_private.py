@@ -44,6 +44,8 @@ def test_a_value_is_counted_and_on_request_scrubbed(examples, instruct, where):
     [
         (f"Ann: {SECRET}\nBo: thanks\nAnn: bye\n", "a.txt", {}),
         (f"Ann: {SECRET}\nBo: thanks\nAnn: bye\n", "a.txt", {"format": "lines"}),
+        (f"Ann: hi\nwrite to\n{SECRET}\nBo: thanks\nI will\nsoon\n" * 3, "a.txt", {}),
+        (f"author,text,timestamp\nAnn,{SECRET},2025-04-17\n", "a.csv", {}),
         (MAIL, "a.mbox", {"format": "text"}),
         (f"17/04/2025, 21:05 - Ann: {SECRET}\n", "a.txt", {"format": "lines"}),
         (f"sender,text\nAnn,{SECRET}\n", "a.csv", {"format": "lines"}),
