@@ -19,7 +19,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import tokenizers
 from numpy.typing import NDArray
 
@@ -41,7 +40,6 @@ SHORT_CHARACTERS = 200
 OPENING_WORDS = 5
 MOST_REFERENCES = 10
 """Answers to one prompt, in small data."""
-_PASSAGE_BATCH = 2048
 _IDS = {"input_ids": pa.list_(pa.int32()), "loss_mask": pa.list_(pa.bool_())}
 SCHEMA = pa.schema(
     {
@@ -63,7 +61,7 @@ class Split:
     def __init__(self, path: Path, rows: NDArray[np.int64]) -> None:
         from datasets import Dataset
 
-        whole = Dataset.from_file(str(path))
+        whole, self._path, self._rows = Dataset.from_file(str(path)), path, rows
         self.has_rejected = not whole.data["rejected"].null_count
         columns = [*_IDS, "rejected"] if self.has_rejected else [*_IDS]
         self.dataset = whole.select(rows, keep_in_memory=True).with_format("numpy", columns)
@@ -77,7 +75,7 @@ class Split:
         return len(self.lengths)
 
     def found_in(self, others: Iterable["Split | None"], *, by_passage: bool) -> Mask:
-        """Which examples share a line or a prompt with the others, or a passage if text was cut anywhere."""
+        """Which examples share a line or a prompt with the others, or a quarter of their passages."""
         found = np.zeros(len(self), np.bool_)
         for other in filter(None, others):
             # A prompt that many rows have, such as "Write a poem", says nothing about which row it is.
@@ -85,23 +83,41 @@ class Split:
             telling = groups[sizes <= max(MOST_REFERENCES, len(other) // 10)]
             found |= np.isin(self.groups, telling) | np.isin(self.digests, other.digests)
             if by_passage and len(self):
-                hashes, owners = map(np.concatenate, zip(*self._passages(), strict=True))
-                distinct, places = np.unique(hashes, return_inverse=True)
-                is_shared = np.zeros(len(distinct), np.bool_)
-                for theirs, _ in other._passages() if len(distinct) else ():
-                    theirs.sort()  # Then the search goes through memory in order.
-                    nearest = np.searchsorted(distinct, theirs) % len(distinct)
-                    is_shared[nearest[distinct[nearest] == theirs]] = True
-                found[owners[is_shared[places]]] = True
+                found |= self._copied_from(other)
         return found
 
+    def _copied_from(self, other: "Split") -> Mask:
+        """One phrase in common, such as a running head, does not make a copy."""
+        own = np.concatenate([np.zeros(1, np.uint64), *(hashes for hashes, _ in self._passages())])
+        own.sort()
+        is_shared = np.zeros(len(own), np.bool_)
+        for hashes, _ in other._passages():
+            hashes.sort()  # Then the search goes through memory in order.
+            places = np.searchsorted(own, hashes) % len(own)
+            is_shared[places[own[places] == hashes]] = True
+        shared, total = np.zeros((2, len(self)), np.int64)
+        for hashes, owners in self._passages():
+            np.add.at(shared, owners, is_shared[np.searchsorted(own, hashes)])
+            np.add.at(total, owners, 1)
+        copied = 4 * shared > total
+        copied[1:] |= copied[:-1] & (total[1:] == 0)  # A piece too short to tell goes with the one before.
+        return copied
+
     def _passages(self) -> Iterator[tuple[Groups, NDArray[np.int64]]]:
-        """A batch at a time: their hashes, and the example that each ends in."""
-        for first in range(0, len(self), _PASSAGE_BATCH):
-            examples = self.dataset.with_format("arrow")[first : first + _PASSAGE_BATCH]["input_ids"]
-            pieces = pc.list_slice(examples, 1)  # A piece begins with the last token of the one before.
-            hashes, ends = passages(pc.list_flatten(pieces).to_numpy())
-            yield hashes, first + np.searchsorted(np.cumsum(pc.list_value_length(pieces)), ends, "right")
+        """A few examples' at a time: their hashes, and the example that each ends in."""
+        first = 0
+        # Read, not mapped, or all of a large file would come to lie in memory.
+        with pa.OSFile(str(self._path), memory_pool=pa.system_memory_pool()) as file:
+            for batch in pa.ipc.open_stream(file):
+                ids, offsets = batch["input_ids"].values.to_numpy(), batch["input_ids"].offsets.to_numpy()
+                start, end = np.searchsorted(self._rows, [first, first + len(batch)])
+                for place in range(start, end, 256):
+                    rows = self._rows[place : min(end, place + 256)] - first
+                    # Each piece begins with the last token of the one before.
+                    pieces = [ids[offsets[row] + 1 : offsets[row + 1]] for row in rows]
+                    hashes, ends = passages(np.concatenate(pieces))
+                    yield hashes, place + np.searchsorted(np.cumsum([*map(len, pieces)]), ends, "right")
+                first += len(batch)
 
 
 class Question(NamedTuple):

@@ -9,12 +9,13 @@ import itertools
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 from numpy.typing import NDArray
 
 from lorakit.data.records import Conversation, Example, Message, Stats, drops, sides
-from lorakit.data.split import Grouped, digest, passage_group, text_group
+from lorakit.data.split import Grouped, digest, text_group
 from lorakit.data.template import ChatTemplate, PlainTemplate
 from lorakit.data.tokenizer import batched
 from lorakit.errors import UserError
@@ -61,23 +62,41 @@ def of_running_text(
     """`<start> text <end> text <end> ...` for each source, in blocks."""
     tokenizer = template.tokenizer
 
-    def encoded(contents: Iterable[str], is_one_text: bool) -> Iterator[list[int]]:
-        for batch in batched(tokenizer.pieces(contents, stats) if is_one_text else contents):
+    def batches(contents: Iterable[str]) -> Iterator[list[str]]:
+        for batch in batched(contents):
             tokenizer.count_look_alikes(batch, stats)
-            if is_one_text:
-                yield from tokenizer.encode_pieces(batch)
-            else:
-                rows = tokenizer.encode(list(map(template.without_end, batch)))
-                yield from ([*ids, template.end_id] for ids in rows)
+            yield batch
+
+    def encoded(contents: Iterable[str], is_one_text: bool) -> Iterator[list[int]]:
         if is_one_text:
+            for ids in _one_ahead(tokenizer.encode_pieces, batches(tokenizer.pieces(contents, stats))):
+                yield from ids
             yield [template.end_id]
+            return
+        for batch in batches(contents):
+            rows = tokenizer.encode(list(map(template.without_end, batch)))
+            yield from ([*ids, template.end_id] for ids in rows)
 
     for (_, in_stretches), own in itertools.groupby(
         texts, lambda text: (text.origin.source, text.is_stretch)
     ):
         stream = encoded((text.messages[0].content for text in own), in_stretches)
         stream = itertools.chain([template.started(next(stream))], stream)
-        yield from ((block, passage_group(block)) for block in blocks(stream, max_length))
+        yield from ((block, digest(block["input_ids"].tobytes())) for block in blocks(stream, max_length))
+
+
+def _one_ahead(
+    encode: Callable[[list[str]], list[list[int]]], batches: Iterable[list[str]]
+) -> Iterator[list[list[int]]]:
+    """The tokenizer needs no interpreter, so it works on the next batch while this one is cut and written."""
+    with ThreadPoolExecutor(1) as pool:
+        waiting = None
+        for batch in batches:
+            done, waiting = waiting, pool.submit(encode, batch)
+            if done:
+                yield done.result()
+        if waiting:
+            yield waiting.result()
 
 
 def of_people(

@@ -1,6 +1,6 @@
 """Choosing the validation split so that training gives nothing about it away.
 
-Each example has a group: a hash that is equal for examples that share a prompt, a line or a passage.
+Each example has a group: a hash that is equal for examples that share a prompt or a line.
 """
 
 import hashlib
@@ -35,20 +35,11 @@ def text_group(conversation: Conversation) -> int:
     return digest(" ".join((asked.strip() or messages[-1].content).casefold().split()).encode())
 
 
-def passage_group(block: Example) -> int:
-    """The least hash of any passage in the block, so blocks of one text often agree however they were cut."""
-    return int(_passage_hashes(block["input_ids"]).min())
-
-
 def passages(ids: NDArray[np.integer]) -> tuple[Groups, NDArray[np.int64]]:
-    """A quarter of all passages, and where each ends. Their hash picks them, so copies give the same."""
-    hashes = _passage_hashes(ids)
-    [starts] = np.nonzero(hashes < 2**62)
+    """An eighth of all passages, and where each ends. Their hash picks them, so copies give the same."""
+    hashes = np.correlate(ids.astype(np.uint64), _PASSAGE_WEIGHTS[: len(ids)]).view(np.uint64)
+    [starts] = np.nonzero(hashes < 2**61)
     return hashes[starts], starts + min(PASSAGE_TOKENS, len(ids)) - 1
-
-
-def _passage_hashes(ids: NDArray[np.integer]) -> Groups:
-    return np.correlate(ids.astype(np.uint64), _PASSAGE_WEIGHTS[: len(ids)]).view(np.uint64)
 
 
 def hold_out(groups: Groups, fraction: float, seed: int, config: "TemplateConfig", stats: Stats) -> Mask:

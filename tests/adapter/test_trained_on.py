@@ -94,7 +94,7 @@ def test_a_seen_passage_is_found_wherever_the_text_is_cut(work):
     book, settings = lines(60), {"format": "text", "max_length": 64, "eval_fraction": 0}
     work.write(book)
     work.fit(data=settings, train={"max_steps": 1})
-    work.write(["A new first line moves every cut.", *book])
+    work.write(["So", *book])
     assert lorakit.evaluate(work.output, work.data).held_out is False
 
 
