@@ -19,6 +19,7 @@ from lorakit.data.template import TemplateConfig, template_for
 from lorakit.errors import UserError
 from lorakit.system.file_names import KEPT
 from tests.reading import zipped
+from tests.runs import assert_same_weights, stop_in_step
 
 END = "<|endoftext|>"
 
@@ -161,12 +162,27 @@ DATED = (
 )
 
 
+class FirstDay(datetime.date):
+    today = staticmethod(lambda: datetime.date(2021, 3, 4))
+
+
+def test_a_run_resumes_bit_for_bit_on_another_day_without_cache_or_data(work, with_template, monkeypatch):
+    work.write(json.dumps(roles(f"Q{n}", "A")) for n in range(10))
+    data = work.data.rename(work.folder / "rows.jsonl")
+    settings = {"model.name": with_template(DATED), "data": {"train": data, "format": "auto"}}
+    with monkeypatch.context() as patch:
+        patch.setattr(prepare, "date", FirstDay)
+        work.fit("unbroken", **settings)
+        stop_in_step(work, 2, **settings)
+    monkeypatch.setenv("LORAKIT_CACHE", str(work.folder / "empty"))
+    data.rename(work.folder / "moved.jsonl")
+    work.fit(**settings)
+    assert_same_weights(work.output, work.folder / "unbroken")
+
+
 @pytest.fixture
 def dated(with_template, write, tmp_path, monkeypatch):
     """Trains for so many steps. The first was taken on 4 March 2021, and the cache is gone since."""
-
-    class FirstDay(datetime.date):
-        today = staticmethod(lambda: datetime.date(2021, 3, 4))
 
     def fit(steps):
         settings = {"model.name": model, "train.max_steps": steps, "report.sample_tokens": 0}
