@@ -81,7 +81,8 @@ class Split:
             # A prompt that many rows have, such as "Write a poem", says nothing about which row it is.
             groups, sizes = np.unique(other.groups, return_counts=True)
             telling = groups[sizes <= max(MOST_REFERENCES, len(other) // 10)]
-            found |= np.isin(self.groups, telling) | np.isin(self.digests, other.digests)
+            is_repeat = np.isin(self.groups, groups) & np.isin(self.digests, other.digests)
+            found |= np.isin(self.groups, telling) | is_repeat
             if by_passage and len(self):
                 found |= self._copied_from(other)
         return found
