@@ -123,14 +123,14 @@ def data_for(
     recipe: Recipe, start: SavedModel, learned: list[TokenizedData], stopped: Manifest | None = None
 ) -> TokenizedData:
     """What a run trains on. One that was `stopped` has kept it. Nothing `learned` is held out."""
-    if stopped and (kept := _data_to_resume(stopped, recipe, start, learned)):
-        return kept
     limit, settings = start.source.position_limit, inherited_settings(start.manifest)
+    if stopped and (kept := _data_to_resume(stopped, recipe, start, settings, learned)):
+        return kept
     return prepare(recipe, start.tokenizer, limit, start.template_config, settings=settings, earlier=learned)
 
 
 def _data_to_resume(
-    run: Manifest, recipe: Recipe, start: SavedModel, earlier: list[TokenizedData]
+    run: Manifest, recipe: Recipe, start: SavedModel, settings: dict[str, Any], earlier: list[TokenizedData]
 ) -> TokenizedData | None:
     """The tokens that a run began with, unless `recipe` now names other data or reads it otherwise."""
     asked, began = _reading(asdict(recipe)), _reading(run.recipe)
@@ -146,7 +146,7 @@ def _data_to_resume(
             replace(recipe, data=same_length),
             copy.deepcopy(start.tokenizer),
             run,
-            inherited_settings(start.manifest),
+            settings,
             earlier,
             may_be_cached=is_read_alike and is_named_alike,
         )
@@ -157,7 +157,7 @@ def _data_to_resume(
         if any(Path(name).is_file() and Path(name).stat().st_mtime_ns > kept_at for name in names):
             return None  # Another of its files was changed.
         logger.info(f"{gone[0]} is gone, so the run has the tokens that it kept.")
-    elif source_hashes(recipe, inherited_settings(start.manifest)) != kept.summary.sources:
+    elif source_hashes(recipe, settings) != kept.summary.sources:
         return None
     return open_tokenized(kept.folder, start.tokenizer) if kept else None
 

@@ -1,25 +1,13 @@
 import json
 
-import numpy as np
 import pytest
 
 import lorakit
 from lorakit import UserError
 from lorakit.cli import main
 from lorakit.data.template import without_reasoning
-from lorakit.inference.metrics import scorer_for
+from tests.inference.test_metrics import RIGHT, SAID, score
 from tests.runs import lines
-
-SAID = ["the fox jumps over the dog", "a train is late", "hello"]
-RIGHT = [
-    ["the fox jumps over the lazy dog", "a fox jumps"],
-    ["the train is late again"],
-    ["hello", "hi", "hey"],
-]
-
-
-def score(name, predictions, references):
-    return scorer_for(name, predictions, references).score(np.arange(len(predictions)))
 
 
 def test_reasoning_is_no_part_of_an_answer():
