@@ -25,7 +25,7 @@ METRICS = {
     "valid_json": "lorakit.inference.metrics:valid_json",
 }
 
-Quantize = Literal["none", "int8", "nf4"]
+Quantize = Literal["auto", "none", "int8", "nf4"]
 Device = Literal["auto", "cpu", "cuda", "mps"]
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
 if TYPE_CHECKING:
@@ -64,7 +64,7 @@ class ModelSection:
     """A Hub id, a model folder, or an adapter folder to train further."""
     revision: str | None = None
     """The Hub branch, tag or commit."""
-    quantize: Quantize = "none"
+    quantize: Literal["none", "int8", "nf4"] = "none"
     """Quantize the frozen weights to 8 or 4 bits. The saved adapter is a standard one either way."""
     trust_remote_code: bool = False
     """Run Python code that comes with the model."""

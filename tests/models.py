@@ -10,6 +10,8 @@ import torch
 from lorakit.data.records import Example
 from lorakit.fast.head import SPARSE_HEAD
 from lorakit.fast.patches import patch, patch_names
+from lorakit.inference.engine import Engine
+from lorakit.inference.request import Request
 from lorakit.model import FUSED_HEAD, PACKING
 from lorakit.model.files import find_model
 from lorakit.model.load import ModelSpec, build_model, meta_model
@@ -122,3 +124,8 @@ def assert_near_stock_peft(
         assert got[name].norm().item() == pytest.approx(exact.norm().item(), rel=0.05 * slack), name
     assert {PACKING, FUSED_HEAD} <= set(patches.names)
     return model, patches
+
+
+def generate(model, prompts, config, stop_ids):
+    """Each prompt's new ids."""
+    return [request.ids for request in Engine(model).run(Request(ids, config, stop_ids) for ids in prompts)]

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any, Literal
 
+from lorakit.data.answers import AnswerConfig
 from lorakit.data.template import TemplateConfig
 from lorakit.data.tokenizer import speaker_token
 from lorakit.errors import UserError
@@ -67,6 +68,7 @@ class Manifest:
     base: Base | None
     """None for a model trained from scratch."""
     template: TemplateConfig
+    answers: AnswerConfig = field(default_factory=AnswerConfig)
     max_length: int | None = None
     data_fingerprint: str | None = None
     recipe: dict[str, Any] = field(default_factory=dict)

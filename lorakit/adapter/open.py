@@ -16,6 +16,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from lorakit.adapter.manifest import Manifest, read_manifest, record_of_weights
 from lorakit.adapter.options import Use, check_options, refusal
+from lorakit.data.answers import AnswerConfig
 from lorakit.data.template import ChatTemplate, TemplateConfig, template_for
 from lorakit.data.tokenizer import speaker_token
 from lorakit.errors import UserError
@@ -60,6 +61,10 @@ class SavedModel:
         if self.manifest:
             return self.manifest.template
         return TemplateConfig(tokens=tuple(self.tokenizer.convert_ids_to_tokens(self.added_ids)))
+
+    @property
+    def answers(self) -> AnswerConfig:
+        return self.manifest.answers if self.manifest else AnswerConfig()
 
     @cached_property
     def added_ids(self) -> range:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from lorakit.commands import command
-from lorakit.commands.load import Model, opened, weights
+from lorakit.commands.load import Asking, Model, asked_as, opened, weights
 from lorakit.console import typed_lines
 from lorakit.errors import UserError
 from lorakit.recipe import Device, Quantize
@@ -28,11 +28,12 @@ def chat(
     watch: int | None = None,
     system: str | None = None,
     lines: str | os.PathLike[str] | Sequence[str] | None = None,
-    max_new_tokens: int = 100,
-    temperature: float = 0.8,
+    max_new_tokens: int | None = None,
+    temperature: float | None = None,
     top_p: float = 0.95,
     seed: int | None = None,
-    quantize: Quantize = "none",
+    answers: Asking = "auto",
+    quantize: Quantize = "auto",
     device: Device = "auto",
     trust_remote_code: bool = False,
 ) -> ChatResult:
@@ -45,11 +46,13 @@ def chat(
         watch: Let the group write this many messages, and stop.
         system: The system prompt. Default: the one it was trained with. "" gives none.
         lines: What you would type: a file (in Python, also a list). Default: stdin.
-        max_new_tokens: The most tokens in a message. The model may stop sooner.
-        temperature: 0 always takes the likeliest token; higher is more varied.
+        max_new_tokens: The most tokens in a message. Default: more than its longest trained answer, or 100.
+        temperature: 0 always takes the likeliest token; higher is more varied. Default: 0 for a model
+            whose prompts have a right answer, or else 0.8.
         top_p: Draw only from the likeliest tokens that make up this much probability.
         seed: Makes the conversation repeatable.
-        quantize: Keep the base's layers in 8 or 4 bits, to save memory. On a CPU, int8 is faster too.
+        answers: auto holds the model to the labels or the JSON of its training. text lets it write freely.
+        quantize: none is exact. auto is int8 on a CPU and 16 bits on a GPU, where that is faster and close.
         device: auto takes cuda, or else the CPU; a Mac takes mps if that is faster.
         trust_remote_code: Let the model run its own code, or load from a pickle.
     """
@@ -59,10 +62,13 @@ def chat(
 
     from lorakit.data.template import template_for_talking
     from lorakit.inference.chat import Cast, Chat, with_system
-    from lorakit.inference.generate import GenerationConfig
+    from lorakit.inference.generate import Answerer, generation_config
 
-    config = GenerationConfig(max_new_tokens, temperature, top_p, seed)
     saved = opened(model, trust_remote_code)
+    kind = asked_as(saved, answers)
+    config = generation_config(
+        kind, max_new_tokens=max_new_tokens, temperature=temperature, top_p=top_p, seed=seed
+    )
     if not (template := template_for_talking(saved.template)):
         raise UserError(
             f"{saved.name} was not trained on chats or pairs, and has no chat "
@@ -72,7 +78,7 @@ def chat(
     cast.choose(user=user, assistant=assistant)
     if watch is not None:
         lines = [*(lines or ()), f"/watch {cast.check_watchable(str(watch))}"]
-    conversation = Chat(weights(model, saved, device, quantize), template, cast, config)
+    conversation = Chat(Answerer(weights(model, saved, device, quantize), template, kind), cast, config)
 
     at_terminal = lines is None and sys.stdin.isatty()
     if at_terminal:

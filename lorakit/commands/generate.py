@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from lorakit.commands import command
-from lorakit.commands.load import Model, check_weight, opened, weights
+from lorakit.commands.load import Asking, Model, asked_as, check_weight, opened, weights
 from lorakit.console import shows_results, write
 from lorakit.errors import UserError
 from lorakit.recipe import Data, Device, Quantize
@@ -21,14 +21,17 @@ def generate(
     prompts: Data | Iterable[Any] | None = None,
     output: str | os.PathLike[str] | None = None,
     system: str | None = None,
-    max_new_tokens: int = 100,
-    temperature: float = 0.8,
+    max_new_tokens: int | None = None,
+    temperature: float | None = None,
     top_p: float = 0.95,
     seed: int | None = None,
     num_beams: int = 1,
+    length_penalty: float = 1.0,
     repetition_penalty: float = 1.0,
+    no_repeat_ngram_size: int = 0,
     scale: float = 1.0,
-    quantize: Quantize = "none",
+    answers: Asking = "auto",
+    quantize: Quantize = "auto",
     device: Device = "auto",
     trust_remote_code: bool = False,
 ) -> GenerateResult:
@@ -41,14 +44,18 @@ def generate(
             training but without its answers. In Python, also a list of strings, or rows in memory.
         output: Write each prompt and its prediction to this file, as JSON Lines.
         system: The system prompt. Default: the one it was trained with. "" gives none.
-        max_new_tokens: The most tokens to write. The model may stop sooner.
-        temperature: 0 always takes the likeliest token; higher is more varied.
+        max_new_tokens: The most tokens to write. Default: more than its longest trained answer, or 100.
+        temperature: 0 always takes the likeliest token; higher is more varied. Default: 0 for a model
+            whose prompts have a right answer, or else 0.8.
         top_p: Draw only from the likeliest tokens that make up this much probability.
         seed: Makes the text repeatable. Default: new text each time.
         num_beams: Above 1, search for the likeliest text with so many beams, and draw nothing at random.
+        length_penalty: A beam's score is divided by its length to this power. Higher favours longer text.
         repetition_penalty: Above 1, tokens that are in the prompt or were written already become less likely.
+        no_repeat_ngram_size: No run of so many tokens comes twice, counting the prompt. 0 allows all.
         scale: Turns an adapter down or up: 0 is the base model, and 1 the adapter as it was trained.
-        quantize: Keep the base's layers in 8 or 4 bits, to save memory. On a CPU, int8 is faster too.
+        answers: auto holds the model to the labels or the JSON of its training. text lets it write freely.
+        quantize: none is exact. auto is int8 on a CPU and 16 bits on a GPU, where that is faster and close.
         device: auto takes cuda, or else the CPU; a Mac takes mps if that is faster.
         trust_remote_code: Let the model run its own code, or load from a pickle.
     """
@@ -70,12 +77,21 @@ def generate(
 
     from lorakit.data.template import template_for_talking
     from lorakit.inference.chat import with_system
-    from lorakit.inference.generate import GenerationConfig, generate_texts
+    from lorakit.inference.generate import Answerer, generation_config
 
-    config = GenerationConfig(
-        max_new_tokens, temperature, top_p, seed, num_beams=num_beams, repetition_penalty=repetition_penalty
-    )
     saved = opened(model, trust_remote_code)
+    kind = asked_as(saved, answers)
+    config = generation_config(
+        kind,
+        max_new_tokens=max_new_tokens,
+        temperature=temperature,
+        top_p=top_p,
+        seed=seed,
+        num_beams=num_beams,
+        length_penalty=length_penalty,
+        repetition_penalty=repetition_penalty,
+        no_repeat_ngram_size=no_repeat_ngram_size,
+    )
     template = saved.template
     if system is not None:
         template = with_system(template_for_talking(template), system, saved.name)
@@ -84,16 +100,14 @@ def generate(
         template = template_for_talking(template) or template
     asked = template.prompts(given) if isinstance(given, list) else predictions.read_table(given, template)
 
-    loaded = weights(model, saved, device, quantize, scale)
+    answerer = Answerer(weights(model, saved, device, quantize, scale), template, kind)
     streaming = shows_results() and len(asked) == 1
-    texts = generate_texts(loaded, template, asked, config, write if streaming else None)
+    texts = [reply.text for reply in answerer.answer(asked, config, write if streaming else None)]
     lines = [
         {"prompt": question.text, "prediction": text} for question, text in zip(asked, texts, strict=True)
     ]
     if output:
         predictions.write_predictions(Path(output), lines)
-    if streaming:
-        write("\n")
-    elif not output:
+    if not (streaming or output):
         write("".join("{prompt} » {prediction}\n".format(**line) for line in lines))
     return GenerateResult(texts=texts)

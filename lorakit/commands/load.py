@@ -2,7 +2,7 @@
 
 import os
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from lorakit.commands import command
 from lorakit.errors import UserError
@@ -13,8 +13,10 @@ if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
     from lorakit.adapter.open import SavedModel
+    from lorakit.data.answers import AnswerConfig
 
 MAX_WEIGHT = 1000
+Asking = Literal["auto", "text"]
 
 
 class LoadedModel(tuple["PeftModel | PreTrainedModel", "PreTrainedTokenizerBase"]):
@@ -66,6 +68,12 @@ def opened(model: Model, trust_remote_code: bool) -> "SavedModel":
     return model.saved if isinstance(model, LoadedModel) else open_named(model, trust_remote_code)
 
 
+def asked_as(saved: "SavedModel", answers: Asking) -> "AnswerConfig":
+    """The calibration is of answers that were held to the labels or the schema."""
+    own = saved.answers
+    return own if answers == "auto" or own.kind == "text" else replace(own, kind="text", calibration=None)
+
+
 def weights(
     model: Model, saved: "SavedModel", device: Device, quantize: Quantize = "none", scale: float = 1
 ) -> "PeftModel | PreTrainedModel":
@@ -82,7 +90,7 @@ def weights(
         return load_for_generation(original or replace(saved.spec(where), scale=scale), quantize)
     changes = {
         "device": device not in ("auto", model[0].device.type),
-        "quantize": quantize not in ("none", model.quantize),
+        "quantize": quantize not in ("auto", "none", model.quantize),
         "scale": scale != 1,
     }
     for name in filter(changes.get, changes):

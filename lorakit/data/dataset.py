@@ -22,6 +22,7 @@ import pyarrow as pa
 import tokenizers
 from numpy.typing import NDArray
 
+from lorakit.data.answers import AnswerConfig
 from lorakit.data.records import Example, Prompt, sides
 from lorakit.data.sources.kinds import Source
 from lorakit.data.split import TRAIN, VALIDATION, Grouped, Groups, Mask, digest, passages
@@ -180,6 +181,7 @@ class TokenizedData:
         self.folder, self.summary, self.template = folder, summary, template
         self.objective, self.max_length = summary.objective, summary.max_length
         self.dropped, self.notices = summary.dropped, summary.notices
+        self.answers = AnswerConfig()
         self.chat = ChatFacts(**summary.chat) if summary.chat else None
         parts = np.load(folder / SPLIT)
         self.train = Split(folder / TOKENS, np.flatnonzero(parts == TRAIN))

@@ -123,6 +123,15 @@ class ChatTemplate(ABC):
     def length(self, conversation: Conversation) -> int:
         return len(self.encode([conversation])[0]["input_ids"])
 
+    def answer_ids(self, texts: Sequence[str]) -> list[list[int]]:
+        """What the model writes after a prompt to give each of these answers, up to its stop token."""
+        question = Message("user", "?", False)
+        examples = self.encode([Conversation([question, Message("assistant", text)]) for text in texts])
+        start = len(self.prompt([question]))
+        return [
+            row["input_ids"][start : np.flatnonzero(row["loss_mask"])[-1] + 1].tolist() for row in examples
+        ]
+
     def with_defaults(self, messages: Sequence[Message]) -> Sequence[Message]:
         """What someone typed, with the prompt template and the system prompt of training."""
         if source := self.config.row_keys.get("prompt_template"):

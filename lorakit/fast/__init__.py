@@ -7,6 +7,7 @@ Read on in this order:
     parity.py        the check that they train as the plain fp32 model does
     kernels.py       the CPU's kernels in floats, on compiler.py and vectors.py
     int8*.py         the CPU's int8 matmul: its layers, its arithmetic and its innermost loops
+    paged.py         attention over the cache of a model that answers
     race.py          whether a Mac's CPU beats its GPU
 """
 

@@ -79,7 +79,7 @@ _AS_NUMPY: dict[torch.dtype, type[np.generic]] = {
     torch.bfloat16: np.int16,
 }
 
-_SOURCES = ("compiler.py", "vectors.py", "kernels.py", "int8.py", "int8_tiles.py")
+_SOURCES = ("compiler.py", "vectors.py", "kernels.py", "int8.py", "int8_tiles.py", "paged.py")
 """numba notices a change in a kernel's own file, but not in those of its helpers."""
 _OPTIONS = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 _allocating: Any = numba.njit(**_OPTIONS)

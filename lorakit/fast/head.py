@@ -229,9 +229,10 @@ class FusedHead:
             logits = rows @ head.weight.float().T
         else:
             with torch.autocast("cpu", enabled=False):
-                logits = head.logits(rows).add_(rows @ head.centre[:, None])
+                # No matmul, whose rounding would depend on the number of rows.
+                logits = head.logits(rows).add_((rows * head.centre).sum(dim=1, keepdim=True))
         if self._rows:
-            logits[:, self._rows.ids] = (rows @ self._rows.values.T).to(logits)
+            logits[:, self._rows.ids] = (rows.double() @ self._rows.values.double().T).to(logits)
         return logits.unflatten(0, hidden.shape[:-1])
 
     @cached_property
@@ -241,7 +242,8 @@ class FusedHead:
     def _new_head(self) -> Head:
         weight = self._layer.weight
         if INT8_HEAD in self.approximations:
-            return Int8Head(weight)
+            # Kept with the weight, which the copies of a model share.
+            return vars(weight).get("int8_head") or vars(weight).setdefault("int8_head", Int8Head(weight))
         return Head(weight) if self._hardware.precision == "fp32" else HalfHead(weight, self._hardware.dtype)
 
 

@@ -5,13 +5,14 @@ import copy
 import itertools
 import logging
 from dataclasses import replace
-from typing import Any
 
-from lorakit.console import write
-from lorakit.data.records import Message
+from lorakit.console import counted, write
+from lorakit.data.records import Message, Prompt
 from lorakit.data.template import ChatTemplate
 from lorakit.errors import UserError, did_you_mean
-from lorakit.inference.generate import GenerationConfig, TextStream, generate, prompt_room
+from lorakit.inference.constraints import OneOf
+from lorakit.inference.generate import Answerer, TextStream
+from lorakit.inference.request import GenerationConfig, Request
 from lorakit.results import ChatMessage
 
 logger = logging.getLogger(__name__)
@@ -82,8 +83,8 @@ class Cast:
 
 
 class Chat:
-    def __init__(self, model: Any, template: ChatTemplate, cast: Cast, config: GenerationConfig) -> None:
-        self._model, self._template, self._cast, self._config = model, template, cast, config
+    def __init__(self, answerer: Answerer, cast: Cast, config: GenerationConfig) -> None:
+        self._answerer, self._template, self._cast, self._config = answerer, answerer.template, cast, config
         self.turns: list[ChatMessage] = []
         self._undo: list[int] = []
         """How many turns there were before each line that can be taken back."""
@@ -129,33 +130,34 @@ class Chat:
                 raise UserError(f"{command} is not a command.{hint} /help lists them.")
 
     def _answer(self, speaker: str) -> None:
-        template, prompt = self._template, self._prompt(speaker)
+        answerer, said = self._answerer, self.turns[-1].text if self.turns else ""
         # Indented, a message's later lines cannot pass for someone else's turn.
         label, line_break = (f"{speaker}: ", "\n  ") if self._cast.has_people else ("", "\n")
+        prompt = Prompt(label or said, self._prompt(speaker))
+        stream = TextStream(lambda text: write(text.replace("\n", line_break)))
+        request = answerer.request(prompt, self._next_config())
         # A model that has not yet learned to end its turn goes straight on to the next speaker.
-        stop_ids = [*template.stop_ids, *template.speaker_ids.values()]
-        stream = TextStream(
-            lambda ids: template.decode_continuation(label, ids),
-            lambda text: write(text.replace("\n", line_break)),
-        )
+        request.stop_ids = [*request.stop_ids, *self._template.speaker_ids.values()]
+        request.on_tokens = lambda request: stream.show(answerer.reply(prompt, request).text)
         write(label)
         try:
-            generate(self._model, [prompt], self._next_config(), stop_ids, stream)
+            next(answerer.engine.run([request]))
         finally:  # After Ctrl-C too, what was shown was said.
             self.turns.append(ChatMessage(speaker=speaker, text=stream.shown.strip()))
             write("\n")
+        if request.finish_reason == "length":
+            logger.info(f"That was cut after {counted(len(request.ids), 'token')}. See max_new_tokens.")
 
     def _next_speaker(self) -> str:
         """The model's choice among those who have a token."""
-        names = {id_: name for name, id_ in self._template.speaker_ids.items()}
+        names, end = {id_: name for name, id_ in self._template.speaker_ids.items()}, self._template.end_id
         before_name = self._prompt(next(iter(names.values())))[:-1]
-        config = replace(self._next_config(), max_new_tokens=1, allowed_ids=list(names))
-        [[id_]] = generate(self._model, [before_name], config, [self._template.end_id])
-        return names[id_]
+        request = Request(before_name, self._next_config(), [end], OneOf([id_, end] for id_ in names))
+        return names[next(self._answerer.engine.run([request])).ids[0]]
 
     def _prompt(self, speaker: str) -> list[int]:
         """The system prompt and the latest turns that fit. With roles, the user speaks first."""
-        turns, room = self.turns, prompt_room(self._model, self._config)
+        turns, room = self.turns, self._answerer.prompt_room(self._config)
         starts = [n for n, turn in enumerate(turns) if self._cast.has_people or turn.speaker == "user"] or [0]
 
         def prompt_from(start: int) -> list[int]:
@@ -166,7 +168,7 @@ class Chat:
         if dropped and not self._has_forgotten:
             logger.info("The context is full, so the model no longer sees the oldest turns.")
             self._has_forgotten = True
-        return prompt_from(starts[dropped])
+        return self._answerer.fitted([Prompt("", prompt_from(starts[dropped]))], self._config)[0].ids
 
     def _next_config(self) -> GenerationConfig:
         """A seed makes the whole conversation repeatable, while a second try still differs from the first."""

@@ -10,11 +10,13 @@ from typing import Any
 import numpy as np
 
 from lorakit.console import counted
+from lorakit.data.answers import AnswerConfig
 from lorakit.data.dataset import Question, Split, TokenizedData
 from lorakit.data.template import ChatTemplate, without_reasoning
 from lorakit.errors import UserError
-from lorakit.inference.generate import GenerationConfig, generate
+from lorakit.inference.generate import Answerer
 from lorakit.inference.metrics import checked_metrics, interval, scorer_for
+from lorakit.inference.request import GenerationConfig
 from lorakit.model.load import ModelSpec, load_for_generation
 from lorakit.recipe import Quantize
 from lorakit.results import Answer, Scores
@@ -65,12 +67,9 @@ class Task:
         return answers
 
     def _texts(self, model: Any) -> list[str]:
-        limit, prompts = self.generation.max_new_tokens, [question.prompt for question in self.questions]
-        new = generate(model, [prompt.ids for prompt in prompts], self.generation, self.template.stop_ids)
-        if cut := sum(len(ids) == limit for ids in new):
-            logger.info(f"Answers that had not ended after {counted(limit, 'token')}, and were cut: {cut:,}")
-        texts = map(self.template.decode_continuation, (prompt.text for prompt in prompts), new)
-        return list(map(without_reasoning, texts))
+        prompts = [question.prompt for question in self.questions]
+        replies = Answerer(model, self.template, AnswerConfig()).answer(prompts, self.generation)
+        return [without_reasoning(reply.text) for reply in replies]
 
     def score(self, answers: Sequence[Answer]) -> Scores:
         if not answers:

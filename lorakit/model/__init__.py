@@ -22,6 +22,7 @@ FAST = {
     "patch": "lorakit.fast.patches:patch",
     "int8_obstacle": "lorakit.fast.ops:int8_obstacle",
     "int8_layer": "lorakit.fast.int8_linear:Int8Linear",
+    "paged_attention": "lorakit.fast.paged:paged_attention",
     "cpu_beats_mps": "lorakit.fast.race:cpu_beats_mps",
 }
 

@@ -27,7 +27,7 @@ from transformers import (
 
 from lorakit.console import no_bars
 from lorakit.errors import UserError
-from lorakit.model import Speedups, fast, has_fast, kernel_obstacle
+from lorakit.model import FUSED_LORA, Speedups, fast, has_fast, kernel_obstacle
 from lorakit.model.embeddings import make_rows, move_rows_towards
 from lorakit.model.files import (
     ModelFiles,
@@ -38,7 +38,7 @@ from lorakit.model.files import (
     saved_quantization,
 )
 from lorakit.model.logprobs import Model, Patches
-from lorakit.model.lora import add_lora, copy_adapter, load_adapter, offline, rewrites_base
+from lorakit.model.lora import add_lora, copy_adapter, load_adapter, offline, only_adds_to_base, rewrites_base
 from lorakit.recipe import Device, Precision, Quantize, ScratchSection
 from lorakit.system.allocator import keep_freed_memory
 from lorakit.system.hardware import CPU, DTYPES, Hardware, choose_hardware, gpu_obstacle
@@ -47,6 +47,8 @@ logger = logging.getLogger(__name__)
 
 Quantization = Quantize | Literal["streamed"]
 """Streamed, the frozen layers stay in their file: exact and small, but slow. That suits a reference."""
+
+INT8_WIDTH = 256
 
 # Not the prompts: they may be empty, and a model should pass or fail whatever it is asked.
 _PROBES = (
@@ -98,9 +100,12 @@ def build_model(spec: ModelSpec, precision: str = "fp32", quantize: Quantization
         turn_off_dropout(base)
     elif quantize != "none":
         base.requires_grad_(False)  # Only a frozen head is rounded once and for all.
+    return _with_adapter(base, spec, precision)
+
+
+def _with_adapter(base: PreTrainedModel, spec: ModelSpec, precision: str) -> Model:
     if not spec.lora:
         return base
-
     config = copy.deepcopy(spec.lora)  # peft writes to it.
     if spec.train:
         torch.manual_seed(spec.seed)
@@ -161,17 +166,84 @@ def patch(model: Model, speedups: Speedups) -> Patches:
     return replace(patches, deviation=speedups.deviation)
 
 
+def int8_is_faster(spec: ModelSpec) -> bool:
+    """Whether `quantize: auto` tries it. In narrow layers, the rounding costs what the matmul saves."""
+    lora, width = spec.lora, getattr(spec.config.get_text_config(), "hidden_size", 0)
+    needs_floats = lora.use_dora or rewrites_base(lora.init_lora_weights) if lora else spec.train
+    return width >= INT8_WIDTH and not needs_floats and not kernel_obstacle("int8", spec.device, spec.config)
+
+
 def load_for_generation(
-    spec: ModelSpec, quantize: Quantize = "none", checked: Collection[str] | None = None
+    spec: ModelSpec, quantize: Quantize = "auto", checked: Collection[str] | None = None
 ) -> Model:
-    """In fp32, or quantized if that passes the parity check. `checked` are patches that a run passed."""
-    if quantize == "none" or not has_fast():
-        return build_model(spec, quantize=quantize)
-    if checked is None:
-        sample = spec.files.load_tokenizer()(list(_PROBES), add_special_tokens=False).input_ids
-        checked = choose_speedups(spec, sample, "fp32", quantize).patches
-    model = build_model(spec, quantize=quantize)
-    return fast("patch")(model, Hardware(spec.device, "fp32"), checked, generating=True).model
+    """none is exact. auto is int8 on a CPU and 16 bits on a GPU, if that passes the parity check.
+
+    `checked` are patches that a run passed.
+    """
+    quantize, speedups = _for_generation(spec, quantize, checked)
+    return _patched_to_generate(build_model(spec, speedups.precision, quantize), speedups)
+
+
+def load_on_one_base(specs: Sequence[ModelSpec], quantize: Quantize = "auto") -> list[Model]:
+    """Each as `load_for_generation` gives it, with one copy of the weights that they have in common."""
+    bases: dict[object, PreTrainedModel] = {}
+    built = []
+    for spec in specs:
+        bits, speedups = _for_generation(spec, quantize)
+        bare = ModelSpec(replace(spec.files, adapter=None), spec.device)
+        changes_base = spec.new_tokens or (spec.lora and not only_adds_to_base(spec.lora))
+        # The layers of bitsandbytes carry hooks, which are tied to the module that they were made for.
+        if changes_base or (bits != "none" and kernel_obstacle(bits, spec.device, spec.config)):
+            built.append((build_model(spec, speedups.precision, bits), speedups))
+            continue
+        key = bare.files.folder, bits, speedups.precision, frozenset(speedups.patches) - {FUSED_LORA}
+        if key not in bases:
+            bases[key] = build_model(bare, speedups.precision, bits)
+        base = _sharing_weights(bases[key])
+        if new_ids := range(spec.files.vocab_size, spec.vocab_size):
+            make_rows(_with_own_embeddings(base), new_ids)
+        built.append((_with_adapter(base, spec, speedups.precision), speedups))
+    # Last, as the int8 head rounds the embedding for good.
+    return [_patched_to_generate(model, speedups) for model, speedups in built]
+
+
+def _for_generation(
+    spec: ModelSpec, quantize: Quantize, checked: Collection[str] | None = None
+) -> tuple[Quantize, Speedups]:
+    may_step_down, precision = quantize == "auto", "fp32"
+    if may_step_down:
+        quantize = "int8" if int8_is_faster(spec) else "none"
+        precision = "auto" if spec.device.type == "cuda" else precision
+    if not has_fast() or (quantize, precision) == ("none", "fp32"):
+        return quantize, Speedups()
+    if checked is not None:
+        return quantize, Speedups(patches=list(checked))
+    sample = spec.files.load_tokenizer()(list(_PROBES), add_special_tokens=False).input_ids
+    if not may_step_down:
+        return quantize, choose_speedups(spec, sample, "fp32", quantize)
+    speedups = fast("choose")(spec, sample, precision, quantize, None)
+    return ("none", Speedups()) if speedups.refusal else (quantize, speedups)
+
+
+def _patched_to_generate(model: Model, speedups: Speedups) -> Model:
+    if speedups.patches:
+        fast("patch")(model, Hardware(model.device, speedups.precision), speedups.patches, generating=True)
+    return model
+
+
+def _sharing_weights(base: PreTrainedModel) -> PreTrainedModel:
+    """New modules around the same tensors."""
+    held = [getattr(module, "matrix", None) for module in base.modules()]
+    return copy.deepcopy(base, {id(part): part for part in (*base.parameters(), *base.buffers(), *held)})
+
+
+def _with_own_embeddings(base: PreTrainedModel) -> PreTrainedModel:
+    """Resizing changes a parameter in place."""
+    copies: dict[int, Any] = {}
+    for layer in (base.get_input_embeddings(), base.get_output_embeddings()):
+        for name, param in [*layer.named_parameters(recurse=False)]:
+            setattr(layer, name, copy.deepcopy(param, copies))
+    return base
 
 
 def meta_model(spec: ModelSpec) -> PreTrainedModel:

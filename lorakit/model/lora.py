@@ -97,6 +97,11 @@ def rewrites_base(start: object) -> bool:
     return str(start).lower().startswith(("pissa", "olora"))
 
 
+def only_adds_to_base(config: LoraConfig) -> bool:
+    """Whether loading the adapter leaves every tensor of the base as it is."""
+    return config.bias == "none" and not (config.modules_to_save or rewrites_base(config.init_lora_weights))
+
+
 @contextmanager
 def offline(wanted: bool = True) -> Iterator[None]:
     """Merely importing bitsandbytes, or GPT-Neo's code, would ask the Hub for native kernels."""

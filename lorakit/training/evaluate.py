@@ -22,7 +22,8 @@ from lorakit.data.dataset import TokenizedData
 from lorakit.data.records import Example
 from lorakit.data.template import ChatTemplate
 from lorakit.errors import UserError
-from lorakit.inference.generate import GenerationConfig, generate
+from lorakit.inference.engine import Engine
+from lorakit.inference.request import GenerationConfig, Request
 from lorakit.inference.task import Task
 from lorakit.model.load import ModelSpec, build_model, choose_speedups, patch
 from lorakit.recipe import DpoSection, Quantize
@@ -200,7 +201,8 @@ def copied_share(spec: ModelSpec, train: Sequence[Example], end_id: int) -> floa
     picked = np.random.default_rng(0).choice(len(train), min(PROMPTS, len(train)), replace=False)
     prompts = [_opening(train[int(index)]) for index in picked]
     gc.collect()
-    continuations = generate(build_model(spec), prompts, GenerationConfig(NEW_TOKENS), [end_id], quiet=True)
+    requests = (Request(prompt, GenerationConfig(NEW_TOKENS), [end_id]) for prompt in prompts)
+    continuations = [request.ids for request in Engine(build_model(spec)).run(requests)]
     # The end of the prompt counts towards a span, so that a short answer can be a copy too.
     texts = [[*prompt[1 - SPAN :], *new] for prompt, new in zip(prompts, continuations, strict=True)]
     written = {span for text in texts for span in _spans(np.array(text))}

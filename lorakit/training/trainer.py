@@ -21,7 +21,7 @@ from transformers import PrinterCallback, Trainer, TrainingArguments
 
 from lorakit.adapter.write import save_weights
 from lorakit.errors import UserError
-from lorakit.inference.generate import GenerationConfig, generate_texts
+from lorakit.inference.generate import Answerer, generation_config
 from lorakit.model.logprobs import Batch, Patches, to_device, token_logprobs
 from lorakit.model.memory import MemoryPlan
 from lorakit.recipe import TrainSection
@@ -103,11 +103,13 @@ class LoraTrainer(Trainer):
         report, template = self.recipe.report, self.data.template
         if not report.sample_tokens or processes.rank() != 0:
             return {}
-        config = GenerationConfig(report.sample_tokens, temperature=0.7, top_p=0.95, seed=self.args.seed)
+        answers = self.data.answers
+        length = report.sample_tokens if answers.kind == "text" else None  # Half an object is no sample.
+        config = generation_config(answers, max_new_tokens=length, seed=self.args.seed)
         prompts = template.prompts(report.prompts) or [prompt for prompt, _ in self.data.samples.values()]
         with self.patches.hardware.autocast():
-            texts = generate_texts(self.model, template, prompts, config, quiet=True)
-        return {prompt.text: text for prompt, text in zip(prompts, texts, strict=True)}
+            replies = Answerer(self.model, template, answers).stream(prompts, config)
+            return {prompt.text: reply.text for prompt, reply in zip(prompts, replies, strict=True)}
 
     def get_train_dataloader(self) -> DataLoader[int]:
         """The Trainer only counts an epoch's steps by this. A step's examples depend on its number alone."""

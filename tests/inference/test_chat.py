@@ -8,7 +8,7 @@ import torch
 
 from lorakit import UserError, chat, evaluate, fit, load, merge, preview
 from lorakit.cli import main
-from lorakit.inference import generate as generation
+from lorakit.inference.engine import Engine
 
 SAYINGS = {"Ann": "hello world", "Bo": "the dog", "Zoë": "blue\n😀"}
 QUICK = {"sample_tokens": 0}
@@ -40,8 +40,10 @@ def group(tiny, tmp_path_factory):
 @pytest.fixture
 def prompts(monkeypatch):
     """The ids of every prompt that the chat gives its model."""
-    seen, real = [], generation._generate_batch
-    monkeypatch.setattr(generation, "_generate_batch", lambda *given: seen.extend(given[1]) or real(*given))
+    seen, real = [], Engine.add
+    monkeypatch.setattr(
+        Engine, "add", lambda self, request: seen.append(request.prompt) or real(self, request)
+    )
     return seen
 
 

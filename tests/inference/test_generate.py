@@ -7,9 +7,10 @@ import torch
 import lorakit
 from lorakit import UserError
 from lorakit.console import harmless, showing_results
-from lorakit.inference.generate import GenerationConfig, TextStream, generate
+from lorakit.inference.generate import TextStream
+from lorakit.inference.request import GenerationConfig
 from lorakit.model.embeddings import rows_in_place
-from tests.models import lora_model
+from tests.models import generate, lora_model
 from tests.runs import NAMES, lines
 
 PROMPTS = ["hello", "", "<Ann> the quick brown fox jumps over the lazy dog", "so we "]
@@ -60,12 +61,12 @@ def test_names_with_accents_spaces_and_emoji_come_out_whole(work, capsys):
     assert capsys.readouterr().out == f" {''.join(NAMES)} \\x1b[2J\n"
 
 
-def test_a_stream_never_shows_half_a_character():
-    pieces, whole = [], "a🐔é".encode()
-    stream = TextStream(lambda ids: bytes(ids).decode(errors="replace"), pieces.append)
-    for length in range(len(whole) + 1):
-        stream.show(whole[:length])
-    assert pieces == ["a", "🐔", "é"]
+def test_a_stream_shows_reasoning_only_once_there_is_some():
+    pieces = []
+    stream = TextStream(pieces.append)
+    for text in ("<think>", "<think>\n", "<think>\nSo", "<think>\nSo far"):
+        stream.show(text)
+    assert pieces == ["<think>\nSo", " far"]
 
 
 def test_prompts_come_from_a_file_as_notepad_saves_it(trained, tmp_path):
@@ -99,7 +100,7 @@ def test_beams_equal_stock_search_alone_or_together_and_streamed(trained, capsys
 
 
 def test_a_long_list_of_prompts_shows_its_progress(tiny, monkeypatch, capsys):
-    monkeypatch.setattr("lorakit.inference.generate._BATCH_BYTES", 1)
+    monkeypatch.setattr("lorakit.inference.engine.CACHE_BYTES", 1)
     monkeypatch.setattr("lorakit.inference.generate._SECONDS_OF_SILENCE", 0)
     lorakit.generate(tiny, prompts=["a", "b"], max_new_tokens=1)
     assert capsys.readouterr().err.count("Answering: prompt 1/2") == 1

@@ -5,7 +5,7 @@ import torch
 from peft import PeftModel
 
 from lorakit.fast.head import INT8_HEAD, SPARSE_HEAD
-from lorakit.inference.generate import GenerationConfig, generate
+from lorakit.inference.request import GenerationConfig
 from lorakit.model import describe_backend, has_int8_kernel
 from lorakit.model.load import build_model
 from lorakit.model.lora import block_layers
@@ -15,6 +15,7 @@ from tests.models import (
     all_patches,
     assert_near_stock_peft,
     base_spec,
+    generate,
     gradients,
     lora_model,
     needs_int8,
@@ -85,7 +86,7 @@ def test_each_text_in_int8_is_written_with_the_weights_of_that_moment(tiny):
         for name, each in model.named_parameters():
             if "lora_B" in name:
                 each.data *= -10
-    before, _, after, plain = logits
+    before, _, after, plain = logits[-4:]
     assert "fused LoRA" in patches.names
     assert (after - plain).norm() < 0.1 * (after - before).norm()
 

@@ -5,10 +5,10 @@ import pytest
 import torch
 
 from lorakit.data.records import Example
-from lorakit.inference import generate as generation
-from lorakit.inference.generate import GenerationConfig, generate
+from lorakit.inference import stock
+from lorakit.inference.request import GenerationConfig
 from tests.families import FAMILIES, SWEEP
-from tests.models import all_patches, gradients, lora_model, patched_loss_and_gradients, stock_loss
+from tests.models import all_patches, generate, gradients, lora_model, patched_loss_and_gradients, stock_loss
 
 SYSTEM = list(range(10, 30))
 BATCHES = {
@@ -45,9 +45,10 @@ def test_a_prefix_is_computed_once(rows, computed, family, compiled, request, mo
 @pytest.mark.parametrize("family", SWEEP)
 def test_beams_share_their_prompt(family, save_random_model, monkeypatch):
     model, rows = lora_model(save_random_model(family, **FAMILIES[family][0])), []
+    generate(model, [SYSTEM], GenerationConfig(1), [0])  # The engine probes a model once.
     model.get_input_embeddings().register_forward_hook(lambda _, inputs, output: rows.append(len(output)))
     asked = model, [SYSTEM, SYSTEM[7:]], GenerationConfig(6, num_beams=3), [0]
     shared = generate(*asked)
     assert rows[:2] == [2, 6]
-    monkeypatch.setattr(generation, "_prompt_once", lambda *_: (model, "training", False))
+    monkeypatch.setattr(stock, "_prompt_once", lambda *_: (model, "training", False))
     assert generate(*asked) == shared
