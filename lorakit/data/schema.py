@@ -1,0 +1,308 @@
+"""The JSON Schema of a task's answers: found in the training data, or read from a file.
+
+What else training shows is kept in keys that validators ignore:
+  x-copied        the string is a span of the prompt, of whole "words" or of any "characters"
+  x-may-be-empty  or it is empty
+  x-order         the keys always come in this order
+  x-open          there are keys that the user's schema allows but does not list
+  x-spelling      the white space between the parts, and whether characters beyond ASCII are escaped
+"""
+
+import json
+import re
+from collections import Counter, defaultdict
+from contextlib import suppress
+from copy import deepcopy
+from functools import lru_cache
+from graphlib import CycleError, TopologicalSorter
+from itertools import pairwise
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+
+from lorakit.data.grammar import Grammar, Schema, check_schema, referred
+from lorakit.errors import UserError
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher
+
+MAX_SCHEMA_BYTES = 1_000_000
+_EVIDENCE = 30
+"""What holds so many times in a row is taken for a rule."""
+_REPEATS = 5
+"""A set is closed if its rarest value came so often. An open set has a tail of rare ones."""
+_MOST_DISTINCT = 256
+_DEEPEST = 16
+
+_TYPES = {dict: "object", list: "array", str: "string", int: "integer", float: "number", bool: "boolean"}
+_STRING = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"')
+_GAPS = {
+    "comma": re.compile(r" *,\s*"),
+    "colon": re.compile(r" *:\s*"),
+    "open": re.compile(r"[{\[](\s*)(?=[^\s}\]])"),
+    "close": re.compile(r"(?<=[^\s{\[])(\s*)[}\]]"),
+    "start": re.compile(r"\A\s*"),
+    "end": re.compile(r"(?<=\S)\s*\Z"),
+}
+
+
+class _Source(NamedTuple):
+    prompt: str
+    folded: str
+    odd: set[str]
+    """The answer's strings with escapes that json.dumps would not write, such as \\/."""
+
+
+class _Place:
+    """What has stood at one place in the answers."""
+
+    def __init__(self, depth: int = 0, *, has_variants: bool = True) -> None:
+        self.depth, self.has_variants = depth, has_variants
+        self.types = Counter[str]()
+        self.strings: Counter[str] | None = Counter()
+        """None once they are clearly no closed set."""
+        self.empty = self.copied = self.whole_words = self.mentioned = 0
+        self.items: _Place | None = None
+        self.keys: dict[str, _Place] | None = {}
+        """None once there are too many to be anything but a map's."""
+        self.neighbours = set[tuple[str, str]]()
+        self.member_types = set[type]()
+        self.variants: dict[tuple[str, str], _Place] | None = {} if has_variants else None
+        """The objects again, by their first key and its value, such as a function's name."""
+
+    def add(self, value: Any, source: _Source) -> None:
+        self.types[_TYPES.get(type(value), "null")] += 1
+        if isinstance(value, str):
+            self._add_string(value, source)
+        elif self.depth == _DEEPEST:
+            self.keys = None
+        elif isinstance(value, dict):
+            self._add_object(value, source)
+        elif isinstance(value, list):
+            for item in value:
+                self.items = self.items or self._below()
+                self.items.add(item, source)
+
+    def _below(self) -> "_Place":
+        return _Place(self.depth + 1, has_variants=self.has_variants)
+
+    def _add_string(self, text: str, source: _Source) -> None:
+        if self.strings is not None:
+            self.strings[text] += 1
+            self.mentioned += bool(text) and _has_words(source.folded, text.casefold())
+            if len(self.strings) > _MOST_DISTINCT or text in source.odd:
+                self.strings = None
+        if not text:
+            self.empty += 1
+        elif text in source.prompt and text == text.strip(" ") and text not in source.odd:
+            self.copied += 1
+            self.whole_words += _has_words(source.prompt, text)
+
+    def _add_object(self, members: dict[str, Any], source: _Source) -> None:
+        self.member_types.update(map(type, members.values()))
+        if self.keys is not None:
+            self.neighbours.update(pairwise(members))
+            for key, value in members.items():
+                (self.keys.get(key) or self.keys.setdefault(key, self._below())).add(value, source)
+            if len(self.keys) > _MOST_DISTINCT or not source.odd.isdisjoint(members):
+                self.keys = None
+        if self.variants is not None:
+            first = next(iter(members.items()), ("", None))
+            if not isinstance(first[1], str) or len(self.variants) > _MOST_DISTINCT:
+                self.variants = None
+            else:
+                if first not in self.variants:
+                    self.variants[first] = _Place(self.depth, has_variants=False)
+                self.variants[first].add(members, source)
+
+    @property
+    def is_closed(self) -> bool:
+        """Not names, dates or amounts, even if few were seen: the prompt has those, or they have digits."""
+        count = self.types["string"]
+        if not self.strings or count < _EVIDENCE or min(self.strings.values()) < _REPEATS:
+            return False
+        return self.mentioned < count / 2 and not any(re.search(r"\d\d|^\d", text) for text in self.strings)
+
+    @property
+    def is_map(self) -> bool:
+        """Whether new keys kept coming."""
+        once = sum(place.types.total() == 1 for place in (self.keys or {}).values())
+        return self.keys is None or once >= max(_REPEATS, self.types["object"] / 100)
+
+    def schema(self) -> Schema:
+        schema = _typed(set(self.types))
+        if self.is_closed and schema["type"] in ("string", ["null", "string"]):
+            return schema | {"enum": [*sorted(self.strings or ()), *([None] if self.types["null"] else [])]}
+        if schema["type"] == "object" and (variants := self._variants()):
+            return {"anyOf": variants}
+        if self.types["object"]:
+            schema |= self._object()
+        return schema | ({"items": self.items.schema()} if self.items else {}) | _copying([self])
+
+    def _object(self) -> Schema:
+        if self.keys is None or self.is_map:
+            types = {_TYPES.get(kind, "null") for kind in self.member_types}
+            return {"additionalProperties": _typed(types) if types else True}
+        schema = {
+            "properties": {key: place.schema() for key, place in self.keys.items()},
+            "required": [k for k, place in self.keys.items() if place.types.total() == self.types["object"]],
+            "additionalProperties": False,
+        }
+        sorter = TopologicalSorter[str]({key: () for key in self.keys})
+        for before, after in self.neighbours:
+            sorter.add(after, before)
+        with suppress(CycleError):
+            order = list(sorter.static_order())
+            if len(order) > 1 and self.neighbours.issuperset(pairwise(order)):  # Then no other order fits.
+                schema["x-order"] = order
+        return schema
+
+    def _variants(self) -> list[Schema]:
+        """A schema for each value of the first key, if that decides which other keys there are."""
+        variants, firsts = self.variants or {}, {key for key, _ in self.variants or {}}
+        if len(firsts) != 1 or not self.keys or not self.keys[firsts.pop()].is_closed:
+            return []
+        if any(place.is_map or place.types.total() < _EVIDENCE for place in variants.values()):
+            return []
+        if len({place._paths() for place in variants.values()}) == 1:
+            return []
+        schemas = {first: variants[first].schema() for first in sorted(variants)}
+        for (key, value), schema in schemas.items():
+            schema["properties"][key] = {"const": value}
+        return list(schemas.values())
+
+    def _paths(self) -> frozenset[Any]:
+        return frozenset((key, place._paths()) for key, place in (self.keys or {}).items())
+
+
+def _typed(types: set[str]) -> Schema:
+    names = sorted(types - {"integer"} if "number" in types else types)
+    return {"type": names[0] if len(names) == 1 else names}
+
+
+def _has_words(prompt: str, text: str) -> bool:
+    """Whether the text stands in the prompt without cutting a word."""
+    start = prompt.find(text)
+    while start >= 0 and any(n and _IN_WORD.match(prompt, n - 1) for n in (start, start + len(text))):
+        start = prompt.find(text, start + 1)
+    return start >= 0
+
+
+_IN_WORD = re.compile(r"\w\w")
+
+
+def _copying(places: list[_Place]) -> Schema:
+    """The annotations of a string that was always copied from the prompt."""
+    copied, empty = sum(place.copied for place in places), sum(place.empty for place in places)
+    if copied < _EVIDENCE or copied + empty < sum(place.types["string"] for place in places):
+        return {}
+    unit = "words" if sum(place.whole_words for place in places) == copied else "characters"
+    return {"x-copied": unit} | ({"x-may-be-empty": True} if empty else {})
+
+
+class SchemaBuilder:
+    """Its memory does not grow with the number of answers."""
+
+    def __init__(self) -> None:
+        self._root = _Place()
+        self._spelling = defaultdict[str, set[Any]](set)
+
+    def add(self, prompt_text: str, answer_text: str) -> bool:
+        """False if the answer is no JSON object or array. The prompt is the user's last message."""
+        try:
+            answer = _loads(answer_text)
+        except ValueError:
+            return False
+        if not isinstance(answer, dict | list):
+            return False
+        skeleton, odd = _STRING.sub('""', answer_text), set[str]()
+        for name, gap in _GAPS.items():
+            if len(self._spelling[name]) < _MOST_DISTINCT:
+                self._spelling[name].update(gap.findall(skeleton))
+        for spelled in _STRING.findall(answer_text) if "\\" in answer_text or not answer_text.isascii() else ():
+            text = json.loads(spelled)
+            styles = [style for style in (False, True) if json.dumps(text, ensure_ascii=style) == spelled]
+            if not styles:
+                odd.add(text)
+            elif len(styles) == 1:
+                self._spelling["ensure_ascii"].update(styles)
+        self._root.add(answer, _Source(prompt_text, prompt_text.casefold(), odd))
+        return True
+
+    def schema(self, given: Schema | None = None) -> Schema:
+        """The keys and types that were seen, or the given schema. Either has the annotations."""
+        if not self._root.types:
+            return given or {}
+        schema = self._root.schema() if given is None else self._annotated(deepcopy(given))
+        return schema | {"x-spelling": {name: sorted(seen) for name, seen in self._spelling.items() if seen}}
+
+    def _annotated(self, root: Schema) -> Schema:
+        """Through a $ref, one part of a schema may serve several places. An annotation must hold for all."""
+        served: dict[int, tuple[Schema, list[_Place]]] = {}
+        pending: list[tuple[Any, _Place | None]] = [(root, self._root)]
+        while pending:
+            part, place = pending.pop()
+            if not (place and isinstance(part, dict)) or place in served.setdefault(id(part), (part, []))[1]:
+                continue
+            served[id(part)][1].append(place)
+            choices = [choice for key in ("anyOf", "oneOf", "allOf") for choice in part.get(key, ())]
+            pending += [(same, place) for same in (referred(part, root), *choices)]
+            pending.append((part.get("items"), place.items))
+            listed = part.get("properties", {})
+            pending += [(listed.get(key), below) for key, below in (place.keys or {}).items()]
+            is_open = listed and part.get("additionalProperties") is not False
+            if is_open and (place.keys is None or place.keys.keys() - listed):
+                part["x-open"] = True
+        for part, places in served.values():
+            part |= _copying(places) if "string" in part.get("type", "") else {}
+        return root
+
+
+def _loads(text: str | bytes) -> Any:
+    """Without the NaN and Infinity that Python allows."""
+
+    def refuse(name: str) -> NoReturn:
+        raise ValueError(f"{name} is not a JSON value")
+
+    try:
+        return json.loads(text, parse_constant=refuse)
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
+
+
+def read_schema(path: str | Path) -> Schema:
+    try:
+        with Path(path).open("rb") as file:
+            content = file.read(MAX_SCHEMA_BYTES + 1)
+        if len(content) > MAX_SCHEMA_BYTES:
+            raise UserError(f"It is larger than the limit of {MAX_SCHEMA_BYTES:,} bytes for a schema.")
+        check_schema(schema := _loads(content))
+    except OSError as error:
+        raise UserError(f"{path}: {error.strerror}. Give data.schema the path of a JSON Schema.") from error
+    except ValueError as error:
+        raise UserError(f"{path}: It is not JSON ({error}). Mend it.") from error
+    except UserError as error:
+        raise UserError(f"{path}: {error}") from error
+    return schema
+
+
+def violation(schema: Schema, text: str) -> str | None:
+    """Why the text does not meet the schema, if it does not."""
+    try:
+        content = json.dumps(_loads(text), ensure_ascii=False).encode()
+    except ValueError as error:
+        return f"it is not JSON ({error})"
+    matcher = _judge(json.dumps(schema)).deep_copy()
+    good = matcher.try_consume_tokens(list(content))
+    if good == len(content) and matcher.is_accepting():
+        return None
+    good = len(content[:good].rstrip(b'"')) if good == len(content) else good
+    before, after = content[:good].decode(errors="ignore"), content[good:].decode(errors="ignore")
+    return f"the schema does not allow `{after[:30]}` after `{before[-60:]}`"
+
+
+@lru_cache(1)
+def _judge(schema: str) -> "LLMatcher":
+    from llguidance import LLMatcher, LLTokenizer
+
+    grammar = Grammar(json.loads(schema), is_judge=True)
+    return LLMatcher(LLTokenizer("byte"), grammar.lark(grammar.value), log_level=0)
