@@ -7,10 +7,13 @@ arrays and plain values are laid out here, and the rest, such as a pattern or a 
 import json
 import re
 from functools import reduce
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.parse import unquote
 
 from lorakit.errors import UserError
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher
 
 Schema = dict[str, Any]
 
@@ -27,10 +30,10 @@ _SCALARS = {"string": "STRING", "integer": "INTEGER", "number": "NUMBER", "boole
 _SCALARS["null"] = '"null"'
 _ANY_SPACE = r"( |\n[ \t]{0,32})?"  # With a limit, or a model may write nothing else.
 _GAPS = {"comma": "," + _ANY_SPACE, "colon": ": ?", "open": _ANY_SPACE, "close": _ANY_SPACE}
-_NOTES = re.compile(
-    r"x-.*|\$(schema|id|comment|defs)|definitions|title|description|default|examples|deprecated|(read|write)Only"
-)
 _LAID_OUT = {"type", "properties", "required", "additionalProperties", "items", "minItems", "maxItems"}
+_RESTRICTS = re.compile(
+    r"\$ref|const|enum|format|pattern|(any|one|all|multiple)Of|(min|max|exclusive|pattern|prefix|additional)\w+"
+)
 _BITS = 64
 _ANYTHING: Schema = {}
 
@@ -50,30 +53,34 @@ class Grammar:
             name: "|".join(map(_pattern, spelling[name])) if spelling.get(name) else default
             for name, default in _GAPS.items()
         }
-        self.value = self._rule(schema)
+        self.value = self.rule(schema)
+        self.has_spans = bool(self._spans)
 
     def lark(self, start: str, prompt: str | None = None) -> str:
         """With the rule `start`. Without a prompt, or a word in it, a copied field is any string."""
         spans = [f"{name}: {self._span(prompt or '', words)}" for name, words in self._spans.items()]
         return "\n".join([f"start: {start}", *self._rules, *spans])
 
-    def _rule(self, schema: Schema | bool) -> str:
+    def byte_matcher(self) -> "LLMatcher":
+        """For which each byte is a token."""
+        from llguidance import LLMatcher, LLTokenizer
+
+        return LLMatcher(LLTokenizer("byte"), self.lark(self.value), log_level=0)
+
+    def rule(self, schema: Schema | bool) -> str:
         schema = _ANYTHING if schema is True or schema == {} else schema
         if id(schema) not in self._names:
             name = self._names[id(schema)] = f"value{len(self._names)}"
-            self._rules.append(f"{name}: {self._body(schema, name) if schema else self._any(name)}")
+            self._rules.append(f"{name}: {self._body(schema, name)}")
         return self._names[id(schema)]
 
-    def _any(self, name: str) -> str:
-        return self._body(_ANYTHING, name)
-
     def _body(self, schema: Any, name: str) -> str:
-        keywords = {key for key in schema if not _NOTES.fullmatch(key)}
+        keywords = {key for key in schema if key in _LAID_OUT or _RESTRICTS.fullmatch(key)}
         if keywords == {"$ref"} and (target := referred(schema, self._root)) is not None:
-            return self._rule(target)
+            return self.rule(target)
         # llguidance refuses a oneOf whose choices overlap, so any other is an anyOf.
         if keywords in ({"anyOf"}, {"oneOf"}) or (keywords == {"allOf"} and len(schema["allOf"]) == 1):
-            return " | ".join(self._rule(choice) for choice in schema[keywords.pop()] if choice is not False)
+            return " | ".join(self.rule(choice) for choice in schema[keywords.pop()] if choice is not False)
         values = schema.get("enum", [schema.get("const")])
         is_text = schema.get("type", "string") == "string" and all(isinstance(v, str) for v in values)
         if keywords - {"type"} in ({"enum"}, {"const"}) and is_text:
@@ -83,7 +90,9 @@ class Grammar:
         if keywords - _LAID_OUT or any(part is False or isinstance(part, list) for part in parts):
             return self._handed_on(schema)
         kinds = schema.get("type", [*_SCALARS, "object", "array"])
-        return " | ".join(self._of(kind, schema, name) for kind in ([kinds] if isinstance(kinds, str) else kinds))
+        return " | ".join(
+            self._of(kind, schema, name) for kind in ([kinds] if isinstance(kinds, str) else kinds)
+        )
 
     def _of(self, kind: str, schema: Schema, name: str) -> str:
         if kind == "string" and schema.get("x-copied") and not self._is_judge:
@@ -93,7 +102,11 @@ class Grammar:
         if kind in _SCALARS:
             return _SCALARS[kind]
         if kind == "array":
-            least, most, item = schema.get("minItems", 0), schema.get("maxItems"), self._rule(schema.get("items", True))
+            least, most, item = (
+                schema.get("minItems", 0),
+                schema.get("maxItems"),
+                self.rule(schema.get("items", True)),
+            )
             more = f"{{{max(least - 1, 0)},{'' if most is None else most - 1}}}"
             items = item if most == 1 else f"{item} ({self._gap('comma')} {item}){more}"
             return self._between("[", "" if most == 0 else items, "]", may_be_empty=not least)
@@ -118,12 +131,15 @@ class Grammar:
                 needed = n + 1 if key in required else needed
             may_end, may_go_on = f"ge(_, {needed})", f"lt(_, {len(keys)})"
         else:
-            steps = [(f"set_bit({n})", f"bit_clear({n})") if n < _BITS else ("_", "true") for n in range(len(keys))]
+            steps = [
+                (f"set_bit({n})", f"bit_clear({n})") if n < _BITS else ("_", "true") for n in range(len(keys))
+            ]
             may_end = f"is_ones([0:{len(required)}])" if required else "true"
             may_go_on = f"not(is_ones([0:{len(keys)}]))" if 0 < len(keys) <= _BITS else "true"
         unlisted = schema.get("additionalProperties", True)
         members = [
-            (self._strings([key]), listed.get(key, unlisted), *step) for key, step in zip(keys, steps, strict=True)
+            (self._strings([key]), listed.get(key, unlisted), *step)
+            for key, step in zip(keys, steps, strict=True)
         ]
         if others is not False:
             # An escape could spell a listed key again.
@@ -134,7 +150,7 @@ class Grammar:
         if not members:
             return ""
         choices = [
-            f"({key}) {self._gap('colon')} {self._rule(value)} {name}_more::{after} %if {condition}"
+            f"({key}) {self._gap('colon')} {self.rule(value)} {name}_more::{after} %if {condition}"
             for key, value, after, condition in members
         ]
         self._rules.append(f"{name}_member::_: " + "\n | ".join(choices))
@@ -193,7 +209,9 @@ def moved(part: Any, place: str) -> Any:
         return [moved(item, place) for item in part]
     if not isinstance(part, dict):
         return part
-    kept = {k: moved(v, place) for k, v in part.items() if not (k in ("$id", "$schema") and isinstance(v, str))}
+    kept = {
+        k: moved(v, place) for k, v in part.items() if not (k in ("$id", "$schema") and isinstance(v, str))
+    }
     return kept | ({"$ref": place + part["$ref"][1:]} if str(part.get("$ref")).startswith("#") else {})
 
 
@@ -207,8 +225,9 @@ def check_schema(schema: object) -> None:
         # Its own options could make llguidance skip what it cannot enforce.
         problem = LLMatcher.validate_grammar(LLMatcher.grammar_from_json_schema(schema | {"x-guidance": {}}))
         if not problem:
-            grammar = Grammar(schema)
-            problem = LLMatcher.validate_grammar(grammar.lark(grammar.value))
+            matcher = Grammar(schema).byte_matcher()
+            matcher.compute_bitmask()
+            problem = matcher.get_error()
     except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
         problem = str(error)
     if problem:

@@ -35,6 +35,7 @@ _DEEPEST = 16
 
 _TYPES = {dict: "object", list: "array", str: "string", int: "integer", float: "number", bool: "boolean"}
 _STRING = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"')
+_IN_WORD = re.compile(r"\w\w")
 _GAPS = {
     "comma": re.compile(r" *,\s*"),
     "colon": re.compile(r" *:\s*"),
@@ -147,7 +148,7 @@ class _Place:
             "required": [k for k, place in self.keys.items() if place.types.total() == self.types["object"]],
             "additionalProperties": False,
         }
-        sorter = TopologicalSorter[str]({key: () for key in self.keys})
+        sorter = TopologicalSorter[str](dict.fromkeys(self.keys, ()))
         for before, after in self.neighbours:
             sorter.add(after, before)
         with suppress(CycleError):
@@ -187,9 +188,6 @@ def _has_words(prompt: str, text: str) -> bool:
     return start >= 0
 
 
-_IN_WORD = re.compile(r"\w\w")
-
-
 def _copying(places: list[_Place]) -> Schema:
     """The annotations of a string that was always copied from the prompt."""
     copied, empty = sum(place.copied for place in places), sum(place.empty for place in places)
@@ -218,7 +216,9 @@ class SchemaBuilder:
         for name, gap in _GAPS.items():
             if len(self._spelling[name]) < _MOST_DISTINCT:
                 self._spelling[name].update(gap.findall(skeleton))
-        for spelled in _STRING.findall(answer_text) if "\\" in answer_text or not answer_text.isascii() else ():
+        for spelled in (
+            _STRING.findall(answer_text) if "\\" in answer_text or not answer_text.isascii() else ()
+        ):
             text = json.loads(spelled)
             styles = [style for style in (False, True) if json.dumps(text, ensure_ascii=style) == spelled]
             if not styles:
@@ -249,6 +249,8 @@ class SchemaBuilder:
             pending.append((part.get("items"), place.items))
             listed = part.get("properties", {})
             pending += [(listed.get(key), below) for key, below in (place.keys or {}).items()]
+            if listed:  # In the order of training, for the objects whose order llguidance fixes.
+                part["properties"] = {key: listed[key] for key in place.keys or () if key in listed} | listed
             is_open = listed and part.get("additionalProperties") is not False
             if is_open and (place.keys is None or place.keys.keys() - listed):
                 part["x-open"] = True
@@ -288,21 +290,29 @@ def read_schema(path: str | Path) -> Schema:
 def violation(schema: Schema, text: str) -> str | None:
     """Why the text does not meet the schema, if it does not."""
     try:
-        content = json.dumps(_loads(text), ensure_ascii=False).encode()
+        answer = _loads(text)
     except ValueError as error:
         return f"it is not JSON ({error})"
-    matcher = _judge(json.dumps(schema)).deep_copy()
+    listing = json.dumps(schema)
+
+    def as_listed(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        return dict(sorted(pairs, key=lambda pair: listing.find(f"{json.dumps(pair[0])}: {{") % len(listing)))
+
+    # An object that llguidance lays out itself, such as an allOf, has its keys in the schema's order.
+    why = _departure(listing, answer)
+    return why and _departure(listing, json.loads(text, object_pairs_hook=as_listed)) and why
+
+
+def _departure(schema: str, answer: object) -> str | None:
+    content = json.dumps(answer, ensure_ascii=False).encode(errors="replace")
+    matcher = _judge(schema).deep_copy()
     good = matcher.try_consume_tokens(list(content))
     if good == len(content) and matcher.is_accepting():
         return None
-    good = len(content[:good].rstrip(b'"')) if good == len(content) else good
     before, after = content[:good].decode(errors="ignore"), content[good:].decode(errors="ignore")
-    return f"the schema does not allow `{after[:30]}` after `{before[-60:]}`"
+    return f"the schema does not allow `{after[:30] or 'the end'}` after `{before[-60:]}`"
 
 
 @lru_cache(1)
 def _judge(schema: str) -> "LLMatcher":
-    from llguidance import LLMatcher, LLTokenizer
-
-    grammar = Grammar(json.loads(schema), is_judge=True)
-    return LLMatcher(LLTokenizer("byte"), grammar.lark(grammar.value), log_level=0)
+    return Grammar(json.loads(schema), is_judge=True).byte_matcher()

@@ -8,11 +8,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lorakit.data.answers import AnswerConfig
-from lorakit.data.records import Prompt
+from lorakit.data.grammar import Grammar, Schema, check_schema
+from lorakit.data.records import Message, Prompt
 from lorakit.data.template import ChatTemplate
+from lorakit.inference.guided import Guided, vocabulary_of
 from lorakit.inference.request import Constraint
 
 Trie: TypeAlias = dict[int, "Trie"]
+
+_LONGEST_QUOTED = 20_000
+"""Characters of a prompt. The grammar of its spans grows with them."""
 
 
 class OneOf:
@@ -34,6 +39,9 @@ class OneOf:
     def push(self, token: int) -> None:
         self._next = self._next[token]
 
+    def ending(self) -> Sequence[int]:
+        return []
+
     def copy(self) -> Self:
         return copy.copy(self)
 
@@ -43,4 +51,26 @@ def constraints_for(answers: AnswerConfig, template: ChatTemplate) -> Callable[[
     if answers.kind == "labels":
         labels = OneOf(template.answer_ids(answers.labels))
         return lambda prompt: labels.copy()
+    if answers.kind == "json":
+        return json_constraints(answers.schema or {}, template)
     return lambda prompt: None
+
+
+def json_constraints(schema: Schema, template: ChatTemplate) -> Callable[[Prompt], Constraint]:
+    """Raises for a schema that cannot be enforced."""
+    check_schema(schema)
+    grammar, vocabulary, spelling = Grammar(schema), vocabulary_of(template), schema.get("x-spelling", {})
+    # What the template makes of the white space around an answer. It may put an empty <think> block first.
+    starts = [vocabulary.written(f"{start}{{}}").rpartition("{")[0] for start in spelling.get("start", [""])]
+    ends = [vocabulary.written(f"{{}}{end}").rpartition("}")[2] for end in spelling.get("end", [""])]
+    rule = f"{vocabulary.one_of(starts)} {grammar.value} {vocabulary.one_of(ends)}"
+    plain = Guided(vocabulary, grammar.lark(rule))
+
+    def constraint(prompt: Prompt) -> Constraint:
+        if not grammar.has_spans or len(prompt.text) > _LONGEST_QUOTED:
+            return plain.copy()
+        # Training saw the text within its prompt template.
+        text = template.with_defaults([Message("user", prompt.text)])[-1].content
+        return Guided(vocabulary, grammar.lark(rule, text))
+
+    return constraint

@@ -57,9 +57,12 @@ class Answerer:
         return Request(prompt.ids, config, self.template.stop_ids, self.constraint_for(prompt), ids)
 
     def reply(self, prompt: Prompt, request: Request) -> Reply:
-        """As far as the request has got."""
+        """As far as the request has got. JSON that was cut is closed, and still counts as cut."""
+        ids = request.ids
+        if ids and request.constraint and request.finish_reason == "length":
+            ids = [*ids, *request.constraint.ending()]
         # The last token may hold only the first bytes of a character.
-        text = self.template.decode_continuation(prompt.text, request.ids).rstrip("\ufffd")
+        text = self.template.decode_continuation(prompt.text, ids).rstrip("\ufffd")
         return Reply(_NO_REASONING.sub("", text), sum(request.logprobs), request.finish_reason == "length")
 
     def stream(self, prompts: Iterable[Prompt], config: GenerationConfig) -> Iterator[Reply]:

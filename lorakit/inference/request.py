@@ -58,6 +58,9 @@ class Constraint(Protocol):
 
     def push(self, token: int) -> None: ...
 
+    def ending(self) -> Sequence[int]:
+        """Tokens that make an answer valid which was cut here, if there are any."""
+
     def copy(self) -> Self: ...
 
 

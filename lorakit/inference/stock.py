@@ -87,6 +87,7 @@ def generate(model: Model, batch: Sequence[Request]) -> None:
         if not request.finish_reason:
             request.ids = list(itertools.takewhile(lambda token: token not in first.stop_ids, row))
             request.finish_reason = "length" if len(request.ids) == request.budget else "stop"
+            request.constraint = request.constraint and _after(request.constraint, request.ids, ())
 
 
 def _after(start: Constraint, written: Sequence[int], stop_ids: Sequence[int]) -> Constraint | None:
