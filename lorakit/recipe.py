@@ -100,6 +100,11 @@ class DataSection:
     """Makes the completion from a row, likewise. A row for which it writes nothing is dropped."""
     unused_columns: list[str] = field(default_factory=list)
     """Columns to leave out although they look like an answer, a verdict or part of the prompt."""
+    answers: Literal["auto", "labels", "json", "text"] = "auto"
+    """What the model may answer: one of the training data's labels, JSON that meets a schema, or any text. It
+    is saved with the adapter, and changing it needs no new training."""
+    schema: str | None = _path(None)
+    """A JSON Schema file that answers must meet. Default for json: the keys and types seen in training."""
     max_length: int | None = _number(None, ge=2)
     """Most tokens per example; longer ones are split. Default: 256 for text and a messenger's chats,
     1,024 for lines, and the model's context for pairs and conversations."""

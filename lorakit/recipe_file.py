@@ -230,6 +230,10 @@ def _check_together(recipe: Recipe, given: Mapping[str, _Setting]) -> None:
             train.method != "lora" and train.optimizer == "muon",
             f"muon is for LoRA, not for train.method: {train.method}. Set it to adamw.",
         ),
+        "data.schema": (
+            data.schema is not None and data.answers in ("labels", "text"),
+            f"is for JSON, and data.answers is {data.answers}. Remove one of them.",
+        ),
         "train.patience": (
             train.patience is not None and not (data.eval or data.eval_split or data.eval_fraction),
             "needs held-out data. Set data.eval or data.eval_fraction.",

@@ -199,6 +199,8 @@ class PreviewResult(Streamed):
     """Of all messages, the held-out ones too."""
     has_rejected: bool = False
     """Whether each example has a chosen and a rejected answer."""
+    answers: str = ""
+    """How the model will be asked, in words, such as: one of 77 labels."""
 
 
 @dataclass(frozen=True)

@@ -31,7 +31,7 @@ Command = Literal["fit", "merge", "mix", "share"]
 _PUBLIC_SECTIONS = ("lora", "scratch", "train", "dpo")
 _PUBLIC_KEYS = {
     "model": ("quantize",),
-    "data": ("format", "eval_fraction", "max_length", *COLUMN_KEYS),
+    "data": ("format", "eval_fraction", "max_length", "answers", *COLUMN_KEYS),
     "chat": ("scrub",),
     "report": ("metrics",),
 }
@@ -103,6 +103,7 @@ class Manifest:
         return Manifest(
             base=self.base and self.base.public(is_adapter=is_adapter),
             template=replace(self.template, row_keys=self._without_private_words(self.template.row_keys)),
+            answers=self.answers,
             max_length=self.max_length,
             data_fingerprint=self.data_fingerprint if self.made_by == "fit" else None,
             recipe=recipe,

@@ -13,7 +13,7 @@ from typing import Any
 from lorakit.adapter.manifest import Manifest
 from lorakit.adapter.open import SavedModel, open_named
 from lorakit.data.dataset import TOKENS, TokenizedData
-from lorakit.data.prepare import open_tokenized, prepare, source_hashes
+from lorakit.data.prepare import answer_keys, open_tokenized, prepare, source_hashes
 from lorakit.data.records import drops
 from lorakit.data.sources.opening import split_names
 from lorakit.errors import UserError
@@ -106,6 +106,7 @@ def inherited_settings(record: Manifest | None) -> dict[str, Any]:
         "format": config.format,
         "has_people": config.has_people,
         "private_words": record.private_words,
+        "learned_answers": record.answers,
     }
 
 
@@ -124,6 +125,8 @@ def data_for(
 ) -> TokenizedData:
     """What a run trains on. One that was `stopped` has kept it. Nothing `learned` is held out."""
     limit, settings = start.source.position_limit, inherited_settings(start.manifest)
+    if recipe.train.method == "scratch":
+        settings.pop("learned_answers", None)
     if stopped and (kept := _data_to_resume(stopped, recipe, start, settings, learned)):
         return kept
     return prepare(recipe, start.tokenizer, limit, start.template_config, settings=settings, earlier=learned)
@@ -138,7 +141,8 @@ def _data_to_resume(
     names, old_names = _names(asdict(recipe)), _names(run.recipe)
     is_named_alike = [*map(os.path.basename, names)] == [*map(os.path.basename, old_names)]
     folder = Path(run.run_folder or "", KEPT, run.data_fingerprint or "")
-    if not (kept := open_tokenized(folder, copy.deepcopy(start.tokenizer))):
+    kept, keys = open_tokenized(folder, copy.deepcopy(start.tokenizer)), answer_keys(recipe)
+    if not kept or (is_read_alike and kept.summary.answer_keys != keys):
         from lorakit.compat import tokenize_again
 
         same_length = replace(recipe.data, max_length=recipe.data.max_length or run.max_length)
@@ -148,7 +152,8 @@ def _data_to_resume(
             run,
             settings,
             earlier,
-            may_be_cached=is_read_alike and is_named_alike,
+            limit=start.source.position_limit,
+            may_be_cached=is_read_alike and is_named_alike and not keys,
         )
     elif not is_read_alike:
         return None
@@ -197,7 +202,7 @@ def data_to_score(saved: SavedModel, data: Data, given: dict[str, Any]) -> Token
 
 def _recipe_of(run: Manifest, moved: Data | None) -> Recipe:
     """The keys that decide the data, with nothing left to guess."""
-    data = run.section("data") | {"format": run.template.format, "max_length": run.max_length}
+    data = run.section("data") | {"format": run.template.format, "max_length": run.max_length, "schema": None}
     if moved is not None:
         data["train"] = moved
     train = {key: value for key, value in run.section("train").items() if key in ("seed", "objective")}
@@ -207,7 +212,8 @@ def _recipe_of(run: Manifest, moved: Data | None) -> Recipe:
 def _reading(recipe: dict[str, Any]) -> dict[str, Any]:
     """The settings by which the files become tokens."""
     sections = (recipe.get(name, {}) for name in ("data", "chat", "tokens"))
-    return {key: value for section in sections for key, value in section.items() if key not in _PATH_KEYS}
+    others = (*_PATH_KEYS, "answers", "schema")
+    return {key: value for section in sections for key, value in section.items() if key not in others}
 
 
 def _names(recipe: dict[str, Any]) -> list[str]:

@@ -1,8 +1,14 @@
 """How a model should be asked: what kind of answers it was trained to give, and how long they are."""
 
+import json
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
+
+MAX_LABELS = 10_000
+MAX_LABEL_CHARACTERS = 200
+MAX_TOKENS = 2**20
 
 
 @dataclass(frozen=True)
@@ -20,12 +26,60 @@ class AnswerConfig:
     calibration: tuple[float, float] | None = None
     """The slope and the intercept that turn an answer's log-odds into those of its being right."""
 
+    def __post_init__(self) -> None:
+        """It may come from anyone's lorakit.json."""
+        if (self.kind == "labels") != bool(self.labels) or (self.kind == "json") != (self.schema is not None):
+            raise ValueError(
+                "answers need labels if their kind is labels, a schema if it is json, else neither"
+            )
+        if len(self.labels) > MAX_LABELS or not all(map(may_be_label, self.labels)):
+            raise ValueError(f"at most {MAX_LABELS:,} labels, of 1 to {MAX_LABEL_CHARACTERS} characters")
+        if not 0 < self.max_tokens <= MAX_TOKENS or not all(map(math.isfinite, self.calibration or ())):
+            raise ValueError("the answers' max_tokens or calibration is out of range")
+
+    def __str__(self) -> str:
+        if self.kind == "labels":
+            return f"one of {len(self.labels):,} labels" if len(self.labels) > 1 else "always the one label"
+        what = "JSON that meets a schema" if self.kind == "json" else "free text"
+        return f"{what}, up to {self.max_tokens:,} tokens, {'greedy' if self.greedy else 'sampled'}"
+
     def confidence(self, logprob: float) -> float:
         """The chance that an answer of this log-probability is right."""
         if not self.calibration or logprob == -math.inf:
             return math.exp(logprob)
         slope, intercept = self.calibration
         return (1 + math.tanh((slope * log_odds(logprob) + intercept) / 2)) / 2
+
+
+def may_be_label(text: str) -> bool:
+    return len(text) <= MAX_LABEL_CHARACTERS and bool(text.strip())
+
+
+def combined(parts: Sequence[AnswerConfig]) -> AnswerConfig:
+    """For weights that learned all of these. Whatever one allows is allowed, without a calibration."""
+    longest, greedy = max(part.max_tokens for part in parts), all(part.greedy for part in parts)
+    kinds = {part.kind for part in parts}
+    labels = tuple(sorted({label for part in parts for label in part.labels}))
+    if kinds == {"labels"} and len(labels) <= MAX_LABELS:
+        return AnswerConfig("labels", longest, greedy, labels)
+    if kinds == {"json"}:
+        return AnswerConfig("json", longest, greedy, schema=_any_of([part.schema or {} for part in parts]))
+    return AnswerConfig("text", max(longest, AnswerConfig.max_tokens), greedy)
+
+
+def _any_of(schemas: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    options, spelling = {}, dict[str, list[Any]]()
+    for schema in map(dict, schemas):
+        for name, seen in schema.pop("x-spelling", {}).items():
+            spelling[name] = sorted({*spelling.get(name, ()), *seen})
+        options |= {
+            json.dumps(option): option for option in (schema["anyOf"] if [*schema] == ["anyOf"] else [schema])
+        }
+    first, *others = options.values()
+    if others:  # A reference is a path from the root, so in a choice it would lead elsewhere.
+        has_references = any('"$ref"' in text for text in options)
+        first = {"type": ["array", "object"]} if has_references else {"anyOf": [first, *others]}
+    return first | {"x-spelling": spelling}
 
 
 def log_odds(logprob: float) -> float:

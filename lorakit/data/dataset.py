@@ -154,6 +154,9 @@ class Summary:
     overlap: int
     """Examples that were to be held out, but are left out as training has them too."""
     chat: dict[str, Any] | None
+    answers: dict[str, Any] = field(default_factory=lambda: asdict(AnswerConfig()))
+    answer_keys: list[str] = field(default_factory=list)
+    """data.answers and the hash of data.schema, if either is set. They change the answers, but no token."""
     samples: list[Any] = field(default_factory=list)
     """A few Questions to show progress with. If none is held out, they are from training."""
     scrubbed: int = 0
@@ -164,7 +167,7 @@ class Summary:
     def save(self, folder: Path) -> None:
         """Goes last, so a folder that has it is whole."""
         content = {**asdict(self), "checksums": _checksums(folder)}
-        (folder / SUMMARY).write_text(json.dumps(content), encoding="utf-8")
+        disk.write_whole(folder / SUMMARY, json.dumps(content))
 
     @classmethod
     def read(cls, folder: Path) -> "Summary | None":
@@ -181,7 +184,7 @@ class TokenizedData:
         self.folder, self.summary, self.template = folder, summary, template
         self.objective, self.max_length = summary.objective, summary.max_length
         self.dropped, self.notices = summary.dropped, summary.notices
-        self.answers = AnswerConfig()
+        self.answers = AnswerConfig(**summary.answers | {"labels": tuple(summary.answers["labels"])})
         self.chat = ChatFacts(**summary.chat) if summary.chat else None
         parts = np.load(folder / SPLIT)
         self.train = Split(folder / TOKENS, np.flatnonzero(parts == TRAIN))
@@ -222,6 +225,7 @@ class TokenizedData:
             cache_bytes=(self.folder / TOKENS).stat().st_size,
             chat=self.chat,
             has_rejected=self.train.has_rejected,
+            answers=str(self.answers),
         )
 
     def target_ids(self) -> set[int]:
@@ -240,7 +244,9 @@ class TokenizedData:
 
     def keep(self, folder: Path) -> None:
         """Make `folder` a copy that outlasts the cache. On one disk, the files share their space."""
-        if Summary.read(folder):
+        if kept := Summary.read(folder):
+            if (kept.answers, kept.answer_keys) != (self.summary.answers, self.summary.answer_keys):
+                self.summary.save(folder)
             return
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir(parents=True)

@@ -1,6 +1,9 @@
 """From a recipe to a tokenized data set: detect, read, transform, tokenize, and hold some out."""
 
 import itertools
+import json
+import re
+from array import array
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
@@ -13,6 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lorakit.data import dataset, split
+from lorakit.data.answers import MAX_TOKENS, AnswerConfig
 from lorakit.data.dataset import (
     SPLIT,
     TOKENS,
@@ -24,17 +28,20 @@ from lorakit.data.dataset import (
     content_hashes,
 )
 from lorakit.data.detect import DataSpec, detect
-from lorakit.data.records import Conversation, Prompt, Stats, sides
+from lorakit.data.records import Conversation, Example, Prompt, Stats, sides
 from lorakit.data.split import LEFT_OUT, TRAIN, VALIDATION, Grouped, text_group
 from lorakit.data.template import ChatTemplate, TemplateConfig, template_for, without_reasoning
 from lorakit.data.tokenizer import add_tokens, batched, wanted_tokens
 from lorakit.errors import UserError
-from lorakit.recipe import ROW_KEYS, Recipe
+from lorakit.recipe import PREFERENCE_OBJECTIVES, ROW_KEYS, Recipe
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
     from lorakit.data.transforms import Reading
+
+_LEARNED = re.compile(b"\x01+")
+"""In a loss mask."""
 
 
 class Rules(NamedTuple):
@@ -62,7 +69,9 @@ def prepare(
     `inherited` is how the model was prompted so far, `settings` how its data was read, and `earlier` that
     data. If it is `trained`, the data adds no tokens to it. Data `for_scoring` makes all its rows questions.
     """
-    spec = detect(recipe, settings)
+    spec, settings = detect(recipe, settings), settings or {}
+    asked, schema = _asked(spec, settings)
+    learned_answers = [settings.get("learned_answers", AnswerConfig()), *(old.answers for old in earlier)]
     stats = spec.stats
     sources, max_length = spec.sources + spec.eval_sources, _max_length(recipe, spec, position_limit)
     hashes, added = content_hashes(sources), wanted_tokens(recipe.tokens, spec.data.encoding, stats)
@@ -74,10 +83,12 @@ def prepare(
 
     def write(folder: Path) -> Summary:
         # Imported here, as tokens from the cache need none of it.
+        from lorakit.data.answer_kinds import count_unknown, find_answers
         from lorakit.data.examples import examples_of, truncate
         from lorakit.data.transforms import Reading, transformed
 
         steps, longest = rules or Rules("", transformed, examples_of), 0
+        answer_lengths = array("i")
         objective = "sft" if recipe.train.objective == "auto" else recipe.train.objective
         reading = Reading(spec, recipe, start.config, tokenizer, trained, folder, objective)
         conversations = steps.conversations(reading)
@@ -88,7 +99,9 @@ def prepare(
             for example, group in steps.examples(part, template, reading.objective, max_length, stats):
                 for side in sides(example):
                     longest = max(longest, len(side["input_ids"]))
+                length = 0 if config.is_cut_anywhere else _longest_answer(example)
                 for piece in truncate(example, max_length, stats, repeats_prompt=config.has_answers):
+                    answer_lengths.append(length)
                     yield piece, group
 
         with dataset.new_file(folder / TOKENS) as file:
@@ -108,12 +121,34 @@ def prepare(
         whose = "Examples" if trained else "Training examples"
         stats.counted[f"{whose} that repeat an earlier one, and were kept"] = duplicates
 
-        groups = dataset.column(folder / TOKENS, "group")[parts == (TRAIN if for_scoring else VALIDATION)]
-        unscored, questions, asked = Counter[str](), [], set(groups)
-        if config.has_answers and asked:
+        groups, answers = dataset.column(folder / TOKENS, "group"), AnswerConfig()
+        # Rival answers are two ways to say something, unless the model was held to labels or JSON before.
+        is_open = reading.objective in PREFERENCE_OBJECTIVES and learned_answers[0].kind == "text"
+        if config.has_answers and not (is_open and asked == "auto"):
+            untrained = set() if spec.eval_sources else set(np.setdiff1d(groups, groups[parts == TRAIN]))
+
+            def is_held_out(row: Conversation) -> bool:
+                return row.held_out or text_group(row) in untrained
+
+            trained_rows = itertools.filterfalse(is_held_out, conversations)
+            answers = find_answers(trained_rows, asked, schema, learned_answers)
+            if answers.labels:
+                count_unknown(filter(is_held_out, conversations), answers.labels, stats)
+        if answers.kind == "text":
+            answers = AnswerConfig(
+                greedy=config.has_answers and _has_right_answers(groups[parts == TRAIN], digests)
+            )
+        room = max(
+            answers.max_tokens, int(np.array(answer_lengths)[parts == TRAIN].max(initial=0)) * 3 // 2 + 1
+        )
+        answers = replace(answers, max_tokens=min(room, (_context(recipe, position_limit) or MAX_TOKENS) - 1))
+
+        unscored, questions = Counter[str](), []
+        scored = set(groups[parts == (TRAIN if for_scoring else VALIDATION)])
+        if config.has_answers and scored:
             # From the conversations, since tokens need not decode to the text that they came from.
             candidates = (row for row in conversations if row.held_out or not spec.eval_sources)
-            held_out = (row for row in candidates if text_group(row) in asked)
+            held_out = (row for row in candidates if text_group(row) in scored)
             questions = _questions(held_out, template, max_length, unscored)
         dataset.write_questions(folder, questions)
         if config.has_answers and not questions:
@@ -133,6 +168,8 @@ def prepare(
             longest=longest,
             duplicates=duplicates,
             overlap=int((parts == LEFT_OUT).sum()),
+            answers=asdict(answers) | {"labels": [*answers.labels]},
+            answer_keys=answer_keys(recipe),
             samples=[by_text[text] for text in dataset.choose_samples(by_text)],
             chat=asdict(reading.facts) if reading.facts else None,
             scrubbed=reading.replaced.total() if reading.replaced else 0,
@@ -140,9 +177,15 @@ def prepare(
         )
 
     start = template_with(_first_config(spec, inherited, added, tokenizer))
-    keys = [replace(spec.data, train=None, eval=None, max_length=max_length), spec.chat, rules and rules.name]
+    data_keys = replace(spec.data, train=None, eval=None, schema=None, max_length=max_length)
+    keys = [data_keys, spec.chat, rules and rules.name, asked, schema, _context(recipe, position_limit)]
     content = [[source.name for source in sources], hashes, added, stats.notices(), start.tokenizer.identity]
-    purpose = [recipe.train.objective, recipe.train.seed, [old.fingerprint for old in earlier]]
+    purpose = [
+        recipe.train.objective,
+        recipe.train.seed,
+        [old.fingerprint for old in earlier],
+        learned_answers,
+    ]
     folder, summary = cached([keys, content, purpose, start.config, trained, for_scoring], write)
     return TokenizedData(folder, summary, template_with(TemplateConfig.from_json(summary.template)))
 
@@ -161,6 +204,45 @@ def source_hashes(recipe: Recipe, settings: Mapping[str, Any]) -> list[str]:
     spec = detect(recipe, settings)
     hashes = content_hashes(spec.sources + spec.eval_sources)
     return [*hashes, *wanted_tokens(recipe.tokens, recipe.data.encoding, Stats())]
+
+
+def answer_keys(recipe: Recipe) -> list[str]:
+    """As in the summary."""
+    asked, schema = recipe.data.answers, _given_schema(recipe.data.schema)
+    if schema is not None:
+        return ["json", f"{split.digest(json.dumps(schema).encode()):016x}"]
+    return [] if asked == "auto" else [asked]
+
+
+def _given_schema(file: str | None) -> dict[str, Any] | None:
+    if not file:
+        return None
+    from lorakit.data.schema import read_schema
+
+    return read_schema(Path(file))
+
+
+def _asked(spec: DataSpec, settings: Mapping[str, Any]) -> tuple[str, dict[str, Any] | None]:
+    """data.answers and data.schema. Answers that were declared free stay so in further training."""
+    asked = "json" if spec.data.schema else spec.data.answers
+    if asked in ("labels", "json") and not spec.format.has_roles:
+        raise UserError(
+            f"The data is read as {spec.format.name}, which has no answers to be {asked}. Give prompts with "
+            f"answers, or remove data.{'schema' if spec.data.schema else 'answers'}."
+        )
+    is_free = asked == "auto" and settings.get("answers") == "text"
+    return "text" if is_free else asked, _given_schema(spec.data.schema)
+
+
+def _longest_answer(example: Example) -> int:
+    return max(map(len, _LEARNED.findall(example["loss_mask"].tobytes())), default=0)
+
+
+def _has_right_answers(groups: split.Groups, digests: split.Groups) -> bool:
+    """Not if most rows are among very many answers to one prompt, such as "Write a poem"."""
+    _, distinct = np.unique(digests, return_index=True)
+    _, sizes = np.unique(groups[distinct], return_counts=True)
+    return bool(2 * sizes[sizes > dataset.MOST_REFERENCES].sum() <= sizes.sum())
 
 
 def _first_config(
@@ -239,8 +321,12 @@ def _ends_in_text(conversation: Conversation) -> bool:
     return bool(last.role == "assistant" and is_text and conversation.question.messages)
 
 
+def _context(recipe: Recipe, position_limit: int | None) -> int | None:
+    return recipe.scratch.context if recipe.train.method == "scratch" else position_limit
+
+
 def _max_length(recipe: Recipe, spec: DataSpec, position_limit: int | None) -> int:
-    limit = recipe.scratch.context if recipe.train.method == "scratch" else position_limit
+    limit = _context(recipe, position_limit)
     if (asked := recipe.data.max_length) and limit and asked > limit:
         raise UserError(
             f"data.max_length is {asked}, but the model's limit is {limit} positions. "

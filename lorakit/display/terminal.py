@@ -36,6 +36,7 @@ def data_facts(data: PreviewResult) -> list[tuple[str, str]]:
         ("tokens", f"{data.tokens:,}"),
         ("learned tokens", f"{data.target_tokens:,} ({data.target_tokens / data.tokens:.0%})"),
         ("longest", f"{data.longest:,} tokens (max_length is {data.max_length:,})"),
+        ("answers", f"{data.answers} (data.answers sets that)"),
         ("held out", held_out if data.eval_examples else "nothing"),
         ("dropped", _listed(data.dropped) or "nothing"),
         ("cache size", size(data.cache_bytes)),

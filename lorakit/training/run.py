@@ -99,10 +99,16 @@ class Run:
         return Manifest(
             base=None if is_new else Base.of(start.source),
             template=self.data.template.config,
+            answers=self.data.answers,
             max_length=self.data.max_length,
             data_fingerprint=self.data.fingerprint,
             recipe=asdict(self.recipe),
-            run={"identity": self.state.identity, "new_tokens": self.state.new_tokens, **summary},
+            run={
+                "identity": self.state.identity,
+                "new_tokens": self.state.new_tokens,
+                "answer_keys": self.data.summary.answer_keys,
+                **summary,
+            },
             parts=[start.manifest] if start.manifest and not is_new else [],
             run_folder=str(self.output / RUN),
         )
@@ -161,12 +167,13 @@ class Run:
         return None
 
     def _ends_as(self, published: Manifest) -> bool:
-        """Whether the settings are the same that end the run, choose among its checkpoints, and score it."""
+        """Whether the same settings end the run, choose among its checkpoints, and ask and score it."""
         ran_out = published.run["result"]["steps"] < published.run["length"]["steps"]
         return (
             published.run["length"] == self.state.length
             and published.section("train").get("keep_best") == self.recipe.train.keep_best
             and published.section("report").get("metrics") == self.recipe.report.metrics
+            and published.run.get("answer_keys", []) == self.data.summary.answer_keys
             and not (ran_out and self._is_more_patient(published))
         )
 
@@ -209,7 +216,7 @@ class Run:
 
         # What later commands need, whatever becomes of the cache, the sources and DPO's reference.
         kept, start = self.output / RUN / KEPT, self.start
-        for data in (self.data, *learned):
+        for data in (*learned, self.data):
             data.keep(kept / data.fingerprint)
         if start.lora and self.data.objective in PREFERENCE_OBJECTIVES:
             write.copy_files(
@@ -230,6 +237,7 @@ class Run:
         """Make the checkpoint `weights` the adapter, and this run the one in run/."""
         in_use = json.dumps(record.to_json(), indent=2)
         result = json.dumps({"output": str(self.output)} | record.run["result"], indent=2)
+        self.data.keep(self.output / RUN / KEPT / self.data.fingerprint)  # Its answers may have changed.
         (self.folder / ANSWERS).unlink(missing_ok=True)
         for name, text in {
             REPORT: report,
