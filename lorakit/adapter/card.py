@@ -1,9 +1,11 @@
 """The README.md of an adapter or model: the Hub's metadata, and code that loads this very folder."""
 
 from lorakit.adapter.manifest import Manifest
+from lorakit.data.answers import AnswerConfig
 from lorakit.data.records import Message
 from lorakit.data.template import ChatTemplate
 from lorakit.recipe_file import dump_yaml
+from lorakit.system.file_names import ANSWER_FILES
 
 
 def model_card(manifest: Manifest, template: ChatTemplate, *, is_adapter: bool) -> str:
@@ -19,8 +21,13 @@ def model_card(manifest: Manifest, template: ChatTemplate, *, is_adapter: bool) 
         f"---\n{dump_yaml(metadata)}---",
         f"# A {'LoRA adapter' if is_adapter else 'model'} made with lorakit",
         f"It takes prompts in the format `{manifest.template.format}`. It loads without lorakit:",
-        _code(_usage(template, is_adapter)),
+        _code(_usage(template, manifest.answers, is_adapter)),
     ]
+    if file := ANSWER_FILES.get(manifest.answers.kind):
+        what = manifest.answers if manifest.answers.labels else "JSON that meets the schema"
+        parts.append(
+            f"Its answer is {what} in `{file}`. lorakit holds it to that, and the code above does not."
+        )
     if perplexity := manifest.run.get("result", {}).get("perplexity"):
         parts.insert(2, f"Its held-out perplexity is {perplexity:.2f}.")
     if made := [
@@ -42,7 +49,7 @@ def model_card(manifest: Manifest, template: ChatTemplate, *, is_adapter: bool) 
     return "\n\n".join(parts) + "\n"
 
 
-def _usage(template: ChatTemplate, is_adapter: bool) -> str:
+def _usage(template: ChatTemplate, answers: AnswerConfig, is_adapter: bool) -> str:
     library, loader = (
         ("peft", "AutoPeftModelForCausalLM") if is_adapter else ("transformers", "AutoModelForCausalLM")
     )
@@ -56,15 +63,18 @@ def _usage(template: ChatTemplate, is_adapter: bool) -> str:
         prompt = "tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)"
     elif template.starts_with_token:
         prompt = f"(tokenizer.bos_token or tokenizer.eos_token) + {prompt}"
+    settings = "".join(f"{key}={value}, " for key, value in answers.for_transformers.items())
     return (
-        f"from {library} import {loader}\nfrom transformers import AutoTokenizer\n\n"
+        f"from {library} import {loader}\nfrom transformers import AutoTokenizer, GenerationConfig\n\n"
         'folder = "."  # This folder, or its Hub id.\n'
         f"model = {loader}.from_pretrained(folder)\n"
         "tokenizer = AutoTokenizer.from_pretrained(folder)\n\n"
         f"{messages}prompt = {prompt}\n"
         'inputs = tokenizer(prompt, add_special_tokens=False, return_tensors="pt")\n'
         f"stops = {list(dict.fromkeys(template.stop_ids))}  # The tokens that it was trained to end with.\n"
-        "output = model.generate(**inputs, max_new_tokens=40, eos_token_id=stops, pad_token_id=stops[0])\n"
+        f"settings = GenerationConfig({settings}eos_token_id=stops, pad_token_id=stops[0])\n"
+        "model.generation_config = settings  # In place of the base's own.\n"
+        "output = model.generate(**inputs)\n"
         "print(tokenizer.decode(output[0]))"
     )
 

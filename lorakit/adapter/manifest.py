@@ -14,6 +14,7 @@ from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any, Literal
 
 from lorakit.data.answers import AnswerConfig
+from lorakit.data.records import map_strings
 from lorakit.data.template import TemplateConfig
 from lorakit.data.tokenizer import speaker_token
 from lorakit.errors import UserError
@@ -103,7 +104,9 @@ class Manifest:
         return Manifest(
             base=self.base and self.base.public(is_adapter=is_adapter),
             template=replace(self.template, row_keys=self._without_private_words(self.template.row_keys)),
-            answers=self.answers,
+            answers=self.answers.as_text()
+            if self._has_private_words(self.answers.exported)
+            else self.answers,
             max_length=self.max_length,
             data_fingerprint=self.data_fingerprint if self.made_by == "fit" else None,
             recipe=recipe,
@@ -122,12 +125,16 @@ class Manifest:
         return list(dict.fromkeys([*own, *(word for part in self.parts for word in part.private_words)]))
 
     def _without_private_words(self, keys: dict[str, Any]) -> dict[str, Any]:
+        return {key: value for key, value in keys.items() if not self._has_private_words(value)}
+
+    def _has_private_words(self, content: Any) -> bool:
         if not self.private_words:
-            return keys
+            return False
         from lorakit.chats.scrub import Scrubber
 
-        scrubber = Scrubber(self.private_words)
-        return {key: value for key, value in keys.items() if not any(scrubber.find(str(value)))}
+        texts: list[str] = []
+        map_strings(content, texts.append)
+        return any(map(Scrubber(self.private_words).find, texts))
 
     def to_json(self) -> dict[str, Any]:
         files = sorted({MANIFEST, *self.checksums})
@@ -186,6 +193,7 @@ def read_record(folder: Path) -> Manifest | None:
     return replace(
         record,
         template=replace(manifest.template, row_keys=row_keys),
+        answers=record.answers if record.private_words else manifest.answers,
         run_folder=str(folder / RUN) if (folder / RUN).is_dir() else record.run_folder,
         checksums=manifest.checksums,
     )

@@ -20,12 +20,14 @@ from transformers import PreTrainedModel
 from lorakit.adapter.card import model_card
 from lorakit.adapter.manifest import Command, Manifest, NewerFormat, read_record, remember
 from lorakit.console import no_bars
+from lorakit.data.answers import AnswerConfig
 from lorakit.data.template import ChatTemplate
 from lorakit.errors import RunError, UserError
 from lorakit.model.files import ADAPTER_CONFIG, ModelFiles, read_json
 from lorakit.system import disk
 from lorakit.system.file_names import (
     ALLOWED,
+    ANSWER_FILES,
     CARD,
     GGUF,
     INCOMING,
@@ -44,6 +46,7 @@ WRITTEN_ON = (CARD, "Modelfile")
 """People add to these, and the model loads whatever they say. So an edited one stays where it is."""
 _STAGING = ".lorakit-staging"
 _SETTINGS = ("config.json", "generation_config.json", "tokenizer_config.json")
+_NOT_DECODING = ("bos_token_id", "pad_token_id", "cache_implementation", "transformers_version")
 _REPLACED_BY = {
     "fit": ["fit"],
     "merge": ["fit", "merge", "mix"],
@@ -81,10 +84,15 @@ def save_tokenizer(template: ChatTemplate, folder: Path) -> None:
 
 
 def describe(folder: Path, manifest: Manifest, template: ChatTemplate) -> None:
-    """Add the stop tokens, the model card and, last, the manifest with the other files' checksums."""
+    """Add how it is asked, the model card and, last, the manifest with the other files' checksums."""
+    answers = manifest.answers
     if (file := folder / "generation_config.json").exists():
-        settings = read_json(file)
-        _write_json(file, settings | {"eos_token_id": with_stops(settings.get("eos_token_id"), template)})
+        # A copy keeps what someone has set there.
+        own = AnswerConfig() if manifest.made_by == "share" else answers
+        _write_json(file, generation_settings(read_json(file), own, template))
+    disk.remove(folder, matching(folder, ANSWER_FILES.values()))
+    if answers.kind in ANSWER_FILES:
+        _write_json(folder / ANSWER_FILES[answers.kind], answers.exported)
     if not (folder / GGUF).exists():
         card = model_card(manifest, template, is_adapter=(folder / ADAPTER_CONFIG).exists())
         (folder / CARD).write_text(card, encoding="utf-8")
@@ -97,16 +105,27 @@ def make_public(folder: Path, record: Manifest, template: ChatTemplate) -> None:
     disk.remove(folder, {*disk.files_in(folder)} - {*matching(folder, ALLOWED)})
     for name in matching(folder, _SETTINGS):
         _write_json(folder / name, json.loads((folder / name).read_bytes(), object_hook=_without_paths))
-    describe(folder, record.public(is_adapter=(folder / ADAPTER_CONFIG).exists()), template)
+    public = record.public(is_adapter=(folder / ADAPTER_CONFIG).exists())
+    if public.answers.kind != record.answers.kind:
+        logger.info("The labels or the schema hold a private word, so they stay on this machine.")
+    describe(folder, public, template)
     if record.made_by != "share":
         remember(folder, record)
 
 
-def with_stops(eos_token_id: int | list[int] | None, template: ChatTemplate) -> int | list[int]:
-    """A base may stop only at the end of a text, and so run on past the end of the turn that it learned."""
-    own = [eos_token_id] if isinstance(eos_token_id, int) else eos_token_id or []
-    ids = list(dict.fromkeys([*template.stop_ids, *own]))
-    return ids if len(ids) > 1 else ids[0]
+def generation_settings(
+    base: dict[str, Any], answers: AnswerConfig, template: ChatTemplate
+) -> dict[str, Any]:
+    """The base's generation_config.json, for the trained model.
+
+    A base may stop only at the end of a text, and so run on past the end of the turn that it learned. And its
+    settings, such as no_repeat_ngram_size, may forbid the very answers that were learned.
+    """
+    ends = base.get("eos_token_id")
+    stops = list(dict.fromkeys([*template.stop_ids, *([ends] if isinstance(ends, int) else ends or [])]))
+    if answers.is_found:
+        base = {key: value for key, value in base.items() if key in _NOT_DECODING} | answers.for_transformers
+    return base | {"eos_token_id": stops if len(stops) > 1 else stops[0]}
 
 
 def _without_paths(settings: dict[str, Any]) -> dict[str, Any]:

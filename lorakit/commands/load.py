@@ -46,14 +46,17 @@ def load(
         device: auto takes cuda, or else the CPU; a Mac takes mps if that is faster.
         trust_remote_code: Let the model run its own code, or load from a pickle.
     """
-    from lorakit.adapter.write import with_stops
+    from transformers import GenerationConfig
+
+    from lorakit.adapter.write import generation_settings
 
     saved = opened(model, trust_remote_code)
     loaded = LoadedModel((weights(model, saved, device, quantize), saved.tokenizer))
     loaded.saved, loaded.quantize = saved, quantize
     if saved.manifest:
-        settings = loaded[0].generation_config
-        settings.eos_token_id = with_stops(settings.eos_token_id, saved.template)
+        base = loaded[0].get_base_model() if saved.lora else loaded[0]
+        settings = generation_settings(base.generation_config.to_diff_dict(), saved.answers, saved.template)
+        base.generation_config = GenerationConfig.from_dict(settings)
     return loaded
 
 
@@ -69,9 +72,8 @@ def opened(model: Model, trust_remote_code: bool) -> "SavedModel":
 
 
 def asked_as(saved: "SavedModel", answers: Asking) -> "AnswerConfig":
-    """The calibration is of answers that were held to the labels or the schema."""
     own = saved.answers
-    return own if answers == "auto" or own.kind == "text" else replace(own, kind="text", calibration=None)
+    return own if answers == "auto" or own.kind == "text" else own.as_text()
 
 
 def weights(

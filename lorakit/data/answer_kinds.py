@@ -88,8 +88,7 @@ def plain_answer(row: Conversation) -> str:
     *context, last = row.messages
     if last.role != "assistant" or any(message.train for message in context):
         return ""
-    has_more = {"reasoning_content", "tool_calls"} & {*(last.extras or ())}
-    return "" if has_more or "<think>" in last.content or "</think>" in last.content else last.content
+    return "" if last.has_reasoning or "tool_calls" in (last.extras or ()) else last.content
 
 
 def count_unknown(held_out: Iterable[Conversation], labels: Sequence[str], stats: Stats) -> None:

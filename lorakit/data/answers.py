@@ -3,12 +3,13 @@
 import json
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 MAX_LABELS = 10_000
 MAX_LABEL_CHARACTERS = 200
 MAX_TOKENS = 2**20
+SAMPLED = {"temperature": 0.8, "top_p": 0.95}
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,8 @@ class AnswerConfig:
     """The JSON Schema that answers meet."""
     calibration: tuple[float, float] | None = None
     """The slope and the intercept that turn an answer's log-odds into those of its being right."""
+    is_found: bool = field(default=False, compare=False)
+    """Whether this is from the training data. If not, other programs are left to decode in their own way."""
 
     def __post_init__(self) -> None:
         """It may come from anyone's lorakit.json."""
@@ -43,6 +46,26 @@ class AnswerConfig:
         what = "JSON that meets a schema" if self.kind == "json" else "free text"
         return f"{what}, up to {self.max_tokens:,} tokens, {'greedy' if self.greedy else 'sampled'}"
 
+    @property
+    def sampling(self) -> dict[str, float]:
+        return SAMPLED | {"temperature": 0} if self.greedy else SAMPLED
+
+    @property
+    def for_transformers(self) -> dict[str, Any]:
+        """The arguments of its GenerationConfig, whose own top_k is 50."""
+        sampling = {} if self.greedy else SAMPLED | {"top_k": 0}
+        return {"max_new_tokens": self.max_tokens, "do_sample": not self.greedy, **sampling}
+
+    @property
+    def exported(self) -> Any:
+        """The labels, or the schema without our annotations. None for free text."""
+        return [*self.labels] or _without_annotations(self.schema)
+
+    def as_text(self) -> "AnswerConfig":
+        """Held to nothing. The calibration was of answers that were."""
+        room = max(self.max_tokens, AnswerConfig.max_tokens)
+        return replace(self, kind="text", max_tokens=room, labels=(), schema=None, calibration=None)
+
     def confidence(self, logprob: float) -> float:
         """The chance that an answer of this log-probability is right."""
         if not self.calibration or logprob == -math.inf:
@@ -58,13 +81,24 @@ def may_be_label(text: str) -> bool:
 def combined(parts: Sequence[AnswerConfig]) -> AnswerConfig:
     """For weights that learned all of these. Whatever one allows is allowed, without a calibration."""
     longest, greedy = max(part.max_tokens for part in parts), all(part.greedy for part in parts)
+    both = AnswerConfig("text", longest, greedy, is_found=all(part.is_found for part in parts))
     kinds = {part.kind for part in parts}
     labels = tuple(sorted({label for part in parts for label in part.labels}))
     if kinds == {"labels"} and len(labels) <= MAX_LABELS:
-        return AnswerConfig("labels", longest, greedy, labels)
+        return replace(both, kind="labels", labels=labels)
     if kinds == {"json"}:
-        return AnswerConfig("json", longest, greedy, schema=_any_of([part.schema or {} for part in parts]))
-    return AnswerConfig("text", max(longest, AnswerConfig.max_tokens), greedy)
+        return replace(both, kind="json", schema=_any_of([part.schema or {} for part in parts]))
+    return both.as_text()
+
+
+def _without_annotations(part: Any, parent: str = "") -> Any:
+    if isinstance(part, list):
+        return [_without_annotations(item, parent) for item in part]
+    if not isinstance(part, dict) or parent in ("const", "enum"):
+        return part
+    if parent in ("properties", "$defs", "definitions"):  # These keys are the user's names.
+        return {name: _without_annotations(schema) for name, schema in part.items()}
+    return {key: _without_annotations(value, key) for key, value in part.items() if not key.startswith("x-")}
 
 
 def _any_of(schemas: Sequence[dict[str, Any]]) -> dict[str, Any]:

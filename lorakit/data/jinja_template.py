@@ -11,7 +11,7 @@ import re
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from datetime import datetime
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -33,6 +33,10 @@ GUARD, _MARK = "\ufdd0", "\ufdd1"  # Unicode reserves them for a program's own u
 _MARKS = re.compile(rf"{_MARK}(\d+){_MARK}")
 THINK_TAGS = ("<think>", "</think>")
 _THINK = re.compile("|".join(THINK_TAGS))
+_EMPTY_BLOCK = re.compile(r"\s*<think>\s*</think>\s*\Z")
+# Both are written into the template, so that other programs prompt the model in the same way.
+_SWITCH = "{%- set enable_thinking = false %}"
+_CLOSING = "{# It was trained without reasoning. #}"
 
 SYSTEM, QUESTION, ANSWER = (
     {"role": role, "content": f"\ue000{role[0]}"} for role in ("system", "user", "assistant")
@@ -49,11 +53,9 @@ class JinjaTemplate(ChatTemplate):
         if not has_own_template(tokenizer):
             self.jinja = jinja_for_names({})
         elif isinstance(source, str):
-            self.jinja = _with_fixed_date(source, config.date)
+            self.jinja = self._as_trained(source)
         else:  # It has several, picks one itself, and is saved with them all.
-            tokenizer.chat_template = {
-                name: _with_fixed_date(text, config.date) for name, text in source.items()
-            }
+            tokenizer.chat_template = {name: self._as_trained(text) for name, text in source.items()}
         self._capabilities = Capabilities(self._apply)
         added = sorted(filter(str.strip, self.tokenizer.added_ids), key=len, reverse=True)
         self._added = re.compile("|".join(map(re.escape, added)))
@@ -69,6 +71,8 @@ class JinjaTemplate(ChatTemplate):
             self._header = before[len(prompt) :].rstrip(" ") if before.startswith(prompt) else ""
         self._opening = prompt.partition(question)[2] + self._header
         """What follows a question, up to where the model starts to write."""
+        block = _EMPTY_BLOCK.search(self._opening) if config.skips_reasoning else None
+        self._empty_block = block[0].lstrip() if block else ""
 
         # Some templates end the last answer otherwise than the earlier ones, and a tool call otherwise again.
         after_answers = [part.partition(question)[0] for part in sample.split(answer)[1:]]
@@ -84,6 +88,28 @@ class JinjaTemplate(ChatTemplate):
         [trial] = self.encode([Conversation([Message("user", "a", False), Message("assistant", "b")])])
         written = self.tokenizer.decode(trial["input_ids"][trial["loss_mask"]], continues=True)
         self._lead = " " if written.startswith(" ") else ""
+
+    def _as_trained(self, source: str) -> str:
+        """It may have been saved so before."""
+        source = _with_fixed_date(source, self.config.date).removeprefix(_SWITCH).partition(_CLOSING)[0]
+        if not self.config.skips_reasoning:
+            return source
+        source = _SWITCH + source if "enable_thinking" in source else source
+        # A template without that switch may still begin each answer with an empty <think> block.
+        with suppress(Exception):
+            apply = partial(
+                self.tokenizer.pretrained.apply_chat_template, chat_template=source, tokenize=False
+            )
+            prompt, whole = apply([QUESTION], add_generation_prompt=True), apply([QUESTION, ANSWER])
+            before = str(whole).partition(ANSWER["content"])[0]
+            if (
+                _EMPTY_BLOCK.search(before)
+                and before.startswith(str(prompt))
+                and (rest := before[len(prompt) :]).strip()
+            ):
+                ending = f"{{{{ {literal(rest)} if add_generation_prompt else '' }}}}"
+                return source.removesuffix("\n") + _CLOSING + ending
+        return source
 
     def encode(self, conversations: Sequence[Conversation], stats: Stats | None = None) -> list[Example]:
         rendered = [self._rendered(conversation, stats or Stats()) for conversation in conversations]
@@ -166,6 +192,8 @@ class JinjaTemplate(ChatTemplate):
             prompt, in_prompt = _places(self._render(marked[:number], tools, is_prompt=True))
             last = max(in_prompt.keys() & places.keys(), default=-1)
             place, opening = places.get(last, 0), prompt[in_prompt.get(last, 0) :]
+        if not text.startswith(opening, place):  # Earlier answers have no <think> block.
+            opening = opening.removesuffix(self._empty_block)
         shared = len(shared_start(opening, text[place : place + len(opening)]))
         if len(opening) - shared > len(self._opening):
             raise _misfit("it prompts for an answer otherwise than it writes one")

@@ -28,7 +28,8 @@ from lorakit.data.dataset import (
     content_hashes,
 )
 from lorakit.data.detect import DataSpec, detect
-from lorakit.data.records import Conversation, Example, Prompt, Stats, sides
+from lorakit.data.records import Conversation, Example, Prompt, Stats, map_strings, sides
+from lorakit.data.sources.kinds import chats
 from lorakit.data.split import LEFT_OUT, TRAIN, VALIDATION, Grouped, text_group
 from lorakit.data.template import ChatTemplate, TemplateConfig, template_for, without_reasoning
 from lorakit.data.tokenizer import add_tokens, batched, wanted_tokens
@@ -83,7 +84,6 @@ def prepare(
 
     def write(folder: Path) -> Summary:
         # Imported here, as tokens from the cache need none of it.
-        from lorakit.data.answer_kinds import count_unknown, find_answers
         from lorakit.data.examples import examples_of, truncate
         from lorakit.data.transforms import Reading, transformed
 
@@ -121,27 +121,19 @@ def prepare(
         whose = "Examples" if trained else "Training examples"
         stats.counted[f"{whose} that repeat an earlier one, and were kept"] = duplicates
 
-        groups, answers = dataset.column(folder / TOKENS, "group"), AnswerConfig()
-        # Rival answers are two ways to say something, unless the model was held to labels or JSON before.
-        is_open = reading.objective in PREFERENCE_OBJECTIVES and learned_answers[0].kind == "text"
-        if config.has_answers and not (is_open and asked == "auto"):
-            untrained = set() if spec.eval_sources else set(np.setdiff1d(groups, groups[parts == TRAIN]))
-
-            def is_held_out(row: Conversation) -> bool:
-                return row.held_out or text_group(row) in untrained
-
-            trained_rows = itertools.filterfalse(is_held_out, conversations)
-            answers = find_answers(trained_rows, asked, schema, learned_answers)
-            if answers.labels:
-                count_unknown(filter(is_held_out, conversations), answers.labels, stats)
-        if answers.kind == "text":
-            answers = AnswerConfig(
-                greedy=config.has_answers and _has_right_answers(groups[parts == TRAIN], digests)
-            )
-        room = max(
-            answers.max_tokens, int(np.array(answer_lengths)[parts == TRAIN].max(initial=0)) * 3 // 2 + 1
+        groups = dataset.column(folder / TOKENS, "group")
+        has_right_answers = config.has_answers and _has_right_answers(groups[parts == TRAIN], digests)
+        untrained = np.setdiff1d(groups, groups[parts == TRAIN]) if config.has_answers else groups[:0]
+        answers = _held_to(conversations, reading, set(untrained), asked, schema, learned_answers)
+        room = int(np.array(answer_lengths)[parts == TRAIN].max(initial=0)) * 3 // 2 + 1
+        answers = replace(
+            answers,
+            max_tokens=min(
+                max(room, answers.max_tokens), (_context(recipe, position_limit) or MAX_TOKENS) - 1
+            ),
+            greedy=answers.greedy or has_right_answers,
+            is_found=True,
         )
-        answers = replace(answers, max_tokens=min(room, (_context(recipe, position_limit) or MAX_TOKENS) - 1))
 
         unscored, questions = Counter[str](), []
         scored = set(groups[parts == (TRAIN if for_scoring else VALIDATION)])
@@ -234,6 +226,32 @@ def _asked(spec: DataSpec, settings: Mapping[str, Any]) -> tuple[str, dict[str, 
     return "text" if is_free else asked, _given_schema(spec.data.schema)
 
 
+def _held_to(
+    rows: Iterable[Conversation],
+    reading: "Reading",
+    untrained: set[int],
+    asked: str,
+    schema: dict[str, Any] | None,
+    earlier: Sequence[AnswerConfig],
+) -> AnswerConfig:
+    """The labels or the schema of the rows that are trained on, which are not of the `untrained` groups."""
+    # Rival answers are two ways to say something, unless the model was held to labels or JSON before.
+    are_rivals = reading.objective in PREFERENCE_OBJECTIVES and earlier[0].kind == "text"
+    if not reading.config.has_answers or (are_rivals and asked == "auto"):
+        return AnswerConfig()
+    from lorakit.data.answer_kinds import count_unknown, find_answers
+
+    def is_held_out(row: Conversation) -> bool:
+        return row.held_out or text_group(row) in untrained
+
+    if schema and reading.replaced is not None:  # As the answers were.
+        schema = map_strings(schema, chats("scrubber")(reading.spec.chat.private_words).scrub_text)
+    answers = find_answers(itertools.filterfalse(is_held_out, rows), asked, schema, earlier)
+    if answers.labels:
+        count_unknown(filter(is_held_out, rows), answers.labels, reading.stats)
+    return answers
+
+
 def _longest_answer(example: Example) -> int:
     return max(map(len, _LEARNED.findall(example["loss_mask"].tobytes())), default=0)
 
@@ -255,6 +273,7 @@ def _first_config(
         spec.format.name,
         tuple(dict.fromkeys([*inherited.tokens, *added])),
         speakers=inherited.speakers,
+        skips_reasoning=inherited.skips_reasoning,
         system=inherited.system if has_roles and data.system is None else None,
         row_keys={key: getattr(data, key) for key in ROW_KEYS if getattr(data, key) is not None},
         date=inherited.date or (date.today().isoformat() if is_dated else None),

@@ -74,6 +74,11 @@ class Message(NamedTuple):
     def is_empty(self) -> bool:
         return not (self.content.strip() or self.extras)
 
+    @property
+    def has_reasoning(self) -> bool:
+        in_tags = "<think>" in self.content or "</think>" in self.content
+        return self.role == "assistant" and (in_tags or "reasoning_content" in (self.extras or ()))
+
 
 class Conversation(NamedTuple):
     """What every source ends in. A pair is two messages, and a text is one."""

@@ -65,6 +65,8 @@ class TemplateConfig:
     """The recipe's data keys that turn a row into a conversation, such as prompt_template."""
     date: str | None = None
     """For a template that writes today's date: the day on which training began, such as 2025-04-17."""
+    skips_reasoning: bool = False
+    """For a template that can reason, if no answer of training does: the prompt turns that off."""
 
     @property
     def has_answers(self) -> bool:
@@ -127,10 +129,9 @@ class ChatTemplate(ABC):
         """What the model writes after a prompt to give each of these answers, up to its stop token."""
         question = Message("user", "?", False)
         examples = self.encode([Conversation([question, Message("assistant", text)]) for text in texts])
-        start = len(self.prompt([question]))
-        return [
-            row["input_ids"][start : np.flatnonzero(row["loss_mask"])[-1] + 1].tolist() for row in examples
-        ]
+        if self.config.has_people:  # The speaker's name is learned too, but the prompt ends with it.
+            return [row["input_ids"][len(self.prompt([question])) :].tolist() for row in examples]
+        return [row["input_ids"][row["loss_mask"]].tolist() for row in examples]
 
     def with_defaults(self, messages: Sequence[Message]) -> Sequence[Message]:
         """What someone typed, with the prompt template and the system prompt of training."""

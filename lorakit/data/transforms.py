@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from lorakit.data import columns, rows
+from lorakit.data.answers import MAX_LABELS
 from lorakit.data.detect import DataSpec
 from lorakit.data.records import Conversation, Message, Origin, Stats, with_system
 from lorakit.data.sources.kinds import ChatExport, PlainFile, Source, Table, chats
@@ -26,7 +27,6 @@ from lorakit.errors import UserError, did_you_mean
 from lorakit.recipe import PREFERENCE_OBJECTIVES, Recipe
 from lorakit.results import ChatFacts
 
-MAX_LABELS = 5000
 _WITH_TOKENS = ("assistant", "user")
 _BREAKS = ("\n\n", ".\n", "\n", ", ", " ")
 
@@ -277,7 +277,11 @@ def settle_roles(conversations: Conversations, reading: Reading) -> Conversation
     """The model's own chat template. Else our plain one, with a token for each role unless all are pairs."""
     config, stats = reading.config, reading.stats
     roles, systems, count, has_turns = Counter[str](), set[str | None](), 0, config.format == "chat"
+    may_skip = not reading.trained and "think" in str(getattr(reading.tokenizer, "chat_template", ""))
     for conversation in conversations:
+        may_skip = may_skip and not any(
+            m.has_reasoning for m in (*conversation.messages, *conversation.rejected)
+        )
         messages, count, has_turns = conversation.messages, count + 1, has_turns or not conversation.is_pair
         roles.update([message.role for message in messages])
         if len(systems) < 2:
@@ -296,7 +300,8 @@ def settle_roles(conversations: Conversations, reading: Reading) -> Conversation
 
     if has_own_template(reading.tokenizer):
         stats.remark("The turns are laid out by the model's own chat template.")
-        config = replace(config, turns="rendered")
+        skips = config.skips_reasoning if reading.trained else may_skip
+        config = replace(config, turns="rendered", skips_reasoning=skips)
     elif has_turns or {*_WITH_TOKENS} <= {*config.speakers}:
         new = () if reading.trained else _WITH_TOKENS
         tokens = tuple(dict.fromkeys([*config.tokens, *map(speaker_token, new)]))

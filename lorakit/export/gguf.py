@@ -110,6 +110,12 @@ class GGUFExporter(Exporter):
         write_tokenizer(writer, self.template, config.vocab_size)
         writer.add_add_bos_token(bool(self.prompts.added_start))
         writer.add_add_space_prefix(self.prompts.adds_space)
+        if (answers := self.saved.answers).is_found:  # llama.cpp takes these for its defaults.
+            writer.add_sampling_temp(answers.sampling["temperature"])
+            writer.add_sampling_top_p(answers.sampling["top_p"])
+            writer.add_sampling_top_k(0)
+            writer.add_sampling_min_p(0)
+            writer.add_sampling_penalty_repeat(1)
         if chat_template := self.prompts.gguf_template():
             writer.add_chat_template(chat_template)
         for name, tensor in _tensors(model).items():

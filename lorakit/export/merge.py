@@ -70,7 +70,7 @@ class Exporter(ABC):
 
         source = saved.source
         context = min(source.position_limit or MAX_CONTEXT, MAX_CONTEXT)
-        if text := modelfile(self.weights, self.prompts, context):
+        if text := modelfile(self.weights, self.prompts, saved.answers, context):
             (folder / MODELFILE).write_bytes(text.encode())
         manifest = saved.manifest or Manifest(Base(source.name, source.revision, None), saved.template_config)
         make_public(folder, replace(manifest, made_by="merge"), self.template)

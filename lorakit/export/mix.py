@@ -18,6 +18,7 @@ from lorakit.adapter.manifest import Base, Manifest
 from lorakit.adapter.open import SavedModel
 from lorakit.adapter.options import Use
 from lorakit.adapter.write import make_public, save_tokenizer, save_weights
+from lorakit.data.answers import AnswerConfig, combined
 from lorakit.data.template import TemplateConfig, template_for
 from lorakit.errors import UserError
 from lorakit.model.embeddings import rows_in_place, split_rows
@@ -75,6 +76,8 @@ def write_mix(parts: Sequence[Part], rank: int | None, folder: Path) -> tuple[in
     manifest = Manifest(
         Base.of(first.source),
         config,
+        # What is subtracted adds no answers.
+        combined([saved.answers for saved, weight in parts if weight > 0] or [AnswerConfig()]),
         first.manifest.max_length if first.manifest else None,
         made_by="mix",
         parts=[saved.manifest or Manifest.unknown(saved.name, saved.template_config) for saved, _ in parts],

@@ -5,6 +5,7 @@ import re
 from functools import partial
 from typing import NamedTuple
 
+from lorakit.data.answers import AnswerConfig
 from lorakit.export.prompts import ANSWER, QUESTION, SYSTEM, Messages, Prompts, conversation, first_mismatch
 
 logger = logging.getLogger(__name__)
@@ -58,7 +59,7 @@ def find_layout(prompts: Prompts, system: str | None) -> Layout | None:
     return Layout(before, end, parts[0], parts[2], parts[4], parts[8], has_history=True)
 
 
-def modelfile(weights: str, prompts: Prompts, context: int) -> str | None:
+def modelfile(weights: str, prompts: Prompts, answers: AnswerConfig, context: int) -> str | None:
     """None if no template can be made."""
     template, plain = prompts.template, find_layout(prompts, None)
     if not plain or (mismatch := first_mismatch(plain.render, prompts.to_send)) == 1:
@@ -88,9 +89,9 @@ def modelfile(weights: str, prompts: Prompts, context: int) -> str | None:
         f"PARAMETER num_ctx {context}",
         # Ollama's defaults suit large chat models. These are those of `lorakit generate`.
         "PARAMETER repeat_penalty 1",
-        "PARAMETER temperature 0.8",
-        "PARAMETER top_p 0.95",
-        f"PARAMETER num_predict {min(256, context // 2)}",
+        "PARAMETER top_k 0",
+        *(f"PARAMETER {key} {value}" for key, value in answers.sampling.items()),
+        f"PARAMETER num_predict {answers.max_tokens if answers.is_found else min(256, context // 2)}",
     ]
     return "\n".join(lines) + "\n"
 

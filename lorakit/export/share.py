@@ -18,7 +18,7 @@ from lorakit.export.leaks import KINDS, PrivateValue, drawn_out, private_values
 from lorakit.model.files import ADAPTER_CONFIG, find_model, read_json
 from lorakit.recipe import COLUMN_KEYS, Data, Device, ModelSection
 from lorakit.system.disk import files_in
-from lorakit.system.file_names import CARD, GGUF, MANIFEST, RESERVED, VOCABULARIES, matching
+from lorakit.system.file_names import ANSWER_FILES, CARD, GGUF, MANIFEST, RESERVED, VOCABULARIES, matching
 from lorakit.system.hardware import choose_hardware
 
 logger = logging.getLogger(__name__)
@@ -170,7 +170,8 @@ def _readable(file: Path) -> str:
         with file.open("rb") as tensors:  # Its only text is the JSON at its start.
             content = json.loads(tensors.read(int.from_bytes(tensors.read(8), "little")))
     elif file.suffix == ".json":
-        content = json.loads(file.read_bytes())
+        # A schema may list a phone number as a number.
+        content = json.loads(file.read_bytes(), parse_int=str if file.name == ANSWER_FILES["json"] else int)
         if file.name == "tokenizer.json":
             del content["model"]
         elif file.name == MANIFEST and content["base"]:

@@ -18,7 +18,6 @@ from lorakit.model.logprobs import Model
 
 logger = logging.getLogger(__name__)
 
-SAMPLED = {"temperature": 0.8, "top_p": 0.95}
 _SECONDS_OF_SILENCE = 3
 _NO_REASONING = re.compile(r"\A\s*<think>\s*</think>\s*")
 
@@ -33,7 +32,7 @@ class Reply(NamedTuple):
 
 def generation_config(answers: AnswerConfig, **asked: Any) -> GenerationConfig:
     """The model's own way of answering, but for the settings that are not None."""
-    own = {"max_new_tokens": answers.max_tokens, **SAMPLED} | ({"temperature": 0} if answers.greedy else {})
+    own = {"max_new_tokens": answers.max_tokens, **answers.sampling}
     return GenerationConfig(**own | {name: value for name, value in asked.items() if value is not None})
 
 

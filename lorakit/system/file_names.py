@@ -38,7 +38,9 @@ RESERVED = (
 )
 """The names that libraries look for in a model's folder, which can so hold only one model."""
 VOCABULARIES = ("*.model", "vocab.json", "vocab.txt", "merges.txt")
-ALLOWED = (*RESERVED, *VOCABULARIES, "*.py")
+ANSWER_FILES = {"labels": "labels.json", "json": "schema.json"}
+"""What the answers are held to, for other programs."""
+ALLOWED = (*RESERVED, *ANSWER_FILES.values(), *VOCABULARIES, "*.py")
 """All that lorakit ever publishes. The last few come with some base models."""
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
@@ -57,7 +59,7 @@ def without_output(paths: Iterable[Path], root: Path) -> list[Path]:
     runs = [root / run for run in (RUN, NEW_RUN) if (root / run / RUN_MARKER).exists()]
     if not (runs or (root / MANIFEST).exists()):
         return list(paths)
-    ours = {*(root / name for name in matching(root, RESERVED)), *runs}
+    ours = {*(root / name for name in matching(root, (*RESERVED, *ANSWER_FILES.values()))), *runs}
     return [path for path in paths if ours.isdisjoint((path, *path.parents))]
 
 

@@ -89,6 +89,7 @@ KINDS = [
 
 
 CHATS = {
+    "scrubber": "lorakit.chats.scrub:Scrubber",
     "recognise": "lorakit.chats.apps:recognise",
     "files": "lorakit.chats.apps:files",
     "read": "lorakit.chats.messenger:read",
