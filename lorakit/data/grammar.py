@@ -35,7 +35,6 @@ _RESTRICTS = re.compile(
     r"\$ref|const|enum|format|pattern|(any|one|all|multiple)Of|(min|max|exclusive|pattern|prefix|additional)\w+"
 )
 _BITS = 64
-_ANYTHING: Schema = {}
 
 
 class Grammar:
@@ -44,7 +43,7 @@ class Grammar:
     def __init__(self, schema: Schema, *, is_judge: bool = False) -> None:
         """A judge accepts all that the schema does. Else no key is made up where some are listed."""
         self._root, self._is_judge = schema, is_judge
-        self._names: dict[int, str] = {}
+        self._names: dict[str, str] = {}
         self._rules = [_TERMINALS]
         self._spans: dict[str, bool] = {}
         spelling = {} if is_judge else schema.get("x-spelling", {})
@@ -68,11 +67,12 @@ class Grammar:
         return LLMatcher(LLTokenizer("byte"), self.lark(self.value), log_level=0)
 
     def rule(self, schema: Schema | bool) -> str:
-        schema = _ANYTHING if schema is True or schema == {} else schema
-        if id(schema) not in self._names:
-            name = self._names[id(schema)] = f"value{len(self._names)}"
+        """Equal parts share one, as a grammar with spans is compiled for each prompt."""
+        schema = {} if schema is True else schema
+        if (key := json.dumps(schema)) not in self._names:
+            name = self._names[key] = f"v{len(self._names)}"
             self._rules.append(f"{name}: {self._body(schema, name)}")
-        return self._names[id(schema)]
+        return self._names[key]
 
     def _body(self, schema: Any, name: str) -> str:
         keywords = {key for key in schema if key in _LAID_OUT or _RESTRICTS.fullmatch(key)}

@@ -46,7 +46,7 @@ class _Layout(NamedTuple):
 @lru_cache(4)
 def _layout(template: ChatTemplate) -> _Layout:
     def written(count: int) -> str:
-        function = {"name": _NAME, "arguments": {"a": 1}}
+        function = {"name": _NAME, "arguments": '{"a": 1}'}
         calls = [{"id": "a" * 9, "type": "function", "function": function}] * count
         turns = [Message("user", "?", False), Message("assistant", "", extras={"tool_calls": calls})]
         with suppress(UserError):
