@@ -17,9 +17,7 @@ if TYPE_CHECKING:
 
 Schema = dict[str, Any]
 
-WORDS = re.compile(r"\w+|.", re.DOTALL)
-"""What a span of whole words is made of."""
-
+_WORDS = re.compile(r"\w+|.", re.DOTALL)
 _TERMINALS = r"""
 STRING: /"([^"\\\x00-\x1f]|\\["\\\/bfnrt])*/ (ESCAPE /([^"\\\x00-\x1f]|\\["\\\/bfnrt])*/)* "\""
 ESCAPE: /\\u(?i:[0-9a-ce-f][0-9a-f]{3}|d[0-7][0-9a-f]{2})|\\u(?i:d[89ab][0-9a-f]{2})\\u(?i:d[c-f][0-9a-f]{2})/
@@ -82,17 +80,18 @@ class Grammar:
         if keywords in ({"anyOf"}, {"oneOf"}) or (keywords == {"allOf"} and len(schema["allOf"]) == 1):
             return " | ".join(self.rule(choice) for choice in schema[keywords.pop()] if choice is not False)
         values = schema.get("enum", [schema.get("const")])
-        is_text = schema.get("type", "string") == "string" and all(isinstance(v, str) for v in values)
+        kinds = schema.get("type", [*_SCALARS, "object", "array"])
+        is_text = all(
+            "string" in kinds if isinstance(v, str) else v is None and "null" in kinds for v in values
+        )
         if keywords - {"type"} in ({"enum"}, {"const"}) and is_text:
             self._rules.append(f"{name.upper()}: {self._strings(values)}")
             return name.upper()
         parts = [schema.get("items", True), *schema.get("properties", {}).values()]
         if keywords - _LAID_OUT or any(part is False or isinstance(part, list) for part in parts):
             return self._handed_on(schema)
-        kinds = schema.get("type", [*_SCALARS, "object", "array"])
-        return " | ".join(
-            self._of(kind, schema, name) for kind in ([kinds] if isinstance(kinds, str) else kinds)
-        )
+        kinds = [kinds] if isinstance(kinds, str) else kinds
+        return " | ".join(self._of(kind, schema, name) for kind in kinds)
 
     def _of(self, kind: str, schema: Schema, name: str) -> str:
         if kind == "string" and schema.get("x-copied") and not self._is_judge:
@@ -102,11 +101,8 @@ class Grammar:
         if kind in _SCALARS:
             return _SCALARS[kind]
         if kind == "array":
-            least, most, item = (
-                schema.get("minItems", 0),
-                schema.get("maxItems"),
-                self.rule(schema.get("items", True)),
-            )
+            least, most = schema.get("minItems", 0), schema.get("maxItems")
+            item = self.rule(schema.get("items", True))
             more = f"{{{max(least - 1, 0)},{'' if most is None else most - 1}}}"
             items = item if most == 1 else f"{item} ({self._gap('comma')} {item}){more}"
             return self._between("[", "" if most == 0 else items, "]", may_be_empty=not least)
@@ -169,7 +165,7 @@ class Grammar:
     def _span(self, prompt: str, by_words: bool) -> str:
         if not prompt.strip():
             return "STRING"
-        pieces = WORDS.findall(prompt) if by_words else prompt
+        pieces = _WORDS.findall(prompt) if by_words else prompt
         spelled = {tuple(json.dumps(p, ensure_ascii=style)[1:-1] for p in pieces) for style in self._ascii}
         spans = " | ".join(f"%regex {json.dumps({'substring_chunks': chunks})}" for chunks in spelled)
         return rf'"\"" (({spans}) & /[^ ](.*[^ ])?/) "\""'

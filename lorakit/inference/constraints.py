@@ -71,6 +71,7 @@ def json_constraints(schema: Schema, template: ChatTemplate) -> Callable[[Prompt
             return plain.copy()
         # Training saw the text within its prompt template.
         text = template.with_defaults([Message("user", prompt.text)])[-1].content
-        return Guided(vocabulary, grammar.lark(rule, text))
+        quoting = Guided(vocabulary, grammar.lark(rule, text))
+        return plain.copy() if quoting.error else quoting
 
     return constraint

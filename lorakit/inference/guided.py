@@ -31,6 +31,7 @@ class Vocabulary:
 
         self._template, self._tokenizer = template, template.tokenizer
         self.stop_ids = template.stop_ids
+        self.stop = template.answer_ids(["{}"])[0][-1] if template.config.has_answers else template.end_id
         self.eos_token_id, self.bos_token_id = template.end_id, None
         added = self._tokenizer.added_ids
         special = {*self._tokenizer.unmatched, *(text for text in added if added[text] in self.stop_ids)}
@@ -51,11 +52,17 @@ class Vocabulary:
                 self.tokens[token] = text.translate(table).encode("latin-1", "replace")
             else:
                 self.tokens[token] = text.replace("▁", " ").encode()
+        for token in self.stop_ids:  # A line break may be one.
+            self.tokens[token] = _SPECIAL + self.tokens[token].lstrip(_SPECIAL)
         self.bytes = {piece: token for token, piece in enumerate(self.tokens) if len(piece) == 1}
         [self._before] = self._tokenizer.encode_pieces(["\x02"])
+        self._tokenize = lru_cache(4096)(self._encode)
         self.compiled = LLTokenizer(TokenizerWrapper(self), eos_token=list(self.stop_ids))
 
     def __call__(self, text: bytes) -> list[int]:
+        return self._tokenize(text)
+
+    def _encode(self, text: bytes) -> list[int]:
         """Tokenizes what a grammar forces. SentencePiece would put a space before a text's start."""
         ids = self._tokenizer.encode_pieces([f"\x02{text.decode()}"])[0][len(self._before) :]
         if b"".join(self.tokens[token] for token in ids) == text:
@@ -77,7 +84,7 @@ class Vocabulary:
         return "(" + " | ".join(self.literal(text) or '""' for text in dict.fromkeys(texts)) + ")"
 
 
-vocabulary_of = lru_cache(4)(Vocabulary)
+vocabulary_of = lru_cache(16)(Vocabulary)
 
 
 def _byte_level_table() -> dict[int, int]:
@@ -96,17 +103,20 @@ class Guided:
         self._vocabulary = vocabulary
         self._matcher = LLMatcher(vocabulary.compiled, grammar, log_level=0, limits=limits)
 
+    @property
+    def error(self) -> str:
+        return self._matcher.get_error().partition("\n")[0][:200]
+
     def allowed(self) -> NDArray[np.integer]:
         bits = np.unpackbits(np.frombuffer(self._matcher.compute_bitmask(), np.uint8), bitorder="little")
-        if self._matcher.is_error():
-            logger.warning(f"An answer ends early, as its schema failed: {self._matcher.get_error()[:200]}")
-            return np.array(self._vocabulary.stop_ids)
+        if self.error:  # Raising would end the other requests too.
+            logger.warning(f"An answer ends early, as its schema proved too complex: {self.error}")
+            return np.array([self._vocabulary.stop])
         return np.flatnonzero(bits.view(np.bool_))
 
     def forced(self) -> Sequence[int]:
-        if self._matcher.is_stopped() and not self._matcher.is_error():
-            return self._vocabulary.stop_ids if len(self._vocabulary.stop_ids) == 1 else []
-        return self._matcher.compute_ff_tokens()
+        is_whole = self._matcher.is_stopped() and not self.error
+        return [self._vocabulary.stop] if is_whole else self._matcher.compute_ff_tokens()
 
     def push(self, token: int) -> None:
         self._matcher.consume_token(token)
@@ -117,7 +127,7 @@ class Guided:
         singles = self._vocabulary.bytes
         closers = [singles.get(bytes([byte]), -1) for byte in b'"]},']
         while not rest._matcher.is_accepting():
-            if rest._matcher.is_error() or len(tokens) > _LONGEST_ENDING:
+            if rest.error or len(tokens) > _LONGEST_ENDING:
                 return []
             allowed = rest.allowed()
             short = np.intersect1d(allowed, list(singles.values())).tolist()

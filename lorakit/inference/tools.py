@@ -14,6 +14,7 @@ import numpy as np
 
 from lorakit.data.answers import AnswerConfig
 from lorakit.data.grammar import Grammar, Schema, check_schema, moved, quoted
+from lorakit.data.jinja_template import THINK_TAGS
 from lorakit.data.records import Conversation, Message, Prompt
 from lorakit.data.template import ChatTemplate
 from lorakit.errors import UserError
@@ -106,14 +107,20 @@ class ToolCalls:
         )
         more = f"({between} call)*" if self._parallel and self._layout.between is not None else ""
         rules = f"\ncalls: {before} call {more} {after}\ncall: {call}\nTEXT: /(?s:.*)/"
+        # Text has no special tokens, but those that the template puts into an answer.
+        usual = vocabulary.written("?") + "".join(THINK_TAGS)
+        tags = [tag for tag in vocabulary.special if tag in usual and tag != self._layout.opening]
+        thought = f"(TEXT {vocabulary.one_of(tags)})*" if tags else ""
         if self._choice != "auto":
             start = f"{lead} {opening} calls"
         elif self._layout.opening in vocabulary.special:
-            start = f"TEXT ({opening} calls)?"
+            start = f"{thought} TEXT ({opening} calls)?"
         else:
             text = "TEXT" if self._is_tagged else r"/\s*(<think>(?s:.*)<\/think>\s*)?/"
-            start, rules = "TEXT | opened calls", f"{rules}\nopened[lazy]: {text} {opening}"
-        return Guided(vocabulary, grammar.lark(start + rules))
+            start, rules = f"{thought} (TEXT | opened calls)", f"{rules}\nopened[lazy]: {text} {opening}"
+        if (guided := Guided(vocabulary, grammar.lark(start + rules))).error:
+            raise UserError(f"Calls to these tools cannot be enforced ({guided.error}). Offer fewer.")
+        return guided
 
     def parse(self, text: str) -> tuple[str, list[Call]]:
         """An answer's text and its calls. One that is not whole is left out."""
