@@ -9,7 +9,7 @@ import itertools
 import json
 import re
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
 from datetime import date
@@ -24,6 +24,7 @@ from numpy.typing import NDArray
 from lorakit.chats import messenger, scrub
 from lorakit.chats.values import find_numbers
 from lorakit.data import columns, dataset, examples, rows, split, transforms
+from lorakit.data.answers import AnswerConfig
 from lorakit.data.dataset import SPLIT, TOKENS, Summary, TokenizedData, cached
 from lorakit.data.detect import detect
 from lorakit.data.jinja_template import JinjaTemplate
@@ -133,13 +134,17 @@ def tokenize_again(
     settings: Json,
     earlier: Sequence[TokenizedData],
     *,
+    learned_answers: Sequence[AnswerConfig] = (),
     limit: int | None = None,
     may_be_cached: bool = True,
 ) -> TokenizedData | None:
     """The data of a run that kept none, from its recipe. None if it no longer gives those very tokens."""
     add_tokens(tokenizer, run.template.tokens)
     configs = [replace(run.template, date=day) for day in _days(run, tokenizer)] or [run.template]
-    again = (_read_again(recipe, tokenizer, limit, config, settings, earlier) for config in configs)
+    read = partial(
+        prepare, tokenizer=tokenizer, position_limit=limit, learned_answers=learned_answers, trained=True
+    )
+    again = (_read_again(recipe, partial(read, inherited=config), settings, earlier) for config in configs)
     candidates = itertools.chain(*again, _left_in_cache(recipe, configs[0]) if may_be_cached else ())
     matches = (found for found in candidates if dataset.fingerprint(*found[:2]) == run.data_fingerprint)
     if not (match := next(matches, None)):
@@ -171,22 +176,17 @@ Candidate = tuple[Path, NDArray[np.int8], Summary, list[dataset.Question]]
 
 
 def _read_again(
-    recipe: Recipe,
-    tokenizer: "PreTrainedTokenizerBase",
-    limit: int | None,
-    config: TemplateConfig,
-    settings: Json,
-    earlier: Sequence[TokenizedData],
+    recipe: Recipe, read: Callable[..., TokenizedData], settings: Json, earlier: Sequence[TokenizedData]
 ) -> Iterator[Candidate]:
     with suppress(UserError):  # A run of today's, whose run/ was deleted.
-        data = prepare(recipe, tokenizer, limit, config, settings=settings, earlier=earlier, trained=True)
+        data = read(recipe, settings=settings, earlier=earlier)
         yield data.folder / TOKENS, np.load(data.folder / SPLIT), data.summary, data.questions()
     # Version 2 took a table's first row for the header, whatever that looked like.
     with_header = replace(recipe, data=replace(recipe.data, header=True))
     attempts = [(recipe, rules) for rules in (_VERSION_2, _VERSION_1, _VERSION_2_ZIPPED)]
     for asked, rules in [*attempts, (with_header, _VERSION_2)]:
         with suppress(UserError, ValueError):
-            data = prepare(asked, tokenizer, limit, config, trained=True, rules=rules)
+            data = read(asked, rules=rules)
             parts = np.load(data.folder / SPLIT)
             parts[parts == LEFT_OUT] = VALIDATION  # They measured on these too.
             yield data.folder / TOKENS, parts, data.summary, data.questions()

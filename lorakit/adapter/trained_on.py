@@ -12,6 +12,7 @@ from typing import Any
 
 from lorakit.adapter.manifest import Manifest
 from lorakit.adapter.open import SavedModel, open_named
+from lorakit.data.answers import AnswerConfig
 from lorakit.data.dataset import TOKENS, TokenizedData
 from lorakit.data.prepare import answer_keys, open_tokenized, prepare, source_hashes
 from lorakit.data.records import drops
@@ -106,7 +107,6 @@ def inherited_settings(record: Manifest | None) -> dict[str, Any]:
         "format": config.format,
         "has_people": config.has_people,
         "private_words": record.private_words,
-        "learned_answers": record.answers,
     }
 
 
@@ -125,11 +125,20 @@ def data_for(
 ) -> TokenizedData:
     """What a run trains on. One that was `stopped` has kept it. Nothing `learned` is held out."""
     limit, settings = start.source.position_limit, inherited_settings(start.manifest)
-    if recipe.train.method == "scratch":
-        settings.pop("learned_answers", None)
     if stopped and (kept := _data_to_resume(stopped, recipe, start, settings, learned)):
         return kept
-    return prepare(recipe, start.tokenizer, limit, start.template_config, settings=settings, earlier=learned)
+    config, answers = start.template_config, _learned_answers(recipe, start, learned)
+    return prepare(
+        recipe, start.tokenizer, limit, config, settings=settings, earlier=learned, learned_answers=answers
+    )
+
+
+def _learned_answers(recipe: Recipe, start: SavedModel, learned: list[TokenizedData]) -> list[AnswerConfig]:
+    """As the model has saved them, or else as its data shows."""
+    if recipe.train.method == "scratch" or not start.template_config.has_answers:
+        return []
+    shown = [data.answers for data in learned if data.template.config.has_answers]
+    return shown if shown and not start.answers.is_found else [start.answers]
 
 
 def _data_to_resume(
@@ -152,6 +161,7 @@ def _data_to_resume(
             run,
             settings,
             earlier,
+            learned_answers=_learned_answers(recipe, start, earlier),
             limit=start.source.position_limit,
             may_be_cached=is_read_alike and is_named_alike and not keys,
         )

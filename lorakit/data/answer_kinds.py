@@ -80,7 +80,8 @@ def find_answers(
         found = AnswerConfig("labels", 1, True, tuple(sorted(labels.counts)))
     else:
         return AnswerConfig()
-    return combined([*(old for old in earlier if old.kind == found.kind and given is None), found])
+    alike = [old for old in earlier if old.kind == found.kind and given is None]
+    return combined([*alike, found]) if alike else found
 
 
 def plain_answer(row: Conversation) -> str:

@@ -6,9 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
+from lorakit.data.grammar import check_schema
+
 MAX_LABELS = 10_000
 MAX_LABEL_CHARACTERS = 200
 MAX_TOKENS = 2**20
+MAX_SCHEMA_DEPTH = 130
 SAMPLED = {"temperature": 0.8, "top_p": 0.95}
 
 
@@ -39,6 +42,12 @@ class AnswerConfig:
             raise ValueError(f"at most {MAX_LABELS:,} labels, of 1 to {MAX_LABEL_CHARACTERS} characters")
         if not 0 < self.max_tokens <= MAX_TOKENS or not all(map(math.isfinite, self.calibration or ())):
             raise ValueError("the answers' max_tokens or calibration is out of range")
+        level: list[Any] = [self.schema]
+        for _ in range(MAX_SCHEMA_DEPTH):
+            lists = ([*part.values()] if isinstance(part, dict) else part for part in level)
+            level = [item for items in lists if isinstance(items, list) for item in items]
+        if level:
+            raise ValueError("the schema is nested too deeply")
 
     def __str__(self) -> str:
         if self.kind == "labels":
@@ -104,6 +113,7 @@ def _without_annotations(part: Any, parent: str = "") -> Any:
 def _any_of(schemas: Sequence[dict[str, Any]]) -> dict[str, Any]:
     options, spelling = {}, dict[str, list[Any]]()
     for schema in map(dict, schemas):
+        check_schema(schema)
         for name, seen in schema.pop("x-spelling", {}).items():
             spelling[name] = sorted({*spelling.get(name, ()), *seen})
         options |= {

@@ -61,6 +61,7 @@ def prepare(
     *,
     settings: Mapping[str, Any] | None = None,
     earlier: Sequence[TokenizedData] = (),
+    learned_answers: Sequence[AnswerConfig] = (),
     trained: bool = False,
     for_scoring: bool = False,
     rules: Rules | None = None,
@@ -68,11 +69,16 @@ def prepare(
     """What `fit` trains on and `preview` shows. New tokens are added to `tokenizer` in place.
 
     `inherited` is how the model was prompted so far, `settings` how its data was read, and `earlier` that
-    data. If it is `trained`, the data adds no tokens to it. Data `for_scoring` makes all its rows questions.
+    data. Its `learned_answers` stay allowed. If it is `trained`, the data adds no tokens to it. Data
+    `for_scoring` makes all its rows questions.
     """
-    spec, settings = detect(recipe, settings), settings or {}
-    asked, schema = _asked(spec, settings)
-    learned_answers = [settings.get("learned_answers", AnswerConfig()), *(old.answers for old in earlier)]
+    spec = detect(recipe, settings)
+    schema = _given_schema(recipe.data.schema)
+    if (recipe.data.schema or spec.data.answers in ("labels", "json")) and not spec.format.has_roles:
+        raise UserError(
+            f"The data is read as {spec.format.name}, which has no answers to be labels or JSON. Give "
+            f"prompts with answers, or remove data.{'schema' if recipe.data.schema else 'answers'}."
+        )
     stats = spec.stats
     sources, max_length = spec.sources + spec.eval_sources, _max_length(recipe, spec, position_limit)
     hashes, added = content_hashes(sources), wanted_tokens(recipe.tokens, spec.data.encoding, stats)
@@ -124,7 +130,7 @@ def prepare(
         groups = dataset.column(folder / TOKENS, "group")
         has_right_answers = config.has_answers and _has_right_answers(groups[parts == TRAIN], digests)
         untrained = np.setdiff1d(groups, groups[parts == TRAIN]) if config.has_answers else groups[:0]
-        answers = _held_to(conversations, reading, set(untrained), asked, schema, learned_answers)
+        answers = _held_to(conversations, reading, set(untrained), schema, learned_answers)
         room = int(np.array(answer_lengths)[parts == TRAIN].max(initial=0)) * 3 // 2 + 1
         answers = replace(
             answers,
@@ -170,7 +176,7 @@ def prepare(
 
     start = template_with(_first_config(spec, inherited, added, tokenizer))
     data_keys = replace(spec.data, train=None, eval=None, schema=None, max_length=max_length)
-    keys = [data_keys, spec.chat, rules and rules.name, asked, schema, _context(recipe, position_limit)]
+    keys = [data_keys, spec.chat, rules and rules.name, schema, _context(recipe, position_limit)]
     content = [[source.name for source in sources], hashes, added, stats.notices(), start.tokenizer.identity]
     purpose = [
         recipe.train.objective,
@@ -214,29 +220,17 @@ def _given_schema(file: str | None) -> dict[str, Any] | None:
     return read_schema(Path(file))
 
 
-def _asked(spec: DataSpec, settings: Mapping[str, Any]) -> tuple[str, dict[str, Any] | None]:
-    """data.answers and data.schema. Answers that were declared free stay so in further training."""
-    asked = "json" if spec.data.schema else spec.data.answers
-    if asked in ("labels", "json") and not spec.format.has_roles:
-        raise UserError(
-            f"The data is read as {spec.format.name}, which has no answers to be {asked}. Give prompts with "
-            f"answers, or remove data.{'schema' if spec.data.schema else 'answers'}."
-        )
-    is_free = asked == "auto" and settings.get("answers") == "text"
-    return "text" if is_free else asked, _given_schema(spec.data.schema)
-
-
 def _held_to(
     rows: Iterable[Conversation],
     reading: "Reading",
     untrained: set[int],
-    asked: str,
     schema: dict[str, Any] | None,
     earlier: Sequence[AnswerConfig],
 ) -> AnswerConfig:
     """The labels or the schema of the rows that are trained on, which are not of the `untrained` groups."""
+    asked = reading.spec.data.answers if schema is None else "json"
     # Rival answers are two ways to say something, unless the model was held to labels or JSON before.
-    are_rivals = reading.objective in PREFERENCE_OBJECTIVES and earlier[0].kind == "text"
+    are_rivals = reading.objective in PREFERENCE_OBJECTIVES and not earlier
     if not reading.config.has_answers or (are_rivals and asked == "auto"):
         return AnswerConfig()
     from lorakit.data.answer_kinds import count_unknown, find_answers
@@ -247,6 +241,12 @@ def _held_to(
     if schema and reading.replaced is not None:  # As the answers were.
         schema = map_strings(schema, chats("scrubber")(reading.spec.chat.private_words).scrub_text)
     answers = find_answers(itertools.filterfalse(is_held_out, rows), asked, schema, earlier)
+    if asked == "auto" and answers.kind != "text" and any(old.kind != answers.kind for old in earlier):
+        reading.stats.remark(
+            f"The model has learned other answers before, so it stays free to give them. data.answers: "
+            f"{answers.kind} holds it to those of this data."
+        )
+        return answers.as_text()
     if answers.labels:
         count_unknown(filter(is_held_out, rows), answers.labels, reading.stats)
     return answers

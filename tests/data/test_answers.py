@@ -2,11 +2,13 @@
 
 import json
 import random
+from pathlib import Path
 
 import pytest
 
 import lorakit
 from lorakit.errors import UserError
+from tests.data.test_jinja_template import TEMPLATES
 
 
 def word(n):
@@ -78,6 +80,14 @@ def test_held_out_labels_are_not_learned_from_but_named(found, write):
 def test_the_length_leaves_room_within_the_context(found):
     assert "up to 122 tokens" in found(pairs(["§" * 40, "b"])).answers  # Two tokens each, and the end.
     assert "up to 127 tokens" in found(pairs(["§" * 400, "b"])).answers
+
+
+def test_the_empty_think_block_is_learned_only_beside_reasoning(examples, with_template):
+    model = with_template()
+    Path(model, "chat_template.jinja").write_text(TEMPLATES["thinker"].replace("<|turn|>", "<|go|>"))
+    assert examples([chat("a", "b")], model=model).learned == "b<|stop|>"
+    rows = [chat("a", "b"), chat("c", "d", reasoning_content="hm")]
+    assert examples(rows, model=model).learned == "<think></think>b<|stop|><think>hm</think>d<|stop|>"
 
 
 def test_the_key_wins(found):

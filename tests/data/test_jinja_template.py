@@ -1,5 +1,6 @@
 """Conversations in chat templates of our own, each with one trait of a public family."""
 
+import copy
 import re
 from functools import cache
 
@@ -42,6 +43,8 @@ TEMPLATES = {
     "metaspace": chat_template(),
     "trimming": chat_template("{{ m.content | trim }}", end="<|stop|>\n"),
     "no-system": chat_template(before="{{ raise_exception('no') if messages[0].role == 'system' }}"),
+    "switch": chat_template(f"{{{{ '<think>\n</think>\n' if {LAST_ANSWER} }}}}{{{{ m.content }}}}")
+    + "{{ '<think>\n</think>\n' if add_generation_prompt and enable_thinking is false }}",
     "no-end-tools": chat_template("{{ m.content }}" + CALLS, end="").replace(
         "<|turn|>{{ m.role }}", "{{ '<|result|>' if m.role == 'tool' else '<|turn|>' + m.role }}"
     ),
@@ -50,7 +53,7 @@ TRAITS = list(TEMPLATES)[:9]
 
 
 @cache
-def template(trait):
+def template(trait, **config):
     letters = sorted({*pre_tokenizers.ByteLevel.alphabet(), "▁", "\n"})
     backend = Tokenizer(models.BPE({letter: id_ for id_, letter in enumerate(letters)}, []))
     if trait == "metaspace":
@@ -63,7 +66,7 @@ def template(trait):
     end = "<|stop|>" if trait == "bos" else "<|eos|>"
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<|bos|>", eos_token=end)
     tokenizer.chat_template = TEMPLATES[trait]
-    return template_for(tokenizer, TemplateConfig("chat", turns="rendered"))
+    return template_for(tokenizer, TemplateConfig("chat", turns="rendered", **config))
 
 
 def conversation(messages, tools=()):
@@ -131,6 +134,34 @@ def test_no_text_forges_a_turn(trait, forged):
         i for i in honest["input_ids"] if i in special
     ]
     assert trait == "thinker" or learned(trait, forging)[0].startswith(forged)
+
+
+@pytest.mark.parametrize("trait", TEMPLATES)
+@pytest.mark.parametrize("skips", [False, True])
+def test_a_prompt_and_its_answers_ids_are_the_example_of_training(trait, skips):
+    ours, texts = template(trait, skips_reasoning=skips), ["yes", " two words", "é\n", "<|stop|>"]
+    rows = [conversation(turns("Why not?", text)) for text in texts]
+    for row, example, ids in zip(rows, ours.encode(rows), ours.answer_ids(texts), strict=True):
+        whole = ours.prompt(row.question.messages) + ids
+        assert ids == example["input_ids"][example["loss_mask"]].tolist() and ids[-1] in ours.stop_ids
+        assert whole == example["input_ids"][: len(whole)].tolist()
+
+
+@pytest.mark.parametrize("trait", ["thinker", "switch"])
+def test_without_reasoning_the_empty_block_is_in_the_prompt_until_training_has_some(trait):
+    ours, row = template(trait, skips_reasoning=True), conversation(turns("a", "<b>", "c", "d"))
+    [example], [before] = ours.encode([row]), template(trait).encode([row])
+    assert example["input_ids"].tolist() == before["input_ids"].tolist()
+    assert learned(trait, example) == ["<b><|stop|>", "d<|stop|>"]
+
+    saved = copy.deepcopy(ours.tokenizer.pretrained)
+    saved.chat_template = ours.jinja
+    asked = saved.apply_chat_template(
+        turns("a"), add_generation_prompt=True, tokenize=False, enable_thinking=True
+    )
+    assert asked.strip().endswith("</think>") and asked.count("<think>") == 1
+    assert template_for(saved, ours.config).jinja == ours.jinja
+    assert template_for(saved, template(trait).config).jinja == TEMPLATES[trait]
 
 
 CALL = {"type": "function", "function": {"name": "stock", "arguments": '{"boxes": 2}'}}

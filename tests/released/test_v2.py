@@ -72,6 +72,7 @@ def test_a_stopped_run_resumes_and_ends_as_it_would_have(name):
     assert len(first_steps) == 3 and metrics(output, "seconds")[:3] == first_steps
     assert_as_released(output, name)
     assert lorakit.fit(f"{name}.yaml", output=output) == result
+    assert json.loads(Path(output, "lorakit.json").read_bytes())["answers"]["is_found"]
 
 
 def test_a_run_that_was_stopped_while_it_replaced_another_resumes():
@@ -103,6 +104,13 @@ def test_a_finished_run_goes_on_from_its_checkpoint(tmp_path):
     steps = metrics(output, "seconds")
     assert lorakit.fit("muon.yaml", output=output, train={"max_steps": 10}).steps == 10
     assert metrics(output, "seconds")[:8] == steps
+
+
+def test_a_finished_run_learns_how_it_is_asked_without_training(tmp_path):
+    output = shutil.copytree("finished/pairs", tmp_path / "pairs")
+    lorakit.fit("pairs.yaml", output=output, data={"answers": "labels"})
+    assert json.loads((output / "labels.json").read_bytes())
+    assert metrics(output, "seconds") == metrics("finished/pairs", "seconds")
 
 
 def test_finished_runs_are_compared():
