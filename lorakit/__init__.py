@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from lorakit.commands.merge import merge
     from lorakit.commands.mix import mix
     from lorakit.commands.preview import preview
+    from lorakit.commands.serve import serve
     from lorakit.commands.share import share
     from lorakit.training.collator import PackingCollator, PaddingCollator
 
@@ -37,6 +38,7 @@ __all__ = [
     "merge",
     "mix",
     "preview",
+    "serve",
     "share",
 ]
 

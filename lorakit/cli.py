@@ -37,7 +37,20 @@ from lorakit.recipe_file import (
     suggest_key,
 )
 
-VERBS = ("fit", "preview", "init", "eval", "compare", "generate", "chat", "merge", "mix", "share", "doctor")
+VERBS = (
+    "fit",
+    "preview",
+    "init",
+    "eval",
+    "compare",
+    "generate",
+    "chat",
+    "serve",
+    "merge",
+    "mix",
+    "share",
+    "doctor",
+)
 _WRITES_FILES = ("fit", "init", "merge", "mix", "share")
 _PYTHON_ONLY = ("callbacks", "data_collator")
 _LISTINGS = {

@@ -320,6 +320,12 @@ class ChatResult(Streamed):
 
 
 @dataclass(frozen=True, kw_only=True)
+class ServeResult(Result):
+    requests: int
+    """How many reached a model."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class ShareResult(Result):
     output: str
     findings: list[str]

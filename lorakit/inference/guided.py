@@ -29,7 +29,7 @@ class Vocabulary:
     def __init__(self, template: ChatTemplate) -> None:
         from llguidance import LLTokenizer, TokenizerWrapper
 
-        self._template, self._tokenizer = template, template.tokenizer
+        self.template, self._tokenizer = template, template.tokenizer
         self.stop_ids = template.stop_ids
         self.stop = template.answer_ids(["{}"])[0][-1] if template.config.has_answers else template.end_id
         self.eos_token_id, self.bos_token_id = template.end_id, None
@@ -69,11 +69,16 @@ class Vocabulary:
             return ids
         return [self.bytes.get(bytes([byte]), self.eos_token_id) for byte in text]  # It was normalized.
 
+    def bytes_of(self, token: int) -> bytes:
+        """A token may be a part of a character. A model may have more rows than there are tokens."""
+        piece = self.tokens[token] if token < len(self.tokens) else b""
+        return piece.removeprefix(_SPECIAL) or piece
+
     def written(self, answer: str) -> str:
         """What the model writes to give that answer."""
-        if not self._template.config.has_answers:
+        if not self.template.config.has_answers:
             return answer
-        return self._tokenizer.decode(self._template.answer_ids([answer])[0][:-1], continues=True)
+        return self._tokenizer.decode(self.template.answer_ids([answer])[0][:-1], continues=True)
 
     def literal(self, text: str) -> str:
         """In a grammar. A template's own text may hold special tokens."""

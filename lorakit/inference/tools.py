@@ -152,6 +152,11 @@ class ToolCalls:
         return content[: len(content) - held].rstrip()
 
     @property
+    def are_answers(self) -> bool:
+        """Whether the model learned calls as its plain answers, and so without tools in its prompt."""
+        return bool(self._trained)
+
+    @property
     def _is_tagged(self) -> bool:
         return bool(self._layout and _TAG.fullmatch(self._layout.opening))
 

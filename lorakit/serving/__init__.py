@@ -1,0 +1,1 @@
+"""`lorakit serve`: OpenAI's HTTP API in front of the engine."""
