@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from lorakit.commands.load import load
     from lorakit.commands.merge import merge
     from lorakit.commands.mix import mix
+    from lorakit.commands.predict import predict
     from lorakit.commands.preview import preview
     from lorakit.commands.serve import serve
     from lorakit.commands.share import share
@@ -37,6 +38,7 @@ __all__ = [
     "load",
     "merge",
     "mix",
+    "predict",
     "preview",
     "serve",
     "share",

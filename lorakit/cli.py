@@ -13,6 +13,7 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
 from functools import cache
 from importlib.metadata import version
+from pathlib import Path
 from pkgutil import resolve_name
 from types import NoneType
 from typing import Any, NoReturn, TextIO, get_origin
@@ -43,6 +44,7 @@ VERBS = (
     "init",
     "eval",
     "compare",
+    "predict",
     "generate",
     "chat",
     "serve",
@@ -51,7 +53,7 @@ VERBS = (
     "share",
     "doctor",
 )
-_WRITES_FILES = ("fit", "init", "merge", "mix", "share")
+_WRITES_FILES = ("fit", "init", "merge", "mix", "predict", "share")
 _PYTHON_ONLY = ("callbacks", "data_collator")
 _LISTINGS = {
     "preview": {
@@ -205,6 +207,8 @@ class Parser(ArgumentParser):
     def read(self, key: str, text: Any) -> Any:
         """In a flag's text, only `null`, a list's brackets and a template's escapes are syntax."""
         kinds = self.kinds.get(key, ())
+        if key == "rows":
+            return [*map(Path, text)]  # A list of strings would be the prompts themselves.
         # A verb's own text flags have no null, which may be the prompt.
         if NoneType in kinds and text == "null" and (key in KEYS or str not in kinds):
             return None
@@ -258,6 +262,9 @@ def verb_parser(verb: str) -> Parser:
             parser.add_argument(
                 name, nargs=count, metavar=name.upper(), help=helps[name]
             ).complete = shtab.FILE
+        elif name == "rows":  # The shell may have expanded a glob.
+            parser.usage = f"{parser.usage.removesuffix(' [flags]')} ROWS... [flags]"
+            parser.add_argument(name, nargs="+", metavar="ROWS", help=helps[name]).complete = shtab.FILE
         elif parameter.kind is parameter.VAR_KEYWORD:
             _add_recipe_flags(parser, verb)
         elif parameter.annotation is bool:

@@ -3,8 +3,9 @@
 import json
 import math
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import InitVar, asdict, dataclass, field
+from functools import cached_property
 from html import escape
 from pathlib import Path
 from typing import Any, NotRequired, TypedDict
@@ -51,8 +52,7 @@ class Result:
         return aligned(self.table()) + "\n"
 
     def to_json(self) -> str:
-        # JSON has no NaN, and strict parsers refuse the word.
-        return json.dumps(json.loads(json.dumps(asdict(self)), parse_constant=lambda _: None)) + "\n"
+        return _without_nan(json.dumps(asdict(self)))
 
     def _repr_html_(self) -> str:
         rows = self.table()
@@ -308,6 +308,38 @@ class GenerateResult(Streamed):
 
 
 @dataclass(frozen=True, kw_only=True)
+class PredictResult(Result):
+    output: str | None
+    row_count: int
+    marked: dict[str, int]
+    """The rows that have no prediction, or a cut one, by what `prediction_problem` says."""
+    scored_rows: int
+    """Those that have an answer of their own."""
+    accuracy: float | None
+    """The share of them whose prediction is that answer."""
+    records: InitVar[Iterable[dict[str, Any]]] = ()
+
+    def __post_init__(self, records: Iterable[dict[str, Any]]) -> None:
+        vars(self)["_records"] = records
+
+    @cached_property
+    def rows(self) -> list[dict[str, Any]]:
+        """The table with its predictions. If it went to a file, it takes no memory until it is asked for."""
+        return list(vars(self).pop("_records"))
+
+    def table(self) -> Table:
+        rows: Table = [("rows", f"{self.row_count:,}")]
+        rows += [("marked", f"{count:,}: {problem}") for problem, count in self.marked.items()]
+        if self.accuracy is not None:
+            rows.append(("accuracy", f"{self.accuracy:.1%} of the {self.scored_rows:,} that have an answer"))
+        return [*rows, ("output", self.output)] if self.output else rows
+
+    def to_json(self) -> str:
+        whole = json.dumps(asdict(self) | ({} if self.output else {"rows": self.rows}), default=str)
+        return _without_nan(whole)
+
+
+@dataclass(frozen=True, kw_only=True)
 class ChatMessage:
     speaker: str
     text: str
@@ -411,6 +443,11 @@ def short_names(outputs: Sequence[str]) -> list[str]:
     paths = [Path(output).absolute().parts for output in outputs]
     shared = len(os.path.commonprefix([parts[:-1] for parts in paths]))  # noqa: RUF071 (part by part)
     return ["/".join(parts[shared:]) for parts in paths]
+
+
+def _without_nan(text: str) -> str:
+    """JSON has no NaN, and strict parsers refuse the word."""
+    return json.dumps(json.loads(text, parse_constant=lambda _: None)) + "\n"
 
 
 def _in_words(value: Any) -> str:

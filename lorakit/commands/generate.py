@@ -1,9 +1,9 @@
 """lorakit generate: continuing prompts."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from lorakit.commands import command
 from lorakit.commands.load import Asking, Model, asked_as, check_weight, opened, weights
@@ -11,6 +11,10 @@ from lorakit.console import shows_results, write
 from lorakit.errors import UserError
 from lorakit.recipe import Data, Device, Quantize
 from lorakit.results import GenerateResult
+
+if TYPE_CHECKING:
+    from lorakit.data.records import Prompt
+    from lorakit.inference.generate import Reply
 
 
 @command
@@ -40,9 +44,10 @@ def generate(
     Args:
         model: An adapter's folder, a model's folder or a Hub id. In Python, also what `load` returns.
         prompt: The text to continue. Without one, the model starts by itself.
-        prompts: Many prompts: a text file with one on each line, or a table or JSON file, which is read as in
-            training but without its answers. In Python, also a list of strings, or rows in memory.
-        output: Write each prompt and its prediction to this file, as JSON Lines.
+        prompts: Many prompts, in whatever `predict` takes: a text file with one on each line, a table, a glob
+            or a folder. In Python, also a list of strings, or rows in memory.
+        output: Write each prompt and its prediction to this file: .csv, .tsv, .xlsx, .parquet, or else JSON
+            Lines.
         system: The system prompt. Default: the one it was trained with. "" gives none.
         max_new_tokens: The most tokens to write. Default: more than its longest trained answer, or 100.
         temperature: 0 always takes the likeliest token; higher is more varied. Default: 0 for a model
@@ -69,11 +74,13 @@ def generate(
         ) from None
     check_weight(scale, "scale")
 
-    from lorakit.inference import predictions
+    from lorakit.inference.predictions import check_output, write_predictions
+    from lorakit.inference.questions import Questions, locate, typed_prompts
 
     if output:
-        predictions.check_output(Path(output))
-    given = predictions.texts_or_table([prompt or ""] if prompts is None else prompts)
+        check_output(Path(output))
+    given = locate([prompt or ""] if prompts is None else prompts)
+    typed = typed_prompts(given)
 
     from lorakit.data.template import template_for_talking
     from lorakit.inference.chat import with_system
@@ -95,19 +102,33 @@ def generate(
     template = saved.template
     if system is not None:
         template = with_system(template_for_talking(template), system, saved.name)
-    elif not (saved.manifest or isinstance(given, list)):
+    elif not (saved.manifest or typed is not None):
         # Rows are questions, so a model that lorakit did not train gets them in its own chat template.
         template = template_for_talking(template) or template
-    asked = template.prompts(given) if isinstance(given, list) else predictions.read_table(given, template)
+    asked = Questions(given, template).prompts() if typed is None else template.prompts(typed)
 
     answerer = Answerer(weights(model, saved, device, quantize, scale), template, kind)
-    streaming = shows_results() and len(asked) == 1
-    texts = [reply.text for reply in answerer.answer(asked, config, write if streaming else None)]
-    lines = [
-        {"prompt": question.text, "prediction": text} for question, text in zip(asked, texts, strict=True)
-    ]
-    if output:
-        predictions.write_predictions(Path(output), lines)
-    if not (streaming or output):
-        write("".join("{prompt} » {prediction}\n".format(**line) for line in lines))
-    return GenerateResult(texts=texts)
+    usable = [question for question in asked if not isinstance(question, str)]
+    streaming = shows_results() and len(asked) == len(usable) == 1
+    replies: list[Reply] = []
+    try:
+        answerer.answer(usable, config, write if streaming else None, replies.append)
+    finally:  # After Ctrl-C too, what was answered is kept.
+        lines = list(_lines(asked, replies))
+        if output and (replies or not usable):
+            write_predictions(Path(output), lines)
+        if not (streaming or output):
+            write("".join("{prompt} » {prediction}\n".format(**line) for line in lines))
+    return GenerateResult(texts=[line["prediction"] for line in lines])
+
+
+def _lines(asked: Iterable["Prompt | str"], replies: Iterable["Reply"]) -> Iterator[dict[str, str]]:
+    """As far as the replies go."""
+    replies = iter(replies)
+    for question in asked:
+        if isinstance(question, str):
+            yield {"prompt": "", "prediction": "", "prediction_problem": question}
+        elif reply := next(replies, None):
+            yield {"prompt": question.text, "prediction": reply.text}
+        else:
+            return

@@ -43,6 +43,10 @@ class Row(NamedTuple):
 
     cells: dict[str, object]
     origin: Origin
+    stored: Sequence[tuple[str, object]] | None = None
+    """For LosslessStats: the cells as the file has them, where they may differ. A name may come twice."""
+    problem: str = ""
+    """Likewise: why other reading would refuse or drop the row."""
 
     def listed(self) -> str:
         """Its columns, for messages."""
@@ -53,6 +57,13 @@ class Number(str):
     """A number in JSON, kept as it was typed: 1.50 is not 1.5 to someone who wants it learned."""
 
     __slots__ = ()
+
+
+class SheetCell(str):
+    """The text that a workbook's cell shows, with what is behind it."""
+
+    value: object
+    number_format: str
 
 
 class Message(NamedTuple):
@@ -183,6 +194,10 @@ class Stats:
         for alike in kinds.values():
             told += alike if len(alike) <= 3 else [f"{alike[0]} Likewise for {len(alike) - 1:,} more files."]
         return [*told, *(f"{what}: {count:,}." for what, count in self.counted.items() if count)]
+
+
+class LosslessStats(Stats):
+    """Asks a reader for a table that can be written back: with its empty, hidden and malformed rows."""
 
 
 def _listed(names: list[str], most: int) -> str:

@@ -3,8 +3,10 @@
 import itertools
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 from lorakit.data import columns
 from lorakit.data.columns import Columns
@@ -14,6 +16,8 @@ from lorakit.errors import UserError
 from lorakit.recipe import DataSection
 from lorakit.system.text_file import MAX_RECORD_CHARACTERS
 
+EMPTY = "empty"
+_MOST_SHAPES = 1000
 # Where a prompt may end: between words or sentences, else at a sign, else in a script without spaces.
 _PROMPT_ENDS = [
     re.compile(f".*{end}", re.DOTALL) for end in (r"[\s。？！：]", r"\W", r"[\u0e00-\u0eff\u3040-\u9fff]")
@@ -57,14 +61,62 @@ def conversations(rows: Iterable[Row], data: DataSection, stats: Stats) -> Itera
             stats.dropped["rows without a completion"] += 1
 
 
-def questions(rows: Iterable[Row], data: DataSection, stats: Stats) -> Iterator[Conversation]:
-    """One for every row, without its answer. It need not have one."""
-    data = replace(data, completion_column=None, completion_template=None)
-    for row, found in _with_columns(rows, lambda row: columns.for_asking(row, data), stats):
+class RowQuestion(NamedTuple):
+    row: Row
+    conversation: Conversation = Conversation(())
+    """Without its answer."""
+    answer: str = ""
+    """The row's own, if it has one."""
+    problem: str = ""
+    """Why the row cannot be asked."""
+
+
+def questions(rows: Iterable[Row], data: DataSection, stats: Stats) -> Iterator[RowQuestion]:
+    """One for every row, whatever is wrong with it."""
+    asking = replace(data, completion_column=None, completion_template=None)
+    known: dict[tuple[str, ...], tuple[Columns, Columns | None]] = {}
+
+    def question(row: Row) -> RowQuestion:
+        if not (found := known.get(names := tuple(row.cells))):
+            if len(known) > _MOST_SHAPES:
+                known.clear()
+            asked = columns.for_asking(row, asking)
+            found = known[names] = asked, _with_answer(row, data, asked)
+        asked, answered = found
+        if _is_blank(row, asked):
+            return RowQuestion(row, problem=EMPTY)
+        whole = _conversation(row, asked, asking, stats)
+        if all(message.is_empty or message.role == "system" for message in whole.question.messages):
+            return RowQuestion(row, problem=EMPTY)
+        last = whole.messages[-1]
+        if answered:
+            with suppress(UserError, ValueError):  # It can be asked all the same.
+                last = _conversation(row, answered, data, Stats()).messages[-1]
+        return RowQuestion(row, whole.question, last.content if last.role == "assistant" else "")
+
+    for row in rows:
         try:
-            yield _conversation(row, found, data, stats).question
-        except ValueError as error:
-            raise UserError(f"{row.origin}: {error}. Mend or remove that row.") from None
+            yield RowQuestion(row, problem=row.problem) if row.problem else question(row)
+        except (UserError, ValueError) as error:
+            cause = str(error).removeprefix(f"{row.origin}: ").partition(". ")[0]
+            yield RowQuestion(row, problem=f"malformed: {cause}")
+
+
+def _with_answer(row: Row, data: DataSection, asked: Columns) -> Columns | None:
+    """Once the prompt's column is named, more names count as an answer's."""
+    for keys in (data, replace(data, prompt_column=asked.prompt)):
+        with suppress(UserError):
+            found = columns.find(row, keys)
+            if (found.answer or data.completion_template) and found.prompt == asked.prompt:
+                return found
+    return None
+
+
+def _is_blank(row: Row, found: Columns) -> bool:
+    """Whether a template has no cell to put between its own words."""
+    template = found.templates.get("prompt_template")
+    cells = [row.cells[name] for name in template.columns(row)] if template else []
+    return bool(cells) and all(cell in (None, [], {}) or not str(cell).strip() for cell in cells)
 
 
 def cell_text(row: Row, column: str, stats: Stats) -> str:

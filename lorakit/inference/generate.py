@@ -74,6 +74,7 @@ class Answerer:
         prompts: Sequence[Prompt],
         config: GenerationConfig,
         on_text: Callable[[str], None] | None = None,
+        on_reply: Callable[[Reply], None] | None = None,
     ) -> list[Reply]:
         """Shows its progress, and names what is cut. `on_text` gets a single answer piece by piece."""
         prompts, limit = self.fitted(prompts, config), self.engine.context_length
@@ -84,7 +85,9 @@ class Answerer:
         with Progress(
             "Answering: prompt", len(prompts), delay=math.inf if on_text else _SECONDS_OF_SILENCE
         ) as bar:
-            for done, _ in enumerate(self.engine.run(requests), 1):
+            for done, request in enumerate(self.engine.run(requests), 1):
+                if on_reply:
+                    on_reply(self.reply(prompts[done - 1], request))
                 bar.update(done)
         if on_text:
             on_text("\n")

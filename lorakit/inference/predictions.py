@@ -1,89 +1,34 @@
-"""The files around a model's answers: the prompts that go in, and the predictions that come out.
+"""The files that `generate`, `eval` and `compare` write.
 
 People annotate predictions, so a file is replaced only if it is exactly what lorakit last wrote there.
 """
 
 import hashlib
-import json
 import logging
 import os
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from dataclasses import replace
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from lorakit.console import counted
-from lorakit.data import columns, rows
-from lorakit.data.records import Prompt, Stats, drops, with_system
-from lorakit.data.sources.kinds import Table
-from lorakit.data.sources.opening import open_sources
-from lorakit.data.template import ChatTemplate
+from lorakit.data.writers import Layout, check_extra, work_folder, write_table
 from lorakit.errors import UserError
-from lorakit.recipe import IN_MEMORY, DataSection
 from lorakit.system import disk
 from lorakit.system.file_names import cache_folder
-from lorakit.system.text_file import read_text
 
 logger = logging.getLogger(__name__)
 
-_MAX_TEXT_BYTES = 64 * 2**20
-_TEXT_SUFFIXES = ("", ".txt", ".text", ".md")
 
-
-def texts_or_table(prompts: Any) -> list[str] | DataSection:
-    """The prompts themselves, or the table that they have yet to be made from."""
-    if isinstance(prompts, str | os.PathLike):
-        path = Path(prompts)
-        is_text = path.suffix.lower() in _TEXT_SUFFIXES
-        return _read_lines(path) if is_text else DataSection(train=str(path.absolute()))
-    # Walked through, a DataFrame or a dict would give its columns' names.
-    if not (isinstance(prompts, Mapping) or hasattr(prompts, "columns") or hasattr(prompts, "cache_files")):
-        prompts = list(prompts)
-        if all(isinstance(prompt, str) for prompt in prompts):
-            return prompts
-    return DataSection(train=IN_MEMORY, rows={"train": prompts})
-
-
-def read_table(table: DataSection, template: ChatTemplate) -> list[Prompt]:
-    """A prompt for every row, read as training read it but without the answer."""
-    stats, keys = Stats(), dict[str, Any](template.config.row_keys)
-    data = replace(table, **keys)
-    [source, *_] = open_sources([str(table.train)], data, stats)
-    if not isinstance(source, Table):
-        return template.prompts(_read_lines(Path(str(table.train))))
-    if not source.first_row:
-        raise UserError(f"{source.name} holds no prompts. Give a table with a row for each.")
-    # A file with finished prompts need not have the columns from which training made them.
-    asking = DataSection(prompt_column=data.prompt_column, prompt_template=data.prompt_template)
-    lacking = columns.named_columns(asking) - {*map(columns.plain, source.first_row.cells)}
-    if lacking and columns.known_column(source.first_row, ["prompt", *columns.CHAT_NAMES]):
-        data = replace(data, prompt_column=None, prompt_template=None)
-    questions = list(rows.questions(source.rows(stats), data, stats))
-    for message in [*stats.notices(), *drops(stats.dropped)]:
-        logger.info(message)
-    if not template.config.has_answers:
-        return template.prompts([question.prompt for question in questions])
-    system = template.config.system
-    return [
-        Prompt(row.prompt, template.prompt(with_system(row.messages, system), row.tools)) for row in questions
-    ]
-
-
-def _read_lines(path: Path) -> list[str]:
-    lines = read_text(path, max_bytes=_MAX_TEXT_BYTES).removesuffix("\n").split("\n")
-    asked = [line for line in lines if line.strip()]
-    if not asked:
-        raise UserError(f"{path} holds no prompts. Write one on each line.")
-    if len(asked) < len(lines):
-        logger.info(f"{path}: passed over {counted(len(lines) - len(asked), 'empty line')}.")
-    return asked
+def check_writable(path: Path) -> None:
+    place = next(place for place in (path, *path.parents) if place.exists())
+    if not os.access(place, os.W_OK) or place.is_dir() == (place == path):
+        raise UserError(f"{path} cannot be written. Choose another file.")
+    check_extra(path)
 
 
 def check_output(path: Path) -> None:
     """Before any work."""
-    if not os.access(next(place for place in (path, *path.parents) if place.exists()), os.W_OK):
-        raise UserError(f"{path} cannot be written. Choose another file.")
+    check_writable(path)
     if not _is_replaceable(path):
         raise UserError(
             f"{path} exists already, and is not as lorakit wrote it. Choose another file, or delete this one."
@@ -91,16 +36,25 @@ def check_output(path: Path) -> None:
 
 
 def write_predictions(path: Path, lines: Sequence[Mapping[str, Any]]) -> None:
-    """One JSON object a line."""
-    write_output(path, "".join(json.dumps(line, ensure_ascii=False) + "\n" for line in lines))
+    """In the format of the extension, or else as JSON Lines."""
+    layout = Layout(path)
+    rows = [layout.add(line.items()) for line in lines]
+    with _replacing(path) as target, work_folder(target) as folder:
+        write_table(target, layout, rows, folder)
 
 
 def write_output(path: Path, text: str) -> None:
+    with _replacing(path) as target:
+        disk.write_whole(target.resolve(), text, target.stat().st_mode & 0o777 if target.exists() else 0o666)
+
+
+@contextmanager
+def _replacing(path: Path) -> Iterator[Path]:
     if not _is_replaceable(path):  # It was edited while the model answered.
         path = disk.free_name(path.with_suffix(f".new{path.suffix}"))
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        disk.write_whole(path.resolve(), text, path.stat().st_mode & 0o777 if path.exists() else 0o666)
+        yield path
     except OSError as error:
         raise UserError(f"{path}: cannot be written ({error.strerror}). Choose another file.") from None
     with suppress(OSError):  # Without a cache, the file merely counts as the user's.

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lorakit.console import no_bars
-from lorakit.data.records import Origin, Row, Stats
+from lorakit.data.records import LosslessStats, Origin, Row, Stats
 from lorakit.data.sources.files import is_saved_dataset, parsing
 from lorakit.errors import UserError
 from lorakit.recipe import DataSection
@@ -45,17 +45,16 @@ def read_parquet(file: TextFile, data: DataSection, stats: Stats) -> Iterator[Ro
     import pyarrow.parquet as pq
 
     with open_bytes(file.path) as binary, parsing(file.path, "Parquet file"):
-        table = pq.ParquetFile(binary)
+        table = pq.ParquetFile(binary, buffer_size=2**20, pre_buffer=False)  # Or it reads whole row groups.
         groups = map(table.metadata.row_group, range(table.num_row_groups))
         refuse_bomb(file.path, binary.seek(0, 2), sum(group.total_byte_size for group in groups))
         saved = json.loads((table.schema_arrow.metadata or {}).get(b"huggingface", "{}"))
-        yield from _rows(
-            table.iter_batches(BATCH_ROWS), saved.get("info", {}).get("features"), str(file.path)
-        )
+        features = saved.get("info", {}).get("features")
+        yield from _rows(table.iter_batches(BATCH_ROWS), features, str(file.path), stats)
 
 
-def read_dataset(dataset: "Dataset", name: str) -> Iterator[Row]:
-    return _rows(dataset.with_format("arrow").iter(BATCH_ROWS), dataset.features.to_dict(), name)
+def read_dataset(dataset: "Dataset", name: str, stats: Stats) -> Iterator[Row]:
+    return _rows(dataset.with_format("arrow").iter(BATCH_ROWS), dataset.features.to_dict(), name, stats)
 
 
 def dataset_splits(name: str, config: str | None) -> list[str]:
@@ -89,13 +88,16 @@ def load_split(name: str, config: str | None, split: str) -> "Dataset":
         ) from error
 
 
-def _rows(batches: Iterable[Any], features: dict[str, Any] | None, source: str) -> Iterator[Row]:
-    numbers = itertools.count(1)
+def _rows(
+    batches: Iterable[Any], features: dict[str, Any] | None, source: str, stats: Stats
+) -> Iterator[Row]:
+    numbers, is_lossless = itertools.count(1), isinstance(stats, LosslessStats)
     for batch in batches:
         columns = [(field.name, field.type, (features or {}).get(field.name)) for field in batch.schema]
-        for row in batch.to_pylist():
+        for row, *scalars in zip(batch.to_pylist(), *(batch.columns if is_lossless else ()), strict=True):
             cells = {name: _decoded(row[name], arrow_type, feature) for name, arrow_type, feature in columns}
-            yield Row(cells, Origin(source, next(numbers), "row"))
+            stored = [*zip(batch.column_names, scalars, strict=True)] if scalars else None
+            yield Row(cells, Origin(source, next(numbers), "row"), stored)
 
 
 def _decoded(value: Any, arrow_type: Any, feature: Any) -> Any:

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, cast
 
 from lorakit.data.columns import KNOWN_NAMES, named_columns
-from lorakit.data.records import Number, Origin, Row, Stats, plain
+from lorakit.data.records import LosslessStats, Number, Origin, Row, Stats, plain
 from lorakit.data.sources.files import Splits, are_splits, chosen_split, parsing, split_of
 from lorakit.data.sources.tables import TITLE_ROWS, Cells, is_data, json_keys, matches, numbered_columns
 from lorakit.data.turns import ROLES, turns_in
@@ -26,8 +26,13 @@ _TOO_LONG = f"a record is longer than the limit of {MAX_RECORD_CHARACTERS:,} cha
 _TOO_DEEP = f"a record is nested deeper than the limit of {MAX_DEPTH} levels"
 _TURNS_OR_CELLS = re.compile(r'\[\s*+(\{\s*"(role|from|content|value)"\s*:|[^{\[\]])')
 _SECOND_LIST = re.compile(r"\][ \t]*+\n\s*+\[")
+_NAMED_AS_LINES = re.compile(r"\.(jsonl|ndjson)(\.gz)?$", re.IGNORECASE)
 # Between records: commas, comment lines, and the code fence that comes with a chat model's answer.
 _GAP = re.compile(r"(?:[\s,\ufeff]+|(?:```|//|#).*)++")
+
+
+class _Unreadable(str):
+    """What stands in the place of a record."""
 
 
 def read_json(file: TextFile, data: DataSection, stats: Stats) -> Iterator[Row]:
@@ -38,7 +43,8 @@ def read_json(file: TextFile, data: DataSection, stats: Stats) -> Iterator[Row]:
         )
         yield from _numbered(_squad_records(file), str(file.path), data)
         return
-    values, wanted = json_values(file), named_columns(data) or KNOWN_NAMES
+    values = json_values(file, is_lossless=isinstance(stats, LosslessStats))
+    wanted = named_columns(data) or KNOWN_NAMES
     first = list(itertools.islice(values, 2))
     document, origin = first[0] if len(first) == 1 else (None, None)
     if by_split := _splits(document):
@@ -83,6 +89,8 @@ def as_rows(values: Iterator[tuple[Any, Origin]], data: DataSection) -> Iterator
 
 
 def as_row(value: object, origin: Origin, header: Sequence[str] = ()) -> Row:
+    if isinstance(value, _Unreadable):
+        return Row({}, origin, [("unreadable", str(value))], "not a JSON record")
     if isinstance(value, str):
         return Row({"text": value}, origin)
     if isinstance(value, dict):
@@ -158,7 +166,7 @@ def _wrapped_list(cells: dict[str, object], wanted: frozenset[str]) -> str | Non
     return None if is_turn else key
 
 
-def json_values(file: TextFile) -> Iterator[tuple[Any, Origin]]:
+def json_values(file: TextFile, *, is_lossless: bool = False) -> Iterator[tuple[Any, Origin]]:
     """The top-level values, or the items of a top-level list. `text` always holds the next one whole."""
     # Lists of turns or of cells, one after another, are records. Other lists are files joined end to end.
     head = file.head[gap.end() :] if (gap := _GAP.match(file.head)) else file.head
@@ -176,8 +184,15 @@ def json_values(file: TextFile) -> Iterator[tuple[Any, Origin]]:
             in_list, end = not in_list, start + 1
         else:
             origin = Origin(str(file.path), line)
-            value, end = _decode(text, start, origin)
-            yield value, origin
+            try:
+                value, end = _decode(text, start, origin)
+            except UserError:
+                # Only in JSON Lines is it known where the next record starts.
+                if in_list or not (is_lossless and _NAMED_AS_LINES.search(file.name)):
+                    raise
+                value, end = None, newline if (newline := text.find("\n", start)) > 0 else len(text)
+            is_record = isinstance(value, str | dict) or (isinstance(value, list) and value)
+            yield value if is_record or not is_lossless else _Unreadable(text[start:end]), origin
         line += text.count("\n", start, end)
         start = end
     if in_list:

@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from lorakit.data.records import Origin, Row
+from lorakit.data.records import LosslessStats, Origin, Row, Stats
 from lorakit.data.sources.arrow import read_dataset
 from lorakit.data.sources.json import as_row
 from lorakit.data.sources.kinds import Table
@@ -17,16 +17,16 @@ def open_rows(rows: Any, name: str) -> Table:
     if rows is None:
         raise UserError("The data was rows in memory, which are not saved.")
     digest = hashlib.sha256()
-    for row in _rows(rows, name):
+    for row in _rows(rows, name, Stats()):
         digest.update(ascii(row.cells).encode())
-    return Table(name, (), lambda _: _rows(rows, name), digest.hexdigest())
+    return Table(name, (), lambda stats: _rows(rows, name, stats), digest.hexdigest())
 
 
-def _rows(data: Any, name: str) -> Iterator[Row]:
+def _rows(data: Any, name: str, stats: Stats) -> Iterator[Row]:
     if hasattr(data, "cache_files") and not isinstance(data, Mapping):
         # A transform runs only as the rows are read, so then Arrow's own would be the wrong ones.
         if data.format["type"] != "custom":
-            yield from read_dataset(data, name)
+            yield from read_dataset(data, name, stats)
             return
         data = list(data)
     for number, record in enumerate(_records(data, name), 1):
@@ -34,7 +34,10 @@ def _rows(data: Any, name: str) -> Iterator[Row]:
         value = _as_in_a_file(record)
         if not isinstance(value, str | dict | list | None):
             raise UserError(f"{origin}: this is of the type {type(record).__name__}, not text. {_ACCEPTED}")
-        yield as_row(value or "", origin)
+        row = as_row(value or "", origin)
+        if isinstance(stats, LosslessStats) and isinstance(record, Mapping):
+            row = row._replace(stored=[(str(key), cell) for key, cell in record.items()])
+        yield row
 
 
 def _records(data: Any, name: str) -> Iterable[object]:

@@ -13,7 +13,7 @@ from decimal import ROUND_HALF_UP, Decimal, localcontext
 from typing import Any, BinaryIO
 
 from lorakit.data.columns import KNOWN_NAMES, named_columns
-from lorakit.data.records import Origin, Row, Stats
+from lorakit.data.records import LosslessStats, Origin, Row, SheetCell, Stats
 from lorakit.data.sources.files import parsing
 from lorakit.data.sources.tables import TITLE_ROWS, Cells, filled, matches, named_rows
 from lorakit.errors import UserError, did_you_mean
@@ -31,6 +31,8 @@ def _open_zipped(file: TextFile, what: str) -> Iterator[BinaryIO]:
 
 
 # Workbooks: one sheet is a table, and each cell is the text that it shows.
+
+MAX_SHEET_ROWS = 2**20
 
 # Such as 0.00, #,##0 "kg", 00000, 0% and $0.00. Fractions and exponents do not match.
 _NUMBER_FORMAT = re.compile(r'((?:"[^"]*"|[^#0?"])*)([#,]*)(0+)(?:\.(0*)(#*))?((?:"[^"]*"|[^#0?",])*)')
@@ -67,7 +69,12 @@ def read_workbook(
         )
         sample = [cells and _padded(cells, width) for cells in samples[name]]
         for row in named_rows(rows, sample, file.name, data, stats):
-            if row.origin.line in hidden and not with_hidden:
+            if isinstance(stats, LosslessStats):
+                stats.counted["Rows that are hidden or filtered out, and were kept"] += (
+                    row.origin.line in hidden
+                )
+                yield row
+            elif row.origin.line in hidden and not with_hidden:
                 stats.dropped["rows that are hidden or filtered out"] += 1
             else:
                 yield row
@@ -114,14 +121,21 @@ def _sheet_rows(sheet: Any, hidden: set[int], stats: Stats) -> Iterator[tuple[in
     class Parser(WorkSheetParser):
         def parse_cell(self, element: Any) -> tuple[int, str]:
             cell = ReadOnlyCell(sheet, **super().parse_cell(element))
-            is_missing = cell.data_type == "n" and cell.value is None
-            if cell.data_type == "e" or (is_missing and element.find(FORMULA_TAG) is not None):
-                stats.counted["Cells with an error or a formula never computed, taken as empty"] += 1
-                return cell.column, ""
             has_style = cell._style_id in range(len(book._cell_styles))  # Scripts name ones that they lack.
-            return cell.column, _shown(cell.value, cell.number_format if has_style else "General")
+            value, number_format = cell.value, cell.number_format if has_style else "General"
+            formula = element.find(FORMULA_TAG) if cell.data_type == "n" and value is None else None
+            if cell.data_type == "e" or formula is not None:
+                stats.counted["Cells with an error or a formula never computed, taken as empty"] += 1
+                text, value = "", value or f"={formula.text or ''}"  # type: ignore[union-attr]
+            else:
+                text = _shown(value, number_format)
+            if is_lossless and value is not None:
+                text = SheetCell(text)
+                text.value, text.number_format = value, number_format
+            return cell.column, text
 
     book, merges, last = sheet.parent, _vertical_merges(sheet), 0
+    is_lossless, last_filled = isinstance(stats, LosslessStats), 0
     spanning: dict[int, tuple[int, str]] = {}  # By column: the last row of a merge, and its text.
     with sheet._get_source() as xml:
         formats = book._date_formats, book._timedelta_formats
@@ -129,14 +143,21 @@ def _sheet_rows(sheet: Any, hidden: set[int], stats: Stats) -> Iterator[tuple[in
         for number, stored in parser.parse():
             if number <= last:
                 raise ValueError(f"row {number} of the sheet {sheet.title} is stored after row {last}")
-            last, texts = number, {column: text for column, text in stored if text}
+            last, texts = (
+                number,
+                {column: text for column, text in stored if text or isinstance(text, SheetCell)},
+            )
             if parser.row_dimensions.pop(str(number), {}).get("hidden") in ("1", "true"):
                 hidden.add(number)
             # A label that spans several rows belongs to each, but is stored in the first.
             spanning = {column: span for column, span in spanning.items() if span[0] >= number}
             spanning |= {column: (end, texts.get(column, "")) for column, end in merges.get(number, ())}
             texts |= {column: text for column, (_, text) in spanning.items() if text}
-            if filled(cells := [texts.get(column, "") for column in range(1, max(texts, default=0) + 1)]):
+            cells = [texts.get(column, "") for column in range(1, max(texts, default=0) + 1)]
+            if filled(cells) or (cells and last_filled):
+                if last_filled and number <= MAX_SHEET_ROWS:
+                    yield from ((empty, []) for empty in range(last_filled + 1, number))
+                last_filled = number if is_lossless else 0
                 yield number, cells
 
 

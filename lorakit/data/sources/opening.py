@@ -135,7 +135,7 @@ def _open_dataset(name: str, split: str, data: DataSection) -> Table:
 
     dataset, label = arrow.load_split(name, data.config, split), f"{name} ({split})"
     on_disk = tuple(Path(file["filename"]) for file in dataset.cache_files)
-    return Table(label, on_disk, lambda _: arrow.read_dataset(dataset, label))
+    return Table(label, on_disk, partial(arrow.read_dataset, dataset, label))
 
 
 def _asks_for_split(data: DataSection) -> bool:

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from lorakit.data.columns import KNOWN_NAMES, named_columns
-from lorakit.data.records import Origin, Row, Stats, plain
+from lorakit.data.records import LosslessStats, Origin, Row, Stats, plain
 from lorakit.errors import UserError
 from lorakit.recipe import DataSection
 from lorakit.system.text_file import MAX_RECORD_CHARACTERS, TextFile
@@ -40,7 +40,8 @@ _SPEAKER_NAMES = frozenset(name + plural for name in _SPEAKER for plural in ("",
 
 def read_csv(file: TextFile, data: DataSection, stats: Stats) -> Iterator[Row]:
     dialect = _detect_dialect(file, data.delimiter, named_columns(data), stats)
-    yield from named_rows(_rows(file, dialect), _sample(file, dialect), file.name, data, stats)
+    rows = _rows(file, dialect, is_lossless=isinstance(stats, LosslessStats))
+    yield from named_rows(rows, _sample(file, dialect), file.name, data, stats)
 
 
 def looks_like_json(head: str) -> bool:
@@ -121,9 +122,10 @@ def read_speakers(path: Path, encoding: str | None, stats: Stats) -> list[str]:
 def named_rows(
     rows: Iterator[tuple[Cells, Origin]], sample: list[Cells], name: str, data: DataSection, stats: Stats
 ) -> Iterator[Row]:
-    """Gives the cells of a CSV file or a sheet their columns' names. `rows` has no empty rows."""
+    """Gives the cells of a CSV file or a sheet their columns' names. Only lossless `rows` have empty ones."""
     if not any(sample):
         return
+    below_header, rows = rows, (row for row in rows if filled(row[0]))
     named = named_columns(data)
     position = find_header(sample, named, data.header)
     header: Cells = []
@@ -157,24 +159,36 @@ def named_rows(
 
     keys = [name or number for name, number in zip(names, numbered_columns(len(names)), strict=True)]
     unnamed = [key for key, name in zip(keys, names, strict=True) if not name]
-    for cells, origin in rows:
-        if cells == header and len(names) > 1:
+    is_lossless = isinstance(stats, LosslessStats)
+    for cells, origin in below_header:
+        stored, problem = None, ""
+        is_header = cells == header and len(names) > 1
+        is_too_wide = len(cells) > len(names) and filled(cells[len(names) :])
+        if is_lossless:
+            if len(cells) < 2 <= len(names) and not filled(cells):  # With one column, it is an empty cell.
+                stats.dropped["blank lines between the rows"] += 1
+                continue
+            stored = [*itertools.zip_longest(header or keys, cells, fillvalue="")]
+            problem = "repeats the header" if is_header else "too many cells" if is_too_wide else ""
+            cells = [cell.replace("\r\n", "\n").replace("\r", "\n") for cell in cells]
+        elif is_header:
             stats.dropped["repeated header rows"] += 1
             continue
-        if len(cells) > len(names) and filled(cells[len(names) :]):
+        elif is_too_wide:
             raise UserError(
                 f"{origin}: {len(cells)} cells, but the {'header' if header else 'table'} has {len(names)}. "
                 "Name every column. In a CSV file, put quotes around a cell that holds the delimiter, or set "
                 "data.delimiter."
             )
         if len(cells) < len(names):
-            stats.counted["Rows with fewer cells than the header, whose last cells were taken as empty"] += 1
+            what = "Rows with fewer cells than the header, whose last cells were taken as empty"
+            stats.counted[what] += bool(cells)
             cells = cells + [""] * (len(names) - len(cells))
         row: dict[str, Any] = dict(itertools.islice(zip(keys, cells, strict=False), has_index, None))
         for key in unnamed:
             if key in row and not row[key].strip():
                 del row[key]
-        yield Row(row, origin)
+        yield Row(row, origin, stored, problem)
 
 
 def find_header(sample: list[Cells], named: frozenset[str], header: bool | str = "auto") -> int | None:
@@ -296,12 +310,13 @@ def _sample(file: TextFile, dialect: Dialect) -> list[Cells]:
     return [cells if _has_content(cells) else [] for cells in csv.reader(_head_lines(file), **dialect)]
 
 
-def _rows(file: TextFile, dialect: Dialect) -> Iterator[tuple[Cells, Origin]]:
-    """Every row that is not empty, with the line on which it starts."""
-    reader, source, line = csv.reader(file.lines(), strict=True, **dialect), str(file.path), 1
+def _rows(file: TextFile, dialect: Dialect, *, is_lossless: bool = False) -> Iterator[tuple[Cells, Origin]]:
+    """Each with its first line. If lossless, empty rows come too, and cells keep their line ends."""
+    lines = file.lines(newline="" if is_lossless else None)
+    reader, source, line = csv.reader(lines, strict=True, **dialect), str(file.path), 1
     try:
         for cells in reader:
-            if _has_content(cells):
+            if _has_content(cells) or (is_lossless and not filled(cells)):
                 yield cells, Origin(source, line)
             line = reader.line_num + 1
     except csv.Error:
