@@ -49,7 +49,7 @@ def test_the_commands_and_the_python_examples_run(save_random_model, tmp_path, m
     lorakit.fit(ROOT / "recipes/chat.yaml", model={"name": str(tiny)}, train={"max_steps": 1})
 
     short = {"model": {"name": str(tiny)}, "train": {"max_steps": 1}, "report": {"sample_tokens": 0}}
-    Path("recipes").mkdir()
+    shutil.copytree(ROOT / "recipes/data", "recipes/data")
     Path("recipes/classify.yaml").write_text(
         json.dumps({"extends": str(ROOT / "recipes/classify.yaml"), **short})
     )

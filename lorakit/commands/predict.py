@@ -86,7 +86,6 @@ def predict(
     stamps = _stamps([*inputs, *filter(None, [path])])
 
     from lorakit.adapter.trained_on import inherited_settings
-    from lorakit.data.answers import AnswerConfig
     from lorakit.data.template import template_for_talking
     from lorakit.inference.generate import Answerer, generation_config
     from lorakit.inference.predict import JOURNAL, Journal, Predictor
@@ -96,7 +95,7 @@ def predict(
     kind = asked_as(saved, answers)
     # Rows are questions, so a model that lorakit did not train gets them in its own chat template.
     template = saved.template if saved.manifest else template_for_talking(saved.template) or saved.template
-    if saved.answers == AnswerConfig() and template.config.has_answers:  # Nothing is known of its answers.
+    if template.config.has_answers and not saved.answers.is_found:
         kind = replace(kind, greedy=True)
     config = generation_config(kind, max_new_tokens=max_new_tokens, seed=0)
     predictor = Predictor(Questions(data, template, inherited_settings(saved.manifest)), kind, path)

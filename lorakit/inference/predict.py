@@ -7,13 +7,12 @@ import logging
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from functools import reduce
-from operator import getitem
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from lorakit.console import Progress, counted
 from lorakit.data.answers import AnswerConfig
+from lorakit.data.grammar import referred
 from lorakit.data.records import LosslessStats, Number, Prompt, Row
 from lorakit.data.rows import RowQuestion
 from lorakit.data.template import without_reasoning
@@ -196,8 +195,8 @@ def _top_level_keys(schema: dict[str, Any]) -> dict[str, object]:
             continue
         seen.add(id(option))
         options += [part for word in ("anyOf", "oneOf", "allOf") for part in option.get(word, ())]
-        with suppress(KeyError, TypeError):
-            options.append(reduce(getitem, option["$ref"].split("/")[1:], schema))
+        with suppress(LookupError, TypeError, ValueError):  # The constraint will refuse the schema.
+            options.append(referred(option, schema))
         for key, value in option.get("properties", {}).items():
             kinds = value.get("type", "") if isinstance(value, dict) else ""
             types.setdefault(key, set()).update([kinds] if isinstance(kinds, str) else kinds)

@@ -111,7 +111,8 @@ def test_the_command_writes_a_table_beside_itself_and_sums_up(sorter, tmp_path, 
 
 @pytest.mark.parametrize("suffix", FORMATS)
 def test_every_cell_of_a_csv_file_is_unchanged(model, tmp_path, suffix):
-    text = ';zip;prompt;note;note;prediction\r\n0;007;11 fox fox; é ;1.50;mine\r\n1;-5;12 dog dog;"a\r\nb";#N/A;03/04/24\r\n'
+    text = ";zip;prompt;note;note;prediction\r\n0;007;11 fox fox; é ;1.50;mine\r\n"
+    text += '1;-5;12 dog dog;"a\r\nb";#N/A;03/04/24\r\n'
     file = saved(tmp_path / "in.csv", text, "utf-16")
     result = lorakit.predict(model, file, output=tmp_path / f"out{suffix}")
     header, *rows = table(tmp_path / f"out{suffix}")
@@ -210,7 +211,8 @@ def test_no_cell_becomes_a_formula(model, tmp_path):
         ),
         (
             "a.jsonl",
-            '{"prompt": "11 fox fox"}\n{"prompt": "a\nnull\n{"prompt": null}\n{"id": 1, "x": 2}\n{"prompt": {"a": 1}}\n{',
+            '{"prompt": "11 fox fox"}\n{"prompt": "a\nnull\n{"prompt": null}\n'
+            '{"id": 1, "x": 2}\n{"prompt": {"a": 1}}\n{',
             ["", "not a JSON", "not a JSON", "empty", "malformed", "malformed", "not a JSON"],
         ),
     ],
@@ -362,7 +364,10 @@ def numbered(count):
 
 @pytest.mark.parametrize("suffix", [".csv", ".xlsx", ".parquet"])
 def test_a_stopped_command_goes_on_to_the_same_file(asked_as, asked, in_third_batch, tmp_path, suffix):
-    sampled, file = asked_as(AnswerConfig(max_tokens=3)), saved(tmp_path / "in.csv", numbered(70))
+    sampled, file = (
+        asked_as(AnswerConfig(max_tokens=3, is_found=True)),
+        saved(tmp_path / "in.csv", numbered(70)),
+    )
     in_third_batch(interrupt)
     with pytest.raises(KeyboardInterrupt, match="after 64 rows"):
         lorakit.predict(sampled, file, output=f"out{suffix}")
@@ -401,7 +406,7 @@ from lorakit.cli import main
 from lorakit.inference.predict import Journal
 
 keep = Journal.keep
-Journal.keep = lambda self, outcomes: os.kill(os.getpid(), signal.SIGKILL) if self.row_count else keep(self, outcomes)
+Journal.keep = lambda self, new: os.kill(os.getpid(), signal.SIGKILL) if self.row_count else keep(self, new)
 main(sys.argv[1:])
 """
 

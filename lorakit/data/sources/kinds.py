@@ -95,7 +95,6 @@ CHATS = {
     "read": "lorakit.chats.messenger:read",
     "settle": "lorakit.chats.messenger:settle",
     "scrub": "lorakit.chats.scrub:scrub",
-    "scrubber": "lorakit.chats.scrub:Scrubber",
     "count": "lorakit.chats.scrub:count",
 }
 """All that data/ takes from chats/. Other data trains without that package."""
