@@ -22,7 +22,7 @@ _TERMINALS = r"""
 STRING: /"([^"\\\x00-\x1f]|\\["\\\/bfnrt])*/ (ESCAPE /([^"\\\x00-\x1f]|\\["\\\/bfnrt])*/)* "\""
 ESCAPE: /\\u(?i:[0-9a-ce-f][0-9a-f]{3}|d[0-7][0-9a-f]{2})|\\u(?i:d[89ab][0-9a-f]{2})\\u(?i:d[c-f][0-9a-f]{2})/
 INTEGER: /-?(0|[1-9][0-9]{0,39})/
-NUMBER: INTEGER /(\.[0-9]{1,40})?([eE](-[0-9]{1,3}|\+?[0-9]{1,2}))?/
+NUMBER: INTEGER /(\.[0-9]{1,40})?([eE](-[0-9]{1,3}|\+?1?[0-9]{1,2}))?/
 """
 _SCALARS = {"string": "STRING", "integer": "INTEGER", "number": "NUMBER", "boolean": '"true" | "false"'}
 _SCALARS["null"] = '"null"'

@@ -327,7 +327,9 @@ def _questions(
                 unscored[f"they are longer than max_length ({max_length:,} tokens)"] += 1
                 continue
             ids = template.prompt(row.question.messages, row.tools)
-            known = questions.get(tuple(ids)) or Question(Prompt(row.prompt, ids), [], 0, text_group(row))
+            known = questions.get(tuple(ids)) or Question(
+                Prompt(row.prompt, ids, row.tools or None), [], 0, text_group(row)
+            )
             known.references.append(without_reasoning(row.messages[-1].content))
             longest = max(known.answer_tokens, len(example["input_ids"]) - len(ids))
             questions[tuple(ids)] = known._replace(answer_tokens=longest)

@@ -160,6 +160,8 @@ class Prompt(NamedTuple):
 
     text: str
     ids: list[int]
+    tools: Sequence[dict[str, Any]] | None = None
+    """Those that the model may call."""
 
 
 @dataclass

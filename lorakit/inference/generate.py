@@ -44,10 +44,11 @@ class Answerer:
 
     @cached_property
     def constraint_for(self) -> Callable[[Prompt], Constraint | None]:
-        if self.answers.kind == "text":
-            return lambda prompt: None
         from lorakit.inference.constraints import constraints_for
+        from lorakit.inference.tools import constraints_for_tools
 
+        if self.answers.kind == "text":
+            return constraints_for_tools(self.template)
         return constraints_for(self.answers, self.template)
 
     def request(self, prompt: Prompt, config: GenerationConfig, given: str | None = None) -> Request:

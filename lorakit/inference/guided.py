@@ -130,15 +130,15 @@ class Guided:
         """Closes whatever is open as soon as it may. A pattern is met by chance."""
         rest, tokens, random = self.copy(), list[int](), Random(0)
         singles = self._vocabulary.bytes
-        closers = [singles.get(bytes([byte]), -1) for byte in b'"]},']
+        closers = [singles.get(bytes([byte]), -1) for byte in b'"]}\n ,']
         while not rest._matcher.is_accepting():
             if rest.error or len(tokens) > _LONGEST_ENDING:
                 return []
             allowed = rest.allowed()
             short = np.intersect1d(allowed, list(singles.values())).tolist()
             closing = [token for token in closers if token in short][:1]
-            # Within a string, only a quote closes anything.
-            is_text = singles.get(b"!") in short and closers[0] not in short
+            # So many choices are those within a string, where only a quote closes anything.
+            is_text = len(short) > 20 and closers[0] not in short
             tokens.append(int(random.choice((not is_text and closing) or short or allowed)))
             rest.push(tokens[-1])
         return tokens

@@ -132,7 +132,8 @@ class Questions:
             return self._template.prompts([conversation.prompt])[0]
         try:
             messages = with_system(conversation.messages, config.system)
-            return Prompt(conversation.prompt, self._template.prompt(messages, conversation.tools))
+            ids = self._template.prompt(messages, conversation.tools)
+            return Prompt(conversation.prompt, ids, conversation.tools or None)
         except UserError as error:  # The model's template may refuse the order of the turns.
             return f"malformed: {error}"
 

@@ -4,8 +4,9 @@ How a template writes calls is found by letting it write two made-up ones.
 """
 
 import json
+import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -21,6 +22,8 @@ from lorakit.errors import UserError
 from lorakit.inference.constraints import json_constraints
 from lorakit.inference.guided import Guided, vocabulary_of
 from lorakit.inference.request import Constraint
+
+logger = logging.getLogger(__name__)
 
 Call = dict[str, Any]
 """A name, and arguments as a dict."""
@@ -176,6 +179,23 @@ class ToolCalls:
             call = {"type": "object", "properties": properties, "required": [*properties]}
             calls.append(call | {"x-order": shape.get("x-order", [])})
         return {"anyOf": calls, "$defs": parameters, "x-spelling": trained.get("x-spelling", {})}
+
+
+def constraints_for_tools(template: ChatTemplate) -> Callable[[Prompt], Constraint | None]:
+    """For prompts from a file, where one row's odd tool must not stop the others."""
+    warned = False
+
+    def constraint(prompt: Prompt) -> Constraint | None:
+        nonlocal warned
+        try:
+            return ToolCalls(template, prompt.tools).constraint() if prompt.tools else None
+        except UserError as error:
+            if not warned:
+                logger.warning(f"The calls of some rows are not held to their tools. The first: {error}")
+            warned = True
+            return None
+
+    return constraint
 
 
 def _is_call(schema: Schema) -> bool:
