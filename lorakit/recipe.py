@@ -23,6 +23,8 @@ METRICS = {
     "chrf": "lorakit.inference.metrics:chrf",
     "rouge_l": "lorakit.inference.metrics:rouge_l",
     "valid_json": "lorakit.inference.metrics:valid_json",
+    "json_match": "lorakit.inference.metrics:json_match",
+    "field_f1": "lorakit.inference.metrics:field_f1",
 }
 
 Quantize = Literal["auto", "none", "int8", "nf4"]
@@ -266,8 +268,8 @@ class ReportSection:
     """What a run shows. None of it changes the result."""
 
     metrics: list[MetricName] | None = None
-    """Scores for the answers to held-out prompts, before and after training. Default: exact_match if the
-    completions are a few labels. [] turns that off."""
+    """Scores for the answers to held-out prompts, before and after training. Default: exact_match for
+    labels, json_match and field_f1 for JSON. [] turns that off, and calibration with it."""
     prompts: list[str] = field(default_factory=list)
     """Prompts to sample from at each evaluation. Default: four from the data."""
     sample_tokens: int = _number(40, ge=0)

@@ -8,17 +8,17 @@ from dataclasses import InitVar, asdict, dataclass, field
 from functools import cached_property
 from html import escape
 from pathlib import Path
-from typing import Any, NotRequired, TypedDict
+from typing import Any, NamedTuple, NotRequired, TypedDict
 
 from lorakit.console import aligned, duration, harmless, size
 
 Table = list[tuple[str, ...]]
 
-_SHOWN_ROWS = 100
+_SHOWN_ROWS, _SHOWN_KEYS = 100, 15
 _CELL = '<td style="text-align: left; vertical-align: top; white-space: pre-wrap">{}</td>'
 _SENTENCES = ("findings", "messages", "notices", "problems", "texts")
 """Lists that get a row for every item."""
-_SHARES = ("exact_match", "valid_json", "preference_accuracy", "chosen_likelier")
+_SHARES = ("exact_match", "json_match", "valid_json", "preference_accuracy", "chosen_likelier")
 """Scores that count prompts, and so read best as percentages."""
 _WHETHER_SEEN = {
     True: "which it was not trained on",
@@ -70,6 +70,27 @@ class Streamed(Result):
         return ""
 
 
+class Coverage(TypedDict):
+    """If only the answers are used whose confidence reaches the threshold."""
+
+    accuracy: float
+    threshold: float | None
+    """None if the scored answers are too few, or too often wrong, to show that accuracy."""
+    share: float
+
+
+class Tally(NamedTuple):
+    """Of one label, or of one key of JSON."""
+
+    expected: int = 0
+    given: int = 0
+    right: int = 0
+
+    @property
+    def f1(self) -> float:
+        return 2 * self.right / max(1, self.expected + self.given)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Scores(Result):
     """How good the answers are. Empty if nothing was scored."""
@@ -83,8 +104,15 @@ class Scores(Result):
     base_score_intervals: dict[str, list[float]] = field(default_factory=dict)
     score_settings: dict[str, str] = field(default_factory=dict)
     scored_prompts: int = 0
+    base_prompts: int | None = None
+    """Those that the base answered. If they are a sample, `sample_scores` has the model's scores on them."""
+    sample_scores: dict[str, float] = field(default_factory=dict)
     majority_share: float | None = None
-    """If the answers are a few labels: the accuracy of always giving the commonest."""
+    """If the answers are labels: the accuracy of always giving the commonest."""
+    invalid_answers: int | None = None
+    """Those that are none of the labels, or not JSON."""
+    cut_answers: int | None = None
+    coverage: list[Coverage] = field(default_factory=list)
 
     def score_label(self, name: str) -> str:
         return (
@@ -101,14 +129,17 @@ class Scores(Result):
             label = self.score_label(name)
             rows.append((label, with_interval(name, self.scores, self.score_intervals)))
             if name in self.base_scores:
-                rows.append(
-                    (f"base {label}", with_interval(name, self.base_scores, self.base_score_intervals))
-                )
+                before = with_interval(name, self.base_scores, self.base_score_intervals)
+                if name in self.sample_scores:
+                    before += _on_sample(self.base_prompts, score_text(name, self.sample_scores[name]))
+                rows.append((f"base {label}", before))
             if name in self.score_settings:
                 rows.append((f"{label} settings", self.score_settings[name]))
         if self.majority_share is not None:
             rows.append(("commonest label", f"{self.majority_share:.0%} of the prompts"))
-        return rows
+        faults = {"invalid answers": self.invalid_answers, "cut answers": self.cut_answers}
+        rows += [(label, f"{count:,}") for label, count in faults.items() if count is not None]
+        return rows + [(f"at {level['accuracy']:.0%} right", coverage_text(level)) for level in self.coverage]
 
     def _rows(self, name: str, value: Any) -> Iterator[tuple[str, str]]:
         if name not in vars(Scores()):  # The scores come last, each with all that belongs to it.
@@ -121,11 +152,25 @@ class Answer(TypedDict):
     prompt: str
     prediction: str
     references: list[str]
+    confidence: NotRequired[float]
+    """Beam search gives none."""
+    cut: NotRequired[bool]
     base_prediction: NotRequired[str]
     score: NotRequired[float]
     """Of this prediction alone, by the first metric."""
     seen: NotRequired[bool]
     """Whether the model was trained on this prompt."""
+
+
+class Suspect(TypedDict):
+    """A row whose label may be wrong."""
+
+    prompt: str
+    label: str
+    likelier_label: str
+    probability: float
+    """An estimate, that the label is wrong."""
+    split: str
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -148,6 +193,16 @@ class FitResult(Scores):
     tokens_per_second: float
     peak_memory_mb: int
     """In MiB: the process's resident memory, or what it allocated on a CUDA device."""
+    suspects: int | None = None
+    """For labels: how many rows are probably mislabelled."""
+    baseline_accuracy: float | None = None
+    """For labels: that of TF-IDF with a linear classifier, on the scored prompts."""
+
+    def _rows(self, name: str, value: Any) -> Iterator[tuple[str, str]]:
+        if name == "baseline_accuracy":
+            yield "TF-IDF accuracy", score_text("exact_match", value)
+        else:
+            yield from super()._rows(name, value)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -217,6 +272,9 @@ class EvalResult(Scores):
     """Comparable between tokenizers, as perplexity is not."""
     base_perplexity: float | None
     """None for a model that has no base."""
+    base_examples: int | None = None
+    """Those that it is of. If they are a sample, `sample_perplexity` is the model's on them."""
+    sample_perplexity: float | None = None
     tokens: int
     examples: int
     """Those that the figures above are of: all that were not trained on, if there are any."""
@@ -231,9 +289,27 @@ class EvalResult(Scores):
     base_memorization: float | None = None
     speaker_loss: dict[str, float] | None = None
     """Of a chat: the loss on each speaker's turns."""
+    calibration_error: float | None = None
+    """The mean gap between the answers' confidence and their accuracy, from 0 to 1."""
+    f1_by_key: dict[str, float] = field(default_factory=dict)
+    """Of field_f1, the lowest first."""
+
+    def table(self) -> Table:
+        rows = super().table()
+        if self.calibration_error is not None:
+            rows.append(("calibration error", f"{100 * self.calibration_error:.1f} points"))
+        keys = [(f"f1 of {key}", f"{value:.3f}") for key, value in self.f1_by_key.items()]
+        if len(keys) > _SHOWN_KEYS + 1:
+            keys[_SHOWN_KEYS:] = [("", f"and {len(keys) - _SHOWN_KEYS:,} better keys, which --json lists")]
+        return rows + keys
 
     def _rows(self, name: str, value: Any) -> Iterator[tuple[str, str]]:
-        if name == "examples":
+        if name in ("base_examples", "sample_perplexity", "calibration_error", "f1_by_key"):
+            return
+        if name == "base_perplexity" and self.sample_perplexity:
+            own = _in_words(self.sample_perplexity)
+            yield "base perplexity", _in_words(value) + _on_sample(self.base_examples, own)
+        elif name == "examples":
             yield name, f"{value:,}, {_WHETHER_SEEN[self.held_out]}"
         elif name.endswith("memorization"):
             yield (
@@ -254,16 +330,32 @@ class EvalResult(Scores):
 @dataclass(frozen=True, kw_only=True)
 class ComparedRun:
     output: str
-    settings: dict[str, Any]
+    settings: dict[str, Any] = field(default_factory=dict)
     """Those that differ between the runs, by recipe key."""
-    eval_loss: float | None
-    scores: dict[str, float]
-    score_intervals: dict[str, list[float]]
-    steps: int
-    train_seconds: float
+    eval_loss: float | None = None
+    scores: dict[str, float] = field(default_factory=dict)
+    score_intervals: dict[str, list[float]] = field(default_factory=dict)
+    steps: int | None = None
+    """None for a model that is not the output of a run, like the next two."""
+    train_seconds: float | None = None
     """In steps, without loading and evaluating."""
-    size_bytes: int
+    size_bytes: int | None = None
     """Of the weights."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Change:
+    """A label or a key on which a run answers otherwise than the first."""
+
+    output: str
+    name: str
+    f1_before: float
+    f1_after: float
+    gained: int
+    """The prompts on which it has become right."""
+    lost: int
+    is_clear: bool
+    """Whether that is more than chance, given how many labels or keys there are."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -275,6 +367,8 @@ class CompareResult(Result):
     """eval_loss, or the name of a score."""
     verdict: str
     """Why that one is best, or why none is."""
+    changes: list[Change] = field(default_factory=list)
+    """With `data`: from the greatest loss to the greatest gain."""
 
     def by_run(self) -> Table:
         """A column for each run, below its name."""
@@ -286,19 +380,39 @@ class CompareResult(Result):
                 with_interval(name, run.scores, run.score_intervals, "") if name in run.scores else ""
                 for run in runs
             ]
-        return [
-            ("", *short_names([run.output for run in runs])),
-            *((label, *cells) for label, cells in rows.items()),
-            ("steps", *(f"{run.steps:,}" for run in runs)),
-            ("time", *(duration(run.train_seconds) for run in runs)),
-            ("size", *(size(run.size_bytes) for run in runs)),
-        ]
+        rows["steps"] = [f"{run.steps:,}" if run.steps else "" for run in runs]
+        rows["time"] = [duration(run.train_seconds) if run.train_seconds else "" for run in runs]
+        rows["size"] = [size(run.size_bytes) if run.size_bytes else "" for run in runs]
+        filled = [(label, *cells) for label, cells in rows.items() if any(cells)]
+        return [("", *short_names([run.output for run in runs])), *filled]
+
+    def by_change(self) -> Table:
+        """For each run after the first: what got worse and what got better, the largest changes first."""
+        outputs, rows = [run.output for run in self.runs], Table()
+        for output, name in zip(outputs, short_names(outputs), strict=True):
+            own = [change for change in self.changes if change.output == output]
+            for word, changes in [
+                ("worse", [change for change in own if change.lost >= change.gained]),
+                ("better", [change for change in own[::-1] if change.lost < change.gained]),
+            ]:
+                rows += [(f"{word} in {name}", "F1", "gained", "lost", "")] if changes else []
+                for change in changes[:_SHOWN_KEYS]:
+                    f1, counts = (
+                        f"{change.f1_before:.2f} → {change.f1_after:.2f}",
+                        (change.gained, change.lost),
+                    )
+                    doubt = "clear" if change.is_clear else "may be chance"
+                    rows.append((f"  {change.name}", f1, *map(_in_words, counts), doubt))
+                if changes[_SHOWN_KEYS:]:
+                    rows.append((f"  and {len(changes) - _SHOWN_KEYS:,} more", "", "", "", ""))
+        return rows
 
     def table(self) -> Table:
-        return [*self.by_run(), ("verdict", self.verdict)]
+        return [*self.by_run(), *self.by_change(), ("verdict", self.verdict)]
 
     def to_text(self) -> str:
-        return f"{aligned(self.by_run())}\n\n{self.verdict}\n"
+        tables = map(aligned, filter(None, [self.by_run(), self.by_change()]))
+        return "\n\n".join([*tables, self.verdict]) + "\n"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -436,6 +550,16 @@ def with_interval(
 ) -> str:
     doubt = f" ({label}{interval_text(name, intervals[name])})" if name in intervals else ""
     return score_text(name, scores[name]) + doubt
+
+
+def coverage_text(level: Coverage) -> str:
+    if level["threshold"] is None:
+        return "no threshold that these answers can vouch for"
+    return f"{int(100 * level['share'])}% of the rows, with a confidence of {level['threshold']:g} or more"
+
+
+def _on_sample(count: int | None, own: str) -> str:
+    return f" on a sample of {count}, where the model has {own}"
 
 
 def short_names(outputs: Sequence[str]) -> list[str]:

@@ -17,6 +17,7 @@ from lorakit.data.dataset import TOKENS, TokenizedData
 from lorakit.data.prepare import answer_keys, open_tokenized, prepare, source_hashes
 from lorakit.data.records import drops
 from lorakit.data.sources.opening import split_names
+from lorakit.data.split import Mask
 from lorakit.errors import UserError
 from lorakit.recipe import IN_MEMORY, ROW_KEYS, Data, Recipe
 from lorakit.recipe_file import load_recipe
@@ -177,11 +178,13 @@ def _data_to_resume(
     return open_tokenized(kept.folder, start.tokenizer) if kept else None
 
 
-def held_out_data(saved: SavedModel) -> TokenizedData:
+def held_out_data(saved: SavedModel, learned: list[TokenizedData]) -> TokenizedData:
     """That of the model's own run, if it held any out."""
     advice = "Name the text to measure on with --data FILE, or in Python as data=rows."
+    run = saved.manifest or Manifest.unknown(saved.name, saved.template_config)
     try:
-        data = training_data(saved, saved.manifest or Manifest.unknown(saved.name, saved.template_config))
+        is_open = learned and learned[0].fingerprint == run.data_fingerprint
+        data = learned[0] if is_open else training_data(saved, run)
     except UserError as error:
         raise UserError(f"{error} {advice}") from error
     if not data.validation:
@@ -189,7 +192,9 @@ def held_out_data(saved: SavedModel) -> TokenizedData:
     return data
 
 
-def data_to_score(saved: SavedModel, data: Data, given: dict[str, Any]) -> TokenizedData:
+def data_to_score(
+    saved: SavedModel, learned: list[TokenizedData], data: Data, given: dict[str, Any]
+) -> TokenizedData:
     """`data` as the training split of a TokenizedData, read as training read. Keys in `given` win."""
     config, settings = saved.template_config, inherited_settings(saved.manifest)
     keys = {"format": config.format, "max_length": saved.manifest.max_length} if saved.manifest else {}
@@ -208,6 +213,16 @@ def data_to_score(saved: SavedModel, data: Data, given: dict[str, Any]) -> Token
     for notice in [*tokens.notices, *drops(tokens.dropped)]:
         logger.info(notice)
     return tokens
+
+
+def seen_examples(data: TokenizedData, learned: list[TokenizedData]) -> Mask:
+    """The examples that the model was trained on."""
+    split, by_passage = data.validation or data.train, data.template.config.is_cut_anywhere
+    seen = split.found_in((earlier.train for earlier in learned), by_passage=by_passage)
+    files = {file for earlier in learned for file in earlier.summary.sources[:1]}
+    if not (seen.any() or data.validation) and files & {*data.summary.sources}:
+        seen = ~seen  # The very file of training, with its prompts laid out otherwise.
+    return seen
 
 
 def _recipe_of(run: Manifest, moved: Data | None) -> Recipe:

@@ -1,16 +1,14 @@
 """lorakit eval: held-out loss and task scores, beside the base model's."""
 
-import logging
 import os
 from collections.abc import Sequence
 from pathlib import Path
 
 from lorakit.commands import command
+from lorakit.commands.load import Asking, asked_as
 from lorakit.errors import UserError
 from lorakit.recipe import Data, Device, FormatName, Quantize
 from lorakit.results import EvalResult
-
-logger = logging.getLogger(__name__)
 
 
 @command
@@ -31,12 +29,16 @@ def evaluate(
     predictions: str | os.PathLike[str] | None = None,
     max_new_tokens: int | None = None,
     num_beams: int = 1,
+    length_penalty: float = 1.0,
+    no_repeat_ngram_size: int = 0,
+    answers: Asking = "auto",
+    base: bool | None = None,
     memorization: bool = False,
-    quantize: Quantize = "none",
+    quantize: Quantize = "auto",
     device: Device = "auto",
     trust_remote_code: bool = False,
 ) -> EvalResult:
-    """Measure the loss and task scores on held-out data, in exact fp32, beside the base model's.
+    """Measure the loss and task scores on held-out data, beside the base model's.
 
     Args:
         model: An adapter's folder, a model's folder or a Hub id.
@@ -51,13 +53,18 @@ def evaluate(
         encoding: The data's encoding. Default: detected.
         delimiter: What separates a table's cells. Default: detected.
         metrics: Answer each distinct prompt, and score the answers. Names with commas between them:
-            exact_match, f1_macro, bleu, bleu_uncased, chrf, rouge_l, valid_json. Default: exact_match if the
-            completions are a few labels. "" turns that off.
-        predictions: Write each prompt, its prediction and its references to this file, as JSON Lines.
-        max_new_tokens: The most tokens in an answer. Default: a quarter more than the longest reference.
+            exact_match, f1_macro, json_match, field_f1, valid_json, bleu, bleu_uncased, chrf, rouge_l.
+            Default: exact_match for labels, json_match and field_f1 for JSON. "" turns that off.
+        predictions: Write each prompt, its prediction, confidence and references to this file.
+        max_new_tokens: The most tokens in an answer. Default: more than the longest reference has.
         num_beams: Above 1, search for each answer with so many beams. 1 is greedy decoding.
+        length_penalty: A beam's score is divided by its length to this power. Higher favours longer text.
+        no_repeat_ngram_size: No run of so many tokens comes twice, counting the prompt. 0 allows all.
+        answers: auto holds the model to the labels or the JSON of its training. text lets it write freely.
+        base: true measures the base model on every row, and false on none. Default: on 100, of over 200.
         memorization: Also measure how much generated text is copied from the training data.
-        quantize: Answer with the base in 8 or 4 bits. On a CPU, int8 is faster. The loss stays exact.
+        quantize: auto answers as `predict` does, and measures the loss in exact fp32. Any other choice holds
+            for both. On a CPU, int8 is the fastest.
         device: auto takes cuda, or else the CPU; a Mac takes mps if that is faster.
         trust_remote_code: Let the model run its own code, or load from a pickle.
     """
@@ -84,7 +91,7 @@ def evaluate(
 
     from lorakit.adapter.open import open_named
     from lorakit.adapter.options import Use
-    from lorakit.adapter.trained_on import data_to_score, held_out_data
+    from lorakit.adapter.trained_on import data_to_score, earlier_data, held_out_data
     from lorakit.inference.task import task_for
     from lorakit.system.hardware import choose_hardware
     from lorakit.training.evaluate import evaluate
@@ -92,13 +99,20 @@ def evaluate(
     hardware = choose_hardware(device, "fp32")
     saved = open_named(model, trust_remote_code)
     saved.check_use(Use.EVALUATE)
-    tokens = held_out_data(saved) if data is None else data_to_score(saved, data, reading)
+    learned = earlier_data(saved)
+    tokens = held_out_data(saved, learned) if data is None else data_to_score(saved, learned, data, reading)
     task = task_for(
-        tokens, metrics, needs_answers=bool(predictions), max_new_tokens=max_new_tokens, num_beams=num_beams
+        tokens,
+        saved.answers,
+        metrics,
+        asked=asked_as(saved, answers),
+        needs_answers=bool(predictions),
+        max_new_tokens=max_new_tokens,
+        num_beams=num_beams,
+        length_penalty=length_penalty,
+        no_repeat_ngram_size=no_repeat_ngram_size,
     )
-    if quantize != "none" and not task:
-        logger.info("No prompts are answered, so --quantize is not used. Name some --metrics.")
-    result, answers = evaluate(saved, tokens, task, hardware.device, quantize, memorization)
+    result, lines = evaluate(saved, tokens, learned, task, hardware.device, quantize, base, memorization)
     if predictions:
-        write_predictions(Path(predictions), answers)
+        write_predictions(Path(predictions), lines)
     return result

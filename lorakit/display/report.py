@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from pathlib import Path
 from statistics import fmean
@@ -15,10 +15,23 @@ from lorakit.console import counted, duration, harmless
 from lorakit.display.terminal import data_facts, shortened
 from lorakit.recipe import Recipe
 from lorakit.recipe_file import dump_recipe
-from lorakit.results import Answer, CompareResult, FitResult, PreviewResult, interval_text, score_text
+from lorakit.results import (
+    Answer,
+    CompareResult,
+    FitResult,
+    PreviewResult,
+    Suspect,
+    Tally,
+    coverage_text,
+    interval_text,
+    score_text,
+)
 
 SHOWN_ANSWERS = 6
 OTHER = "(no label)"
+_MATRIX_LABELS = 10
+"""With more, a matrix is too wide and nearly empty."""
+_SHOWN_ROWS, _FOLDED_ROWS = 10, 200
 _WIDTH, _HEIGHT = 680, 240
 _MAX_POINTS = 300
 _MAX_CHARACTERS = 600
@@ -32,6 +45,13 @@ class Curves(NamedTuple):
     kept_step: int
 
 
+class Scored(NamedTuple):
+    answers: Sequence[Answer]
+    is_right: Callable[[Answer], bool]
+    tallies: Mapping[str, Tally]
+    suspects: Sequence[Suspect]
+
+
 def render_report(
     recipe: Recipe,
     data: PreviewResult,
@@ -40,11 +60,13 @@ def render_report(
     advice: Sequence[str],
     history: History,
     samples: Sequence[Answer],
-    answers: Sequence[Answer],
+    scored: Scored | None,
 ) -> str:
-    """`samples` are the answers to the sample prompts, and `answers` those that were scored."""
-    scored = [answer for answer in answers if "score" in answer]
-    wrong = [answer for answer in scored if answer["prediction"] not in answer["references"]]
+    """`samples` are the answers to the sample prompts."""
+    answers, is_right, tallies, suspects = scored or Scored([], bool, {}, [])
+    wrong = [answer for answer in answers if "score" in answer and not is_right(answer)]
+    has_labels = result.majority_share is not None
+    confusions = Counter((answer["references"][0], answer["prediction"]) for answer in wrong if has_labels)
     # Prompts that the user chose are worth seeing beside the scored ones.
     own = samples if recipe.report.prompts or not answers else []
     return render(
@@ -56,12 +78,18 @@ def render_report(
         figures=_figures(result),
         summary=_summary(recipe, data, result),
         chart=chart([Curves(history, result.kept_step)]),
-        samples=[*own, *varied(answers)],
+        samples=[*own, *varied([answer for answer in answers if "base_prediction" in answer] or answers)],
         mistakes=varied(
             sorted(wrong, key=lambda answer: answer["score"])[: max(SHOWN_ANSWERS, len(wrong) // 4)]
         ),
         wrong=len(wrong),
-        confusion=confusion_matrix(answers) if result.majority_share is not None else None,
+        has_labels=has_labels,
+        coverage=[(f"{level['accuracy']:.0%} right", coverage_text(level)) for level in result.coverage],
+        matrix=confusion_matrix(answers) if has_labels and len(tallies) <= _MATRIX_LABELS else None,
+        confusions=confusions.most_common(_SHOWN_ROWS),
+        tallies=[*tallies.items()],
+        suspects=suspects[:_SHOWN_ROWS],
+        limits=(_SHOWN_ROWS, _FOLDED_ROWS),
         data=data_facts(data),
         notices=data.notices,
         recipe=dump_recipe(recipe),
@@ -94,15 +122,18 @@ def confusion_matrix(answers: Sequence[Answer]) -> dict[str, Any]:
 
 def _figures(result: FitResult) -> list[tuple[str, str, str, str]]:
     """A label, the figure before and after, and the latter's interval."""
+    before = result.base_scores.keys() - result.sample_scores.keys()  # A sample's score is in the findings.
     figures = [
         (
             result.score_label(name),
-            score_text(name, result.base_scores[name]) if name in result.base_scores else "",
+            score_text(name, result.base_scores[name]) if name in before else "",
             score_text(name, score),
             interval_text(name, result.score_intervals.get(name)),
         )
         for name, score in result.scores.items()
     ]
+    if result.baseline_accuracy is not None:
+        figures.append(("accuracy of TF-IDF", "", score_text("exact_match", result.baseline_accuracy), ""))
     if result.perplexity is not None:
         figures.append(("perplexity", f"{result.base_perplexity:,.2f}", f"{result.perplexity:,.2f}", ""))
     return figures
@@ -156,7 +187,8 @@ def render_comparison(
         best=outputs.index(result.best) if result.best else None,
         verdict=result.verdict,
         table=[(label, cells) for label, *cells in table],
-        chart=chart(curves),
+        changes=result.by_change(),
+        chart=chart(curves) if any(run.history for run in curves) else None,
         samples=samples,
     )
 

@@ -7,7 +7,9 @@ scores any selection of those prompts, since the bootstrap asks for a thousand.
 import json
 import pkgutil
 import unicodedata
+from collections import Counter
 from collections.abc import Callable, Sequence
+from decimal import Decimal
 from importlib import import_module
 from importlib.metadata import version
 from itertools import zip_longest
@@ -24,8 +26,11 @@ from lorakit.recipe import METRICS
 Predictions = Sequence[str]
 References = Sequence[Sequence[str]]
 Indices = NDArray[np.intp]
+Pairs = Counter[tuple[str, object]]
+"""Keys, each with a value."""
 
 RESAMPLES = 1000
+_NOT_JSON = object()
 
 
 def _scripts(names: str) -> str:
@@ -97,7 +102,23 @@ def rouge_l(predictions: Predictions, references: References) -> Scorer:
 
 
 def valid_json(predictions: Predictions, references: References) -> Scorer:
-    return mean_of(list(map(_is_json, predictions)), "the whole answer is one JSON value")
+    return mean_of(list(map(is_json, predictions)), "the whole answer is one JSON value")
+
+
+def json_match(predictions: Predictions, references: References) -> Scorer:
+    hits = list(map(matches, predictions, references))
+    return mean_of(hits, "the same JSON value as a reference, in any order of keys")
+
+
+def field_f1(predictions: Predictions, references: References) -> Scorer:
+    given = list(map(fields, predictions))
+    counts = np.array([*map(_overlap, given, map(nearest, given, references))])
+
+    def score(indices: Indices) -> float:
+        shared, total = counts[indices].sum(axis=0)
+        return float(shared / total) if total else 0.0
+
+    return Scorer(score, "F1 over the (key, value) pairs of all answers; nested keys by their path")
 
 
 def mean_of(values: Sequence[float], settings: str) -> Scorer:
@@ -133,6 +154,19 @@ def interval(scorer: Scorer, prompts: int) -> list[float]:
     return [low * (1 - unseen), high + (scorer.perfect - high) * unseen]
 
 
+def chance_of(name: str, before: Predictions, after: Predictions, references: References) -> float:
+    """A paired permutation test: how often the scores differ as much if each prompt's answers may swap."""
+    scorer, count = scorer_for(name, [*before, *after], [*references, *references]), len(references)
+
+    def gap(swapped: Indices) -> float:
+        one, other = (np.arange(count) + count * side for side in (swapped, 1 - swapped))
+        return abs(scorer.score(one) - scorer.score(other))
+
+    random, found = np.random.RandomState(0), gap(np.zeros(count, np.intp))
+    as_large = sum(gap(random.randint(2, size=count)) >= found - 1e-12 for _ in range(RESAMPLES))
+    return (1 + as_large) / (1 + RESAMPLES)
+
+
 def _bleu_tokenizer(references: References) -> str:
     """By the references alone, so that every model's answers to them are split alike."""
     letters = regex.sub(r"[^\p{L}\p{M}]", "", "".join(map("".join, references)))
@@ -153,13 +187,52 @@ def _sacrebleu(metric: Any, predictions: Predictions, references: References) ->
     )
 
 
-def _is_json(text: str) -> bool:
+def is_json(text: str) -> bool:
+    return _json_value(text) is not _NOT_JSON
+
+
+def matches(text: str, references: Sequence[str]) -> bool:
+    value = _json_value(text)
+    return value is not _NOT_JSON and value in map(_json_value, references)
+
+
+def fields(text: str) -> Pairs:
+    """The plain values in JSON, each with its path. An array's items share one, so their order is free."""
+    found, rest = Pairs(), [("", _json_value(text))]
+    while rest:
+        path, value = rest.pop()
+        if value and isinstance(value, dict):
+            rest += [(f"{path}.{key}" if path else key, item) for key, item in value.items()]
+        elif value and isinstance(value, list):
+            rest += [(f"{path}[]", item) for item in value]
+        elif value is not _NOT_JSON:
+            found[path or "(whole)", type(value) if value in ([], {}) else value] += 1
+    return found
+
+
+def nearest(given: Pairs, references: Sequence[str]) -> Pairs:
+    """The fields of the reference against which these have the highest F1."""
+
+    def f1(expected: Pairs) -> float:
+        shared, total = _overlap(given, expected)
+        return shared / max(1, total)
+
+    return max(map(fields, references), key=f1)
+
+
+def _overlap(given: Pairs, expected: Pairs) -> tuple[int, int]:
+    return 2 * (given & expected).total(), given.total() + expected.total()
+
+
+def _json_value(text: str) -> Any:
+    def number(digits: str) -> tuple[Decimal]:
+        return (Decimal(digits),)  # Bare, Python would take 1 for true.
+
     try:
         # int refuses NaN and Infinity, which Python reads although JSON has no such words.
-        json.loads(text, parse_constant=int)
-    except (ValueError, RecursionError):
-        return False
-    return True
+        return json.loads(text, parse_int=number, parse_float=number, parse_constant=int)
+    except (ValueError, ArithmeticError, RecursionError):
+        return _NOT_JSON
 
 
 def _extra(module: str) -> Any:

@@ -1,31 +1,41 @@
-"""Held-out prompts, which a model and its base answer and are scored on. `fit` and `eval` share this."""
+"""Held-out prompts, which a model answers and is scored on. `fit`, `eval` and `compare` share this."""
 
-import gc
 import logging
 from collections import Counter
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
 import numpy as np
 
 from lorakit.console import counted
 from lorakit.data.answers import AnswerConfig
-from lorakit.data.dataset import Question, Split, TokenizedData
+from lorakit.data.dataset import Question, TokenizedData
 from lorakit.data.template import ChatTemplate, without_reasoning
 from lorakit.errors import UserError
-from lorakit.inference.generate import Answerer
-from lorakit.inference.metrics import checked_metrics, interval, scorer_for
+from lorakit.inference.confidence import coverage
+from lorakit.inference.generate import Answerer, Reply, generation_config
+from lorakit.inference.metrics import (
+    Pairs,
+    checked_metrics,
+    fields,
+    interval,
+    is_json,
+    matches,
+    nearest,
+    scorer_for,
+)
 from lorakit.inference.request import GenerationConfig
-from lorakit.model.load import ModelSpec, load_for_generation
-from lorakit.recipe import Quantize
-from lorakit.results import Answer, Scores
+from lorakit.model.logprobs import Model
+from lorakit.results import Answer, Scores, Tally
 
 logger = logging.getLogger(__name__)
 
-UNASKED_PROMPTS = 200
-MAX_LABELS = 50
-MAX_LABEL_TOKENS = 12
+T = TypeVar("T")
+
+BASE_SAMPLE = 100
+"""So many rows show what training changed. The base rambles, so each costs more than the model's."""
+_DEFAULT_METRICS = {"labels": ["exact_match"], "json": ["json_match", "field_f1"], "text": ["exact_match"]}
 
 
 @dataclass(frozen=True)
@@ -33,78 +43,117 @@ class Task:
     questions: list[Question]
     template: ChatTemplate
     metrics: list[str]
+    asked: AnswerConfig
+    """What the answers are held to."""
+    expected: AnswerConfig
+    """What they should be. A model that writes freely may be expected to give labels all the same."""
     generation: GenerationConfig
-    has_labels: bool
 
-    def answers(
-        self,
-        own: ModelSpec,
-        base: ModelSpec | None,
-        quantize: Quantize,
-        patches: Collection[str] | None = None,
-    ) -> list[Answer]:
-        """The lines of a predictions file. The models are loaded afresh, one at a time."""
-
-        def texts(spec: ModelSpec, who: str) -> list[str]:
-            gc.collect()
-            logger.info(f"Answering {counted(len(self.questions), 'prompt')} with {who}.")
-            return self._texts(load_for_generation(spec, quantize, patches))
-
-        predictions = texts(own, "the model")
-        answers = [
-            Answer(prompt=question.prompt.text, prediction=text, references=question.references)
-            for question, text in zip(self.questions, predictions, strict=True)
-        ]
-        if base:
-            for answer, text in zip(
-                answers, predictions if base is own else texts(base, "its base"), strict=True
-            ):
-                answer["base_prediction"] = text
+    def ask(self, model: Model, who: str = "the model") -> list[Answer]:
+        """The lines of a predictions file."""
+        answers = []
+        for question, reply in zip(self.questions, self._replies(model, self.questions, who), strict=True):
+            text = without_reasoning(reply.text)
+            answer = Answer(prompt=question.prompt.text, prediction=text, references=question.references)
+            if self.generation.num_beams == 1:
+                answer["confidence"] = 0.0 if reply.is_cut else self.asked.confidence(reply.logprob)
+            if reply.is_cut:
+                answer["cut"] = True
+            answers.append(answer)
         if self.metrics:
-            scorer = scorer_for(self.metrics[0], predictions, [answer["references"] for answer in answers])
+            scorer = scorer_for(self.metrics[0], *columns(answers))
             for index, answer in enumerate(answers):
                 answer["score"] = scorer.score(np.array([index]))
         return answers
 
-    def _texts(self, model: Any) -> list[str]:
-        prompts = [question.prompt for question in self.questions]
-        replies = Answerer(model, self.template, AnswerConfig()).answer(prompts, self.generation)
-        return [without_reasoning(reply.text) for reply in replies]
+    def ask_base(self, base: Model, answers: list[Answer], places: Sequence[int]) -> None:
+        """Adds its predictions to the answers in these places."""
+        replies = self._replies(base, [self.questions[place] for place in places], "its base")
+        for place, reply in zip(places, replies, strict=True):
+            answers[place]["base_prediction"] = without_reasoning(reply.text)
+
+    def _replies(self, model: Model, questions: Sequence[Question], who: str) -> list[Reply]:
+        logger.info(f"Answering {counted(len(questions), 'prompt')} with {who}.")
+        prompts = [question.prompt for question in questions]
+        return Answerer(model, self.template, self.asked).answer(prompts, self.generation)
 
     def score(self, answers: Sequence[Answer]) -> Scores:
-        if not answers:
+        if not (answers and self.metrics):
             return Scores()
-        references, everything = [answer["references"] for answer in answers], np.arange(len(answers))
-        predictions = [answer["prediction"] for answer in answers]
-        before = [answer["base_prediction"] for answer in answers if "base_prediction" in answer]
-        own, base = (
-            {name: scorer_for(name, texts, references) for name in self.metrics} if texts else {}
-            for texts in (predictions, before)
+        predictions, references = columns(answers)
+        kind, sampled = self.expected.kind, [answer for answer in answers if "base_prediction" in answer]
+        before = [answer["base_prediction"] for answer in sampled]
+        own, base, alike = (
+            {name: scorer_for(name, texts, right) for name in self.metrics} if texts else {}
+            for texts, right in [
+                (predictions, references),
+                (before, columns(sampled)[1]),
+                columns(sampled if len(sampled) < len(answers) else []),
+            ]
         )
         commonest = Counter(label for labels in references for label in set(labels)).most_common(1)[0][1]
+        is_valid = is_json if kind == "json" else frozenset(self.expected.labels).__contains__
         return Scores(
-            scores={name: scorer.score(everything) for name, scorer in own.items()},
-            base_scores={name: scorer.score(everything) for name, scorer in base.items()},
+            scores={name: scorer.score(np.arange(len(answers))) for name, scorer in own.items()},
+            base_scores={name: scorer.score(np.arange(len(sampled))) for name, scorer in base.items()},
             score_intervals={name: interval(scorer, len(answers)) for name, scorer in own.items()},
-            base_score_intervals={name: interval(scorer, len(answers)) for name, scorer in base.items()},
+            base_score_intervals={name: interval(scorer, len(sampled)) for name, scorer in base.items()},
             score_settings={name: scorer.settings for name, scorer in own.items()},
             scored_prompts=len(answers),
-            majority_share=commonest / len(answers) if self.has_labels else None,
+            base_prompts=len(sampled) or None,
+            sample_scores={name: scorer.score(np.arange(len(sampled))) for name, scorer in alike.items()},
+            majority_share=commonest / len(answers) if kind == "labels" else None,
+            invalid_answers=None if kind == "text" else sum(not is_valid(text) for text in predictions),
+            cut_answers=sum("cut" in answer for answer in answers),
+            coverage=coverage(*self.outcomes(answers)) if self.has_confidence else [],
         )
+
+    @property
+    def has_confidence(self) -> bool:
+        """Free text has many right answers, so the chance of one says little."""
+        return self.expected.kind != "text" and self.generation.num_beams == 1
+
+    def outcomes(self, answers: Sequence[Answer]) -> tuple[list[float], list[bool]]:
+        """Each answer's confidence, and whether it is right."""
+        return [answer["confidence"] for answer in answers], [*map(self.is_right, answers)]
+
+    def is_right(self, answer: Answer) -> bool:
+        text, references = answer["prediction"], answer["references"]
+        return matches(text, references) if self.expected.kind == "json" else text in references
+
+    def pairs(self, answer: Answer) -> tuple[Pairs, Pairs]:
+        """What was expected and what was given: a label, or the fields of JSON."""
+        text, references = answer["prediction"], answer["references"]
+        if self.expected.kind == "json" or "field_f1" in self.metrics:
+            return nearest(given := fields(text), references), given
+        if self.expected.kind == "labels":
+            return Pairs([(text if text in references else references[0], None)]), Pairs([(text, None)])
+        return Pairs(), Pairs()
+
+    def tallies(self, answers: Sequence[Answer]) -> dict[str, Tally]:
+        """By label or key, the lowest F1 first. Of equals, the commonest."""
+        counts = Counter[str](), Counter[str](), Counter[str]()
+        for expected, given in map(self.pairs, answers):
+            for count, pairs in zip(counts, (expected, given, expected & given), strict=True):
+                count.update(name for name, _ in pairs.elements())
+        tallies = {name: Tally(*(count[name] for count in counts)) for name in counts[0] | counts[1]}
+        return dict(sorted(tallies.items(), key=lambda item: (item[1].f1, -item[1].expected, item[0])))
 
 
 def task_for(
     data: TokenizedData,
+    own: AnswerConfig,
     metrics: str | Sequence[str] | None,
     *,
+    asked: AnswerConfig | None = None,
     needs_answers: bool = False,
-    max_new_tokens: int | None = None,
-    num_beams: int = 1,
+    **decoding: Any,
 ) -> Task | None:
-    """What to ask a model about the data's questions. Without `metrics`, only labels are scored."""
+    """For a model whose answers are `own`. Unless more is asked for, only labels and JSON are scored."""
     template, names = data.template, checked_metrics(metrics or ())
-    is_asked, labelled = bool(names) or needs_answers, template.config.has_answers and has_labels(data.train)
-    if not (is_asked or (metrics is None and labelled)):
+    expected = data.answers if own.kind == "text" else own
+    is_asked = bool(names) or needs_answers
+    if not (is_asked or (metrics is None and expected.kind != "text" and template.config.has_answers)):
         return None
     if not template.config.has_answers:
         raise UserError(
@@ -119,22 +168,24 @@ def task_for(
                 "Scores need held-out data that can be scored. Set data.eval or data.eval_fraction."
             )
         return None
-    names = ["exact_match"] if metrics is None and labelled else names
     longest = max(question.answer_tokens for question in questions)
-    if not is_asked and len(questions) > UNASKED_PROMPTS:
-        logger.info(
-            f"Accuracy is measured on {UNASKED_PROMPTS} of the {len(questions):,} held-out prompts. "
-            "To score them all, ask for the metric exact_match."
-        )
-        questions = [questions[n * len(questions) // UNASKED_PROMPTS] for n in range(UNASKED_PROMPTS)]
-    limit = longest + longest // 4 + 1 if max_new_tokens is None else max_new_tokens
-    return Task(questions, template, names, GenerationConfig(limit, num_beams=num_beams), labelled)
+    # A model of which nothing is known has no length of its own.
+    limit = max(longest + longest // 4 + 1, 0 if own == AnswerConfig() else own.max_tokens)
+    generation = generation_config(replace(own, max_tokens=limit, greedy=True), **decoding)
+    names = _DEFAULT_METRICS[expected.kind] if metrics is None else names
+    return Task(questions, template, names, asked or own, expected, generation)
 
 
-def has_labels(split: Split) -> bool:
-    """Whether the answers are a few short texts, over and over."""
-    if split.target_count > MAX_LABEL_TOKENS * len(split):
-        return False
-    picked = np.random.RandomState(0).permutation(len(split))[: 4 * MAX_LABELS].tolist()
-    labels = {row["input_ids"][row["loss_mask"]].tobytes() for row in map(split.dataset.__getitem__, picked)}
-    return 2 <= len(labels) <= min(MAX_LABELS, len(picked) // 3)
+def columns(answers: Sequence[Answer]) -> tuple[list[str], list[list[str]]]:
+    """What a metric takes."""
+    return [answer["prediction"] for answer in answers], [answer["references"] for answer in answers]
+
+
+def sample(items: Sequence[T], count: int) -> list[T]:
+    """At most so many, in their order, and the same ones each time."""
+    return [items[place] for place in sorted(np.random.RandomState(0).permutation(len(items))[:count])]
+
+
+def for_base(places: Sequence[int], whole: bool = False) -> list[int]:
+    """Where a sample would save under half, the base gets all."""
+    return [*places] if whole or len(places) <= 2 * BASE_SAMPLE else sample(places, BASE_SAMPLE)

@@ -15,7 +15,7 @@ INCOMING = ".lorakit-incoming"
 RUN, NEW_RUN = "run", "run.new"
 """Where a run keeps its checkpoints, and where the run that will replace it does until it is finished."""
 METRICS, RESULTS, REPORT, ANSWERS = "metrics.jsonl", "results.json", "report.html", "answers.jsonl"
-RECORD, KEPT, TENSORBOARD = "record.json", "kept", "tensorboard"
+RECORD, KEPT, TENSORBOARD, SUSPECTS = "record.json", "kept", "tensorboard", "suspects.csv"
 """In a run's folder."""
 
 CARD, GGUF = "README.md", "model.gguf"

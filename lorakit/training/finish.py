@@ -4,19 +4,34 @@ import gc
 import logging
 import math
 from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
+from typing import NamedTuple
 
 from lorakit.adapter.open import open_named
 from lorakit.adapter.write import describe, save_tokenizer, save_weights
+from lorakit.console import counted
 from lorakit.data.dataset import TokenizedData, held_out_digests
-from lorakit.display.report import render_report
+from lorakit.display.report import Scored, render_report
 from lorakit.display.terminal import show_before_and_after
 from lorakit.errors import RunError, UserError
-from lorakit.inference.task import Task
-from lorakit.model.load import ModelSpec, build_model
-from lorakit.results import Answer, FitResult, Scores, measures_in, score_text, with_interval
-from lorakit.system.file_names import REPORT, RUN
+from lorakit.inference.confidence import calibrate
+from lorakit.inference.generate import Answerer
+from lorakit.inference.predictions import write_predictions
+from lorakit.inference.task import Task, for_base, sample
+from lorakit.model.load import ModelSpec, build_model, load_for_generation
+from lorakit.model.logprobs import Model
+from lorakit.results import (
+    Answer,
+    FitResult,
+    Scores,
+    Suspect,
+    coverage_text,
+    measures_in,
+    score_text,
+    with_interval,
+)
+from lorakit.system.file_names import REPORT, RUN, SUSPECTS
 from lorakit.system.hardware import Hardware, explaining_exhausted_memory, peak_memory
 from lorakit.training.dpo import with_preferences
 from lorakit.training.run import Run
@@ -27,6 +42,18 @@ _NOTICEABLE = 0.01
 """In nats a token: one per cent of perplexity."""
 _DIVERGED = 1.1
 """Times the held-out loss before training."""
+_FEWEST_PROMPTS, _MOST_PROMPTS = 200, 1000
+"""To score unasked. In between, it is a quarter of the rows that were trained on."""
+_FEWEST_CHECKED, _FEWEST_COUNTED = 100, 20_000
+"""Rows that the model, and that naive Bayes, look through for wrong labels. A longer run affords more."""
+
+
+class Assessment(NamedTuple):
+    task: Task
+    """With the prompts that were answered, and the calibration that they gave."""
+    answers: list[Answer]
+    suspects: list[Suspect] | None = None
+    baseline: float | None = None
 
 
 def finish(run: Run, spec: ModelSpec, task: Task | None) -> FitResult:
@@ -43,7 +70,8 @@ def finish(run: Run, spec: ModelSpec, task: Task | None) -> FitResult:
         save_tokenizer(data.template, weights)
         describe(weights, run.record(), data.template)
 
-    answers = _answers(task, weights, spec, run) if task else []
+    assessed = _assess(task, weights, spec, run) if task else None
+    task, answers, suspects, baseline = assessed or (None, list[Answer](), None, None)
     scores = task.score(answers) if task else Scores()
     before, after = state.evaluation(0), state.evaluation(step)
     if data.validation and data.validation.has_rejected:
@@ -63,31 +91,75 @@ def finish(run: Run, spec: ModelSpec, task: Task | None) -> FitResult:
         base_perplexity=before.get("eval_perplexity"),
         tokens_per_second=state.tokens_per_second(),
         peak_memory_mb=round(peak_bytes / 2**20),
+        suspects=None if suspects is None else len(suspects),
+        baseline_accuracy=baseline,
     )
 
     findings, advice = findings_of(result), advice_for(losses, result)
     samples = before.get("samples", {}), after.get("samples", {})
+    scored = Scored(answers, task.is_right, task.tallies(answers), suspects or []) if task else None
     report = render_report(
-        recipe, data.overview(), result, findings, advice, state.history, _sampled(data, *samples), answers
+        recipe, data.overview(), result, findings, advice, state.history, _sampled(data, *samples), scored
     )
     figures = {key: value for key, value in asdict(result).items() if key != "output"}
     held_out = held_out_digests(data.validation) if data.validation else {}
-    run.publish(weights, run.record(length=state.length, result=figures, held_out=held_out), report, answers)
+    record = run.record(length=state.length, result=figures, held_out=held_out)
+    run.publish(weights, replace(record, answers=task.asked) if task else record, report, answers)
+    if suspects or (run.output / RUN / SUSPECTS).exists():
+        write_predictions(run.output / RUN / SUSPECTS, suspects or [])
     show_before_and_after(*samples)
     logger.info(f"\n{' '.join([*findings, *advice])}\nThe report is {run.output / RUN / REPORT}\n")
     return result
 
 
-def _answers(task: Task, weights: Path, untrained: ModelSpec, run: Run) -> list[Answer]:
-    section, patches = run.recipe.model, run.state.speedups.get("patches", [])
+def _assess(task: Task, weights: Path, untrained: ModelSpec, run: Run) -> Assessment | None:
+    """With the model as `predict` loads it. If memory runs out, what was measured so far is kept."""
+    section, trained_rows = run.recipe.model, run.state.step * run.recipe.train.batch_size
+    count = min(max(_FEWEST_PROMPTS, trained_rows // 4), _MOST_PROMPTS)
+    if run.recipe.report.metrics is None and count < len(task.questions):
+        logger.info(
+            f"Scores are measured on {count:,} of the {len(task.questions):,} held-out prompts. "
+            "`lorakit eval` scores them all."
+        )
+        task = replace(task, questions=sample(task.questions, count))
+
+    def load(spec: ModelSpec) -> Model:
+        gc.collect()  # One model in memory at a time.
+        if section.quantize in ("int8", "nf4"):
+            return load_for_generation(spec, section.quantize, run.state.speedups.get("patches", []))
+        return load_for_generation(spec)
+
+    assessed = None
     try:
         with explaining_exhausted_memory():
-            trained = open_named(weights, section.trust_remote_code).spec(untrained.device)
-            return task.answers(trained, untrained, section.quantize, patches)
+            model = load(open_named(weights, section.trust_remote_code).spec(untrained.device))
+            assessed = Assessment(task, answers := task.ask(model))
+            if task.has_confidence:
+                assessed = Assessment(task := _calibrated(task, answers), answers)
+            if len(task.asked.labels) > 1 and task.metrics:
+                from lorakit.inference.baseline import baseline_accuracy
+                from lorakit.inference.suspects import find_suspects, labelled_rows
+
+                rows = labelled_rows(run.data, max(_FEWEST_COUNTED, trained_rows))
+                checked = max(_FEWEST_CHECKED, min(len(rows), trained_rows) // 10)
+                suspects = find_suspects(rows, Answerer(model, task.template, task.asked), checked)
+                assessed = Assessment(task, answers, suspects, baseline_accuracy(rows, task))
+            del model
+            start = replace(untrained, train=False, lora=None if untrained.scratch else run.start.lora)
+            task.ask_base(load(start), answers, for_base(range(len(answers))))
     except (RunError, UserError) as error:
-        cause = str(error).partition(". ")[0].rstrip(".")
-        logger.info(f"{cause}. So the result is saved without scores: `lorakit eval` can measure them.")
-        return []
+        cause, lacking = str(error).partition(". ")[0].rstrip("."), "some scores" if assessed else "scores"
+        logger.info(f"{cause}. So the result is saved without {lacking}: `lorakit eval` can measure them.")
+    return assessed
+
+
+def _calibrated(task: Task, answers: list[Answer]) -> Task:
+    """The answers get their calibrated confidence."""
+    asked = replace(task.asked, calibration=calibrate(*task.outcomes(answers)))
+    for answer in answers:
+        if answer["confidence"]:
+            answer["confidence"] = asked.confidence(math.log(answer["confidence"]))
+    return replace(task, asked=asked)
 
 
 def _sampled(data: TokenizedData, before: Mapping[str, str], after: Mapping[str, str]) -> list[Answer]:
@@ -109,19 +181,35 @@ def findings_of(result: FitResult) -> list[str]:
         return ["Training did not help, so the model is saved as it was before the first step."]
     findings = [] if result.helped else ["Training did not help."]
     if name := next(iter(result.scores), None):
-        went = (
-            f"went from {score_text(name, result.base_scores[name])} to"
-            if name in result.base_scores
-            else "is"
-        )
-        score = with_interval(name, result.scores, result.score_intervals)
-        findings.append(
-            f"On {result.scored_prompts:,} held-out prompts, {result.score_label(name)} {went} {score}."
-        )
-    return [
-        *findings,
-        f"Held-out perplexity went from {result.base_perplexity:,.2f} to {result.perplexity:,.2f}.",
-    ]
+        label, score = result.score_label(name), with_interval(name, result.scores, result.score_intervals)
+        before = score_text(name, result.base_scores[name]) if name in result.base_scores else None
+        went = f"went from {before} to" if before and not result.sample_scores else "is"
+        findings.append(f"On {result.scored_prompts:,} held-out prompts, {label} {went} {score}.")
+        if name in result.sample_scores:
+            after = score_text(name, result.sample_scores[name])
+            findings.append(f"On a sample of {result.base_prompts}, it went from {before} to {after}.")
+    findings.append(
+        f"Held-out perplexity went from {result.base_perplexity:,.2f} to {result.perplexity:,.2f}."
+    )
+    for level in result.coverage:
+        if level["threshold"] is not None:
+            findings.append(f"At {level['accuracy']:.0%} right, it can answer {coverage_text(level)}.")
+    if result.coverage and result.coverage[0]["threshold"] is None:
+        least = f"{result.coverage[0]['accuracy']:.0%}"
+        findings.append(f"These answers cannot vouch for {least} right at any threshold of confidence.")
+    if result.baseline_accuracy is not None:
+        findings.append(_against_baseline(result, result.baseline_accuracy))
+    if result.suspects:
+        findings.append(f"{counted(result.suspects, 'row')} may be mislabelled: see {RUN}/{SUSPECTS}.")
+    return findings
+
+
+def _against_baseline(result: FitResult, accuracy: float) -> str:
+    gets = f"TF-IDF with a linear classifier, which trains in seconds, gets {score_text('exact_match', accuracy)}"
+    low, high = result.score_intervals.get("exact_match", (math.inf, math.inf))
+    return gets + (
+        ": it beats this model." if accuracy > high else ": it does as well." if accuracy >= low else "."
+    )
 
 
 def advice_for(losses: Mapping[int, float], result: FitResult) -> list[str]:

@@ -60,7 +60,7 @@ def fit(
         for notice in data.notices:
             logger.info(notice)
         recipe = replace(recipe, train=replace(recipe.train, objective=data.objective))
-        objective, task = objective_for(recipe), task_for(data, recipe.report.metrics)
+        objective, task = objective_for(recipe), task_for(data, data.answers, recipe.report.metrics)
         users_collator = checked_collator(data_collator, data) if data_collator else None
 
         # 3. The output folder may hold this very run already: stopped, or finished.
