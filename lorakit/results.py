@@ -110,7 +110,7 @@ class Scores(Result):
     majority_share: float | None = None
     """If the answers are labels: the accuracy of always giving the commonest."""
     invalid_answers: int | None = None
-    """Those that are none of the labels, or not JSON."""
+    """Those that are none of the labels, or not JSON that meets the schema."""
     cut_answers: int | None = None
     coverage: list[Coverage] = field(default_factory=list)
 

@@ -106,6 +106,7 @@ def evaluate(
         saved.answers,
         metrics,
         asked=asked_as(saved, answers),
+        learned=learned,
         needs_answers=bool(predictions),
         max_new_tokens=max_new_tokens,
         num_beams=num_beams,

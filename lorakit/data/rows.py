@@ -1,6 +1,8 @@
 """From a row to a conversation, whichever way it holds one: a text, a pair, turns, or two rival answers."""
 
+import ast
 import itertools
+import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -42,10 +44,13 @@ def texts(rows: Iterator[Row], data: DataSection, stats: Stats) -> Iterator[Conv
     stats.name_unused(unused)
 
 
-def conversations(rows: Iterable[Row], data: DataSection, stats: Stats) -> Iterator[Conversation]:
+def conversations(
+    rows: Iterable[Row], data: DataSection, stats: Stats, *, has_references: bool = False
+) -> Iterator[Conversation]:
     """The rows that have an answer to learn. The others are counted."""
     malformed: dict[str, str] = {}
-    for row, found in _with_columns(rows, lambda row: columns.for_training(row, data, stats), stats):
+    understood = _with_columns(rows, lambda row: columns.for_training(row, data, stats), stats)
+    for row, found in _by_reference(understood, stats) if has_references else understood:
         if found.verdict and columns.is_marked_bad(row, found.verdict, data, stats):
             stats.dropped[f"rows that {found.verdict!r} marks as bad answers"] += 1
             continue
@@ -149,6 +154,23 @@ def _with_columns(
             unused |= dict.fromkeys(known[names].unused(row))
         yield row, known[names]
     stats.name_unused(unused)
+
+
+def _by_reference(rows: Iterable[tuple[Row, Columns]], stats: Stats) -> Iterator[tuple[Row, Columns]]:
+    """A row for each item of an answer that is a list."""
+    for row, found in rows:
+        column = found.answer or ""
+        items = decoded(cell := row.cells.get(column))
+        if isinstance(items, str) and items.startswith("['"):  # As pandas writes a list into a table.
+            with suppress(ValueError, RecursionError, SyntaxError, TypeError, MemoryError):
+                items = [*map(str.strip, ast.literal_eval(items))]
+        if not isinstance(items, list) or turns_in(cell) or found.rejected:
+            yield row, found
+            continue
+        stats.counted["Rows whose answer is a list, which is read as several references"] += 1
+        for item in items or [""]:
+            text = json.dumps(item, ensure_ascii=False) if isinstance(item, dict) else item
+            yield row._replace(cells=row.cells | {column: text}), found
 
 
 def _conversation(row: Row, found: Columns, data: DataSection, stats: Stats) -> Conversation:

@@ -47,6 +47,8 @@ class Reading:
     """For temporary files."""
 
     objective: str = "sft"
+    has_references: bool = False
+    """Whether an answer that is a list is several answers."""
     apps: list[str] = field(default_factory=list)
     facts: ChatFacts | None = None
     replaced: Counter[tuple[str, str]] | None = None
@@ -83,7 +85,7 @@ def read(sources: Sequence[Source], reading: Reading) -> Iterator[Conversation]:
 def _read_one(source: PlainFile | Table, reading: Reading) -> Iterator[Conversation]:
     format_, data, stats = reading.spec.format, reading.spec.data, reading.stats
     if format_.has_roles:
-        yield from rows.conversations(source.rows(stats), data, stats)
+        yield from rows.conversations(source.rows(stats), data, stats, has_references=reading.has_references)
     elif isinstance(source, Table):
         yield from rows.texts(source.rows(stats), data, stats)
     else:

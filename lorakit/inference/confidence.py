@@ -38,7 +38,7 @@ def calibrate(probabilities: Sequence[float], right: Sequence[bool]) -> tuple[fl
 
 
 def calibration_error(confidences: Sequence[float], right: Sequence[bool]) -> float:
-    """The expected calibration error: the mean gap between confidence and accuracy, in bins of equal width."""
+    """Expected calibration error: the mean gap between confidence and accuracy, in bins of equal width."""
     bins = np.searchsorted(np.linspace(0, 1, _BINS + 1)[1:-1], confidences)
     return float(abs(np.bincount(bins, np.subtract(confidences, right))).sum() / len(right))
 

@@ -102,7 +102,7 @@ def rouge_l(predictions: Predictions, references: References) -> Scorer:
 
 
 def valid_json(predictions: Predictions, references: References) -> Scorer:
-    return mean_of(list(map(is_json, predictions)), "the whole answer is one JSON value")
+    return mean_of(list(map(_is_json, predictions)), "the whole answer is one JSON value")
 
 
 def json_match(predictions: Predictions, references: References) -> Scorer:
@@ -187,7 +187,7 @@ def _sacrebleu(metric: Any, predictions: Predictions, references: References) ->
     )
 
 
-def is_json(text: str) -> bool:
+def _is_json(text: str) -> bool:
     return _json_value(text) is not _NOT_JSON
 
 

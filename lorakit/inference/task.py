@@ -20,7 +20,6 @@ from lorakit.inference.metrics import (
     checked_metrics,
     fields,
     interval,
-    is_json,
     matches,
     nearest,
     scorer_for,
@@ -92,7 +91,6 @@ class Task:
             ]
         )
         commonest = Counter(label for labels in references for label in set(labels)).most_common(1)[0][1]
-        is_valid = is_json if kind == "json" else frozenset(self.expected.labels).__contains__
         return Scores(
             scores={name: scorer.score(np.arange(len(answers))) for name, scorer in own.items()},
             base_scores={name: scorer.score(np.arange(len(sampled))) for name, scorer in base.items()},
@@ -103,10 +101,18 @@ class Task:
             base_prompts=len(sampled) or None,
             sample_scores={name: scorer.score(np.arange(len(sampled))) for name, scorer in alike.items()},
             majority_share=commonest / len(answers) if kind == "labels" else None,
-            invalid_answers=None if kind == "text" else sum(not is_valid(text) for text in predictions),
+            invalid_answers=None if kind == "text" else self._count_invalid(predictions),
             cut_answers=sum("cut" in answer for answer in answers),
             coverage=coverage(*self.outcomes(answers)) if self.has_confidence else [],
         )
+
+    def _count_invalid(self, predictions: Sequence[str]) -> int:
+        if self.expected.schema is None:
+            labels = set(self.expected.labels)
+            return sum(text not in labels for text in predictions)
+        from lorakit.data.schema import violation
+
+        return sum(bool(violation(self.expected.schema, text)) for text in predictions)
 
     @property
     def has_confidence(self) -> bool:
@@ -146,12 +152,15 @@ def task_for(
     metrics: str | Sequence[str] | None,
     *,
     asked: AnswerConfig | None = None,
+    learned: Sequence[TokenizedData] = (),
     needs_answers: bool = False,
     **decoding: Any,
 ) -> Task | None:
     """For a model whose answers are `own`. Unless more is asked for, only labels and JSON are scored."""
     template, names = data.template, checked_metrics(metrics or ())
-    expected = data.answers if own.kind == "text" else own
+    # An earlier release did not record what a model's answers are, so its data or this data has to tell.
+    known = (own, *(earlier.answers for earlier in learned[:1]), data.answers)
+    expected = next((answers for answers in known if answers.kind != "text"), own)
     is_asked = bool(names) or needs_answers
     if not (is_asked or (metrics is None and expected.kind != "text" and template.config.has_answers)):
         return None

@@ -148,7 +148,9 @@ def tasks_for(models: Sequence[SavedModel], data: Data, metrics: str | Sequence[
         saved.check_use(Use.EVALUATE)
         learned = earlier_data(saved)
         tokens = data_to_score(saved, learned, data, {})
-        tasks += filter(None, [task_for(tokens, saved.answers, metrics or None, needs_answers=True)])
+        tasks += filter(
+            None, [task_for(tokens, saved.answers, metrics or None, learned=learned, needs_answers=True)]
+        )
         seen.append(set(tokens.train.groups[seen_examples(tokens, learned)].tolist()))
     is_aligned = _all_equal([[question.references for question in task.questions] for task in tasks])
     keyed: list[dict[object, Question]] = [

@@ -205,11 +205,9 @@ def findings_of(result: FitResult) -> list[str]:
 
 
 def _against_baseline(result: FitResult, accuracy: float) -> str:
-    gets = f"TF-IDF with a linear classifier, which trains in seconds, gets {score_text('exact_match', accuracy)}"
     low, high = result.score_intervals.get("exact_match", (math.inf, math.inf))
-    return gets + (
-        ": it beats this model." if accuracy > high else ": it does as well." if accuracy >= low else "."
-    )
+    verdict = ": it beats this model" if accuracy > high else ": it does as well" if accuracy >= low else ""
+    return f"TF-IDF with a linear classifier gets {score_text('exact_match', accuracy)} in seconds{verdict}."
 
 
 def advice_for(losses: Mapping[int, float], result: FitResult) -> list[str]:
