@@ -1,11 +1,14 @@
+import json
 from itertools import zip_longest
 
 import numpy as np
 import pytest
 import sacrebleu
+from scipy.stats import binomtest
+from sklearn.metrics import f1_score
 
 import lorakit
-from lorakit.inference.metrics import interval, scorer_for
+from lorakit.inference.metrics import chance_of, interval, scorer_for
 
 SAID = ["the fox jumps over the dog", "a train is late", "hello"]
 RIGHT = [
@@ -86,3 +89,42 @@ def test_eval_splits_the_answers_as_their_references_need(sorter):
     result = lorakit.evaluate(sorter.output, rows, metrics="bleu,rouge_l")
     assert "tok:zh|" in result.score_settings["bleu"]
     assert result.scores["rouge_l"] == pytest.approx(0.4)  # The model says "fox": one word of four.
+
+
+@pytest.mark.parametrize(
+    ("said", "right", "is_equal", "f1"),
+    [
+        ('{"b":[1.0,"é"],"a":null}', '{"a": null, "b": [1, "\\u00e9"]}', True, 1),
+        ('{"a": true, "b": 0}', '{"a": 1, "b": false}', False, 0),
+        ('{"a": "1"}', '{"a": 1}', False, 0),
+        ('{"a": 9007199254740993.0}', '{"a": 9007199254740992}', False, 0),
+        ('{"a": [2, 1, 1]}', '{"a": [1, 2]}', False, 0.8),
+        ('{"a": {"b": 1}, "c": []}', '{"b": 1, "c": []}', False, 0.5),
+        ('{"a": {}}', '{"a": []}', False, 0),
+        ("{}", "{}", True, 1),
+        ("no JSON", "no JSON", False, 0),
+        ("[" * 5000, "1e99999999999999999999", False, 0),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_json_is_compared_by_its_values(said, right, is_equal, f1):
+    assert score("json_match", [said], [[right]]) == is_equal
+    assert score("field_f1", [said], [[right]]) == pytest.approx(f1)
+
+
+def test_field_f1_is_the_micro_f1_against_the_nearest_reference():
+    said, right = np.random.default_rng(0).random((2, 30, 5)) < 0.6
+
+    def texts(rows):
+        return [json.dumps({"name": "f"} | {str(key): "x" for key in np.flatnonzero(row)}) for row in rows]
+
+    expected = f1_score(*(np.c_[rows, np.ones(30)] for rows in (right, said)), average="micro")
+    references = [['{"other": 1}', text] for text in texts(right)]
+    assert score("field_f1", texts(said), references) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(("gained", "lost"), [(0, 0), (3, 0), (9, 1), (12, 8)])
+def test_the_paired_test_is_the_sign_test_for_an_accuracy(gained, lost):
+    before, after = "b" * gained + "a" * lost + "ab" * 20, "a" * gained + "b" * lost + "ab" * 20
+    exact = binomtest(gained, gained + lost).pvalue if gained else 1
+    assert chance_of("exact_match", before, after, [["a"]] * len(after)) == pytest.approx(exact, rel=0.35)
