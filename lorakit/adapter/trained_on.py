@@ -4,7 +4,7 @@ import copy
 import glob
 import logging
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -193,7 +193,7 @@ def held_out_data(saved: SavedModel, learned: list[TokenizedData]) -> TokenizedD
 
 
 def data_to_score(
-    saved: SavedModel, learned: list[TokenizedData], data: Data, given: dict[str, Any]
+    saved: SavedModel, learned: list[TokenizedData], data: Data, given: dict[str, Any], metrics: Sequence[str]
 ) -> TokenizedData:
     """`data` as the training split of a TokenizedData, read as training read. Keys in `given` win."""
     config, settings = saved.template_config, inherited_settings(saved.manifest)
@@ -208,11 +208,30 @@ def data_to_score(
         recipe = replace(recipe, data=replace(recipe.data, split=split))
     limit, settings = saved.source.position_limit, settings if is_alike else {}
     tokens = prepare(
-        recipe, saved.tokenizer, limit, config, settings=settings, trained=True, for_scoring=True
+        recipe,
+        saved.tokenizer,
+        limit,
+        config,
+        settings=settings,
+        trained=True,
+        for_scoring=True,
+        has_references=not _writes_arrays(saved, learned, metrics),
     )
     for notice in [*tokens.notices, *drops(tokens.dropped)]:
         logger.info(notice)
     return tokens
+
+
+def _writes_arrays(saved: SavedModel, learned: list[TokenizedData], metrics: Sequence[str]) -> bool:
+    """By what is known of its training. If nothing is, by whether its answers are to be scored as JSON."""
+    if not (learned or saved.answers.is_found):
+        return bool({"json_match", "field_f1", "valid_json"} & {*metrics})
+    known = [saved.answers, *(data.answers for data in learned)]
+    schemas = [part for own in known if own.schema for part in own.schema.get("anyOf", [own.schema])]
+    texts = [text for data in learned for _, texts, *_ in data.summary.samples for text in texts]
+    return any(
+        "array" in schema.get("type", "array") for schema in schemas if isinstance(schema, dict)
+    ) or any(text.startswith("[") for text in (*saved.answers.labels, *texts))
 
 
 def seen_examples(data: TokenizedData, learned: list[TokenizedData]) -> Mask:

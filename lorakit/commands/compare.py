@@ -56,6 +56,7 @@ def compare(
         result, answers = compared(finished), [run.answers() for run in finished]
     else:
         from lorakit.adapter.open import open_named
+        from lorakit.inference.metrics import checked_metrics
         from lorakit.model.load import choose_device, load_for_generation
         from lorakit.training.compare import tasks_for
 
@@ -63,7 +64,7 @@ def compare(
             [open_named(name, trust_remote_code) for name in names],
             choose_device(device, quantize),
         )
-        tasks, answers = tasks_for(models, data, metrics), list[list[Answer]]()
+        tasks, answers = tasks_for(models, data, checked_metrics(metrics or ())), list[list[Answer]]()
         for saved, task, name in zip(models, tasks, short_names(names), strict=True):
             gc.collect()  # One model in memory at a time.
             answers.append(task.ask(load_for_generation(saved.spec(where), quantize), name))

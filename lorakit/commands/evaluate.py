@@ -100,7 +100,10 @@ def evaluate(
     saved = open_named(model, trust_remote_code)
     saved.check_use(Use.EVALUATE)
     learned = earlier_data(saved)
-    tokens = held_out_data(saved, learned) if data is None else data_to_score(saved, learned, data, reading)
+    if data is None:
+        tokens = held_out_data(saved, learned)
+    else:
+        tokens = data_to_score(saved, learned, data, reading, metrics or ())
     task = task_for(
         tokens,
         saved.answers,

@@ -64,13 +64,14 @@ def prepare(
     learned_answers: Sequence[AnswerConfig] = (),
     trained: bool = False,
     for_scoring: bool = False,
+    has_references: bool = False,
     rules: Rules | None = None,
 ) -> TokenizedData:
     """What `fit` trains on and `preview` shows. New tokens are added to `tokenizer` in place.
 
     `inherited` is how the model was prompted so far, `settings` how its data was read, and `earlier` that
     data. Its `learned_answers` stay allowed. If it is `trained`, the data adds no tokens to it. Data
-    `for_scoring` makes all its rows questions.
+    `for_scoring` makes all its rows questions. If it `has_references`, an answer that is a list is several.
     """
     spec = detect(recipe, settings)
     schema = _given_schema(recipe.data.schema)
@@ -96,7 +97,7 @@ def prepare(
         steps, longest = rules or Rules("", transformed, examples_of), 0
         answer_lengths = array("i")
         objective = "sft" if recipe.train.objective == "auto" else recipe.train.objective
-        reading = Reading(spec, recipe, start.config, tokenizer, trained, folder, objective)
+        reading = Reading(spec, recipe, start.config, tokenizer, trained, folder, objective, has_references)
         conversations = steps.conversations(reading)
         template = template_with(config := reading.config)
 
@@ -184,7 +185,9 @@ def prepare(
         [old.fingerprint for old in earlier],
         learned_answers,
     ]
-    folder, summary = cached([keys, content, purpose, start.config, trained, for_scoring], write)
+    folder, summary = cached(
+        [keys, content, purpose, start.config, trained, for_scoring, has_references], write
+    )
     return TokenizedData(folder, summary, template_with(TemplateConfig.from_json(summary.template)))
 
 

@@ -178,8 +178,7 @@ def task_for(
             )
         return None
     longest = max(question.answer_tokens for question in questions)
-    # A model of which nothing is known has no length of its own.
-    limit = max(longest + longest // 4 + 1, 0 if own == AnswerConfig() else own.max_tokens)
+    limit = max(longest + longest // 4 + 1, own.max_tokens if own.is_found else 0)
     generation = generation_config(replace(own, max_tokens=limit, greedy=True), **decoding)
     names = _DEFAULT_METRICS[expected.kind] if metrics is None else names
     return Task(questions, template, names, asked or own, expected, generation)

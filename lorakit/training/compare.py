@@ -141,13 +141,13 @@ def _all_equal(values: Sequence[object]) -> bool:
     return all(value == values[0] for value in values)
 
 
-def tasks_for(models: Sequence[SavedModel], data: Data, metrics: str | Sequence[str] | None) -> list[Task]:
+def tasks_for(models: Sequence[SavedModel], data: Data, metrics: list[str]) -> list[Task]:
     """Each model reads the data in its own way. They get the prompts that all have, and none has seen."""
     tasks, seen = list[Task](), list[set[int]]()
     for saved in models:
         saved.check_use(Use.EVALUATE)
         learned = earlier_data(saved)
-        tokens = data_to_score(saved, learned, data, {})
+        tokens = data_to_score(saved, learned, data, {}, metrics)
         tasks += filter(
             None, [task_for(tokens, saved.answers, metrics or None, learned=learned, needs_answers=True)]
         )

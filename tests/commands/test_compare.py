@@ -8,6 +8,7 @@ import lorakit
 from lorakit import UserError
 from lorakit.cli import main
 from tests.display.test_report import NASTY, Page
+from tests.evaluation.test_scores import pairs
 from tests.runs import Workspace, lines
 
 
@@ -78,3 +79,23 @@ def test_mistakes_are_named_and_no_other_file_is_replaced(runs, tiny):
             lorakit.compare(names)
     with pytest.raises(UserError, match="exists already"):
         lorakit.compare([good, runs.fast.output], output=Path(good, "run/report.html"))
+
+
+def test_with_data_both_answer_the_same_unseen_rows_and_chance_is_no_gain(sorter, tmp_path, capsys):
+    old = sorter.fit(tmp_path / "old", train={"max_steps": 1, "lr": 1e-6}).output
+    rows = pairs(["fox", "dog"], range(20, 64))
+    new_rows = [row for row in rows if row["prompt"] not in sorter.data.read_text()]
+    result = lorakit.compare([old, sorter.output], data=new_rows, output=tmp_path / "page.html")
+    scores = [lorakit.evaluate(name, new_rows, base=False).scores for name in (old, sorter.output)]
+    assert [run.scores for run in result.runs] == scores and result.best == str(sorter.output)
+    gain = round(60 * (scores[1]["exact_match"] - scores[0]["exact_match"]))
+    assert [(c.name, c.gained - c.lost, c.is_clear) for c in result.changes] == [
+        ("dog", gain, True),
+        ("fox", gain, True),
+    ]
+    assert "better in" in result.to_text() and "better in" in Page(tmp_path / "page.html").text
+
+    few = lorakit.compare([sorter.output, old], data=rows[:20] + new_rows[:2])
+    assert few.best is None and "no more than chance" in few.verdict
+    assert not any(change.is_clear for change in few.changes)
+    assert "left out, as a model was trained on them" in capsys.readouterr().err

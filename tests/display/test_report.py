@@ -81,7 +81,7 @@ def test_the_verdict_doubts_a_score_that_proves_little(before, commonest, words)
 
 def test_the_score_comes_first_and_answers_stand_beside_the_expected_ones(sorter):
     text = Page(sorter.output / "run/report.html").text
-    order = ["accuracy went from 0%", "Model", "Settings", "Samples", "Expected", "Confusion matrix", "Loss"]
+    order = ["accuracy went from", "Model", "Settings", "Samples", "Expected", "Confusion matrix", "Loss"]
     assert sorted(order, key=text.index) == order
 
 
