@@ -55,6 +55,8 @@ def main() -> None:
             predictions=folder / f"test-{options.beams}-beams.jsonl",
             num_beams=options.beams,
             max_new_tokens=MAX_NEW_TOKENS,
+            base=False,
+            quantize="none",
         )
         tried = ", ".join(f"{lr:g}: {loss:.3f}" for lr, loss in sorted(losses.items()))
         rows.append([method, tried, f"{best:g}", f"{result.scores[METRIC]:.1f}"])
