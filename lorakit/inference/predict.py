@@ -19,6 +19,7 @@ from lorakit.data.template import without_reasoning
 from lorakit.data.writers import Cells, Column, Layout, by_column
 from lorakit.inference.engine import Engine
 from lorakit.inference.generate import Answerer
+from lorakit.inference.metrics import matches
 from lorakit.inference.questions import Questions
 from lorakit.inference.request import GenerationConfig
 
@@ -100,11 +101,15 @@ class Predictor:
         for place, reply in zip(prompts, answerer.stream(prompts.values(), config), strict=True):
             text = without_reasoning(reply.text) if template.has_answers else reply.text
             is_cut = reply.is_cut and template.takes_messages  # Running text has no end to reach.
-            outcome = Outcome(text, confidence(reply.logprob), "the answer was cut" if is_cut else "")
+            outcome = (
+                Outcome(text, 0.0, "the answer was cut")
+                if is_cut
+                else Outcome(text, confidence(reply.logprob), "")
+            )
             if answer := without_reasoning(batch[place].answer):
                 answer = self._labels.get(_folded(answer), answer)
                 is_right = answer.strip() == text or (
-                    bool(answerer.answers.schema) and _same_json(answer, text)
+                    bool(answerer.answers.schema) and matches(text, [answer])
                 )
                 outcome = outcome._replace(answer_probability=outcome.confidence, is_right=is_right)
                 if not is_right:
@@ -178,12 +183,6 @@ def _stored(row: Row) -> Iterable[tuple[str, object]]:
 
 def _folded(label: str) -> str:
     return " ".join(label.casefold().split())
-
-
-def _same_json(first: str, second: str) -> bool:
-    with suppress(ValueError, RecursionError):
-        return json.loads(first) == json.loads(second)
-    return False
 
 
 def _top_level_keys(schema: dict[str, Any]) -> dict[str, object]:

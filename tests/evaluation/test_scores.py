@@ -159,7 +159,9 @@ def test_rows_that_the_model_has_learned_by_heart_are_still_suspects(sorter, tmp
         text = "the lazy dog jumps over you" if word == "dog" else "a quick brown fox is late"
         return {"prompt": f"{text} {number}", "completion": label}
 
-    rows = [row(n, word, word) for n in range(10, 40) for word in ("fox", "dog")] + [row("?!?!", "fox", "dog")]
+    rows = [row(n, word, word) for n in range(10, 40) for word in ("fox", "dog")] + [
+        row("?!?!", "fox", "dog")
+    ]
     data = {"train": rows, "eval": [row(7, "dog", "dog"), row(7, "fox", "fox"), row(8, "dog", "fox")]}
     sorter.fit(tmp_path, data=data, train={"max_steps": 80, "keep_best": False})
     assert lorakit.generate(tmp_path, rows[-1]["prompt"]).texts == ["dog"]
