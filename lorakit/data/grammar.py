@@ -111,7 +111,7 @@ class Grammar:
     def _between(self, left: str, content: str, right: str, *, may_be_empty: bool) -> str:
         full = f'"{left}" {self._gap("open")} {content} {self._gap("close")} "{right}"'
         empty = f'"{left}" {self._gap("close")} "{right}" | "{left}" "{right}"'
-        return " | ".join(filter(None, [content and full, may_be_empty and empty]))
+        return " | ".join(filter(None, [content and full, empty if may_be_empty else ""]))
 
     def _members(self, schema: Schema, name: str) -> str:
         """A rule's parameter says which keys are written: a bit for each, or how far their order has got."""

@@ -107,7 +107,7 @@ class _Place:
             if len(self.keys) > _MOST_DISTINCT or not source.odd.isdisjoint(members):
                 self.keys = None
         if self.variants is not None:
-            first = next(iter(members.items()), ("", None))
+            first: tuple[str, Any] = next(iter(members.items()), ("", None))
             if not isinstance(first[1], str) or len(self.variants) > _MOST_DISTINCT:
                 self.variants = None
             else:

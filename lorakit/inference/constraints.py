@@ -1,6 +1,9 @@
 """What an answer may be: one of the labels, or JSON that meets a schema."""
 
 import copy
+import json
+import re
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import Self, TypeAlias
 
@@ -16,6 +19,7 @@ from lorakit.inference.request import Constraint
 
 Trie: TypeAlias = dict[int, "Trie"]
 
+_FIRST_VALUE = re.compile(rb'\{\s*"(?:[^"\\]|\\.)*"\s*:\s*("(?:[^"\\]|\\.)*")')
 _LONGEST_QUOTED = 20_000
 """Characters of a prompt. The grammar of its spans grows with them."""
 
@@ -64,14 +68,34 @@ def json_constraints(schema: Schema, template: ChatTemplate) -> Callable[[Prompt
     starts = [vocabulary.written(f"{start}{{}}").rpartition("{")[0] for start in spelling.get("start", [""])]
     ends = [vocabulary.written(f"{{}}{end}").rpartition("}")[2] for end in spelling.get("end", [""])]
     rule = f"{vocabulary.one_of(starts)} {grammar.value} {vocabulary.one_of(ends)}"
-    plain = Guided(vocabulary, grammar.lark(rule))
+    plain, variants = Guided(vocabulary, grammar.lark(rule)), _by_first_value(schema)
 
     def constraint(prompt: Prompt) -> Constraint:
         if not grammar.has_spans or len(prompt.text) > _LONGEST_QUOTED:
             return plain.copy()
         # Training saw the text within its prompt template.
         text = template.with_defaults([Message("user", prompt.text)])[-1].content
+
+        def narrowed(written: bytes) -> str | None:
+            first = _FIRST_VALUE.search(written)
+            return first and variants.get(json.loads(first[1]), grammar).lark(rule, text)
+
+        if variants:
+            return plain.until(narrowed)
         quoting = Guided(vocabulary, grammar.lark(rule, text))
         return plain.copy() if quoting.error else quoting
 
     return constraint
+
+
+def _by_first_value(schema: Schema) -> dict[str, Grammar]:
+    """If that picks a variant, such as a function. A prompt's spans are then compiled for that one alone."""
+    variants = defaultdict[str, list[Schema]](list)
+    for variant in schema.get("anyOf", ()):
+        try:
+            variants[variant["properties"][variant["x-order"][0]]["const"]].append(variant)
+        except (LookupError, TypeError):
+            return {}
+    if not all(isinstance(value, str) for value in variants):
+        return {}
+    return {value: Grammar(schema | {"anyOf": own}) for value, own in variants.items()}

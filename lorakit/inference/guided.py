@@ -3,7 +3,7 @@
 import copy
 import logging
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
 from random import Random
 from typing import Self
@@ -105,7 +105,8 @@ class Guided:
         from llguidance import LLMatcher, LLParserLimits
 
         limits = LLParserLimits(precompute_large_lexemes=False, verbose_errors=False)
-        self._vocabulary = vocabulary
+        self._vocabulary, self._written = vocabulary, tuple[int, ...]()
+        self._narrowed: Callable[[bytes], str | None] | None = None
         self._matcher = LLMatcher(vocabulary.compiled, grammar, log_level=0, limits=limits)
 
     @property
@@ -125,6 +126,18 @@ class Guided:
 
     def push(self, token: int) -> None:
         self._matcher.consume_token(token)
+        if self._narrowed:
+            self._written = (*self._written, token)
+            if grammar := self._narrowed(b"".join(map(self._vocabulary.bytes_of, self._written))):
+                matcher, self._narrowed = Guided(self._vocabulary, grammar)._matcher, None
+                if matcher.consume_tokens(list(self._written)):
+                    self._matcher = matcher
+
+    def until(self, narrowed: Callable[[bytes], str | None]) -> Self:
+        """A copy that changes over to a narrower grammar, once `narrowed` has one for what is written."""
+        other = self.copy()
+        other._narrowed = narrowed
+        return other
 
     def ending(self) -> Sequence[int]:
         """Closes whatever is open as soon as it may. A pattern is met by chance."""

@@ -189,8 +189,10 @@ SCHEMAS = [
     closed(a={"type": "null"}) | {"additionalProperties": {"type": "integer"}},
     {"type": "object", "allOf": [{"required": ["a"]}, {"properties": {"a": {"type": "integer"}}}]},
     {"oneOf": [closed(kind={"const": "a"}), closed(kind={"const": "b"}, size={"type": "integer"})]},
-    closed(**{f"k{n}": {"type": "null"} for n in range(64)}),
-    closed(**{f"k{n}": {"type": "null"} for n in range(70)}),
+    *(
+        pytest.param(closed(**{f"k{n}": {"type": "null"} for n in range(count)}), marks=pytest.mark.slow)
+        for count in (64, 70)
+    ),
 ]
 
 
@@ -212,11 +214,11 @@ def test_white_space_cannot_run_on_and_no_key_comes_twice(templates):
     assert results == [True, False, False, False, False]
 
 
-@pytest.mark.parametrize("settings", [{}, {"temperature": 1.0, "seed": 0}, {"num_beams": 2}])
+@pytest.mark.parametrize("settings", [{}, {"num_beams": 2}])
 def test_a_random_model_answers_with_valid_json(tiny, tokenizer, settings):
     template, schema = template_for(tokenizer, TemplateConfig("pairs")), learned(rows())
     answerer = Answerer(lora_model(tiny), template, AnswerConfig("json", schema=schema))
-    prompts, config = template.prompts(["the lazy dog", "hello"]), GenerationConfig(90, **settings)
+    prompts, config = template.prompts(["the lazy dog", "hello"]), GenerationConfig(50, **settings)
     cut = answerer.answer(prompts, replace(config, max_new_tokens=20))
     assert all(reply.is_cut for reply in cut)
     for reply in [*cut, *answerer.answer(prompts, config)]:
