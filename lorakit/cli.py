@@ -265,6 +265,8 @@ def verb_parser(verb: str) -> Parser:
         elif name == "rows":  # The shell may have expanded a glob.
             parser.usage = f"{parser.usage.removesuffix(' [flags]')} ROWS... [flags]"
             parser.add_argument(name, nargs="+", metavar="ROWS", help=helps[name]).complete = shtab.FILE
+        elif parameter.kind is parameter.VAR_KEYWORD and verb == "init":
+            _add_section_flags(parser, "data")
         elif parameter.kind is parameter.VAR_KEYWORD:
             _add_recipe_flags(parser, verb)
         elif parameter.annotation is bool:
@@ -286,13 +288,17 @@ def _add_recipe_flags(parser: Parser, verb: str) -> None:
         )
     set_parsing_settings(docstring_parse_attribute_docstrings=True)  # The string below a key is its help.
     parser.add_class_arguments(Recipe, as_group=False, skip=set(SECTIONS))
-    for name, section in SECTIONS.items():
-        # jsonargparse's own group would come with a flag that reads the section from a file.
-        group = parser.add_argument_group(name, section.__doc__)
-        group.add_class_arguments(section, name, as_group=False, skip={"rows"})
-    flags = parser.flags()
-    for key, declared in KEYS.items():
-        parser.keep_text(flags[f"--{key}"], declared.type)
+    parser.keep_text(parser.flags()["--output"], KEYS["output"].type)
+    for name in SECTIONS:
+        _add_section_flags(parser, name)
+
+
+def _add_section_flags(parser: Parser, name: str) -> None:
+    set_parsing_settings(docstring_parse_attribute_docstrings=True)
+    # jsonargparse's own group would come with a flag that reads the section from a file.
+    group = parser.add_argument_group(name, SECTIONS[name].__doc__)
+    for key in group.add_class_arguments(SECTIONS[name], name, as_group=False, skip={"rows"}):
+        parser.keep_text(parser.flags()[f"--{key}"], KEYS[key].type)
 
 
 def _summary(function: Callable[..., Any]) -> str:

@@ -144,7 +144,10 @@ def tokenize_again(
     read = partial(
         prepare, tokenizer=tokenizer, position_limit=limit, learned_answers=learned_answers, trained=True
     )
-    again = (_read_again(recipe, partial(read, inherited=config), settings, earlier) for config in configs)
+    again = (
+        _read_again(recipe, config.format, partial(read, inherited=config), settings, earlier)
+        for config in configs
+    )
     candidates = itertools.chain(*again, _left_in_cache(recipe, configs[0]) if may_be_cached else ())
     matches = (found for found in candidates if dataset.fingerprint(*found[:2]) == run.data_fingerprint)
     if not (match := next(matches, None)):
@@ -176,11 +179,18 @@ Candidate = tuple[Path, NDArray[np.int8], Summary, list[dataset.Question]]
 
 
 def _read_again(
-    recipe: Recipe, read: Callable[..., TokenizedData], settings: Json, earlier: Sequence[TokenizedData]
+    recipe: Recipe,
+    format_name: str,
+    read: Callable[..., TokenizedData],
+    settings: Json,
+    earlier: Sequence[TokenizedData],
 ) -> Iterator[Candidate]:
     with suppress(UserError):  # A run of today's, whose run/ was deleted.
         data = read(recipe, settings=settings, earlier=earlier)
         yield data.folder / TOKENS, np.load(data.folder / SPLIT), data.summary, data.questions()
+    if recipe.data.format == "auto" and not columns.named_columns(replace(recipe.data, system=None)):
+        # They went by the columns' names alone, as we do once the format is set.
+        recipe = replace(recipe, data=replace(recipe.data, format=format_name))
     # Version 2 took a table's first row for the header, whatever that looked like.
     with_header = replace(recipe, data=replace(recipe.data, header=True))
     attempts = [(recipe, rules) for rules in (_VERSION_2, _VERSION_1, _VERSION_2_ZIPPED)]
@@ -196,7 +206,7 @@ def _left_in_cache(recipe: Recipe, config: TemplateConfig) -> Iterator[Candidate
     """Version 2's own entries serve even where the files are gone, or today's readers make more of them."""
     changed_at = 0
     with suppress(UserError):
-        spec = detect(recipe)
+        spec = detect(recipe, guesses=False)
         sources = spec.sources + spec.eval_sources
         changed_at = max(
             (file.stat().st_mtime_ns for source in sources for file in source.files), default=2**63

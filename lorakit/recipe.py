@@ -45,7 +45,7 @@ IN_MEMORY = "<rows in memory>"
 
 COLUMN_KEYS = ("text_column", "prompt_column", "completion_column", "speaker_column")
 TEMPLATE_KEYS = ("system", "prompt_template", "completion_template")
-ROW_KEYS = ("prompt_column", "completion_column", *TEMPLATE_KEYS)
+ROW_KEYS = ("text_column", "prompt_column", "completion_column", *TEMPLATE_KEYS)
 
 
 def _number(default: float | None, **bounds: float) -> Any:

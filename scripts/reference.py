@@ -21,7 +21,8 @@ COMMANDS_OPENING = """\
 
 `lorakit COMMAND --help` explains each flag. All take `--json`, to print the
 [result](../lorakit/results.py) as one object, and `--debug`, for tracebacks. `fit` and `preview` also take
-every [recipe key](recipe-keys.md). `lorakit --print_completion bash` prints a completion script.
+every [recipe key](recipe-keys.md), and `init` those of `data`.
+`lorakit --print_completion bash` prints a completion script.
 
 ```text
 """
@@ -59,7 +60,7 @@ def _key(action: Action, kinds: tuple[object, ...]) -> str:
 
 
 def _command(parser: Parser) -> str:
-    shared = {"help", "json", "debug", *(KEYS if "train.lr" in parser.kinds else ())}
+    shared = {"help", "json", "debug", *(key for key in KEYS if "." in key or "train.lr" in parser.kinds)}
     flags = [_flag(action) for action in parser.flags().values() if action.dest not in shared]
     start = (parser.usage or "").removesuffix(" [flags]") % {"prog": parser.prog}
     usage = textwrap.fill(" ".join([start, *flags]), 100, subsequent_indent="    ", break_on_hyphens=False)

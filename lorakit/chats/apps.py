@@ -118,8 +118,8 @@ def read(source: Path, export: Export) -> None:
     is_guess = export.data.format == "auto" and not export.data.speaker_column
     if prose and is_guess and source.is_dir() and all(app.stands_alone for app in used):
         raise UserError(
-            f"{source} holds chats and other text, such as {prose[0].name}. Name the files of one kind, "
-            "or set data.format: chat reads only the chats, and text reads everything as it stands."
+            f"{source} holds chats and other text, such as {prose[0].name}. To learn only the chats, add "
+            "--data.format chat. To learn every file as running text, add --data.format text."
         )
     stats.remark(f"Files that hold no chat, such as {unread[0]}, were not read.")
     stats.dropped["files that hold no chat"] += len(unread)

@@ -1,5 +1,7 @@
-"""Which of a table's columns hold the text, or the prompt and the answer: by their names, or by a guess."""
+"""Which of a table's columns hold the text, or the prompt and the answer: by their names."""
 
+import json
+import shlex
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -28,7 +30,9 @@ SYSTEM_NAMES = ("system", "system prompt", "system message", "system instruction
 _VERDICTS = ("label", "kto tag", "correct", "is correct", "accepted", "approved", "thumbs up")
 _KNOWN_VERDICTS = ("true", "false", "", "none", "1", "0", "yes", "no", "good", "bad")
 _SCORES = ("score", "rating", "reward", "quality", "grade", "verdict", "feedback", "weight")
-LIKE_AN_ANSWER = (*_ANSWERS, *_CHOSEN, "label", "labels", "answers", "summary", "translation", "reference")
+SURE_ANSWERS = (*_ANSWERS, *_CHOSEN, "label", "labels", "answers")
+LIKE_AN_ANSWER = (*SURE_ANSWERS, "summary", "translation", "reference")
+CLASS_NAMES = ("label", "category", "class", "intent", "sentiment")
 
 MAX_LABEL_CHARACTERS = 40
 
@@ -91,18 +95,23 @@ def holds(row: Row, data: DataSection) -> Literal["messages", "pairs", "text"]:
 def for_text(row: Row, data: DataSection, stats: Stats) -> str:
     if data.text_column:
         return data.text_column
-    if (column := _text_or_only(row)) is None:
+    if (column := text_or_only(row)) is None:
         raise _unclear(row, "data.text_column, or for pairs data.prompt_column and data.completion_column")
     if len(row.cells) > 1:
         stats.remark(f"The text is in the column {column!r}. Set data.text_column for another.")
     return column
 
 
-def for_training(row: Row, data: DataSection, stats: Stats) -> Columns:
+def has_both_sides(row: Row, data: DataSection) -> bool:
     found = find(row, data)
     has_prompt, has_answer = found.prompt or data.prompt_template, found.answer or data.completion_template
+    return bool(has_answer and (has_prompt or found.rejected)) and found.prompt != (found.answer or "")
+
+
+def for_training(row: Row, data: DataSection, stats: Stats) -> Columns:
+    found = find(row, data)
     if holds(row, data) != "messages":
-        if not (has_answer and (has_prompt or found.rejected)) or found.prompt == (found.answer or ""):
+        if not has_both_sides(row, data):
             raise _unclear(row, "data.prompt_column and data.completion_column to two of them")
         if found.prompt and found.answer and not (data.prompt_column and data.completion_column):
             prompt = f"{found.prompt!r} with {found.context!r}" if found.context else repr(found.prompt)
@@ -118,7 +127,7 @@ def for_training(row: Row, data: DataSection, stats: Stats) -> Columns:
 def for_asking(row: Row, data: DataSection) -> Columns:
     found = find(row, data)
     if not (found.prompt or data.prompt_template or found.rejected):
-        found.prompt = _text_or_only(row)
+        found.prompt = known_column(row, [plain(data.text_column or "")]) or text_or_only(row)
         if not found.prompt:
             raise UserError(
                 f"{row.origin}: it is not clear which of the columns {row.listed()} holds the prompts. "
@@ -133,7 +142,7 @@ def find(row: Row, data: DataSection) -> Columns:
     """What the recipe names, and for the rest what the columns' own names say."""
     prompt, answer = (name and existing(row, name) for name in (data.prompt_column, data.completion_column))
     found = Columns(templates(data), prompt, answer=answer)
-    free = {name: row.cells[name] for name in _undismissed(found.unused(row), data)}
+    free = {name: row.cells[name] for name in undismissed(found.unused(row), data)}
 
     def take(*names: str) -> str | None:
         column = known_column(Row(free, row.origin), names)
@@ -171,7 +180,7 @@ def overlooked(row: Row, data: DataSection) -> list[str]:
         return []
     found = find(row, data)
     telling = () if found.rejected else (*_SCORES, *_VERDICTS, *(_ANSWERS if found.answer else ()))
-    names = [name for name in _filled(row, _undismissed(found.unused(row), data)) if plain(name) in telling]
+    names = [name for name in _filled(row, undismissed(found.unused(row), data)) if plain(name) in telling]
     if found.verdict and _verdict(row, found.verdict) not in _KNOWN_VERDICTS:
         names.append(found.verdict)
     return names
@@ -180,7 +189,7 @@ def overlooked(row: Row, data: DataSection) -> list[str]:
 def check_beside_text(row: Row, text_column: str, others: list[str], data: DataSection) -> None:
     """The text may well be a prompt."""
     words = COMPLETION_NAMES if plain(text_column) == "prompt" else ()
-    for name in [] if data.text_column else _filled(row, _undismissed(others, data)):
+    for name in [] if data.text_column else _filled(row, undismissed(others, data)):
         if plain(name) in LIKE_AN_ANSWER or any(word in plain(name) for word in words):
             raise _left_out(row, name)
 
@@ -204,20 +213,27 @@ def _verdict(row: Row, column: str) -> str:
 def _left_out(row: Row, column: str) -> UserError:
     return UserError(
         f"{row.origin}: the column {column!r} looks like the answer or a verdict on it, and would "
-        f"be left out. The columns are {row.listed()}. Say what to learn with data.prompt_template and "
-        "data.completion_template, which `lorakit init` proposes; a row whose completion comes out empty "
-        "is dropped. Or, to leave the column out, add it to data.unused_columns."
+        f"be left out. The columns are {row.listed()}.\n"
+        f"  To leave it out:\n    {flag('unused_columns', json.dumps([column], ensure_ascii=False))}\n"
+        f"  To learn it:\n    {flag('completion_column', column)}\n"
+        "To keep only some rows, write a data.completion_template that comes out empty for the others."
     )
 
 
 def _unclear(row: Row, keys: str) -> UserError:
     return UserError(
-        f"{row.origin}: it is not clear what to learn from the columns {row.listed()}. Set {keys}. "
-        "`lorakit init` writes a recipe with a guess."
+        f"{row.origin}: it is not clear what to learn from the columns {row.listed()}. Set {keys}."
     )
 
 
-def _undismissed(names: list[str], data: DataSection) -> list[str]:
+def flag(key: str, value: str) -> str:
+    """A key of the data section, to paste into a shell. The command line reads \\n in a template."""
+    if key in TEMPLATE_KEYS:
+        value = json.dumps(value, ensure_ascii=False) if "\\" in value else value.replace("\n", "\\n")
+    return f"--data.{key}{'=' if value.startswith('-') else ' '}{shlex.quote(value)}"
+
+
+def undismissed(names: list[str], data: DataSection) -> list[str]:
     dismissed = set(map(plain, data.unused_columns))
     return [name for name in names if plain(name) not in dismissed]
 
@@ -226,7 +242,7 @@ def _filled(row: Row, names: list[str]) -> list[str]:
     return [name for name in names if row.cells[name] not in (None, "", [], {})]
 
 
-def _text_or_only(row: Row) -> str | None:
+def text_or_only(row: Row) -> str | None:
     return next(iter(row.cells)) if len(row.cells) == 1 else known_column(row, TEXT_NAMES)
 
 

@@ -3,13 +3,14 @@
 import re
 import statistics
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from lorakit.data import columns
+from lorakit.data.guess import guess
 from lorakit.data.records import Row, Stats, plain
 from lorakit.data.sources.files import expand, zipped_data
 from lorakit.data.sources.kinds import (
@@ -23,7 +24,7 @@ from lorakit.data.sources.kinds import (
     suffix_of,
 )
 from lorakit.data.sources.opening import chosen_names, open_file, open_sources
-from lorakit.data.sources.tables import kind_of_cell, may_be_chat, speaker_columns
+from lorakit.data.sources.tables import may_be_chat, speaker_columns
 from lorakit.errors import UserError
 from lorakit.recipe import COLUMN_KEYS, IN_MEMORY, TEMPLATE_KEYS, ChatSection, DataSection, Recipe
 from lorakit.system.file_names import looks_like_hub_id
@@ -72,6 +73,8 @@ class DataSpec:
     """These two are the recipe's, with what the model that is trained further hands down."""
     stats: Stats
     """The guesses so far. Reading adds to them."""
+    why: str = ""
+    """The reason for the format, if it was guessed."""
 
     @property
     def is_personal(self) -> bool:
@@ -84,16 +87,23 @@ class DataSpec:
         return any(_holds_people(source, self.data) for source in sources)
 
 
-def detect(recipe: Recipe, inherited: Mapping[str, Any] | None = None) -> DataSpec:
-    """`inherited` has the format, data keys and chat keys of the model that is trained further."""
+def detect(recipe: Recipe, inherited: Mapping[str, Any] | None = None, *, guesses: bool = True) -> DataSpec:
+    """`inherited` has the format, data keys and chat keys of the model that is trained further.
+
+    Without `guesses`, only the sources are found, and no table is read through.
+    """
     spec, inherited = _open(recipe.data, recipe.chat), inherited or {}
     if keys := _inherited_data_keys(spec.data, spec.format, spec.sources[0], inherited):
         spec = _open(replace(spec.data, **keys), spec.chat)
-    if _holds_unnamed_pairs(spec.sources[0], spec.data):
-        spec = _open(replace(spec.data, prompt_column="column 1", completion_column="column 2"), spec.chat)
-        spec.stats.remark(
-            "The prompt is 'column 1', and the completion 'column 2'. data.prompt_column overrides that."
-        )
+    if not guesses:
+        return spec
+    spec = _with_guessed_columns(spec)
+    is_plain = {spec.format.name, inherited.get("format")} == {"lines", "text"}
+    if is_plain and spec.data.format == "auto" and not isinstance(spec.sources[0], Document):
+        keys["format"] = inherited["format"]
+        spec = _open(replace(spec.data, format=inherited["format"]), spec.chat)
+    if spec.why:
+        spec.stats.remark(f"Format: {spec.format.name}, as {spec.why}. Set data.format for another.")
     _check_keys(spec.format, spec.data, spec.chat, spec.stats)
     chat_keys = _inherited_chat_keys(spec.chat, spec.format, inherited)
     if named := [*(f"data.{key}" for key in keys), *(f"chat.{key}" for key in chat_keys)]:
@@ -107,26 +117,46 @@ def _open(data: DataSection, chat: ChatSection) -> DataSpec:
     train, held_out = chosen_names(data, stats := Stats())
     app = _messenger(train, data)
     sources = open_sources(train, data, stats, as_exports=bool(app))
-    format_ = _format(sources, data, app, stats)
+    format_, why = _format(sources, data, app)
     as_exports = bool(app) or format_.has_people
     eval_sources = open_sources(held_out, data, stats, held_out=True, as_exports=as_exports)
-    return DataSpec(format_, sources, eval_sources, data, chat, stats)
+    return DataSpec(format_, sources, eval_sources, data, chat, stats, why)
 
 
-def _format(sources: list[Source], data: DataSection, app: str | None, stats: Stats) -> Format:
-    """data.format, or that of the first source with content. A chat may have people or roles."""
+def _with_guessed_columns(spec: DataSpec) -> DataSpec:
+    """The first table stands for all that have its columns."""
+    is_named = spec.data.text_column or columns.names_pairs(spec.data)
+    if is_named or spec.format.name == "chat" or not isinstance(spec.sources[0], Table):
+        return spec
+    if not (tables := [source for source in spec.sources if isinstance(source, Table) and source.first_row]):
+        return spec
+    alike = [table for table in tables if _names(table) == _names(tables[0])]
+    keys: dict[str, Any] = guess(alike, spec.data, spec.stats)
+    # Among tables of other columns, each finds its own text by name.
+    is_mixed = any(
+        isinstance(s, Table) and _names(s) != _names(alike[0]) for s in [*tables, *spec.eval_sources]
+    )
+    if not keys or (is_mixed and plain(keys.get("text_column", "")) in columns.TEXT_NAMES):
+        return spec
+    format_, why = _format(alike, data := replace(spec.data, **keys), None)
+    return replace(spec, format=format_, data=data, why=why)
+
+
+def _names(table: Table) -> set[str]:
+    return {*map(plain, table.first_row.cells)} if table.first_row else set()
+
+
+def _format(sources: Sequence[Source], data: DataSection, app: str | None) -> tuple[Format, str]:
+    """data.format, or that of the first source with content, and why. A chat may have people or roles."""
     if data.format not in ("auto", "chat"):
-        return FORMATS[data.format]
+        return FORMATS[data.format], ""
     for source in sources:
-        if guess := _guess(source, data, app):
-            format_, why = guess
-            if data.format == "auto":
-                stats.remark(f"Format: {format_.name}, as {source.name} {why}. Set data.format for another.")
-            return format_
-    return FORMATS["text"]  # Reading will say that the data is empty.
+        if found := _format_of(source, data, app):
+            return found[0], f"{source.name} {found[1]}" if data.format == "auto" else ""
+    return FORMATS["text"], ""  # Reading will say that the data is empty.
 
 
-def _guess(source: Source, data: DataSection, app: str | None) -> tuple[Format, str] | None:
+def _format_of(source: Source, data: DataSection, app: str | None) -> tuple[Format, str] | None:
     """The format, and why. None if the source is empty."""
     if isinstance(source, ChatExport):
         return WITH_ROLES if app == "ChatGPT" else FORMATS["chat"], "looks like a chat export"
@@ -184,7 +214,7 @@ def _messenger(names: list[str], data: DataSection) -> str | None:
             continue
         # A training set with roles looks like a table of people's messages.
         row = _first_row(path, data) if app in (None, "table") else None
-        if row and _has_roles(row, data, or_pairs=is_meant):
+        if row and (_has_roles(row, data, or_pairs=is_meant) or _has_labels(row, data)):
             continue
         if path != paths[0]:
             raise UserError(
@@ -222,7 +252,13 @@ def _has_roles(row: Row, data: DataSection, *, or_pairs: bool) -> bool:
 
 
 def _has_speakers(row: Row, data: DataSection) -> bool:
-    return bool(speaker_columns({*map(plain, row.cells)}, data, False))
+    return bool(speaker_columns({*map(plain, row.cells)}, data, False)) and not _has_labels(row, data)
+
+
+def _has_labels(row: Row, data: DataSection) -> bool:
+    """Messages that someone has labelled are no chat, unless the recipe says so."""
+    names = {*map(plain, columns.undismissed([*row.cells], data))}
+    return not (_asks_for_chat(data) or names.isdisjoint(columns.CLASS_NAMES))
 
 
 def _holds_people(source: Source, data: DataSection) -> bool:
@@ -237,16 +273,6 @@ def _holds_people(source: Source, data: DataSection) -> bool:
 
 
 # Other guesses.
-
-
-def _holds_unnamed_pairs(source: Source, data: DataSection) -> bool:
-    """Two columns without names. Unless the recipe says pairs, the first must not be a label or a number."""
-    row = source.first_row if isinstance(source, Table) and not columns.named_columns(data) else None
-    if not row or list(row.cells) != ["column 1", "column 2"]:
-        return False
-    return data.format == "pairs" or (
-        data.format == "auto" and kind_of_cell(str(row.cells["column 1"])) == "sentence"
-    )
 
 
 def _sign_of_running_text(file: PlainFile) -> str | None:
@@ -284,7 +310,7 @@ def _is_transcript(file: PlainFile, share: float = 0.5) -> bool:
 
 
 def _inherited_data_keys(
-    data: DataSection, guess: Format, source: Source, inherited: Mapping[str, Any]
+    data: DataSection, format_: Format, source: Source, inherited: Mapping[str, Any]
 ) -> dict[str, Any]:
     """Those that the recipe leaves open, and that the new data has the columns for."""
     if not inherited or data.format not in ("auto", inherited["format"]):
@@ -295,22 +321,23 @@ def _inherited_data_keys(
         groups = [("prompt_column", "prompt_template"), ("completion_column", "completion_template")]
         if inherited["format"] in ("lines", "text") or inherited["has_people"]:
             groups = (
-                [] if columns.names_pairs(data) or guess.has_roles else [("text_column", "speaker_column")]
+                [] if columns.names_pairs(data) or format_.has_roles else [("text_column", "speaker_column")]
             )
         for group in [] if names_text else groups:
             old = {key: inherited[key] for key in group if inherited.get(key)}
             if old and not any(getattr(data, key) for key in group) and _has_columns(row, old):
                 keys |= old
+        if columns.names_pairs(both := replace(data, **keys)) and not columns.has_both_sides(row, both):
+            keys = keys if columns.holds(row, both) == "messages" else {}
         # Rows of another shape keep their own system prompt. Those without one get the model's anyway.
         system, is_open = {"system": inherited.get("system")}, data.system is None
         has_own = columns.known_column(row, columns.SYSTEM_NAMES) or columns.holds(row, data) == "messages"
-        is_alike = columns.names_pairs(DataSection(**keys)) or (guess.has_roles and not has_own)
+        is_alike = columns.names_pairs(DataSection(**keys)) or (format_.has_roles and not has_own)
         if is_open and is_alike and system["system"] is not None and _has_columns(row, system):
             keys |= system
         if inherited.get("unused_columns") and not data.unused_columns:
             keys["unused_columns"] = inherited["unused_columns"]
-    is_plain = {guess.name, inherited["format"]} == {"lines", "text"} and not isinstance(source, Document)
-    return keys | {"format": inherited["format"]} if is_plain and data.format == "auto" else keys
+    return keys
 
 
 def _has_columns(row: Row, keys: dict[str, Any]) -> bool:

@@ -202,7 +202,7 @@ def open_tokenized(folder: Path, tokenizer: "PreTrainedTokenizerBase") -> Tokeni
 
 def source_hashes(recipe: Recipe, settings: Mapping[str, Any]) -> list[str]:
     """As in the summary, but without reading any row."""
-    spec = detect(recipe, settings)
+    spec = detect(recipe, settings, guesses=False)
     hashes = content_hashes(spec.sources + spec.eval_sources)
     return [*hashes, *wanted_tokens(recipe.tokens, recipe.data.encoding, Stats())]
 

@@ -245,7 +245,7 @@ def test_a_chat_among_stories_does_not_make_the_folder_a_chat(save, tmp_path):
     save("2025-04-17 21:05 - main: started\n", "app.log")
     assert preview(tmp_path).said == ["hi"]
     save("Once upon a time.", "story.md")
-    with pytest.raises(UserError, match=r"chats and other text, such as story\.md"):
+    with pytest.raises(UserError, match=r"chats and other text, such as story\.md\. To learn only the chats"):
         preview(tmp_path)
     found = preview(tmp_path, format="chat")
     assert found.dropped == {"files that hold no chat": 2} and "'mood'" in found.told

@@ -1,4 +1,6 @@
 import json
+import re
+from pathlib import Path
 
 import pytest
 
@@ -37,6 +39,22 @@ def test_the_recipe_reads_the_data_even_after_a_move(
     [recipe] = (tmp_path / "project").rename(tmp_path / "moved").glob("*.yaml")
     print_records(recipe)
     assert json.loads(capsys.readouterr().out) == record
+
+
+def test_the_recipe_describes_only_the_data():
+    Path("a.csv").write_text("text;team\na b;x\nc d;y\ne f;x\n")
+    text = Path(init("a.csv", data={"delimiter": ";", "eval": "a.csv"}).output).read_text()
+    assert re.findall(r"(?m)^ *(\w+):", text) == [
+        *("data", "train", "eval", "format", "prompt_column", "completion_column", "delimiter")
+    ]
+    assert 'eval: "./a.csv"' in text
+
+
+def test_a_fault_in_the_last_row_is_found_before_anything_is_written():
+    Path("a.csv").write_text("prompt,completion\n" + "a,b\n" * 3000 + "a,b,c\n")
+    with pytest.raises(UserError, match="line 3002"):
+        init("a.csv")
+    assert not Path("a.yaml").exists()
 
 
 def test_a_recipe_is_replaced_only_when_asked(tmp_path):

@@ -107,17 +107,6 @@ def test_a_sentencepiece_continuation_keeps_its_leading_space(tiny_llama, monkey
     assert generate(tiny_llama, "hello").texts == [" the he"]
 
 
-def test_init_proposes_templates_that_work(tiny, tmp_path):
-    (tmp_path / "a.csv").write_text(ROWS.replace("subject", "Subject line"))
-    data = load_recipe(init(tmp_path / "a.csv", output=tmp_path / "a.yaml").output, {}).data
-    assert (data.system, data.prompt_template, data.completion_template) == (
-        "Answer with one of: blue, late.",
-        "{{ row['Subject line'] }}\n{{ body }}",
-        "{{ label }}",
-    )
-    assert "Columns that are not used: 'id'." in preview(tmp_path / "a.yaml", model={"name": tiny}).notices
-
-
 def test_init_does_not_take_an_id_for_the_text(tmp_path):
     import pandas as pd
 

@@ -27,6 +27,10 @@ RELEASED = {
     "class names": "9e4ed7db732650f982f2386a3b162e09",
     "nulls": "b0291c5f69aee80061fbcc58703776c6",
     "hidden": "16a90c31d42c4574a44d62f5e0f4b915",
+    "category": "0f76058347b167a50ddf9464aab92885",
+    "rating": "0f76058347b167a50ddf9464aab92885",
+    "schema": "66f32e3e7c68442f9c1b8d9abfa3f955",
+    "intent": "1b78c48d7ea87e6b354b34ca87cdecfc",
 }
 USER, ANSWER = {"role": "user", "content": "mail ann@example.org"}, {"role": "assistant", "content": "no"}
 TALKS = [{"messages": [USER | {"content": f"{n} ann@example.org"}, ANSWER]} for n in range(12)]
@@ -52,6 +56,17 @@ CASES = {
         {"data.completion_template": "{{ to }}"},
     ),
     "hidden": ([], {}),
+    "category": ([{"text": f"the fox {n}", "category": "ab"[n % 2]} for n in range(12)], {}),
+    "rating": ([{"text": f"the fox {n}", "rating": n % 2} for n in range(12)], {}),
+    "schema": ([{"question": f"{n}", "schema": "t (a)", "answer": "a"} for n in range(12)], {}),
+    "intent": (
+        [{"speaker": "ab"[n % 2], "text": f"the fox {n}", "intent": "xy"[n % 2]} for n in range(12)],
+        {},
+    ),
+}
+CONFIGS = dict.fromkeys(["transcript", "category", "rating"], TemplateConfig("lines")) | {
+    "intent": TemplateConfig("chat", ("<a>", "<b>"), speakers=("a", "b")),
+    "schema": TemplateConfig("pairs", turns="rendered"),
 }
 
 
@@ -84,7 +99,7 @@ def written(name, folder):
 @pytest.mark.parametrize("name", CASES)
 def test_the_tokens_are_made_again(name, tmp_path):
     recipe = load_recipe(written(name, tmp_path), CASES[name][1] | {"data.max_length": 256})
-    config = TemplateConfig("lines") if name == "transcript" else TemplateConfig("chat", turns="rendered")
+    config = CONFIGS.get(name, TemplateConfig("chat", turns="rendered"))
     run = Manifest(None, config, data_fingerprint=RELEASED[name])
     data = tokenize_again(recipe, AutoTokenizer.from_pretrained(MODEL), run, {}, [])
     assert data and data.fingerprint == RELEASED[name]

@@ -83,13 +83,11 @@ def test_a_weight_of_0_holds_for_its_own_turn_alone(examples, instruct, chat):
     assert examples([row], model=instruct, chat=chat).learned == "yes<|stop|>no<|stop|>"
 
 
-def test_labels_that_differ_in_case_or_spacing_are_one(examples, write, tmp_path):
+def test_labels_that_differ_in_case_or_spacing_are_one(examples):
     labels = ["refund", "Refund", "refund ", "refund", "Late order", "late  order", "Late order"]
     table = "text,label\n" + "".join(f"the fox {n},{label}\n" for n, label in enumerate(labels))
-    seen = examples(table, "a.csv", completion_column="label")
+    seen = examples(table, "a.csv")
     assert seen.learned.split(END)[:-1] == ["refund"] * 4 + ["Late order"] * 3 and "like it: 3" in seen.told
-    recipe = lorakit.init(write(table, "a.csv"), output=tmp_path / "a.yaml").output
-    assert "Answer with one of: Late order, refund." in Path(recipe).read_text("utf-8")
 
 
 def test_answers_that_are_no_labels_keep_their_case(examples):

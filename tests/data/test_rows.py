@@ -148,7 +148,6 @@ def test_whatever_is_not_learned_is_named(read):
 @pytest.mark.parametrize(
     ("row", "column"),
     [
-        ({"subject": "S", "body": "Q", "label": "A"}, "label"),
         ({"question": "Q", "answer": "A", "score": "1"}, "score"),
         ({"question": "Q", "answer": "A", "solution": "B"}, "solution"),
         ({"question": "Q", "answer": "A", "label": "rude"}, "label"),
@@ -236,4 +235,4 @@ def test_the_first_conversation_may_be_empty(read):
 
 def test_prompts_are_not_learned_alone_beside_what_may_be_their_answers(read):
     with pytest.raises(UserError, match="gpt4_response"):
-        read({"prompt": "Q", "gpt4_response": "A"})
+        read({"prompt": "Q"}, {"prompt": "Q", "gpt4_response": "A"})

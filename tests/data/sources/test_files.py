@@ -85,7 +85,7 @@ def test_any_cells_come_back_as_written(tmp_path_factory, rows, delimiter):
     ],
 )
 def test_bare_quotes_in_tsv_are_text(read, cells):
-    assert read("a.tsv", "text\tkind\n" + "".join(f"{cell}\tk\n" for cell in cells)).texts == cells
+    assert read("a.tsv", "text\tnote\n" + "".join(f"{cell}\tk\n" for cell in cells)).texts == cells
 
 
 @pytest.mark.parametrize(
@@ -107,6 +107,7 @@ def test_bare_quotes_in_tsv_are_text(read, cells):
         ("a.txt", "id;idea\n1;an owl\n", {"text_column": "Idea"}, ["an owl"]),
         ("a.json", '["one", "two"]', {}, ["one", "two"]),
         ("a.txt", '{"text": "a"}', {"format": "text"}, ['{"text": "a"}']),
+        ("a.csv", "message,kind\nhi,text\nyo,text\n", {}, [("hi", "text"), ("yo", "text")]),
         ("a.txt", " a\x0cb \n\nc", {"format": "lines"}, [" a\x0cb ", "c"]),
         (
             "alpaca.json",
@@ -123,8 +124,7 @@ def test_records(read, name, content, keys, expected):
 @pytest.mark.parametrize(
     ("name", "content", "keys", "message"),
     [
-        ("a.csv", "mr,ref\nx,y\n", {}, "'mr', 'ref'.*data.prompt_column and data.completion_column"),
-        ("a.csv", "message,kind\nhi,text\nyo,text\n", {}, "not clear .* 'message', 'kind'"),
+        ("a.csv", "mr,ref\n1,2\n", {}, "'mr', 'ref'.*data.prompt_column and data.completion_column"),
         ("a.csv", "id,body\n1,x\n", {"text_column": "bodi"}, "Did you mean body.*are 'id', 'body'"),
         ("a.csv", "text,Text\nx,y\n", {}, "line 1: 2 columns are called 'text'"),
         ("a.csv", 'id,text\n1,"a\nb"\n2,c,d\n', {}, "a.csv, line 4: 3 cells, but the header has 2"),

@@ -8,7 +8,6 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from lorakit.errors import UserError
 from tests.reading import preview
 
 FRAME = pd.DataFrame({"tweet": ["one, two", "three"], "text": ["a", "b"]})
@@ -65,12 +64,11 @@ def test_a_table_without_a_header_loses_no_row(rows, table, name):
 def test_two_columns_without_names_are_pairs(read, name, content, keys):
     found = read(name, content, **keys)
     assert found.texts == [("Good night.", "Bonne nuit."), ("Why?", "Pourquoi ?")]
-    assert "The prompt is 'column 1'" in found.told
+    assert "Learning 'column 2' from 'column 1'" in found.told
 
 
 def test_a_label_is_not_taken_for_a_prompt(read):
-    with pytest.raises(UserError, match="not clear what to learn"):
-        read("a.csv", "real,your kettle\njunk,win big\nreal,your lamp\n")
+    assert read("a.csv", "real,your kettle\njunk,win big\nreal,your lamp\n").texts[1] == ("win big", "junk")
 
 
 @pytest.mark.parametrize("title", ["My rows\n", "My rows,\n,\n", "# Exported today\n# By Ann\n"])
