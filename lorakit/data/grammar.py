@@ -73,7 +73,7 @@ class Grammar:
         return self._names[key]
 
     def _body(self, schema: Any, name: str) -> str:
-        keywords = {key for key in schema if key in _LAID_OUT or _RESTRICTS.fullmatch(key)}
+        keywords = restrictions(schema)
         if keywords == {"$ref"} and (target := referred(schema, self._root)) is not None:
             return self.rule(target)
         # llguidance refuses a oneOf whose choices overlap, so any other is an anyOf.
@@ -181,6 +181,11 @@ class Grammar:
         if '"$ref"' in json.dumps(schema):
             whole["$defs"] = {"root": moved(self._root, "#/$defs/root")}
         return f"%json {json.dumps(whole)}"
+
+
+def restrictions(schema: Schema) -> set[str]:
+    """Its keywords, without those that only describe."""
+    return {key for key in schema if key in _LAID_OUT or _RESTRICTS.fullmatch(key)}
 
 
 def quoted(text: str) -> str:

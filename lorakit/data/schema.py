@@ -19,7 +19,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
-from lorakit.data.grammar import Grammar, Schema, check_schema, referred
+from lorakit.data.grammar import Grammar, Schema, check_schema, referred, restrictions
 from lorakit.errors import UserError
 
 if TYPE_CHECKING:
@@ -278,6 +278,8 @@ def read_schema(path: str | Path) -> Schema:
         if len(content) > MAX_SCHEMA_BYTES:
             raise UserError(f"It is larger than the limit of {MAX_SCHEMA_BYTES:,} bytes for a schema.")
         check_schema(schema := _loads(content))
+        if schema and not restrictions(schema):
+            raise UserError('It has no keyword such as "type", so any answer would do. Give a JSON Schema.')
     except OSError as error:
         raise UserError(f"{path}: {error.strerror}. Give data.schema the path of a JSON Schema.") from error
     except ValueError as error:

@@ -115,6 +115,7 @@ def test_a_violation_says_where_and_any_order_of_keys_is_none():
         (None, "No such file"),
         ("type: object", "not JSON"),
         ("[]", "must be an object"),
+        ('{"name": "an example", "schema": {"type": "object"}}', "no keyword"),
         ('{"type": "strin"}', "strin"),
         ('{"type": "array", "uniqueItems": true, "x-guidance": {"lenient": true}}', "uniqueItems"),
         ('{"$ref": "other.json"}', "other.json"),
