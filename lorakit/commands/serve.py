@@ -87,7 +87,7 @@ def serve(
 
 def _by_id(models: Sequence[str | os.PathLike[str]]) -> dict[str, str]:
     names: dict[str, str] = {}
-    for name in map(os.fspath, models):
+    for name in (os.fspath(model) for model in models):
         id_ = Path(os.path.abspath(name)).name  # noqa: PTH100 (resolve would take a link's target)
         if names.setdefault(id_, name) != name:
             raise UserError(f"{names[id_]} and {name} would both have the id {id_}. Rename one folder.")

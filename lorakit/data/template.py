@@ -9,7 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime
-from functools import cache
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
@@ -166,7 +166,7 @@ class PlainTemplate(ChatTemplate):
             self._encoder = SafeTokenizer(
                 tokenizer, [token for token in config.tokens if not speaker_of(token)]
             )
-            self._spelled = cache(lambda name: self._encoder.encode([speaker_token(name)])[0])
+            self._spelled = lru_cache(4096)(lambda name: self._encoder.encode([speaker_token(name)])[0])
             names = [token for token in config.tokens if ids[token] not in (self.start_id, self.end_id)]
             self.speaker_ids = {name: ids[token] for token in names if (name := speaker_of(token))}
             if people:

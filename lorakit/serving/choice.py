@@ -54,7 +54,8 @@ class Choice:
         self._text, self._tokens = "", list[Token]()
         self._may_reason = template.config.has_answers
         is_open = self._may_reason and template.tokenizer.decode(prompt.ids[-8:]).rstrip().endswith(_THINK)
-        self._opening = _THINK if is_open else ""
+        # Labels and JSON leave no room to reason, even where the prompt has opened the block.
+        self._opening = _THINK if is_open and (tools or not request.constraint) else ""
         self._ready = Delta()
         self._taken: Delta | None = None
 

@@ -26,7 +26,7 @@ _LONGEST_ANSWER = 2**15
 
 class ServedModel:
     def __init__(self, saved: SavedModel, model: Model, answers: AnswerConfig, base_id: str | None) -> None:
-        self.base_id, self._answers, self._is_trained = base_id, answers, bool(saved.manifest)
+        self.base_id, self._answers = base_id, answers
         self._answerer = Answerer(model, saved.template, answers)
         self.engine = self._answerer.engine
         self._talking = template_for_talking(saved.template) or saved.template
@@ -65,7 +65,7 @@ class ServedModel:
             raise ApiError(400, f"{message} Shorten it.", param, "context_length_exceeded")
 
         asked = self._asked_constraints(body, tools)
-        if asked or (template.config.has_answers and not self._is_trained):
+        if asked or (template.config.has_answers and not self._answers.is_found):
             limit = limit or max(_OPEN_ENDED, self._answers.max_tokens)
         has_right_answers = not asked and (self._answers.greedy or self._answers.kind != "text")
         scored, stop, choices = self._answers if has_right_answers else None, [*filter(None, body.stop)], []

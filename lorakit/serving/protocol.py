@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, BeforeValidator, Field, ValidationError
 from pydantic_core import from_json
 
-from lorakit.errors import UserError, did_you_mean
+from lorakit.errors import UserError
 from lorakit.serving.choice import Choice, Delta, Token
 
 Json = dict[str, Any]
@@ -61,7 +61,7 @@ class ResponseFormat(BaseModel, extra="forbid"):
 class Turn(BaseModel, extra="allow"):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | list[Json] | None = None
-    name: str | None = None
+    name: str | None = Field(None, max_length=200)
 
 
 class Body(BaseModel, strict=True, extra="forbid"):
@@ -97,8 +97,8 @@ class Body(BaseModel, strict=True, extra="forbid"):
         ]
         if problem["type"] != "extra_forbidden":
             raise ApiError(400, f"{param}: {problem['msg']}.", param)
-        advice = did_you_mean(param, cls.model_fields) or " Leave it out."
-        raise ApiError(400, f"lorakit does not support {param}.{advice}", param, "unsupported_parameter")
+        message = f"lorakit does not support {param}. Check its spelling, or leave it out."
+        raise ApiError(400, message, param, "unsupported_parameter")
 
 
 class ChatBody(Body):

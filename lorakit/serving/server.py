@@ -15,7 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from importlib.resources import files
 from queue import Empty, SimpleQueue
-from typing import Annotated
+from typing import Annotated, Any
 
 import uvicorn
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
@@ -73,10 +73,16 @@ class Server:
         self._jobs: set[Job] = set()
         self._inbox = SimpleQueue[tuple[ServedModel, Job]]()
         self._preparing = ThreadPoolExecutor(2)  # Few, as tokenizing a long prompt takes much memory.
-        # uvicorn's own log would quote addresses and exceptions, and so what users wrote.
-        quiet = {"log_config": None, "log_level": "critical", "access_log": False, "server_header": False}
-        plain = {"ws": "none", "lifespan": "off", "proxy_headers": False, "timeout_graceful_shutdown": 2}
-        self._http = uvicorn.Server(uvicorn.Config(self._app(), **quiet, **plain))
+        config = uvicorn.Config(
+            self._app(),
+            log_config=None,
+            log_level="critical",  # Its log would quote exceptions, and so what users wrote.
+            access_log=False,
+            ws="none",
+            lifespan="off",
+            timeout_graceful_shutdown=2,
+        )
+        self._http = uvicorn.Server(config)
 
     def run(self) -> None:
         """Until `stop` or Ctrl-C. The models take their steps in turn."""
@@ -191,7 +197,7 @@ class Server:
 
     async def _complete(self, kind: type[ChatBody | CompletionBody], http: Request, job: Job) -> Response:
         aside = asyncio.get_running_loop().run_in_executor
-        body = await aside(self._preparing, kind.read, await _read(http))
+        body: Any = await aside(self._preparing, kind.read, await _read(http))
         model = self._model(body.model)
         job.choices = await aside(self._preparing, model.choices, body)
         self._check_room()

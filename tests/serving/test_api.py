@@ -1,6 +1,7 @@
 """What OpenAI's own client gets."""
 
 import json
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -251,6 +252,20 @@ def test_reasoning_comes_apart_from_the_content(chat, says, text, reasoning, con
     message, chunks = chat(stop="\n").choices[0].message, [*chat(stop="\n", stream=True)]
     assert (getattr(message, "reasoning_content", ""), message.content) == (reasoning, content)
     assert (joined(chunks, "reasoning_content"), joined(chunks)) == (reasoning, content)
+
+
+@pytest.mark.slow
+def test_a_prompt_may_open_the_reasoning(serving, folders, says, tmp_path):
+    folder = shutil.copytree(folders["talker"], tmp_path / "thinker")
+    template = folder / "chat_template.jinja"
+    template.write_text(template.read_text().replace("[assistant]", "[assistant]<think>\n"))
+    with serving(folder) as running:
+        ask = partial(running.client.chat.completions.create, model="thinker", messages=[user("hi")])
+        says("hm</think>blue")
+        message = ask().choices[0].message
+        assert (message.reasoning_content, message.content) == ("hm", "blue")
+        says("{}")
+        assert ask(response_format={"type": "json_object"}).choices[0].message.content == "{}"
 
 
 def test_a_random_model_meets_the_response_format(served, chat, says):
