@@ -115,7 +115,7 @@ class Predictor:
                 if not is_right:
                     doubted[place] = answerer.request(prompts[place], config, given=answer)
             outcomes[place] = outcome
-            show(len(outcomes) - len(doubted))
+            show(len(outcomes))
         for place, request in zip(doubted, engine.run(doubted.values()), strict=True):
             is_whole = request.finish_reason == "stop"
             probability = confidence(sum(request.logprobs)) if is_whole else None
