@@ -263,7 +263,7 @@ def verb_parser(verb: str) -> Parser:
                 name, nargs=count, metavar=name.upper(), help=helps[name]
             ).complete = shtab.FILE
         elif name == "rows":  # The shell may have expanded a glob.
-            parser.usage = f"{parser.usage.removesuffix(' [flags]')} ROWS... [flags]"
+            parser.usage = str(parser.usage).replace("[flags]", "ROWS... [flags]")
             parser.add_argument(name, nargs="+", metavar="ROWS", help=helps[name]).complete = shtab.FILE
         elif parameter.kind is parameter.VAR_KEYWORD and verb == "init":
             _add_section_flags(parser, "data")

@@ -62,7 +62,7 @@ class Layout:
 
         try:
             value = cell if isinstance(cell, pa.Scalar) else as_python(cell)
-            if value is None or (isinstance(value, str) and not value and not isinstance(cell, SheetCell)):
+            if value is None:
                 return
             own = value.type if isinstance(value, pa.Scalar) else pa.scalar(value).type
             if isinstance(value, int) and abs(value) > 2**53:
@@ -78,7 +78,7 @@ class Layout:
 
     def keys(self) -> dict[Column, str]:
         """For where names must differ. A second `id` is `id.1`, as in pandas."""
-        taken, keys = {name for name, _ in self.types}, {}
+        taken, keys = {name for name, _ in self.types}, dict[Column, str]()
         for name, repeat in self.types:
             free = (key for number in itertools.count(repeat) if (key := f"{name}.{number}") not in taken)
             taken.add(keys.setdefault((name, repeat), next(free) if repeat else name))
@@ -171,14 +171,15 @@ def _write_parquet(file: Path, layout: Layout, rows: Iterable[Cells]) -> None:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
-    def value(cell: Any, kind: Any) -> Any:
+    def stored(cell: Any, kind: Any) -> Any:
+        if (value := as_python(cell)) is None:
+            return None
         if kind in (None, str) or pa.types.is_string(kind):
-            is_null = as_python(cell) is None
-            return None if is_null else as_text(cell).encode(errors="backslashreplace")
-        value = as_python(cell)
-        # An empty cell among numbers is null, and so is a prediction of more than 64 bits.
-        is_huge = pa.types.is_int64(kind) and isinstance(value, int) and not -(2**63) <= value < 2**63
-        return None if is_huge or (value == "" and not isinstance(cell, pa.Scalar)) else value
+            return None if value != value else as_text(cell).encode(errors="backslashreplace")
+        # Only a prediction can be a number that its column does not hold.
+        if isinstance(value, int) and pa.types.is_int64(kind) and not -(2**63) <= value < 2**63:
+            return None
+        return float(value) if pa.types.is_floating(kind) else value
 
     keys, rows = layout.keys(), iter(rows)
     schema = pa.schema(
@@ -187,7 +188,7 @@ def _write_parquet(file: Path, layout: Layout, rows: Iterable[Cells]) -> None:
     with pq.ParquetWriter(file, schema) as writer:
         while batch := list(itertools.islice(rows, _PARQUET_ROWS)):
             columns = [
-                [value(cells.get(column), kind) for cells in batch] for column, kind in layout.types.items()
+                [stored(cells.get(column), kind) for cells in batch] for column, kind in layout.types.items()
             ]
             writer.write(pa.record_batch(columns, schema=schema))
 
@@ -223,8 +224,10 @@ def _write_workbook(file: Path, layout: Layout, rows: Iterable[Cells]) -> None:
         sheet.append([written(name) for name, _ in layout.types])
         for cells in rows:
             sheet.append([written(cells.get(column)) for column in layout.types])
-    finally:
-        sheet.close()
+    except BaseException:
+        with suppress(Exception):  # It may have been stopped within a row.
+            sheet.close()
+        raise
     book.save(file)
 
 

@@ -20,8 +20,9 @@ logger = logging.getLogger(__name__)
 
 
 def check_writable(path: Path) -> None:
-    place = next(place for place in (path, *path.parents) if place.exists())
-    if not os.access(place, os.W_OK) or place.is_dir() == (place == path):
+    folder = next(place for place in path.resolve().parents if place.exists())
+    is_locked = path.exists() and not (path.is_file() and os.access(path, os.W_OK))
+    if is_locked or not (folder.is_dir() and os.access(folder, os.W_OK)):
         raise UserError(f"{path} cannot be written. Choose another file.")
     check_extra(path)
 

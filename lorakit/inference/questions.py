@@ -3,6 +3,7 @@
 import itertools
 import logging
 import os
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -27,6 +28,7 @@ from lorakit.system.text_file import TextFile
 
 logger = logging.getLogger(__name__)
 
+_ROWS_PER_NOTICE = 200_000
 _SCRUBBED = "Private values that the model gets scrubbed, as in training (the rows keep them)"
 _PROMPT_KEYS, _ANSWER_KEYS = (
     ("prompt_column", "prompt_template"),
@@ -85,9 +87,8 @@ class Questions:
     ) -> None:
         """With the settings that the model was `trained` on, rows are scrubbed if its own were."""
         self._data, self._template = data, template
-        chat = ChatSection(
-            **{key: trained[key] for key in ("scrub", "private_words") if key in (trained or {})}
-        )
+        trained = trained or {}
+        chat = ChatSection(scrub=trained.get("scrub"), private_words=trained.get("private_words", []))
         is_scrubbed = trained and chat.scrubs(by_default=template.config.has_people)
         self._scrubber = chats("scrubber")(chat.private_words) if is_scrubbed else None
 
@@ -115,6 +116,8 @@ class Questions:
         for question in self.read(stats):
             problems[question.problem.partition(":")[0]] += 1
             first = first or question
+            if not problems.total() % _ROWS_PER_NOTICE:
+                logger.info(f"Checking the rows: {problems.total():,} so far.")
             yield question
         if not first:
             raise UserError(f"{', '.join(self._data.train or ())} holds no rows. Give one for each prompt.")
@@ -224,4 +227,4 @@ def _no_prompts(row: Row, data: DataSection) -> UserError:
 
 def _tell(stats: Stats) -> None:
     for message in [*stats.notices(), *drops(stats.dropped)]:
-        logger.info(message)
+        logger.info(re.sub(r"data\.(delimiter|encoding|header|sheet):?", r"predict's --\1", message))

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from lorakit import UserError, chat, evaluate, fit, generate, init, merge, preview
-from lorakit.inference import generate as generation
+from lorakit.inference.engine import Engine
 from lorakit.recipe_file import load_recipe
 
 TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content + eos_token }}{% endfor %}"
@@ -37,11 +37,9 @@ def adapter(request, tiny, tmp_path_factory):
 @pytest.fixture
 def asked(monkeypatch, tokenizer):
     """The text of every prompt that a model is given."""
-    seen, real = [], generation._generate_batch
+    seen, real = [], Engine.add
     monkeypatch.setattr(
-        generation,
-        "_generate_batch",
-        lambda *given: seen.extend(map(tokenizer.decode, given[1])) or real(*given),
+        Engine, "add", lambda self, new: seen.append(tokenizer.decode(new.prompt)) or real(self, new)
     )
     return seen
 
@@ -103,7 +101,7 @@ def test_a_sentencepiece_continuation_keeps_its_leading_space(tiny_llama, monkey
     from transformers import AutoTokenizer
 
     ids = AutoTokenizer.from_pretrained(tiny_llama).convert_tokens_to_ids(["▁the", "▁he"])
-    monkeypatch.setattr(generation, "_generate_batch", lambda *_: [ids])
+    monkeypatch.setattr(Engine, "add", lambda _, request: (request.ids.extend(ids), request.cancel()))
     assert generate(tiny_llama, "hello").texts == [" the he"]
 
 

@@ -181,6 +181,7 @@ def test_a_workbook_keeps_its_values_formats_and_hidden_rows(model, tmp_path, ca
     assert [row[:3] for row in table(tmp_path / "out.xlsx")] == rows
     assert openpyxl.load_workbook("out.xlsx").active["B2"].number_format == "00000"
     assert table(tmp_path / "out.csv")[1][1] == "00007"
+    assert [row[1] for row in table(tmp_path / "out.jsonl")[1:]] == [7, None, "#N/A"]
     assert "hidden or filtered out, and were kept: 1." in capsys.readouterr().err
 
 
@@ -248,6 +249,12 @@ def test_the_probabilities_are_the_models_own(asked_as, loaded):
         logprobs = stock(torch.tensor([prompt + answer])).logits[0, len(prompt) - 1 : -1].log_softmax(-1)
     free = lorakit.predict(asked_as(AnswerConfig()), rows).rows[1]["answer_probability"]
     assert math.log(free) == pytest.approx(float(logprobs[range(len(answer)), answer].sum()), abs=1e-3)
+
+
+def test_a_model_of_which_nothing_is_known_is_asked_greedily(asked_as):
+    model, prompts = asked_as(AnswerConfig(max_tokens=5)), ["hello", "the sky", "we walk"]
+    greedy = lorakit.generate(model, prompts=prompts, temperature=0).texts
+    assert [row["prediction"] for row in lorakit.predict(model, prompts).rows] == [*map(str.strip, greedy)]
 
 
 def test_json_answers_get_a_column_for_each_key(asked_as, tmp_path):

@@ -73,7 +73,10 @@ def read_workbook(
                 stats.counted["Rows that are hidden or filtered out, and were kept"] += (
                     row.origin.line in hidden
                 )
-                yield row
+                stored = [
+                    (key, cell if isinstance(cell, SheetCell) else None) for key, cell in row.stored or ()
+                ]
+                yield row._replace(stored=stored)
             elif row.origin.line in hidden and not with_hidden:
                 stats.dropped["rows that are hidden or filtered out"] += 1
             else:
