@@ -15,7 +15,8 @@ from lorakit.errors import UserError
 from lorakit.model.files import find_model
 from lorakit.recipe import ModelSection, Recipe
 from lorakit.recipe_file import load_recipe
-from lorakit.training.collator import step_indices
+from lorakit.training.collator import StepLoader
+from lorakit.training.defaults import rows_together
 
 GPT2, GPT2_LARGE = "openai-community/gpt2", "openai-community/gpt2-large"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -55,10 +56,9 @@ def examples_for_peers(settings: dict[str, Any], steps: int) -> tuple[list[Row],
 
 
 def first_examples(recipe: Recipe, data: TokenizedData, steps: int) -> list[Example]:
-    order = (
-        step_indices(len(data.train), recipe.train.batch_size, recipe.train.seed, n) for n in range(steps)
-    )
-    return [data.train.dataset[int(index)] for indices in order for index in indices]
+    size, seed = recipe.train.examples_per_step, recipe.train.seed
+    loader = StepLoader(data.train, size, seed, None, None, rows_together(data))
+    return [data.train.dataset[int(index)] for step in range(steps) for index in loader.indices(step)]
 
 
 def tokenized(recipe: Recipe) -> TokenizedData:

@@ -63,6 +63,14 @@ if TYPE_CHECKING:
 
 Json = dict[str, Any]
 
+_DEFAULTS_THEN = {
+    "model.quantize": "none",
+    "train.optimizer": "adamw",
+    "train.batch_size": 16,
+    "train.epochs": 3,
+    "train.max_minutes": None,
+    "train.eval_steps": None,
+}
 _BEFORE_THE_KEY = {"train.objective": "sft", "train.optimizer": "adamw", "data_collator": None}
 """What a run did that is older than these keys."""
 
@@ -73,7 +81,7 @@ def upgrade_manifest(content: Json) -> Json:
     template.pop("version", None)
     if template["turns"] in ("roles", "model"):  # Version 1's two ways to lay out roles.
         template["turns"] = "rendered"
-    run, recipe = dict(content["run"]), dict(content["recipe"])
+    run, recipe = {"chosen": _DEFAULTS_THEN} | dict(content["run"]), dict(content["recipe"])
     chat = recipe["chat"] if isinstance(recipe.get("chat"), dict) else {}
     words = chat.get("private_words") or []
     if chat.get("scrub") or (words and chat.get("scrub") is None):  # As the model saw them.

@@ -66,8 +66,9 @@ class ModelSection:
     """A Hub id, a model folder, or an adapter folder to train further."""
     revision: str | None = None
     """The Hub branch, tag or commit."""
-    quantize: Literal["none", "int8", "nf4"] = "none"
-    """Quantize the frozen weights to 8 or 4 bits. The saved adapter is a standard one either way."""
+    quantize: Quantize = "auto"
+    """Quantize the frozen weights to 8 or 4 bits. auto takes int8 on a CPU, where that is faster and trains
+    as fp32 does, unless train.precision is named. The saved adapter is a standard one either way."""
     trust_remote_code: bool = False
     """Run Python code that comes with the model."""
 
@@ -201,21 +202,21 @@ class TrainSection:
     """lora trains an adapter, full every weight, and scratch a new GPT-2. The last two save a full model."""
     objective: ObjectiveName = "auto"
     """sft is cross-entropy. dpo prefers chosen answers to rejected ones; auto takes it for such rows."""
-    epochs: int = _number(3, ge=1)
-    """Passes over the data."""
+    epochs: int | None = _number(None, ge=1)
+    """Passes over the data. Default: 3, or up to 10 where small data needs them for 100 steps."""
     max_steps: int | None = _number(None, ge=1)
     """Optimizer steps. Replaces epochs."""
     max_minutes: float | None = _number(None, gt=0)
-    """The run is shortened to end within this time."""
-    batch_size: int = _number(16, ge=1)
-    """Examples per optimizer step, over all devices."""
+    """The run is shortened to end within this time. Default: 30, unless epochs or max_steps is set."""
+    batch_size: int | None = _number(None, ge=1)
+    """Examples per optimizer step, over all devices. Default: about 400 tokens for each, and 16 at most."""
     micro_batch_size: int | None = _number(None, ge=1)
     """Examples in one forward pass; gradient accumulation makes up the step. Affects memory and speed, never
     the result. Default: what fits."""
     gradient_checkpointing: bool | None = None
     """Recompute activations to save memory. Default: only when nothing else fits."""
-    optimizer: Literal["adamw", "muon"] = "adamw"
-    """muon, for lora only, needs about a quarter fewer steps."""
+    optimizer: Literal["auto", "adamw", "muon"] = "auto"
+    """muon, for lora only, needs fewer steps. auto takes it under sft, unless lr is named."""
     lr: float | None = _number(None, gt=0)
     """The peak learning rate. Default: 2e-3 for lora, or 5e-3 with muon; 1e-4 for full, and 1e-3 for
     scratch. Under dpo, a quarter of that."""
@@ -240,11 +241,17 @@ class TrainSection:
     keep_checkpoints: int = _number(2, ge=1)
     """How many of the newest are kept, beside the best."""
     eval_steps: int | None = _number(None, ge=1)
-    """Steps between evaluations. Default: as save_steps and save_epochs."""
+    """Steps between evaluations. Default: as save_steps and save_epochs, but 25 or more if neither epochs
+    nor max_steps is set."""
     keep_best: bool = True
     """The result is the checkpoint with the lowest validation loss, not the last."""
     patience: int | None = _number(None, ge=1)
     """Stop early, after so many evaluations without a lower validation loss."""
+
+    @property
+    def examples_per_step(self) -> int:
+        assert self.batch_size, "training/defaults.py settles it"
+        return self.batch_size
 
     @property
     def peak_lr(self) -> float:

@@ -219,7 +219,7 @@ def _check_together(recipe: Recipe, given: Mapping[str, _Setting]) -> None:
     data, train = recipe.data, recipe.train
     conflicts = {
         "model.quantize": (
-            train.method != "lora" and recipe.model.quantize != "none",
+            train.method != "lora" and recipe.model.quantize not in ("auto", "none"),
             f"freezes the weights that train.method: {train.method} would train. Set it to none.",
         ),
         "scratch.width" if "scratch.width" in given else "scratch.heads": (

@@ -36,4 +36,4 @@ def test_the_recipes_in_the_readme_have_enough_steps(name):
         examples = len(text.split()) // recipe.data.max_length  # Every word is at least one token.
     else:
         examples = int((text.count("\n") - 1) * (1 - recipe.data.eval_fraction))
-    assert few_steps(recipe.train, examples) is None
+    assert not recipe.train.epochs or few_steps(recipe.train, examples) is None

@@ -75,6 +75,12 @@ class Split:
     def __len__(self) -> int:
         return len(self.lengths)
 
+    def sample(self, tokens: int) -> "Split":
+        """Whole groups in the order of their hashes, so that a larger sample holds a smaller one."""
+        order = np.argsort(self.groups, kind="stable")
+        count = np.searchsorted(self.lengths[order].cumsum(dtype=np.int64), tokens) + 1
+        return Split(self._path, np.sort(self._rows[order[:count]])) if count < len(self) else self
+
     def found_in(self, others: Iterable["Split | None"], *, by_passage: bool) -> Mask:
         """Which examples share a line or a prompt with the others, or a quarter of their passages."""
         found = np.zeros(len(self), np.bool_)

@@ -126,7 +126,12 @@ def choose_device(wanted: Device, quantize: Quantize = "none") -> torch.device:
     device = choose_hardware(wanted).device
     if wanted == "auto" and device == CPU and (obstacle := gpu_obstacle()):
         logger.info(f"Using the CPU. {obstacle}")
-    if wanted == "auto" and device.type == "mps" and has_fast() and fast("cpu_beats_mps")(quantize == "int8"):
+    if (
+        wanted == "auto"
+        and device.type == "mps"
+        and has_fast()
+        and fast("cpu_beats_mps")(quantize in ("auto", "int8"))
+    ):
         logger.info(
             "Using the CPU, which is faster at this than the Mac's GPU. The device mps overrides that."
         )
@@ -140,6 +145,8 @@ def choose_speedups(
     precision: Precision = "auto",
     quantize: Quantize = "none",
     stored: Mapping[str, Any] | None = None,
+    *,
+    may_refuse: bool = True,
 ) -> Speedups:
     """The fastest precision and the patches that give the plain model's loss and gradient on `sample`.
 
@@ -148,6 +155,8 @@ def choose_speedups(
     if not has_fast():
         return Speedups("fp32" if precision == "auto" else precision)
     speedups = fast("choose")(spec, sample, precision, quantize, Speedups(**stored) if stored else None)
+    if speedups.refusal and not may_refuse:
+        return speedups
     if speedups.refusal and stored is None:
         raise UserError(f"{spec.files.adapter or spec.files.name}: {speedups.refusal}")
     if speedups.refusal:
@@ -210,7 +219,8 @@ def load_on_one_base(specs: Sequence[ModelSpec], quantize: Quantize = "auto") ->
 def _for_generation(
     spec: ModelSpec, quantize: Quantize, checked: Collection[str] | None = None
 ) -> tuple[Quantize, Speedups]:
-    may_step_down, precision = quantize == "auto", "fp32"
+    may_step_down = quantize == "auto"
+    precision: Precision = "fp32"
     if may_step_down:
         quantize = "int8" if int8_is_faster(spec) else "none"
         precision = "auto" if spec.device.type == "cuda" else precision
@@ -219,9 +229,7 @@ def _for_generation(
     if checked is not None:
         return quantize, Speedups(patches=list(checked))
     sample = spec.files.load_tokenizer()(list(_PROBES), add_special_tokens=False).input_ids
-    if not may_step_down:
-        return quantize, choose_speedups(spec, sample, "fp32", quantize)
-    speedups = fast("choose")(spec, sample, precision, quantize, None)
+    speedups = choose_speedups(spec, sample, precision, quantize, may_refuse=not may_step_down)
     return ("none", Speedups()) if speedups.refusal else (quantize, speedups)
 
 

@@ -74,10 +74,10 @@ def plan_memory(
     longest_first = np.sort(lengths)[::-1]
     longest, examples = int(longest_first[0]), None
     if train.micro_batch_size:
-        examples = min(train.micro_batch_size, train.batch_size, len(longest_first))
+        examples = min(train.micro_batch_size, train.examples_per_step, len(longest_first))
         limits = [examples * longest]
     else:
-        step_tokens = int(longest_first[: train.batch_size].sum())
+        step_tokens = int(longest_first[: train.examples_per_step].sum())
         fastest = min(earlier_tokens or _FASTEST_TOKENS[spec.device.type], step_tokens)
         halves = (fastest >> shift for shift in range(fastest.bit_length()))
         limits = [*(tokens for tokens in halves if tokens > longest), longest]

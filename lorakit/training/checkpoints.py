@@ -37,6 +37,10 @@ class RunState:
     """The steps and minutes that were asked for. These may change."""
     total_steps: int
     micro_batch_tokens: int = 0
+    rows_together: int = 1
+    """So many rows that share a prompt follow one another."""
+    eval_tokens: int | None = None
+    """The size of the sample of the validation split that is measured. None is all of it."""
     speedups: dict[str, Any] = field(default_factory=dict)
     """The precision and the speed-ups that the run began with."""
     new_tokens: list[int] = field(default_factory=list)

@@ -7,8 +7,7 @@ shifted: whoever takes the loss does that.
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from functools import lru_cache
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -136,13 +135,20 @@ class StepLoader:
     seed: int
     micro_batch_size: MicroBatchSize
     collator: Collator
+    together: int = 1
+    """So many rows that share a prompt follow one another."""
+    _epoch: int = field(default=-1, init=False)
 
     def __len__(self) -> int:
         """The steps in an epoch. The last may be short."""
         return math.ceil(len(self.split) / self.batch_size)
 
     def indices(self, step: int) -> NDArray[np.int64]:
-        return step_indices(len(self.split), self.batch_size, self.seed, step)
+        """A step's examples depend on the seed and the step's number alone, not on devices or restarts."""
+        epoch, place = divmod(step, len(self))
+        if epoch != self._epoch:
+            self._epoch, self._order = epoch, shuffled(self.split.groups, self.seed, epoch, self.together)
+        return self._order[place * self.batch_size :][: self.batch_size]
 
     def micro_batches(self, step: int) -> list[Batch]:
         """In distributed training there may be none, in an epoch's last step."""
@@ -159,12 +165,13 @@ class StepLoader:
         return int(self.split.lengths[self.indices(step)].sum())
 
 
-def step_indices(size: int, batch_size: int, seed: int, step: int) -> NDArray[np.int64]:
-    """A step's examples depend on the seed and the step's number alone, not on devices or restarts."""
-    epoch, place = divmod(step, math.ceil(size / batch_size))
-    return _shuffled(size, seed, epoch)[place * batch_size :][:batch_size]
-
-
-@lru_cache(maxsize=1)
-def _shuffled(size: int, seed: int, epoch: int) -> NDArray[np.int64]:
-    return np.random.default_rng([seed, epoch]).permutation(size)
+def shuffled(groups: NDArray[np.uint64], seed: int, epoch: int, together: int = 1) -> NDArray[np.int64]:
+    """An epoch's order. A group's rows come in runs of `together`, and the runs are shuffled."""
+    random = np.random.default_rng([seed, epoch])
+    order = random.permutation(len(groups))
+    if together == 1 or len(np.unique(groups)) == len(groups):
+        return order
+    order = order[np.argsort(groups[order], kind="stable")]
+    place_in_group = np.arange(len(order)) - np.searchsorted(groups[order], groups[order])
+    runs = np.cumsum(place_in_group % together == 0) - 1
+    return order[np.argsort(random.permutation(runs[-1] + 1)[runs], kind="stable")]

@@ -74,8 +74,8 @@ def finish(run: Run, spec: ModelSpec, task: Task | None) -> FitResult:
     task, answers, suspects, baseline = assessed or (None, list[Answer](), None, None)
     scores = task.score(answers) if task else Scores()
     before, after = state.evaluation(0), state.evaluation(step)
-    if data.validation and data.validation.has_rejected:
-        scores = with_preferences(scores, measures_in(after), measures_in(before), len(data.validation))
+    if run.validation and run.validation.has_rejected:
+        scores = with_preferences(scores, measures_in(after), measures_in(before), len(run.validation))
     # Added tokens alone can lower the loss. DPO is not meant to lower the perplexity.
     judges = ("eval_loss", "eval_perplexity") if data.objective == "sft" else ("eval_loss",)
     result = FitResult(
@@ -85,7 +85,7 @@ def finish(run: Run, spec: ModelSpec, task: Task | None) -> FitResult:
         kept_step=step,
         helped=all(after[name] < before[name] for name in judges) if losses else None,
         tokens=sum(event["tokens"] for event in state.updates),
-        train_loss=state.mean_loss(math.ceil(len(data.train) / recipe.train.batch_size)),
+        train_loss=state.mean_loss(math.ceil(len(data.train) / recipe.train.examples_per_step)),
         eval_loss=losses.get(step),
         perplexity=after.get("eval_perplexity"),
         base_perplexity=before.get("eval_perplexity"),
@@ -102,7 +102,7 @@ def finish(run: Run, spec: ModelSpec, task: Task | None) -> FitResult:
         recipe, data.overview(), result, findings, advice, state.history, _sampled(data, *samples), scored
     )
     figures = {key: value for key, value in asdict(result).items() if key != "output"}
-    held_out = held_out_digests(data.validation) if data.validation else {}
+    held_out = held_out_digests(run.validation) if run.validation else {}
     record = run.record(length=state.length, result=figures, held_out=held_out)
     run.publish(weights, replace(record, answers=task.asked) if task else record, report, answers)
     if suspects or (run.output / RUN / SUSPECTS).exists():
@@ -114,7 +114,7 @@ def finish(run: Run, spec: ModelSpec, task: Task | None) -> FitResult:
 
 def _assess(task: Task, weights: Path, untrained: ModelSpec, run: Run) -> Assessment | None:
     """With the model as `predict` loads it. If memory runs out, what was measured so far is kept."""
-    section, trained_rows = run.recipe.model, run.state.step * run.recipe.train.batch_size
+    section, trained_rows = run.recipe.model, run.state.step * run.recipe.train.examples_per_step
     count = min(max(_FEWEST_PROMPTS, trained_rows // 4), _MOST_PROMPTS)
     if run.recipe.report.metrics is None and count < len(task.questions):
         logger.info(

@@ -22,7 +22,7 @@ from lorakit.training.callbacks import train
 from lorakit.training.collator import Collator
 from lorakit.training.finish import finish
 from lorakit.training.objectives import objective_for
-from lorakit.training.plan import dry_run_result, fit_into_budget, make_plan, show_plan
+from lorakit.training.plan import Clock, deadline, dry_run_result, fit_into_budget, make_plan, show_plan
 from lorakit.training.run import Run
 from lorakit.training.trainer import LoraTrainer, check_environment
 from lorakit.training.user_collator import checked_collator
@@ -45,7 +45,9 @@ def fit(
     processes.join(device)
 
     # 1. What training starts from: its tokenizer and its shape, but no weights yet.
-    start = open_saved(recipe.model)
+    clock = Clock(began)
+    with clock.stopped():  # It may download the model.
+        start = open_saved(recipe.model)
     known_tokens, is_new = len(start.tokenizer), recipe.train.method == "scratch"
     if start.lora and not is_new:
         recipe = replace(recipe, lora=start.shape_for(recipe))
@@ -73,18 +75,19 @@ def fit(
 
         if not run.state.is_complete:
             # 5. The model, with every speed-up that trains as fp32 does, and a micro-batch that fits.
-            speedups, memory = make_plan(spec, run)
-            patches = patch(build_model(spec, speedups.precision, recipe.model.quantize), speedups)
+            with clock.stopped():
+                speedups, memory = make_plan(spec, run)
+            patches = patch(build_model(spec, speedups.precision, run.recipe.model.quantize), speedups)
 
             # 6. The training loop.
             trainer = LoraTrainer(patches, objective, memory, run, users_collator)
-            if dry_run:
-                return dry_run_result(trainer, spec)
-            deadline = fit_into_budget(trainer, began)
-            show_plan(trainer, spec)
+            expected = fit_into_budget(trainer, clock, dry_run=dry_run)
+            show_plan(trainer, spec, expected)
+            if dry_run and expected:
+                return dry_run_result(trainer, expected)
             processes.on_first(lambda: run.prepare_folder(learned))
-            train(trainer, deadline, callbacks)
-            del patches, trainer  # Scoring needs their memory.
+            train(trainer, deadline(trainer, clock, expected), callbacks)
+            del patches, trainer, expected  # Scoring needs their memory.
 
         # 7. The best checkpoint is scored, and becomes the adapter.
         return processes.on_first(lambda: finish(run, spec, task))

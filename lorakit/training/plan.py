@@ -5,7 +5,10 @@ import itertools
 import logging
 import math
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
+from functools import partial
 
 from peft import PeftModel
 from torch import nn
@@ -13,114 +16,164 @@ from transformers import PreTrainedModel
 
 from lorakit.console import aligned, counted, duration, size
 from lorakit.display.terminal import data_facts
+from lorakit.errors import UserError
 from lorakit.model import FUSED_HEAD, PACKING, Speedups, describe_backend, has_int8_kernel
-from lorakit.model.load import ModelSpec, choose_speedups, meta_model
-from lorakit.model.logprobs import Patches
+from lorakit.model.load import ModelSpec, choose_speedups, int8_is_faster, meta_model
+from lorakit.model.logprobs import Batch, Patches
 from lorakit.model.memory import MemoryPlan, plan_memory
 from lorakit.recipe import LoraSection, TrainSection
 from lorakit.results import DryRunResult
 from lorakit.system import processes
 from lorakit.system.hardware import peak_memory
 from lorakit.training.collator import parity_sample
+from lorakit.training.defaults import ENOUGH_STEPS
 from lorakit.training.run import Run
 from lorakit.training.trainer import LoraTrainer
 
 logger = logging.getLogger(__name__)
 
-_ENOUGH_STEPS = 50
-_TRIALS, _ENOUGH_SECONDS = 4, 15
+_FEWEST_STEPS = 10
+_TRIALS, _ENOUGH_SECONDS = 6, 15
+_EVAL_SHARE, _FEWEST_EVAL_TOKENS = 0.08, 2**13
+_SAMPLE_COST = 30
+"""A sampled token takes a pass of its own, which is as slow as so many tokens of a batch."""
 _FORWARD_SHARE = 0.5
 """Of a training pass: with frozen weights, the backward pass takes as many matmuls as the forward one."""
 
 
 def make_plan(spec: ModelSpec, run: Run) -> tuple[Speedups, MemoryPlan]:
     """The run's state keeps it, so that a resumed run rounds as it began."""
-    train, quantize, data, state = run.recipe.train, run.recipe.model.quantize, run.data, run.state
-    lengths = data.train.padded_lengths
+    train, data, state = run.recipe.train, run.data, run.state
+    lengths, stored = data.train.padded_lengths, state.speedups if state.step else None
+    quantize, is_auto = run.recipe.model.quantize, run.recipe.model.quantize == "auto"
+    if is_auto:
+        quantize = "int8" if train.precision == "auto" and int8_is_faster(spec) else "none"
     # This refuses what cannot fit before any weights load.
     available = plan_memory(spec, train, lengths, quantize, None, state.micro_batch_tokens).available
-    stored = state.speedups if state.step else None
+    check = partial(choose_speedups, spec, parity_sample(data.train), train.precision)
     speedups = processes.on_first(
-        lambda: choose_speedups(spec, parity_sample(data.train), train.precision, quantize, stored)
+        lambda: check(quantize, stored, may_refuse=not is_auto or quantize == "none")
     )
+    if speedups.refusal and not stored:
+        logger.info(f"Training in floats, as {speedups.refusal.partition('. Use')[0]}.")
+        quantize, speedups = "none", processes.on_first(lambda: check("none"))
+    if is_auto:
+        run.settle_quantize(quantize)
     memory = plan_memory(spec, train, lengths, quantize, speedups, state.micro_batch_tokens, available)
     state.speedups, state.micro_batch_tokens = asdict(speedups), memory.tokens
     return speedups, memory
 
 
+@dataclass
+class Clock:
+    """The time that counts against train.max_minutes. What is done only once on a machine does not."""
+
+    began: float
+
+    @contextmanager
+    def stopped(self) -> Iterator[None]:
+        before = time.perf_counter()
+        yield
+        self.began += time.perf_counter() - before
+
+
+def evaluations(trainer: LoraTrainer, steps: int) -> int:
+    """One before the first step, and one after the last."""
+    train = trainer.recipe.train
+    due = [every for every in (train.save_steps, (train.save_epochs or 0) * len(trainer.loader)) if every]
+    return 2 + (steps - 1) // (train.eval_steps or min(due, default=steps))
+
+
+def eval_tokens(trainer: LoraTrainer, steps: int) -> int:
+    """What each evaluation may measure: a power of two, so that runs of like length measure the same."""
+    trained = steps * trainer.data.train.token_count / len(trainer.loader)
+    allowed = _EVAL_SHARE * trained / _FORWARD_SHARE / evaluations(trainer, steps)
+    return 2 ** int(math.log2(max(allowed, _FEWEST_EVAL_TOKENS)))
+
+
 @dataclass(frozen=True)
 class Forecast:
+    trainer: LoraTrainer
     tokens_per_second: float
-    step_seconds: float
-    eval_seconds: float
-    steps_per_eval: float
-    steps_per_epoch: int
-    scoring_seconds: float
-    """What each step of the first epoch costs on top, if the objective scores its data beforehand."""
 
     def seconds(self, steps: int) -> float:
-        """Evaluations included: one before the first step, and one after the last."""
-        evaluating = (2 + (steps - 1) // self.steps_per_eval) * self.eval_seconds
-        return (
-            steps * self.step_seconds + evaluating + min(steps, self.steps_per_epoch) * self.scoring_seconds
-        )
+        """Evaluations included."""
+        trainer, data = self.trainer, self.trainer.data
+        held_out = min(data.validation.token_count, eval_tokens(trainer, steps)) if data.validation else 0
+        epochs, sampled = steps / len(trainer.loader), _SAMPLE_COST * trainer.recipe.report.sample_tokens
+        forward = evaluations(trainer, steps) * (held_out + sampled)
+        if trainer.objective.scores_data_first:
+            forward += min(epochs, 1) * data.train.token_count + held_out
+        return (epochs * data.train.token_count + _FORWARD_SHARE * forward) / self.tokens_per_second
 
     def steps_within(self, seconds: float, most: int) -> int:
-        # A tenth is kept back for saving, and for a machine that slows as it warms.
-        return max(1, bisect.bisect(range(1, most + 1), 0.9 * seconds, key=self.seconds))
+        # A tenth is kept back for scoring, and for a machine that slows as it warms.
+        return bisect.bisect(range(1, most + 1), 0.9 * seconds, key=self.seconds)
 
 
-def forecast(trainer: LoraTrainer) -> Forecast:
-    """Times a few micro-batches, forward and backward. No weight changes."""
-    loader, model, train, data = trainer.loader, trainer.model.train(), trainer.recipe.train, trainer.data
+def forecast(trainer: LoraTrainer, clock: Clock, seconds: float = 0) -> Forecast:
+    """Times micro-batches forward and backward: one, or more if the run may not fit into `seconds`."""
+    loader, model = trainer.loader, trainer.model.train()
     spare = loader.spare()
     batches = itertools.chain.from_iterable(loader.micro_batches(step) or spare for step in itertools.count())
-    trials: list[tuple[int, float]] = []
-    while len(trials) < 2 or (len(trials) < _TRIALS and sum(s for _, s in trials) < _ENOUGH_SECONDS):
-        batch, started = next(batches), time.perf_counter()
+
+    def trial(batch: Batch) -> tuple[int, float]:
+        started = time.perf_counter()
         with trainer.patches.applied():
             trainer.compute_loss(model, batch).sum().backward()
         gradient = next(param.grad for param in model.parameters() if param.grad is not None)
         gradient.sum().item()  # Waits for a GPU.
         tokens = batch["attention_mask"].sum() if "attention_mask" in batch else batch["input_ids"].numel()
-        trials.append((int(tokens), time.perf_counter() - started))
-    model.zero_grad()
-    tokens, seconds = map(sum, zip(*trials[1:], strict=True))
+        return int(tokens), time.perf_counter() - started
 
-    started = time.perf_counter()
-    trainer.samples()
-    rate, sampling_seconds = processes.total(tokens / seconds, time.perf_counter() - started)
-    held_out_tokens = data.validation.token_count if data.validation else 0
-    scored_tokens = data.train.token_count + held_out_tokens if trainer.objective.scores_data_first else 0
-    due = [every for every in (train.save_steps, (train.save_epochs or 0) * len(loader)) if every]
-    return Forecast(
-        tokens_per_second=rate,
-        step_seconds=data.train.token_count / len(loader) / rate,
-        eval_seconds=held_out_tokens * _FORWARD_SHARE / rate + sampling_seconds,
-        steps_per_eval=train.eval_steps or min(due, default=math.inf),
-        steps_per_epoch=len(loader),
-        scoring_seconds=scored_tokens / len(loader) * _FORWARD_SHARE / rate,
-    )
+    with clock.stopped():  # It may compile kernels.
+        trial(spare[0])
+    trials = [trial(next(batches))]
+    steps_seconds = trainer.args.max_steps * trials[0][1] * len(loader.micro_batches(0) or spare)
+    while (
+        3 * steps_seconds > seconds and len(trials) < _TRIALS and sum(s for _, s in trials) < _ENOUGH_SECONDS
+    ):
+        trials.append(trial(next(batches)))
+    model.zero_grad()  # No weight has changed.
+    # The first are slow, as the heap grows.
+    tokens, spent = map(sum, zip(*trials[len(trials) // 2 :], strict=True))
+    return Forecast(trainer, *processes.total(tokens / spent))
 
 
-def fit_into_budget(trainer: LoraTrainer, began: float) -> float:
-    """Shorten the run to train.max_minutes, if set. Returns the moment after which no step may begin."""
-    state, seconds = trainer.run.state, 60 * (trainer.recipe.train.max_minutes or math.inf)
-    end = began + seconds
-    if seconds == math.inf or trainer.run.is_planned:
-        return end
-    expected, steps = forecast(trainer), state.total_steps
-    fitting = state.step + processes.on_first(lambda: expected.steps_within(end - time.perf_counter(), steps))
-    if fitting < steps:
-        logger.info(f"{fitting:,} of the {steps:,} steps fit into {duration(seconds)}.")
-        trainer.args.max_steps = state.total_steps = fitting
-    return end - expected.eval_seconds - expected.step_seconds
+def fit_into_budget(trainer: LoraTrainer, clock: Clock, *, dry_run: bool = False) -> Forecast | None:
+    """Shortens the run to train.max_minutes, if set, and its evaluations to their share of it."""
+    run, state, expected = trainer.run, trainer.run.state, None
+    seconds, steps = 60 * (trainer.recipe.train.max_minutes or math.inf), state.total_steps
+    if dry_run or (seconds < math.inf and not run.is_planned):
+        expected = forecast(trainer, clock, 0 if dry_run else seconds)
+        spent = time.perf_counter() - clock.began
+        fitting = processes.on_first(partial(expected.steps_within, seconds - spent, steps))
+        if "train.max_minutes" in run.chosen:
+            fitting = max(fitting, ENOUGH_STEPS)
+        elif fitting < (fewest := min(_FEWEST_STEPS, steps - state.step)):
+            needed = math.ceil((spent + expected.seconds(fewest) / 0.9) / 60)
+            raise UserError(
+                f"train.max_minutes: only {counted(fitting, 'step')} would fit into {duration(seconds)}. "
+                f"That teaches nothing. Give it {counted(needed, 'minute')} or more, or a smaller model."
+            )
+        if (fitting := state.step + fitting) < steps:
+            logger.info(
+                f"{fitting:,} of the {steps:,} steps fit into {duration(seconds)}. See train.max_minutes."
+            )
+            trainer.args.max_steps = state.total_steps = fitting
+    if not state.step:
+        state.eval_tokens = eval_tokens(trainer, state.total_steps)
+    return expected
 
 
-def dry_run_result(trainer: LoraTrainer, spec: ModelSpec) -> DryRunResult:
-    show_plan(trainer, spec)
-    expected = forecast(trainer)
-    steps = expected.steps_within(60 * (trainer.recipe.train.max_minutes or math.inf), trainer.args.max_steps)
+def deadline(trainer: LoraTrainer, clock: Clock, expected: Forecast | None) -> float:
+    """The moment after which no step may begin. The default budget only plans the length."""
+    minutes = None if "train.max_minutes" in trainer.run.chosen else trainer.recipe.train.max_minutes
+    return clock.began + 60 * (minutes or math.inf) - (expected.seconds(1) / 2 if expected else 0)
+
+
+def dry_run_result(trainer: LoraTrainer, expected: Forecast) -> DryRunResult:
+    steps = trainer.args.max_steps
     return DryRunResult(
         steps=steps,
         expected_seconds=expected.seconds(steps),
@@ -130,7 +183,7 @@ def dry_run_result(trainer: LoraTrainer, spec: ModelSpec) -> DryRunResult:
     )
 
 
-def show_plan(trainer: LoraTrainer, spec: ModelSpec) -> None:
+def show_plan(trainer: LoraTrainer, spec: ModelSpec, expected: Forecast | None) -> None:
     run, recipe, hardware, objective = (
         trainer.run,
         trainer.recipe,
@@ -158,12 +211,17 @@ def show_plan(trainer: LoraTrainer, spec: ModelSpec) -> None:
         ("objective", ", ".join([objective.name, *settings])),
         ("parameters", _parameters(trainer.model, meta_model(spec))),
         *data_facts(trainer.data.overview()),
-        ("steps", f"{steps:,}, of up to {counted(train.batch_size, 'example')} ({epochs})"),
+        ("steps", f"{steps:,}, of up to {counted(train.examples_per_step, 'example')} ({epochs})"),
         ("learning rate", f"{train.peak_lr:g}, {train.schedule}, with {train.optimizer}"),
         ("memory", _memory(trainer.memory)),
+        ("chosen for you", ", ".join(f"{key}: {value}" for key, value in run.chosen.items() if value)),
+        ("time", f"about {duration(expected.seconds(steps - run.state.step))}" if expected else ""),
         ("output", recipe.output),
     ]
-    logger.info(aligned(facts) + "\n")
+    logger.info(aligned([fact for fact in facts if fact[1]]) + "\n")
+    if run.validation and run.validation is not run.data.validation:
+        measured = counted(len(run.validation), "held-out example")
+        logger.info(f"To keep evaluations short, they measure {measured}. `lorakit eval` measures all.\n")
     if advice := few_steps(train, len(trainer.data.train)):
         logger.info(advice + "\n")
     if recipe.report.parameters:
@@ -178,18 +236,12 @@ def show_plan(trainer: LoraTrainer, spec: ModelSpec) -> None:
 
 def few_steps(train: TrainSection, examples: int) -> str | None:
     """Epochs over small data can come to a handful of steps. Whoever sets max_steps knows how many."""
-    steps = train.epochs * math.ceil(examples / train.batch_size)
-    if train.max_steps or steps >= _ENOUGH_STEPS:
+    steps = (train.epochs or 1) * math.ceil(examples / train.examples_per_step)
+    if train.max_steps or steps >= ENOUGH_STEPS // 2:
         return None
-    # Smaller batches come first: they take no longer, and repeat no example more often.
-    changes = []
-    if (batch_size := max(1, examples * train.epochs // _ENOUGH_STEPS)) < train.batch_size:
-        changes.append(f"train.batch_size to {batch_size}")
-    if (epochs := math.ceil(_ENOUGH_STEPS / examples)) > train.epochs:
-        changes.append(f"train.epochs to {epochs}")
     return (
-        f"With {counted(examples, 'example')}, this run has only {counted(steps, 'optimizer step')}, "
-        f"and may learn little. For {_ENOUGH_STEPS} or more, add data, or set {' and '.join(changes)}."
+        f"With {counted(examples, 'example')}, this run has only {counted(steps, 'optimizer step')}, and may "
+        "learn little. Add data, or leave train.epochs and train.batch_size out."
     )
 
 

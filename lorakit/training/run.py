@@ -12,6 +12,7 @@ import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
+from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -19,9 +20,9 @@ from typing import Any
 from lorakit.adapter import write
 from lorakit.adapter.manifest import Base, Manifest, read_record
 from lorakit.adapter.open import SavedModel
-from lorakit.data.dataset import TokenizedData
+from lorakit.data.dataset import Split, TokenizedData
 from lorakit.errors import UserError
-from lorakit.recipe import PREFERENCE_OBJECTIVES, Recipe
+from lorakit.recipe import PREFERENCE_OBJECTIVES, Quantize, Recipe
 from lorakit.results import FitResult
 from lorakit.system import disk, processes
 from lorakit.system.file_names import (
@@ -39,6 +40,7 @@ from lorakit.system.file_names import (
     matching,
     natural_order,
 )
+from lorakit.training import defaults
 from lorakit.training.checkpoints import Checkpoints, Event, RunState
 
 logger = logging.getLogger(__name__)
@@ -57,6 +59,8 @@ class Run:
     recipe: Recipe
     data: TokenizedData
     state: RunState
+    chosen: dict[str, Any]
+    """The values of the keys that the user left unset."""
     is_planned = False
     """Whether state.total_steps stands, because the same length was asked for before."""
     result: FitResult | None = None
@@ -83,6 +87,7 @@ class Run:
         self._stopped = processes.on_first(self.checkpoints.newest_state)
         newest = self._stopped and self.checkpoints.path(self._stopped.step)
         self._earlier = read_record(newest) if newest else self._published
+        self._chosen_before = self._earlier.run.get("chosen", {}) if self._earlier else {}
 
     @property
     def checkpoints(self) -> Checkpoints:
@@ -92,6 +97,12 @@ class Run:
     def checkpoint(self) -> Path | None:
         """The one to resume from."""
         return self.checkpoints.path(self.state.step) if self.state.step else None
+
+    @cached_property
+    def validation(self) -> Split | None:
+        """The held-out examples that the loss is measured on."""
+        split, tokens = self.data.validation, self.state.eval_tokens
+        return split.sample(tokens) if split and tokens else split
 
     def record(self, **summary: Any) -> Manifest:
         """What goes with its weights."""
@@ -105,6 +116,7 @@ class Run:
             recipe=asdict(self.recipe),
             run={
                 "identity": self.state.identity,
+                "chosen": self.chosen,
                 "new_tokens": self.state.new_tokens,
                 "answer_keys": self.data.summary.answer_keys,
                 **summary,
@@ -116,20 +128,26 @@ class Run:
     def earlier(self, recipe: Recipe) -> Manifest | None:
         """The record of the run that is here, if it may be this one: all but its data is the same."""
         old = self._stopped.identity if self._stopped else self._earlier and self._earlier.run.get("identity")
-        new = _identity(recipe, self.start)
+        new = _identity(defaults.settled(recipe, self._chosen_before), self.start)
         if old and recipe.train.objective == "auto" and old["train.objective"] in ("sft", "dpo"):
             del new["train.objective"]  # The data decided.
         return self._earlier if old and not _differences(old, new) else None
 
     def begin(self, recipe: Recipe, data: TokenizedData, collator: str | None) -> None:
         """Sets `state`, and `result` if there is nothing to do. Refuses if that would cost another run."""
-        self.recipe, self.data = recipe, data
+        earlier = self.earlier(recipe)
+        may_go_on = not self.overwrite or (earlier and earlier.data_fingerprint == data.fingerprint)
+        before = self._chosen_before if may_go_on else {}
+        self.chosen = defaults.unset(recipe, defaults.choose(recipe, data) | before)
+        self.recipe = recipe = defaults.settled(recipe, self.chosen)
+        self.data = data
         tokens = hashlib.sha256(repr(data.template.config.tokens).encode()).hexdigest()[:16]
         identity = _identity(recipe, self.start)
         identity |= {"data": f"{data.fingerprint}-{tokens}", "data_collator": collator}
         train = recipe.train
-        steps = train.max_steps or train.epochs * math.ceil(len(data.train) / train.batch_size)
+        steps = train.max_steps or (train.epochs or 1) * math.ceil(len(data.train) / train.examples_per_step)
         self.state = RunState(identity, {"steps": steps, "minutes": train.max_minutes}, steps)
+        self.state.rows_together = defaults.rows_together(data)
 
         if (self.output / MANIFEST).exists() and not self.overwrite:
             self.result = self._finished()
@@ -142,6 +160,10 @@ class Run:
         else:
             raise UserError(f"{self.output} {obstacle}. {_CHOICES}")
 
+    def settle_quantize(self, quantize: Quantize) -> None:
+        self.chosen["model.quantize"] = self.state.identity["model.quantize"] = quantize
+        self.recipe = defaults.settled(self.recipe, {"model.quantize": quantize})
+
     def _finished(self) -> FitResult | None:
         """The published result, or None if the checkpoints can give the one that is asked for."""
         output, published, damaged = self.output, self._published, write.damaged_file(self.output)
@@ -152,6 +174,7 @@ class Run:
                 raise UserError(f"{output} holds another run: {differences}. {_CHOICES}")
             if not damaged and self._ends_as(published):
                 key = "max_steps" if self.recipe.train.max_steps else "epochs"
+                key = "max_minutes" if self._ran_out(published) and self.recipe.train.max_minutes else key
                 logger.info(
                     f"{output} is finished already. Raise train.{key} to train on, or pass --overwrite."
                 )
@@ -168,14 +191,17 @@ class Run:
 
     def _ends_as(self, published: Manifest) -> bool:
         """Whether the same settings end the run, choose among its checkpoints, and ask and score it."""
-        ran_out = published.run["result"]["steps"] < published.run["length"]["steps"]
         return (
             published.run["length"] == self.state.length
             and published.section("train").get("keep_best") == self.recipe.train.keep_best
             and published.section("report").get("metrics") == self.recipe.report.metrics
             and published.run.get("answer_keys", []) == self.data.summary.answer_keys
-            and not (ran_out and self._is_more_patient(published))
+            and not (self._ran_out(published) and self._is_more_patient(published))
         )
+
+    def _ran_out(self, published: Manifest) -> bool:
+        """Of time, or of patience."""
+        return published.run["result"]["steps"] < published.run["length"]["steps"]
 
     def _is_more_patient(self, earlier: Manifest | None) -> bool:
         before = earlier and earlier.section("train").get("patience")

@@ -46,7 +46,14 @@ class LoraTrainer(Trainer):
         collator = collator_for(data.template.tokenizer.pretrained, packs=patches.packs)
         collator = objective.collator(partial(users_collator, collator) if users_collator else collator)
         size = MicroBatchSize(patches.packs, memory.tokens, memory.examples, memory.shares_prompts)
-        self.loader = StepLoader(data.train, recipe.train.batch_size, recipe.train.seed, size, collator)
+        self.loader = StepLoader(
+            data.train,
+            recipe.train.examples_per_step,
+            recipe.train.seed,
+            size,
+            collator,
+            run.state.rows_together,
+        )
         self._modules = list(patches.model.modules())
         if memory.gradient_checkpointing:
             patches.model.gradient_checkpointing_enable()
@@ -94,7 +101,7 @@ class LoraTrainer(Trainer):
 
     def eval_batches(self) -> Iterator[Batch]:
         """This process's share of the validation split."""
-        held_out = self.eval_dataset or []
+        held_out = self.run.validation.dataset if self.run.validation else []
         rows = range(processes.rank(), len(held_out), processes.count())
         return self.loader.micro_batch_size.collate((held_out[row] for row in rows), self.data_collator)
 

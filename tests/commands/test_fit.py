@@ -114,22 +114,6 @@ def test_a_dry_run_reports_and_writes_nothing(work):
     assert not work.output.exists()
 
 
-def test_a_time_budget_shortens_the_schedule(work, monkeypatch):
-    from lorakit.training.plan import Forecast
-
-    monkeypatch.setattr("lorakit.training.plan.forecast", lambda *_: Forecast(1, 1000, 0, 1, 3, 0))
-    settings = {"max_steps": 1000, "max_minutes": 100}
-    assert work.fit(train=settings).steps == 5
-    work.fit("planned", train={"max_steps": 5})
-    assert_same_weights(work.output, work.folder / "planned")
-
-
-def test_a_run_that_falls_behind_still_ends_with_an_adapter(work, monkeypatch):
-    monkeypatch.setattr("lorakit.training.fit.fit_into_budget", lambda *_, **__: 0)
-    assert work.fit().steps == 1
-    assert weights(work.output)
-
-
 def test_tensorboard_gets_the_losses_only_when_asked(work, trained):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 

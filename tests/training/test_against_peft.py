@@ -1,11 +1,13 @@
 """Whole runs against a plain loop over stock peft in fp32, on examples that the stock tokenizer made."""
 
+import math
+
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model, get_peft_model_state_dict
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from lorakit.training.collator import step_indices
+from lorakit.training.collator import shuffled
 from tests.models import needs_int8
 from tests.runs import lines, metrics, weights
 
@@ -37,7 +39,8 @@ def stock_run(folder, rates):
     ]
     optimizer, losses = torch.optim.AdamW(model.parameters(), weight_decay=0), []
     for step, rate in enumerate(rates):
-        batch = [examples[index] for index in step_indices(len(examples), 4, 0, step)]
+        epoch, place = divmod(step, math.ceil(len(examples) / 4))
+        batch = [examples[index] for index in shuffled(examples, 0, epoch)[4 * place :][:4]]
         total = sum(model(input_ids=ids, labels=ids).loss * (ids.numel() - 1) for ids in batch)
         loss = total / sum(ids.numel() - 1 for ids in batch)
         optimizer.zero_grad()

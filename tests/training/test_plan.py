@@ -1,34 +1,140 @@
-import itertools
-import re
-from dataclasses import replace
+"""What a run comes to when its keys are left unset, and how it keeps to its time."""
+
+import json
+from collections import Counter
+
+import numpy as np
+import pytest
 
 import lorakit
-from lorakit.recipe import TrainSection
-from lorakit.training.plan import few_steps
+from lorakit import UserError
+from lorakit.training import defaults, plan
+from lorakit.training.collator import shuffled
+from tests.models import needs_int8
+from tests.runs import Workspace, assert_same_weights, lines, metrics, stop_in_step, weights
 
 
-def test_defaults_on_small_data_say_how_few_steps_they_make(save_random_model, tmp_path, capsys):
-    data = tmp_path / "lines.txt"
-    data.write_text("".join(f"line {n}\n" for n in range(40)))
-    model = save_random_model("gpt2", n_layer=1, n_embd=16, n_head=1)
-    settings = {"model.name": model, "data.format": "lines", "report.sample_tokens": 0}
-    assert lorakit.fit(data, output=tmp_path / "out", **settings).steps == 9
-    said = capsys.readouterr().err
-    assert "With 36 examples, this run has only 9 optimizer steps" in said
-    assert "set train.batch_size to 2." in said
+@pytest.fixture
+def bare(tmp_path, tiny):
+    """A recipe that names nothing but the model and the data: 40 lines."""
+    work = Workspace(tmp_path, tiny)
+    work.write(lines(40))
+    recipe = {"model": {"name": tiny}, "data": {"train": "data.txt", "format": "lines"}}
+    work.recipe.write_text(json.dumps(recipe | {"report": {"sample_tokens": 0}}))
+    return work
 
 
-def test_the_advice_gives_enough_steps_and_is_given_only_when_they_are_few():
-    def steps(train, examples):
-        return train.epochs * -(-examples // train.batch_size)
-
-    for examples, batch_size, epochs in itertools.product(range(1, 300), (1, 2, 16, 64), (1, 3, 20)):
-        train = TrainSection(batch_size=batch_size, epochs=epochs)
-        advice = few_steps(train, examples) or ""
-        assert bool(advice) == (steps(train, examples) < 50)
-        changes = {key: int(value) for key, value in re.findall(r"train\.(\w+) to (\d+)", advice)}
-        assert steps(replace(train, **changes), examples) >= 50
+@pytest.fixture(scope="module")
+def wide(save_random_model):
+    return save_random_model("gpt2", n_layer=1, n_embd=256, n_head=4, n_positions=64)
 
 
-def test_a_number_of_steps_that_was_asked_for_is_not_questioned():
-    assert few_steps(TrainSection(max_steps=2), examples=5) is None
+def identity(folder):
+    return json.loads((folder / "lorakit.json").read_bytes())["run"]["identity"]
+
+
+def at_a_minute_a_step(monkeypatch):
+    monkeypatch.setattr(plan.Forecast, "seconds", lambda _, steps: 60.0 * steps)
+
+
+def test_forty_rows_get_enough_steps_and_the_plan_says_what_was_chosen(bare, capsys):
+    result = bare.fit()
+    assert (result.steps, result.helped) == (108, True)
+    said = " ".join(capsys.readouterr().err.split())
+    assert "train.optimizer: muon, train.batch_size: 2, train.epochs: 6" in said
+    assert " time about " in said
+    assert len(metrics(bare.output, "eval_loss")) == 4
+
+
+def test_a_recipe_that_names_a_rate_keeps_adamw_and_one_that_names_epochs_gets_them(bare, capsys):
+    assert bare.fit(train={"lr": 1e-3, "epochs": 1}).steps == 18
+    assert identity(bare.output)["train.optimizer"] == "adamw"
+    assert "only 18 optimizer steps" in capsys.readouterr().err
+
+
+def test_a_stopped_run_resumes_with_what_was_chosen_for_it(bare, monkeypatch):
+    monkeypatch.setattr(defaults, "ENOUGH_STEPS", 20)
+    unbroken = bare.fit("unbroken")
+    stop_in_step(bare, 3)
+    monkeypatch.setattr(defaults, "MOST_EXAMPLES", 3)
+    monkeypatch.setattr(defaults, "EPOCHS", 1)
+    assert bare.fit().steps == unbroken.steps
+    assert_same_weights(bare.output, bare.folder / "unbroken")
+    bare.fit(overwrite=True)
+    assert identity(bare.output)["train.batch_size"] != identity(bare.folder / "unbroken")["train.batch_size"]
+
+
+@needs_int8
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [({}, "int8"), ({"precision": "fp32"}, "none"), ({"method": "full"}, "none")],
+)
+def test_a_wide_model_trains_in_int8_unless_that_goes_against_a_key(bare, wide, settings, expected):
+    options = {"model": {"name": wide}, "train": {"max_steps": 2, **settings}}
+    result = bare.fit(**options)
+    assert identity(bare.output)["model.quantize"] == expected
+    assert bare.fit(**options) == result
+
+
+@needs_int8
+def test_a_model_that_int8_does_not_suit_trains_in_floats(bare, wide, monkeypatch, capsys):
+    from lorakit.fast import parity
+
+    monkeypatch.setenv("LORAKIT_CACHE", str(bare.folder / "cache"))
+    monkeypatch.setattr(parity, "_ROUNDED", parity._NEAR_EXACT)
+    bare.fit(model={"name": wide}, train={"max_steps": 2})
+    assert identity(bare.output)["model.quantize"] == "none"
+    assert "Training in floats, as int8 does not suit this model" in capsys.readouterr().err
+
+
+def test_a_time_budget_shortens_the_schedule_and_a_larger_one_goes_on(work, monkeypatch):
+    at_a_minute_a_step(monkeypatch)
+    assert work.fit(train={"max_steps": 1000, "max_minutes": 14}).steps == 12
+    work.fit("planned", train={"max_steps": 12})
+    assert_same_weights(work.output, work.folder / "planned")
+    assert work.fit(train={"max_steps": 1000, "max_minutes": 15}).steps == 12 + 13
+
+
+def test_large_data_gets_half_an_hour_unless_a_length_is_named(bare, monkeypatch):
+    at_a_minute_a_step(monkeypatch)
+    monkeypatch.setattr(plan, "ENOUGH_STEPS", 5)
+    assert bare.fit(dry_run=True).steps == 26
+    assert bare.fit(dry_run=True, train={"epochs": 3}).steps == 54
+
+
+def test_a_budget_too_small_to_learn_anything_is_refused(work, monkeypatch):
+    at_a_minute_a_step(monkeypatch)
+    with pytest.raises(UserError, match=r"only 2 steps would fit.* 12 minutes"):
+        work.fit(train={"max_steps": 1000, "max_minutes": 3})
+    assert not (work.output / "lorakit.json").exists()
+
+
+def test_checking_and_compiling_are_not_charged_to_the_budget(work, monkeypatch):
+    real_time, real_check, late = plan.time.perf_counter, plan.choose_speedups, []
+    monkeypatch.setattr(plan.time, "perf_counter", lambda: real_time() + sum(late))
+    monkeypatch.setattr(plan, "choose_speedups", lambda *a, **k: late.append(3600) or real_check(*a, **k))
+    assert work.fit(train={"max_minutes": 10}).steps == 4
+    assert late
+
+
+def test_a_run_that_falls_behind_still_ends_with_an_adapter(work, monkeypatch):
+    monkeypatch.setattr("lorakit.training.fit.deadline", lambda *_: 0)
+    assert work.fit().steps == 1
+    assert weights(work.output)
+
+
+def test_a_short_run_measures_a_sample_of_much_held_out_data(work, monkeypatch, capsys):
+    monkeypatch.setattr(plan, "_FEWEST_EVAL_TOKENS", 64)
+    work.write(lines(100))
+    result = work.fit(data={"eval_fraction": 0.5})
+    assert "To keep evaluations short, they measure" in capsys.readouterr().err
+    assert lorakit.evaluate(work.output).loss != pytest.approx(result.eval_loss, abs=1e-4)
+
+
+def test_rows_that_share_a_prompt_come_in_twos_and_each_row_once():
+    groups = np.repeat(np.arange(50, dtype=np.uint64), 6)
+    order = shuffled(groups, 0, 0, together=2)
+    assert sorted(order) == list(range(300))
+    assert (groups[order][::2] == groups[order][1::2]).all()
+    assert max(Counter(groups[order][:40]).values()) < 6
+    assert list(order) != list(shuffled(groups, 0, 1, together=2))
