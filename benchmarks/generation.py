@@ -15,7 +15,7 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import lorakit
-from benchmarks.sides import HERE, Side, measure
+from benchmarks.sides import Side, measure
 from benchmarks.studies import print_table
 from benchmarks.workloads import GPT2_LARGE
 from lorakit.system.hardware import choose_hardware
@@ -27,15 +27,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=GPT2_LARGE)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--released", type=Path, help="a checkout of an earlier lorakit, as a further side")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         adapter = new_adapter(options.model, Path(folder, "adapter"))
         sides: dict[str, Callable[[], float]] = {}
-        if options.released:
-            sides["released lorakit"] = partial(ours, adapter, options.released.absolute())
-        sides["lorakit"] = partial(ours, adapter, HERE)
-        sides["lorakit, int8"] = partial(ours, adapter, HERE, quantize="int8")
+        sides["lorakit, fp32"] = partial(ours, adapter, quantize="none")
+        sides["lorakit"] = partial(ours, adapter)
         if shutil.which("llama-bench"):
             lorakit.merge(adapter, output=Path(folder, "merged"), format="gguf", dtype="q8_0")
             sides["llama.cpp, merged, q8_0"] = partial(llama_cpp, *Path(folder, "merged").glob("*.gguf"))
@@ -64,9 +61,9 @@ def new_adapter(model: str, folder: Path) -> Path:
     return folder
 
 
-def ours(adapter: Path, checkout: Path, **options: str) -> float:
+def ours(adapter: Path, **options: str) -> float:
     asked = {"model": adapter, "prompt": PROMPT, "max_new_tokens": TOKENS, **options}
-    side = Side("lorakit", "lorakit-generate", checkout=checkout)
+    side = Side("lorakit", "lorakit-generate")
     return 1 / fmean(measure(side, {"generate": asked, "train.device": "cpu"}, [], []).step_seconds[2:])
 
 

@@ -81,17 +81,16 @@ def _run_lorakit(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
 
 def _generate(settings: dict[str, Any]) -> dict[str, Any]:
     """Here a step is one token."""
-    from transformers import LogitsProcessorList
-
     import lorakit
+    from lorakit.inference.request import Request
 
-    ends, choose = [], LogitsProcessorList.__call__
+    ends, choose = [], Request.choose
 
-    def timed(*parts: Any, **options: Any) -> Any:
+    def timed(*parts: Any) -> None:
         ends.append(time.time())
-        return choose(*parts, **options)
+        choose(*parts)
 
-    LogitsProcessorList.__call__ = timed
+    Request.choose = timed
     lorakit.generate(**settings["generate"], temperature=0, device=settings["train.device"])
     return {
         "step_seconds": [later - earlier for earlier, later in pairwise(ends)],

@@ -63,7 +63,8 @@ def unset(recipe: Recipe, chosen: Mapping[str, Any]) -> dict[str, Any]:
     return {
         key: value
         for key, value in chosen.items()
-        if own.get(key, key) in (None, "auto") and not (key in of_length and (train.epochs or train.max_steps))
+        if own.get(key, key) in (None, "auto")
+        and not (key in of_length and (train.epochs or train.max_steps))
     }
 
 
