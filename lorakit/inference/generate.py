@@ -32,7 +32,7 @@ class Reply(NamedTuple):
 
 def generation_config(answers: AnswerConfig, **asked: Any) -> GenerationConfig:
     """The model's own way of answering, but for the settings that are not None."""
-    own = {"max_new_tokens": answers.max_tokens, **answers.sampling}
+    own: dict[str, Any] = {"max_new_tokens": answers.max_tokens, **answers.sampling}
     return GenerationConfig(**own | {name: value for name, value in asked.items() if value is not None})
 
 
@@ -61,8 +61,11 @@ class Answerer:
         ids = request.ids
         if ids and request.constraint and request.finish_reason == "length":
             ids = [*ids, *request.constraint.ending()]
-        # The last token may hold only the first bytes of a character.
-        text = self.template.decode_continuation(prompt.text, ids).rstrip("\ufffd")
+        text = self.template.decode_continuation(prompt.text, ids)
+        if text.endswith("\ufffd"):
+            # The last tokens hold only a part of a character, and SentencePiece garbles their whole run.
+            shorter = (self.template.decode_continuation(prompt.text, ids[:-count]) for count in (1, 2, 3))
+            text = max((own.rstrip("\ufffd") for own in (text, *shorter)), key=len)
         return Reply(_NO_REASONING.sub("", text), sum(request.logprobs), request.finish_reason == "length")
 
     def stream(self, prompts: Iterable[Prompt], config: GenerationConfig) -> Iterator[Reply]:

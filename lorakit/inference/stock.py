@@ -21,7 +21,7 @@ def next_batch(model: Model, waiting: Sequence[Request], memory: int) -> list[Re
         return request.budget, request.stop_ids, request.config.num_beams, request.config.length_penalty
 
     alike = [request for request in waiting if search(request) == search(first)]
-    batch, width = [], 0
+    batch, width = list[Request](), 0
     for request in sorted(alike, key=lambda request: abs(len(request.prompt) - len(first.prompt))):
         width = max(width, len(request.prompt))
         # The attention cache, one layer's activations for the prompt, and a few copies of the logits.

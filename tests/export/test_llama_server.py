@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 import lorakit
-from lorakit.inference import generate as generation
+from lorakit.inference.engine import Engine
 
 pytestmark = [
     pytest.mark.slow,
@@ -79,8 +79,10 @@ def serving(adapter, folder):
 @pytest.fixture
 def prompts(monkeypatch):
     """The ids of every prompt that lorakit gives a model."""
-    seen, real = [], generation._generate_batch
-    monkeypatch.setattr(generation, "_generate_batch", lambda *given: seen.extend(given[1]) or real(*given))
+    seen, real = [], Engine.add
+    monkeypatch.setattr(
+        Engine, "add", lambda self, request: seen.append(request.prompt) or real(self, request)
+    )
     return seen
 
 

@@ -4,6 +4,7 @@ import json
 import math
 import random
 from concurrent.futures import ThreadPoolExecutor
+from itertools import groupby
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,7 @@ from lorakit.inference import engine as scheduling
 from lorakit.inference import kv_cache
 from lorakit.inference.constraints import OneOf
 from lorakit.inference.engine import Engine
+from lorakit.inference.generate import Answerer
 from lorakit.inference.request import GenerationConfig, Request
 from lorakit.model import has_int8_kernel
 from lorakit.model.load import load_for_generation, load_on_one_base
@@ -254,3 +256,15 @@ def test_by_default_a_wide_model_answers_in_int8_and_a_narrow_one_in_floats(tiny
     wide = save_random_model("gpt2", n_layer=1, n_embd=256, n_head=4)
     assert has_int8_kernel(load_for_generation(open_named(wide, False).spec()))
     assert not has_int8_kernel(load_for_generation(open_named(tiny, False).spec()))
+
+
+@pytest.mark.parametrize("base", ["tiny", "tiny_llama"])
+def test_an_unfinished_answer_has_every_whole_character_and_no_half_one(base, request):
+    saved = open_named(request.getfixturevalue(base), False)
+    answerer = Answerer(load_for_generation(saved.spec()), saved.template, saved.answers)
+    [prompt], [ids] = saved.template.prompts([""]), saved.template.tokenizer.encode(["a🐔é漢"])
+    asked, texts = answerer.request(prompt, GenerationConfig(20)), []
+    for length in range(len(ids) + 1):
+        asked.ids = ids[:length]
+        texts.append(answerer.reply(prompt, asked).text)
+    assert [text for text, _ in groupby(texts)] == ["", "a", "a🐔", "a🐔é", "a🐔é漢"]

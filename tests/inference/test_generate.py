@@ -88,7 +88,9 @@ def test_options_out_of_range_are_named(tiny, option):
 def test_beams_equal_stock_search_alone_or_together_and_streamed(trained, capsys):
     model, tokenizer = lorakit.load(trained.output, device="cpu")
     ids = tokenizer(tokenizer.eos_token + PROMPTS[0], return_tensors="pt").input_ids
-    stock = model.generate(input_ids=ids, num_beams=3, max_new_tokens=8)[0, ids.shape[1] :].tolist()
+    stock = model.generate(input_ids=ids, num_beams=3, max_new_tokens=8, do_sample=False)[
+        0, ids.shape[1] :
+    ].tolist()
     assert generate(model, ids.tolist(), GenerationConfig(8, num_beams=3), [tokenizer.eos_token_id]) == [
         [id_ for id_ in stock if id_ != tokenizer.eos_token_id]
     ]
