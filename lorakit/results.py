@@ -197,11 +197,13 @@ class FitResult(Scores):
     """For labels: how many rows are probably mislabelled."""
     baseline_accuracy: float | None = None
     """For labels: that of TF-IDF with a linear classifier, on the scored prompts."""
+    baseline_rows: int | None = None
+    """Those that it learned from: a sample, if the data is large."""
 
     def _rows(self, name: str, value: Any) -> Iterator[tuple[str, str]]:
         if name == "baseline_accuracy":
-            yield "TF-IDF accuracy", score_text("exact_match", value)
-        else:
+            yield "TF-IDF accuracy", f"{score_text('exact_match', value)}, from {self.baseline_rows:,} rows"
+        elif name != "baseline_rows":
             yield from super()._rows(name, value)
 
 

@@ -65,6 +65,7 @@ def render_report(
     """`samples` are the answers to the sample prompts."""
     answers, is_right, tallies, suspects = scored or Scored([], bool, {}, [])
     wrong = [answer for answer in answers if "score" in answer and not is_right(answer)]
+    wrong.sort(key=lambda answer: (answer["score"], -answer.get("confidence", 0)))
     has_labels = result.majority_share is not None
     confusions = Counter((answer["references"][0], answer["prediction"]) for answer in wrong if has_labels)
     # Prompts that the user chose are worth seeing beside the scored ones.
@@ -79,9 +80,7 @@ def render_report(
         summary=_summary(recipe, data, result),
         chart=chart([Curves(history, result.kept_step)]),
         samples=[*own, *varied([answer for answer in answers if "base_prediction" in answer] or answers)],
-        mistakes=varied(
-            sorted(wrong, key=lambda answer: answer["score"])[: max(SHOWN_ANSWERS, len(wrong) // 4)]
-        ),
+        mistakes=varied(wrong[: max(SHOWN_ANSWERS, len(wrong) // 4)]),
         wrong=len(wrong),
         has_labels=has_labels,
         coverage=[(f"{level['accuracy']:.0%} right", coverage_text(level)) for level in result.coverage],

@@ -12,10 +12,12 @@ logger = logging.getLogger(__name__)
 
 # Its time grows with the text times the labels, and its memory with the features times the labels.
 _TOKENS, _TOKENS_BY_LABELS, _WEIGHTS = 500_000, 30_000_000, 10_000_000
+_ROWS_A_LABEL = 20
+"""A smaller sample would flatter the model."""
 
 
-def baseline_accuracy(rows: Sequence[LabelledRow], task: Task) -> float | None:
-    """Of TF-IDF with a linear SVM, trained on the model's rows and asked the task's questions."""
+def baseline_accuracy(rows: Sequence[LabelledRow], task: Task) -> tuple[float, int] | None:
+    """Of TF-IDF with a linear SVM on the task's questions, and how many of the model's rows it learned."""
     if not find_spec("sklearn"):
         logger.info('To see what TF-IDF gets on these labels, run: pip install "lorakit[baseline]"')
         return None
@@ -27,17 +29,17 @@ def baseline_accuracy(rows: Sequence[LabelledRow], task: Task) -> float | None:
     trained = [row for row in rows if row.is_trained]
     budget = min(_TOKENS, _TOKENS_BY_LABELS // len(labels))
     used = sample(trained, len(trained) * budget // sum((len(row.prompt_ids) for row in trained), 1))
-    if len({row.label for row in used}) < 2:
+    if len(used) < min(len(trained), _ROWS_A_LABEL * len(labels)):
+        logger.info("TF-IDF is not tried: with so many labels and so much text, it would take long.")
         return None
-    if len(used) < len(trained):
-        logger.info(f"To save time, TF-IDF learns from only {len(used):,} rows. With all, it may do better.")
     shared = {"sublinear_tf": True, "max_features": _WEIGHTS // len(labels)}
     words = TfidfVectorizer(token_pattern=r"\w+|\S", ngram_range=(1, 2), **shared)
     letters = TfidfVectorizer(analyzer="char_wb", ngram_range=(2, 5), **shared)
     classifier = make_pipeline(make_union(words, letters), LinearSVC(C=0.5, tol=0.01, random_state=0))
     try:
         classifier.fit([text_of(row.prompt_ids.tolist()) for row in used], [row.label for row in used])
-    except ValueError:  # The prompts are blank.
+    except ValueError:  # The prompts are blank, or all have one label.
         return None
     given = classifier.predict([text_of(question.prompt.ids) for question in task.questions])
-    return fmean(labels[n] in question.references for n, question in zip(given, task.questions, strict=True))
+    hits = [labels[n].strip() in asked.references for n, asked in zip(given, task.questions, strict=True)]
+    return fmean(hits), len(used)

@@ -69,15 +69,16 @@ def find_suspects(rows: Sequence[LabelledRow], answerer: Answerer, most: int) ->
         for n, prompt in zip(picked, prompts, strict=True)
         for given in (None, labels[rows[n].label])
     )
+    places = {label.strip(): place for place, label in enumerate(labels)}
     suspects, trust = [], min(1, answers.calibration[0]) if answers.calibration else 1
     with Progress("Looking for wrong labels: row", len(picked), delay=3) as progress:
         for done, (n, prompt) in enumerate(zip(picked, prompts, strict=True), 1):
             chosen, own = (answerer.reply(prompt, next(finished)) for _ in range(2))
             row, by_tokens = rows[n], against(n)
-            if chosen.text in labels and chosen.text != labels[row.label]:
-                rival, by_model = labels.index(chosen.text), chosen.logprob - own.logprob
+            if (rival := places.get(chosen.text.strip(), row.label)) != row.label:
+                by_model = chosen.logprob - own.logprob
             else:
-                rival, by_model = by_tokens.argmax(), -log_odds(own.logprob)
+                rival, by_model = int(by_tokens.argmax()), -log_odds(own.logprob)
             by_model = max(trust * by_model, -_BY_HEART if row.is_trained else -math.inf)
             # The two read the same words, so their evidence is averaged and not added.
             if (odds := (by_model + by_tokens[rival]) / 2 + log_odds(math.log(_WRONG_SHARE))) > 0:
@@ -85,7 +86,7 @@ def find_suspects(rows: Sequence[LabelledRow], answerer: Answerer, most: int) ->
                     prompt=prompt.text,
                     label=labels[row.label],
                     likelier_label=labels[rival],
-                    probability=round(1 / (1 + math.exp(-odds)), 4),
+                    probability=min(round(1 / (1 + math.exp(-odds)), 3), 0.999),
                     split="train" if row.is_trained else "held out",
                 )
                 suspects.append((odds, suspect))

@@ -108,7 +108,7 @@ class Task:
 
     def _count_invalid(self, predictions: Sequence[str]) -> int:
         if self.expected.schema is None:
-            labels = set(self.expected.labels)
+            labels = set(map(str.strip, self.expected.labels))
             return sum(text not in labels for text in predictions)
         from lorakit.data.schema import violation
 

@@ -53,7 +53,7 @@ class Assessment(NamedTuple):
     """With the prompts that were answered, and the calibration that they gave."""
     answers: list[Answer]
     suspects: list[Suspect] | None = None
-    baseline: float | None = None
+    baseline: tuple[float, int] | None = None
 
 
 def finish(run: Run, spec: ModelSpec, task: Task | None) -> FitResult:
@@ -92,7 +92,8 @@ def finish(run: Run, spec: ModelSpec, task: Task | None) -> FitResult:
         tokens_per_second=state.tokens_per_second(),
         peak_memory_mb=round(peak_bytes / 2**20),
         suspects=None if suspects is None else len(suspects),
-        baseline_accuracy=baseline,
+        baseline_accuracy=baseline[0] if baseline else None,
+        baseline_rows=baseline[1] if baseline else None,
     )
 
     findings, advice = findings_of(result), advice_for(losses, result)
@@ -108,7 +109,7 @@ def finish(run: Run, spec: ModelSpec, task: Task | None) -> FitResult:
     if suspects or (run.output / RUN / SUSPECTS).exists():
         write_predictions(run.output / RUN / SUSPECTS, suspects or [])
     show_before_and_after(*samples)
-    logger.info(f"\n{' '.join([*findings, *advice])}\nThe report is {run.output / RUN / REPORT}\n")
+    logger.info("\n".join(["", *findings, " ".join(advice), f"The report is {run.output / RUN / REPORT}\n"]))
     return result
 
 
@@ -187,7 +188,7 @@ def findings_of(result: FitResult) -> list[str]:
         findings.append(f"On {result.scored_prompts:,} held-out prompts, {label} {went} {score}.")
         if name in result.sample_scores:
             after = score_text(name, result.sample_scores[name])
-            findings.append(f"On a sample of {result.base_prompts}, it went from {before} to {after}.")
+            findings.append(f"It was {before} on a sample of {result.base_prompts}, where it is now {after}.")
     findings.append(
         f"Held-out perplexity went from {result.base_perplexity:,.2f} to {result.perplexity:,.2f}."
     )
@@ -207,7 +208,8 @@ def findings_of(result: FitResult) -> list[str]:
 def _against_baseline(result: FitResult, accuracy: float) -> str:
     low, high = result.score_intervals.get("exact_match", (math.inf, math.inf))
     verdict = ": it beats this model" if accuracy > high else ": it does as well" if accuracy >= low else ""
-    return f"TF-IDF with a linear classifier gets {score_text('exact_match', accuracy)} in seconds{verdict}."
+    rival = f"TF-IDF with a linear classifier, trained in seconds on {result.baseline_rows:,} rows"
+    return f"{rival}, gets {score_text('exact_match', accuracy)}{verdict}."
 
 
 def advice_for(losses: Mapping[int, float], result: FitResult) -> list[str]:

@@ -135,7 +135,7 @@ def test_json_is_scored_unasked_and_an_array_that_is_the_answer_stays_one(sorter
 
 def test_many_labels_get_an_accuracy_a_readable_report_and_their_suspects(sorter, tmp_path):
     rows = [
-        {"prompt": f"={WORDS[n]} {WORDS[k // 8]} {WORDS[k % 8].upper()} {n}", "completion": f"c{k}"}
+        {"prompt": f"={WORDS[n]} {WORDS[k // 8]} {WORDS[k % 8].upper()} {n}", "completion": f" c{k}"}
         for k in range(64)
         for n in range(8, 11)
     ]
