@@ -67,7 +67,8 @@ def init(
 
     spec = detect(recipe)
     data = replace(spec.data, format=spec.format.name)
-    tried = _read_through(replace(recipe, data=data))
+    # Once it is called a chat, a folder's other texts are passed over. Until then `fit` asks about them.
+    tried = _read_through(recipe if spec.format.has_people else replace(recipe, data=data))
     for notice in dict.fromkeys([*spec.stats.notices(), *tried.stats.notices()]):
         logger.info(notice)
     _write(path, _HEADING + _keys(data, spec, path.parent) + (_CHAT if spec.format.has_people else ""))

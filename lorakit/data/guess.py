@@ -42,8 +42,10 @@ _ROLES = {
 }
 # What it holds, by the first of these that most of its values match.
 _SHAPES = {
-    "number": r"[-+]?[\d.,]+%?$|\[[-\d.e]+,",
-    "code": r"[\W\d]+$|\d{4}-\d\d-\d\d|(https?://\S+|\S+@\S+|(?=(\D*\d){2})[a-z\d_./-]+)$",
+    "number": r"[-+$€£]?[\d,]*\.?\d+%?$|\[[-\d.e]+,",
+    "date": r"\d+[-/.:]\d+[-/.:]\d.{0,24}$|"
+    r".{0,8}\b(jan|feb|ma[ry]|apr|ju[nl]|aug|sep|oct|nov|dec)\w*\W+\d.{0,22}$",
+    "code": r"(https?://\S+|\S+@\S+|(?=(\D*\d){2})[a-z\d_./-]+)$",
     "SQL": r"(?is)select\s.*\b(from|as)\s|select \w+\(",
     "text": r"(?s).*[\s\u0e00-\u9fff]",
 }
@@ -181,7 +183,7 @@ def _named_answers(usable: list[Column]) -> list[Column]:
         for place, column in enumerate(usable)
         if column.role == "class" and (column.holds == "labels" or (place and column.holds in _SHORT))
     ]
-    answers = [c for c in usable if c.role == "answer" and c.holds not in ("number", "code")]
+    answers = [c for c in usable if c.role == "answer" and c.holds not in ("number", "date", "code")]
     named = [c for c in usable if plain(c.name) in columns.SURE_ANSWERS] or [*answers, *classes]
     if len(classes) == 2 and classes[0].distinct == classes[1].distinct and {*named} <= {*classes}:
         number, name = sorted(classes, key=lambda column: not column.is_numeric)
@@ -321,5 +323,4 @@ def _holds(name: str, shape: str, seen: Counter[str], rows: int, is_object: bool
         return "constant"
     if is_object:
         return "number" if shape == "number" else "JSON"
-    is_date = shape == "code" and not any(map(str.isalpha, filled[0]))
-    return "labels" if is_short and recur and not is_date and shape != "SQL" else shape
+    return "labels" if is_short and recur and shape not in ("date", "SQL") else shape

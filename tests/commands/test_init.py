@@ -57,6 +57,15 @@ def test_a_fault_in_the_last_row_is_found_before_anything_is_written():
     assert not Path("a.yaml").exists()
 
 
+def test_a_folder_of_logs_and_prose_is_asked_about():
+    Path("logs").mkdir()
+    Path("logs/a.txt").write_text("[00:40] <ann> hi there\n[00:41] <bo> hello\n")
+    Path("logs/story.txt").write_text("Once upon a time")
+    with pytest.raises(UserError, match=r"add --data\.format chat"):
+        init("logs")
+    assert init("logs", data={"format": "chat"}).format == "chat"
+
+
 def test_a_recipe_is_replaced_only_when_asked(tmp_path):
     data, recipe = tmp_path / "a.txt", tmp_path / "mine.yaml"
     data.write_text("hello")

@@ -40,6 +40,7 @@ CELLS = {
     "number": lambda n: 100 + n,
     "hash": lambda n: f"0f3a{n}c-77e1",
     "date": lambda n: f"2024-01-0{1 + n % 2}",
+    "day": lambda n: f"{10 + n} Jan 2024",
     "person": lambda n: ["Ann", "Bo"][n % 2],
     "same": lambda n: "web",
     "sql": lambda n: f"SELECT count(*) FROM {THINGS[n]}",
@@ -116,6 +117,7 @@ def table(tmp_path):
         ("id=number,translation=both", (TEXT, OTHER)),
         ("ticket,label", (TEXT, "real")),
         ("id=number,text,date,author=person", TEXT),
+        ("posted=day,review=text,category=label", (TEXT, "real")),
         ("quote=text,author=person", TEXT),
         ("key=hash,story=text,posted=date", TEXT),
         ("text,origin=same", TEXT),
@@ -170,6 +172,11 @@ def test_in_doubt_each_reading_comes_with_flags_that_work(table, tmp_path, colum
 def test_a_few_rows_are_enough(table, count):
     assert preview(table("text,category=label3", count)).texts[0] == (TEXT, "low")
     assert preview(table("mr=text,ref=other", count)).texts[0] == (TEXT, OTHER)
+
+
+def test_a_comma_in_every_text_does_not_split_a_table_of_semicolons(tmp_path):
+    (tmp_path / "a.csv").write_text("review;team\n" + "".join(f"late, {t};{len(t) % 2}\n" for t in THINGS))
+    assert preview(tmp_path / "a.csv").texts[0] == ("late, kettle", "0")
 
 
 def test_the_reason_and_the_other_reading_are_told(table):

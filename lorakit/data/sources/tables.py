@@ -341,13 +341,13 @@ def _detect_dialect(file: TextFile, given: str | None, named: frozenset[str], st
 
 
 def _best_delimiter(file: TextFile, given: str | None, named: frozenset[str]) -> str:
-    def fit(delimiter: str) -> tuple[int, bool, float]:
-        """How well it explains the file: by names, then by columns, then by evenness."""
+    def fit(delimiter: str) -> tuple[int, bool, float, int]:
+        """How well it explains the file: by names, columns, evenness, and the rows that it covers."""
         if not any(sample := _sample(file, {"delimiter": delimiter})):
-            return 0, False, 0
+            return 0, False, 0, 0
         table = list(filter(None, sample[_table_top(sample, named) :]))
         evenness = sum(len(cells) == len(table[0]) for cells in table) / len(table)
-        return matches(table[0], named or KNOWN_NAMES), len(table[0]) > 1, evenness
+        return matches(table[0], named or KNOWN_NAMES), len(table[0]) > 1, evenness, len(table)
 
     if given:
         given = "\t" if given.lower() in ("tab", "\\t") else given
