@@ -56,7 +56,7 @@ class AnswerConfig:
         return f"{what}, up to {self.max_tokens:,} tokens, {'greedy' if self.greedy else 'sampled'}"
 
     @property
-    def sampling(self) -> dict[str, float]:
+    def sampling(self) -> dict[str, Any]:
         return SAMPLED | {"temperature": 0} if self.greedy else SAMPLED
 
     @property
@@ -111,7 +111,7 @@ def _without_annotations(part: Any, parent: str = "") -> Any:
 
 
 def _any_of(schemas: Sequence[dict[str, Any]]) -> dict[str, Any]:
-    options, spelling = {}, dict[str, list[Any]]()
+    options, spelling = dict[str, Any](), dict[str, list[Any]]()
     for schema in map(dict, schemas):
         check_schema(schema)
         for name, seen in schema.pop("x-spelling", {}).items():

@@ -12,7 +12,7 @@ import os
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -190,7 +190,7 @@ class TokenizedData:
         self.folder, self.summary, self.template = folder, summary, template
         self.objective, self.max_length = summary.objective, summary.max_length
         self.dropped, self.notices = summary.dropped, summary.notices
-        self.answers = AnswerConfig(**summary.answers | {"labels": tuple(summary.answers["labels"])})
+        self.answers = replace(AnswerConfig(**summary.answers), labels=tuple(summary.answers["labels"]))
         self.chat = ChatFacts(**summary.chat) if summary.chat else None
         parts = np.load(folder / SPLIT)
         self.train = Split(folder / TOKENS, np.flatnonzero(parts == TRAIN))
