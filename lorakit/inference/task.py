@@ -32,8 +32,8 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-BASE_SAMPLE = 100
-"""So many rows show what training changed. The base rambles, so each costs more than the model's."""
+_BASE_ROWS, _BASE_SAMPLE = 200, 50
+"""Of more rows, a sample shows what training changed. The base rambles, so each costs twice the model's."""
 _DEFAULT_METRICS = {"labels": ["exact_match"], "json": ["json_match", "field_f1"], "text": ["exact_match"]}
 
 
@@ -195,5 +195,5 @@ def sample(items: Sequence[T], count: int) -> list[T]:
 
 
 def for_base(places: Sequence[int], whole: bool = False) -> list[int]:
-    """Where a sample would save under half, the base gets all."""
-    return [*places] if whole or len(places) <= 2 * BASE_SAMPLE else sample(places, BASE_SAMPLE)
+    """Those that the base is measured on."""
+    return [*places] if whole or len(places) <= _BASE_ROWS else sample(places, _BASE_SAMPLE)

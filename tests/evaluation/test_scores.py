@@ -98,12 +98,12 @@ def test_unasked_the_base_gets_a_sample_and_the_model_is_scored_on_that_too(sort
     written = read(tmp_path / "out.jsonl")
     sampled = [row for row, line in zip(rows, written, strict=True) if "base_prediction" in line]
     alone = lorakit.evaluate(sorter.output, sampled)
-    assert (result.scored_prompts, result.base_prompts, result.base_examples) == (210, 100, 100)
+    assert (result.scored_prompts, result.base_prompts, result.base_examples) == (210, 50, 50)
     assert (result.sample_scores, result.base_scores) == (alone.scores, alone.base_scores)
     assert (result.sample_perplexity, result.base_perplexity) == pytest.approx(
         (alone.perplexity, alone.base_perplexity), rel=1e-4
     )
-    assert result.to_text().count("on a sample of 100, where the model has") == 2
+    assert result.to_text().count("on a sample of 50, where the model has") == 2
     whole = lorakit.evaluate(sorter.output, rows, base=True)
     assert (whole.base_prompts, whole.sample_scores, whole.sample_perplexity) == (210, {}, None)
 
