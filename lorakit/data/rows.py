@@ -157,14 +157,15 @@ def _with_columns(
 
 
 def _by_reference(rows: Iterable[tuple[Row, Columns]], stats: Stats) -> Iterator[tuple[Row, Columns]]:
-    """A row for each item of an answer that is a list."""
+    """A row for each item of an answer that is a list of texts or objects. [1, 2] is likelier one answer."""
     for row, found in rows:
         column = found.answer or ""
         items = decoded(cell := row.cells.get(column))
         if isinstance(items, str) and items.startswith("['"):  # As pandas writes a list into a table.
             with suppress(ValueError, RecursionError, SyntaxError, TypeError, MemoryError):
                 items = [*map(str.strip, ast.literal_eval(items))]
-        if not isinstance(items, list) or turns_in(cell) or found.rejected:
+        is_listed = isinstance(items, list) and all(isinstance(item, str | dict) for item in items)
+        if not is_listed or turns_in(cell) or found.rejected:
             yield row, found
             continue
         stats.counted["Rows whose answer is a list, which is read as several references"] += 1
