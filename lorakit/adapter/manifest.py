@@ -120,6 +120,12 @@ class Manifest:
         return [*self.run.get("new_tokens", ()), *(id_ for part in self.parts for id_ in part.new_tokens)]
 
     @property
+    def is_scrubbed(self) -> bool:
+        """Whether it learned placeholders in the place of private values."""
+        own = self.run.get("scrubbed") or self.section("chat").get("scrub")
+        return bool(own) or any(part.is_scrubbed for part in self.parts)
+
+    @property
     def private_words(self) -> list[str]:
         own = self.section("chat").get("private_words") or []
         return list(dict.fromkeys([*own, *(word for part in self.parts for word in part.private_words)]))

@@ -85,7 +85,6 @@ def predict(
         _check_output(path, inputs, overwrite)
     stamps = _stamps([*inputs, *filter(None, [path])])
 
-    from lorakit.adapter.trained_on import inherited_settings
     from lorakit.data.template import template_for_talking
     from lorakit.inference.generate import Answerer, generation_config
     from lorakit.inference.predict import JOURNAL, Journal, Predictor
@@ -98,7 +97,7 @@ def predict(
     if template.config.has_answers and not saved.answers.is_found:
         kind = replace(kind, greedy=True)
     config = generation_config(kind, max_new_tokens=max_new_tokens, seed=0)
-    predictor = Predictor(Questions(data, template, inherited_settings(saved.manifest)), kind, path)
+    predictor = Predictor(Questions(data, template, saved.manifest), kind, path)
     answerer = Answerer(weights(model, saved, device, quantize), template, kind)
     keys = predictor.layout.keys()
 

@@ -17,8 +17,8 @@ from lorakit.errors import UserError
 
 MOST_UNSEEN = 0.05
 """The share of new prompts that may have an answer which training lacks."""
-FEW_LABELS = 12
-"""So few are labels even if they stand in the prompts, or are numbers."""
+FEW_COPIED, FEW_NUMBERS = 4, 12
+"""So few are labels even if they stand in the prompts, or if they are numbers, such as marks out of ten."""
 _TWO_NUMBERS = re.compile(r"\d\D+\d")
 
 
@@ -27,7 +27,8 @@ class LabelCounter:
         self.counts, self._known = Counter[str](), set(known)
         self._only_prompt: dict[str, int] = {}
         """Of the answers that only one prompt has. A row that is repeated is no new evidence."""
-        self._derived, self._last, self._other = 0, "", ""
+        self._copied, self._computed = Counter[str](), Counter[str]()
+        self._last = self._other = ""
 
     def add(self, row: Conversation, answer: str) -> bool:
         if answer not in self.counts:
@@ -38,10 +39,9 @@ class LabelCounter:
         if (folded := answer.strip().casefold()) != self._last:
             self._last, self._other = folded, self._last
         prompt = row.prompt.casefold()
-        is_copied = folded in prompt and self._other not in prompt  # Else the prompt lists the choices.
-        self._derived += is_copied or (
-            not any(map(str.isalpha, folded)) and bool(_TWO_NUMBERS.search(prompt))
-        )
+        # With another answer in it too, the prompt lists the choices.
+        self._copied[answer] += folded in prompt and self._other not in prompt
+        self._computed[answer] += not any(map(str.isalpha, folded)) and bool(_TWO_NUMBERS.search(prompt))
         return may_be_label(answer) and len(self.counts) <= MAX_LABELS
 
     @property
@@ -50,8 +50,13 @@ class LabelCounter:
         total, distinct = self.counts.total(), len(self._known | {*self.counts})
         once = sum(self.counts[label] for label in self._only_prompt if label not in self._known)
         # Names that are copied and sums that are worked out have no end, however often some of them repeat.
-        is_derived = distinct > FEW_LABELS and self._derived > 0.8 * total and not self._known
-        return distinct > 1 and once - 1 <= MOST_UNSEEN * total and not is_derived
+        is_derived = self._is_usual(self._copied, FEW_COPIED) or self._is_usual(self._computed, FEW_NUMBERS)
+        return distinct > 1 and once - 1 <= MOST_UNSEEN * total and (bool(self._known) or not is_derived)
+
+    def _is_usual(self, rows: Counter[str], few: int) -> bool:
+        """Among the labels and not the rows, most of which may be a "none"."""
+        labels = sum(rows[label] > count / 2 for label, count in self.counts.items())
+        return len(self.counts) > few and labels > len(self.counts) / 2
 
 
 def find_answers(

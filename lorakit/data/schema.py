@@ -20,6 +20,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 from lorakit.data.grammar import Grammar, Schema, check_schema, referred, restrictions
+from lorakit.data.records import Number
 from lorakit.errors import UserError
 
 if TYPE_CHECKING:
@@ -32,9 +33,11 @@ _REPEATS = 5
 """A set is closed if its rarest value came so often. An open set has a tail of rare ones."""
 _MOST_DISTINCT = 256
 _DEEPEST = 16
+_MOST_REMEMBERED = 100_000
 
 _TYPES = {dict: "object", list: "array", str: "string", int: "integer", float: "number", bool: "boolean"}
 _STRING = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"')
+_NUMERIC = re.compile(r"\d\d|^\d")
 _IN_WORD = re.compile(r"\w\w")
 _GAPS = {
     "comma": re.compile(r" *,\s*"),
@@ -61,7 +64,9 @@ class _Place:
         self.types = Counter[str]()
         self.strings: Counter[str] | None = Counter()
         """None once they are clearly no closed set."""
-        self.empty = self.copied = self.whole_words = self.mentioned = 0
+        self.mentioned = Counter[str]()
+        """How often the prompt had each of them, in any case."""
+        self.empty = self.copied = self.whole_words = 0
         self.items: _Place | None = None
         self.keys: dict[str, _Place] | None = {}
         """None once there are too many to be anything but a map's."""
@@ -89,7 +94,10 @@ class _Place:
     def _add_string(self, text: str, source: _Source) -> None:
         if self.strings is not None:
             self.strings[text] += 1
-            self.mentioned += bool(text) and _has_words(source.folded, text.casefold())
+            folded = text.casefold()
+            # Many other scripts have no spaces between words, or put endings on them.
+            is_there = _has_words(source.folded, folded) if text.isascii() else folded in source.folded
+            self.mentioned[text] += bool(text) and is_there
             if len(self.strings) > _MOST_DISTINCT or text in source.odd:
                 self.strings = None
         if not text:
@@ -118,10 +126,11 @@ class _Place:
     @property
     def is_closed(self) -> bool:
         """Not names, dates or amounts, even if few were seen: the prompt has those, or they have digits."""
-        count = self.types["string"]
-        if not self.strings or count < _EVIDENCE or min(self.strings.values()) < _REPEATS:
+        if not self.strings or self.types["string"] < _EVIDENCE or min(self.strings.values()) < _REPEATS:
             return False
-        return self.mentioned < count / 2 and not any(re.search(r"\d\d|^\d", text) for text in self.strings)
+        # By values and not by rows, most of which may be a "none".
+        quoted = sum(self.mentioned[text] >= count / 2 for text, count in self.strings.items())
+        return quoted < len(self.strings) / 2 and not any(map(_NUMERIC.search, self.strings))
 
     @property
     def is_map(self) -> bool:
@@ -130,7 +139,10 @@ class _Place:
         return self.keys is None or once >= max(_REPEATS, self.types["object"] / 100)
 
     def schema(self) -> Schema:
-        schema = _typed(set(self.types))
+        types = set(self.types)
+        if 0 < self.types["integer"] < _EVIDENCE:  # A few round prices do not rule out 9.99.
+            types.add("number")
+        schema = _typed(types)
         if self.is_closed and schema["type"] in ("string", ["null", "string"]):
             return schema | {"enum": [*sorted(self.strings or ()), *([None] if self.types["null"] else [])]}
         if schema["type"] == "object" and (variants := self._variants()):
@@ -198,11 +210,12 @@ def _copying(places: list[_Place]) -> Schema:
 
 
 class SchemaBuilder:
-    """Its memory does not grow with the number of answers."""
+    """Its memory is bounded, whatever the number of answers."""
 
     def __init__(self) -> None:
         self._root = _Place()
         self._spelling = defaultdict[str, set[Any]](set)
+        self._seen = set[int]()
 
     def add(self, prompt_text: str, answer_text: str) -> bool:
         """False if the answer is no JSON object or array. The prompt is the user's last message."""
@@ -212,10 +225,14 @@ class SchemaBuilder:
             return False
         if not isinstance(answer, dict | list):
             return False
-        skeleton, odd = _STRING.sub('""', answer_text), set[str]()
-        for name, gap in _GAPS.items():
+        if (row := hash((prompt_text, answer_text))) in self._seen:  # A repeated row is no new evidence.
+            return True
+        if len(self._seen) < _MOST_REMEMBERED:
+            self._seen.add(row)
+        for name, gaps in _gaps_in(answer_text).items():
             if len(self._spelling[name]) < _MOST_DISTINCT:
-                self._spelling[name].update(gap.findall(skeleton))
+                self._spelling[name].update(gaps)
+        odd = set[str]()
         for spelled in (
             _STRING.findall(answer_text) if "\\" in answer_text or not answer_text.isascii() else ()
         ):
@@ -257,6 +274,62 @@ class SchemaBuilder:
         for part, places in served.values():
             part |= _copying(places) if "string" in part.get("type", "") else {}
         return root
+
+
+def _gaps_in(text: str) -> dict[str, list[str]]:
+    skeleton = _STRING.sub('""', text)
+    return {name: gap.findall(skeleton) for name, gap in _GAPS.items()}
+
+
+def respelled(answer: str, schema: Schema, like: str) -> str:
+    """A JSON answer as the model would write it: by the schema's notes, and `like` an answer of its own."""
+    trained, own = schema.get("x-spelling", {}), _gaps_in(like)
+    usual = {"comma": [", "], "colon": [": "]}
+
+    def gap(name: str, depth: int = 0) -> str:
+        """Indentation grows with the depth, and what is kept on one line comes deepest."""
+        seen = set(own[name] or trained.get(name) or usual.get(name, [""]))
+        by_depth = sorted(seen, key=lambda gap: ("\n" not in gap, len(gap)))
+        return by_depth[min(depth, len(by_depth) - 1)]
+
+    def written(value: Any, part: Schema, other: Any, depth: int) -> str:
+        if isinstance(value, dict):
+            part, other = _shape_of(value, part, schema), other if isinstance(other, dict) else {}
+            order = part.get("x-order") or list(other)
+            ordered = (key for key in order if key in value)
+            items = [
+                written(key, {}, None, depth)
+                + gap("colon")
+                + written(value[key], part.get("properties", {}).get(key, {}), other.get(key), depth + 1)
+                for key in (next(ordered) if key in order else key for key in value)
+            ]
+        elif isinstance(value, list):
+            part, other = _shape_of({}, part, schema), other[0] if other and isinstance(other, list) else None
+            items = [written(item, part.get("items", {}), other, depth + 1) for item in value]
+        elif isinstance(value, Number):
+            return value
+        else:
+            return json.dumps(value, ensure_ascii=trained.get("ensure_ascii") == [True])
+        inner = gap("open", depth) + gap("comma", depth).join(items) + gap("close", depth) if items else ""
+        return f"{{{inner}}}" if isinstance(value, dict) else f"[{inner}]"
+
+    try:
+        text = written(json.loads(answer, parse_float=Number), schema, _loads(like), 0)
+    except (ValueError, RecursionError):
+        return answer
+    return trained.get("start", [""])[0] + text + trained.get("end", [""])[0]
+
+
+def _shape_of(members: dict[str, Any], part: Any, root: Schema) -> Schema:
+    """The part itself, or what it refers to, or its variant whose constants the object has."""
+    if not isinstance(part, dict):
+        return {}
+    for variant in part.get("anyOf", ()):
+        fields = variant.get("properties", {}) if isinstance(variant, dict) else {}
+        constants = {k: v["const"] for k, v in fields.items() if isinstance(v, dict) and "const" in v}
+        if fields and all(members.get(key) == value for key, value in constants.items()):
+            return variant
+    return target if isinstance(target := referred(part, root), dict) else part
 
 
 def _loads(text: str | bytes) -> Any:

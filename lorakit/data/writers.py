@@ -32,6 +32,8 @@ _SHEET_COLUMNS, _SHEET_CHARACTERS, _SHEET_DIGITS = 2**14, 2**15 - 1, 15
 _PARQUET_ROWS = 4096
 # What a spreadsheet would compute: all that starts with one of its four signs, but for a number or a dash.
 _FORMULA = re.compile(r"[\t\r]*(?:[=@]|[+-](?![\d .,]*(?:(?<=\d)[eE][+-]?\d+|%)?\Z|-*\Z))")
+# Of those, what it would really run: a formula, a call, or a reference to outside the sheet.
+_HARMFUL = re.compile(r"[\t\r]*(?:=|[+@-].*[(|!])", re.DOTALL)
 _NOT_IN_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 
 
@@ -42,6 +44,8 @@ class Layout:
         self.suffix, self.row_count = path.suffix.lower() if path else "", 0
         self.types: dict[Column, Any] = {}
         """For Parquet, each column's Arrow type. `str` where there is none that holds all its cells."""
+        self.copied: set[Column] = set()
+        """The user's own columns. A cell of theirs is changed only if it could do harm."""
         self._not_floats: set[Column] = set()
 
     def add(self, stored: Iterable[tuple[str, Any]]) -> Cells:
@@ -143,15 +147,16 @@ def _as_json(cell: Any) -> str:
 def _write_csv(file: Path, layout: Layout, rows: Iterable[Cells]) -> None:
     changed = Counter[bool]()
 
-    def guarded(cell: Any) -> str:
-        changed[is_formula := bool(_FORMULA.match(text := as_text(cell)))] += 1
+    def guarded(cell: Any, column: Column) -> str:
+        pattern = _HARMFUL if column in layout.copied else _FORMULA
+        changed[is_formula := bool(pattern.match(text := as_text(cell)))] += 1
         return f"'{text}" if is_formula else text
 
     # Without the byte-order mark, Excel reads the file in the computer's own code page.
     with file.open("w", encoding="utf-8-sig", errors="backslashreplace", newline="") as stream:
         writer = csv.writer(stream, delimiter="\t" if layout.suffix == ".tsv" else ",")
-        writer.writerow(guarded(name) for name, _ in layout.types)
-        writer.writerows([guarded(cells.get(column)) for column in layout.types] for cells in rows)
+        writer.writerow(guarded(column[0], column) for column in layout.types)
+        writer.writerows([guarded(cells.get(column), column) for column in layout.types] for cells in rows)
     if changed[True]:
         logger.info(
             f"Cells that got a leading ' so that no spreadsheet runs them as a formula: {changed[True]:,}. "

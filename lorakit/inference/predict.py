@@ -15,6 +15,7 @@ from lorakit.data.answers import AnswerConfig
 from lorakit.data.grammar import referred
 from lorakit.data.records import LosslessStats, Number, Prompt, Row
 from lorakit.data.rows import RowQuestion
+from lorakit.data.schema import respelled
 from lorakit.data.template import without_reasoning
 from lorakit.data.writers import Cells, Column, Layout, by_column
 from lorakit.inference.engine import Engine
@@ -46,9 +47,12 @@ class Predictor:
         for question in questions.checked():
             self.layout.add(_stored(question.row))
             self._has_answers |= bool(question.answer.strip())
+        self.layout.copied = set(self.layout.types)
 
-        self._labels = {_folded(label): label for label in answers.labels}
-        self._keys = _top_level_keys(answers.schema or {})
+        self._labels = {label.strip(): label for label in answers.labels}
+        self._folded_labels = {_folded(label): label for label in answers.labels}
+        self._schema = answers.schema or {}
+        self._keys = _top_level_keys(self._schema)
         examples = {"prediction": "?", "confidence": 0.0}
         examples |= {f"prediction.{key}": example for key, example in self._keys.items()}
         examples |= {"answer_probability": 0.0} if self._has_answers else {}
@@ -107,10 +111,8 @@ class Predictor:
                 else Outcome(text, confidence(reply.logprob), "")
             )
             if answer := without_reasoning(batch[place].answer):
-                answer = self._labels.get(_folded(answer), answer)
-                is_right = answer.strip() == text or (
-                    bool(answerer.answers.schema) and matches(text, [answer])
-                )
+                answer = self._as_trained(answer, reply.text)
+                is_right = answer.strip() == text or (bool(self._schema) and matches(text, [answer]))
                 outcome = outcome._replace(answer_probability=outcome.confidence, is_right=is_right)
                 if not is_right:
                     doubted[place] = answerer.request(prompts[place], config, given=answer)
@@ -121,6 +123,12 @@ class Predictor:
             probability = confidence(sum(request.logprobs)) if is_whole else None
             outcomes[place] = outcomes[place]._replace(answer_probability=probability)
         return [outcomes[place] for place in range(len(batch))]
+
+    def _as_trained(self, answer: str, prediction: str) -> str:
+        """In any other spelling, the model could not give even a right answer."""
+        if self._schema:
+            return respelled(answer, self._schema, like=prediction)
+        return self._labels.get(answer) or self._folded_labels.get(_folded(answer), answer)
 
     def _cells(self, question: RowQuestion, outcome: Outcome) -> Cells:
         new = outcome._asdict() | {"prediction_problem": outcome.problem}

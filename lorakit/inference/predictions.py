@@ -39,6 +39,7 @@ def check_output(path: Path) -> None:
 def write_predictions(path: Path, lines: Sequence[Mapping[str, Any]]) -> None:
     """In the format of the extension, or else as JSON Lines."""
     layout = Layout(path)
+    layout.copied = {("prompt", 0)}
     rows = [layout.add(line.items()) for line in lines]
     with _replacing(path) as target, work_folder(target) as folder:
         write_table(target, layout, rows, folder)

@@ -12,6 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from lorakit.adapter.manifest import Manifest
 from lorakit.console import counted
 from lorakit.data import columns
 from lorakit.data.records import LosslessStats, Origin, Prompt, Row, Stats, drops, plain, with_system
@@ -82,15 +83,15 @@ def typed_prompts(data: DataSection) -> list[str] | None:
 class Questions:
     """They can be gone through again, and are never in memory all at once."""
 
-    def __init__(
-        self, data: DataSection, template: ChatTemplate, trained: Mapping[str, Any] | None = None
-    ) -> None:
-        """With the settings that the model was `trained` on, rows are scrubbed if its own were."""
-        self._data, self._template = data, template
-        trained = trained or {}
-        chat = ChatSection(scrub=trained.get("scrub"), private_words=trained.get("private_words", []))
-        is_scrubbed = trained and chat.scrubs(by_default=template.config.has_people)
-        self._scrubber = chats("scrubber")(chat.private_words) if is_scrubbed else None
+    def __init__(self, data: DataSection, template: ChatTemplate, trained: Manifest | None = None) -> None:
+        """With the record of how the model was `trained`, rows are scrubbed if its own were."""
+        self._data, self._template, self._scrubber = data, template, None
+        if trained:
+            chat = ChatSection(
+                scrub=trained.section("chat").get("scrub"), private_words=trained.private_words
+            )
+            if chat.scrubs(by_default=template.config.has_people or trained.is_scrubbed):
+                self._scrubber = chats("scrubber")(chat.private_words)
 
     def read(self, stats: Stats) -> Iterator[RowQuestion]:
         for name in self._data.train or ():

@@ -119,6 +119,7 @@ class Run:
                 "chosen": self.chosen,
                 "new_tokens": self.state.new_tokens,
                 "answer_keys": self.data.summary.answer_keys,
+                "scrubbed": bool(self.data.summary.scrubbed),
                 **summary,
             },
             parts=[start.manifest] if start.manifest and not is_new else [],

@@ -23,6 +23,7 @@ from lorakit.cli import main
 from lorakit.data.answers import AnswerConfig
 from lorakit.inference.generate import Answerer
 from lorakit.inference.predict import Predictor
+from tests.data.test_schema import learned
 
 LABELS = AnswerConfig("labels", 8, True, ("dog", "fox"))
 NEW = ["prediction", "confidence", "prediction_problem"]
@@ -186,7 +187,8 @@ def test_a_workbook_keeps_its_values_formats_and_hidden_rows(model, tmp_path, ca
 
 
 def test_no_cell_becomes_a_formula(model, tmp_path):
-    formulas, harmless = ["=1+1", "+cmd|x", "-2+3", "@SUM(1)", "\t=1"], ["-5", "-1,5", "+1e-3", "-", "a=b"]
+    formulas, harmless = ["=1+1", "+cmd|x", "-2+a!b", "@SUM(1)", "\t=1"], ["-5", "-", "a=b"]
+    harmless += ["@name hello", "- a bullet", "+44 20-7946"]
     rows = [{"prompt": "11 fox fox", "=name": cell} for cell in [*formulas, *harmless, "\x1b_x0041_"]]
     for name in ("out.csv", "out.xlsx"):
         lorakit.predict(model, rows, output=name)
@@ -267,7 +269,7 @@ def test_json_answers_get_a_column_for_each_key(asked_as, tmp_path):
             "additionalProperties": False,
         }
 
-    schema = {"anyOf": [{"$ref": "#/$defs/a"}, option(n=[2], b="=x")], "$defs": {"a": option(n=[1], a="=x")}}
+    schema = {"anyOf": [{"$ref": "#/$defs/a"}, option(n=[2], b="@x")], "$defs": {"a": option(n=[1], a="@x")}}
     model = asked_as(AnswerConfig("json", 60, True, schema=schema))
     [row] = lorakit.predict(model, ["11 fox fox"], output="out.csv").rows
     fields = {key.partition(".")[2]: value for key, value in row.items() if "." in key}
@@ -275,12 +277,37 @@ def test_json_answers_get_a_column_for_each_key(asked_as, tmp_path):
     written = dict(zip(*table(tmp_path / "out.csv"), strict=True))
     assert (written["prediction.n"], written["prediction.a"] + written["prediction.b"]) == (
         str(fields["n"]),
-        "'=x",
+        "'@x",
     )
 
     respelled = json.dumps(json.loads(row["prediction"]), indent=1, sort_keys=True)
     assert lorakit.predict(model, [{"prompt": "11 fox fox", "completion": respelled}]).accuracy == 1
     assert lorakit.predict(model, ["11 fox fox"], max_new_tokens=2).marked == {"the answer was cut": 1}
+
+
+def test_an_answer_is_scored_whatever_its_spelling(asked_as):
+    schema = learned((str(n), f' {{"b":"é","a":"{"xy"[n % 2]}"}}') for n in range(40))
+    answers = [json.dumps({"a": letter, "b": "é"}, indent=2) for letter in "xy"]
+    model = asked_as(AnswerConfig("json", 60, True, schema=schema))
+    rows = lorakit.predict(model, [{"prompt": "11 fox fox", "completion": text} for text in answers]).rows
+    assert all(row["answer_probability"] > 0 for row in rows)
+
+
+def test_labels_that_differ_only_in_case_are_told_apart(asked_as):
+    rows = [{"prompt": "11 fox fox", "completion": answer} for answer in ("Fox", "fox")]
+    assert lorakit.predict(asked_as(replace(LABELS, labels=("Fox", "fox"))), rows).accuracy == 0.5
+
+
+def test_rows_are_scrubbed_if_training_did_so_unasked(work, asked):
+    def node(role, text, parent):
+        return {"parent": parent, "message": {"author": {"role": role}, "content": {"parts": [text]}}}
+
+    nodes = {"a": node("user", "write to a@b.org", None), "b": node("assistant", "done", "a")}
+    export = [{"title": "mail", "mapping": nodes, "current_node": "b"}]
+    file = saved(work.folder / "conversations.json", json.dumps(export))
+    output = work.fit(data={"train": str(file), "format": "auto", "eval_fraction": 0}).output
+    lorakit.predict(output, ["call c@d.org"], max_new_tokens=1)
+    assert "call [email]" in asked[-1]
 
 
 def test_rows_are_read_as_in_training(asked_as, asked, tmp_path):

@@ -35,6 +35,7 @@ def found(write, tiny):
 
 TERMS = [(random.Random(n).randrange(20), random.Random(-n - 999).randrange(20)) for n in range(900)]
 NAMES = [f"Q{word(n % 30)}x" for n in range(300)]
+GREETINGS = [f"{n}: I am {name}" for n, name in enumerate(NAMES)]
 COLOURS = [f"shade {word(n)} x" for n in range(20)]
 CASES = {
     "rare labels": (
@@ -50,7 +51,12 @@ CASES = {
     "repeated rows": (pairs([word(n) for n in range(20)]) * 5, "free text"),
     "a long tail": (pairs(["yes", "no"] * 80 + [f"it is {n}" for n in range(40)]), "free text"),
     "sums": (pairs([a + b for a, b in TERMS], [f"{a} + {b}" for a, b in TERMS]), "free text"),
-    "copied names": (pairs(NAMES, [f"{n}: I am {name}" for n, name in enumerate(NAMES)]), "free text"),
+    "copied names": (pairs(NAMES, GREETINGS), "free text"),
+    "a few copied names": (pairs(NAMES[:8] * 9, [f"{n}: I am {NAMES[n % 8]}" for n in range(72)]), "free"),
+    "names among nones": (
+        pairs(["none"] * 200 + NAMES, [*map(word, range(200)), *GREETINGS]),
+        "free text",
+    ),
     "poems": (
         pairs([f"oh {n}" for n in range(30)], ["Write a poem"] * 30),
         "free text, up to 100 tokens, sampled",

@@ -60,11 +60,30 @@ def test_only_a_clearly_closed_set_is_an_enum():
     def row(n):
         city = ["paris", "rome"][n % 2]
         answer = {"mood": "ab"[n % 2], "tail": "ab"[n % 2] if n else "c", "day": f"May {n % 2 + 10}"}
-        return f"to {city}", answer | {"city": city.title(), "name": word(n)}
+        return f"{n} to {city}", answer | {"city": city.title(), "name": word(n)}
 
     fields = learned(map(row, range(60)))["properties"]
     assert {key: field["enum"] for key, field in fields.items() if "enum" in field} == {"mood": ["a", "b"]}
     assert "enum" not in learned(map(row, range(20)))["properties"]["mood"]
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [(f"{n} to {city}", city or "none") for n in range(10) for city in ("paris", "rome", "", "", "")],
+        [(f"{n}我要去{city}玩", city) for n in range(20) for city in ("北京", "上海")],
+        [(str(n), word(n)) for n in range(10)] * 5,
+    ],
+    ids=["mostly none", "no spaces", "repeated rows"],
+)
+def test_a_value_that_training_lacks_is_not_barred(rows):
+    schema = learned((prompt, {"value": value}) for prompt, value in rows)
+    assert violation(schema, '{"value": "oslo"}') is None
+
+
+@pytest.mark.parametrize(("count", "kind"), [(5, "number"), (30, "integer")])
+def test_a_few_round_numbers_allow_others(count, kind):
+    assert learned(("", [n]) for n in range(count))["items"] == {"type": kind}
 
 
 @pytest.mark.parametrize("count", [20, 1000])
@@ -75,7 +94,7 @@ def test_a_map_stays_open(count):
 
 def test_each_function_keeps_its_own_arguments():
     calls = [{"name": "go", "arguments": {"to": "x"}}, {"name": "wait", "arguments": {"hours": 1}}]
-    judge = jsonschema.Draft202012Validator(learned(("", call) for call in calls * 30))
+    judge = jsonschema.Draft202012Validator(learned((str(n), call) for n in range(30) for call in calls))
     assert all(map(judge.is_valid, calls))
     assert not judge.is_valid(calls[0] | {"name": "wait"})
 

@@ -11,6 +11,7 @@ from transformers import AutoTokenizer
 
 from lorakit.data.answers import AnswerConfig
 from lorakit.data.records import Conversation, Message, Prompt
+from lorakit.data.schema import respelled
 from lorakit.data.template import TemplateConfig, template_for
 from lorakit.data.tokenizer import add_tokens
 from lorakit.errors import UserError
@@ -113,6 +114,16 @@ def test_every_training_answer_can_be_written_in_its_own_tokens(templates, kind,
     constraint_for = json_constraints(schema, template)
     for prompt, answer in list(rows(style))[:20]:
         assert accepts(constraint_for(Prompt(prompt, [])), template.answer_ids([answer])[0]), answer
+
+
+@pytest.mark.parametrize("style", ["plain", "ascii", "compact", "indented"])
+def test_an_answer_in_another_spelling_is_respelled_as_in_training(style):
+    schema, answers = learned(rows(style)), [answer for _, answer in rows(style)]
+    for answer in answers:
+        other = json.dumps(dict(reversed(json.loads(answer).items())), indent=1)
+        assert respelled(other, schema, like=answer) == answer
+        assert json.loads(respelled(other, schema, like=answers[0])) == json.loads(answer)
+    assert respelled("{no", schema, like=answers[0]) == "{no"
 
 
 def test_the_order_of_training_wins_over_that_of_a_given_schema(templates):
