@@ -33,8 +33,8 @@ def compare(
         device: auto takes cuda, or else the CPU; a Mac takes mps if that is faster.
         trust_remote_code: Let the models run their own code, or load from a pickle.
     """
+    from lorakit.data.writers import check_output, write_output
     from lorakit.display.report import Curves, render_comparison
-    from lorakit.inference.predictions import check_output, write_output
     from lorakit.training.compare import FinishedRun, compared, compared_on
 
     names = [runs] if isinstance(runs, str) else [os.fspath(Path(run).expanduser()) for run in runs]

@@ -68,8 +68,8 @@ def evaluate(
         device: auto takes cuda, or else the CPU; a Mac takes mps if that is faster.
         trust_remote_code: Let the model run its own code, or load from a pickle.
     """
+    from lorakit.data.writers import check_output, write_predictions
     from lorakit.inference.metrics import checked_metrics
-    from lorakit.inference.predictions import check_output, write_predictions
 
     metrics = None if metrics is None else checked_metrics(metrics)
     if predictions:

@@ -74,8 +74,8 @@ def generate(
         ) from None
     check_weight(scale, "scale")
 
-    from lorakit.inference.predictions import check_output, write_predictions
-    from lorakit.inference.questions import Questions, locate, typed_prompts
+    from lorakit.data.writers import check_output, write_predictions
+    from lorakit.inference.predict import Questions, locate, typed_prompts
 
     if output:
         check_output(Path(output))

@@ -61,7 +61,7 @@ def predict(
         trust_remote_code: Let the model run its own code, or load from a pickle.
     """
     from lorakit.data.writers import as_python, work_folder, write_table
-    from lorakit.inference.questions import Questions, locate
+    from lorakit.inference.predict import JOURNAL, Journal, Predictor, Questions, locate
 
     data = locate(
         rows,
@@ -87,7 +87,6 @@ def predict(
 
     from lorakit.data.template import template_for_talking
     from lorakit.inference.generate import Answerer, generation_config
-    from lorakit.inference.predict import JOURNAL, Journal, Predictor
     from lorakit.system import disk
 
     saved = opened(model, trust_remote_code)
@@ -170,8 +169,7 @@ def _default_output(inputs: list[Path]) -> Path:
 
 
 def _check_output(path: Path, inputs: list[Path], overwrite: bool) -> None:
-    from lorakit.data.writers import WRITERS
-    from lorakit.inference.predictions import check_writable
+    from lorakit.data.writers import WRITERS, check_writable
 
     if path.suffix.lower() not in WRITERS:
         raise UserError(f"{path}: the output's name must end in one of {', '.join(WRITERS)}.")

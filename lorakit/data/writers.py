@@ -3,14 +3,16 @@
 import base64
 import csv
 import datetime
+import hashlib
 import itertools
 import json
 import logging
 import math
+import os
 import re
 import shutil
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from decimal import Decimal
 from pathlib import Path
@@ -21,6 +23,7 @@ from lorakit.data.sources.kinds import kinds_by_suffix
 from lorakit.data.sources.office import MAX_SHEET_ROWS
 from lorakit.errors import UserError
 from lorakit.system import disk
+from lorakit.system.file_names import cache_folder
 
 logger = logging.getLogger(__name__)
 
@@ -254,7 +257,11 @@ WRITERS = {
 }
 
 
-def check_extra(path: Path) -> None:
+def check_writable(path: Path) -> None:
+    folder = next(place for place in path.resolve().parents if place.exists())
+    is_locked = path.exists() and not (path.is_file() and os.access(path, os.W_OK))
+    if is_locked or not (folder.is_dir() and os.access(folder, os.W_OK)):
+        raise UserError(f"{path} cannot be written. Choose another file.")
     if path.suffix.lower() in WRITERS and (missing := kinds_by_suffix()[path.suffix.lower()].missing):
         raise UserError(f"{path}: {missing}")
 
@@ -289,3 +296,57 @@ def write_table(path: Path, layout: Layout, rows: Iterable[Cells], folder: Path)
     if path.exists():
         shutil.copymode(path, staged)
     disk.move(staged, path.resolve())
+
+
+# The files of `generate`, `eval` and `compare`. People annotate predictions, so a file is replaced only if it
+# is exactly what lorakit last wrote there.
+
+
+def check_output(path: Path) -> None:
+    """Before any work."""
+    check_writable(path)
+    if not _is_replaceable(path):
+        raise UserError(
+            f"{path} exists already, and is not as lorakit wrote it. Choose another file, or delete this one."
+        )
+
+
+def write_predictions(path: Path, lines: Sequence[Mapping[str, Any]]) -> None:
+    """In the format of the extension, or else as JSON Lines."""
+    layout = Layout(path)
+    layout.copied = {("prompt", 0)}
+    rows = [layout.add(line.items()) for line in lines]
+    with _replacing(path) as target, work_folder(target) as folder:
+        write_table(target, layout, rows, folder)
+
+
+def write_output(path: Path, text: str) -> None:
+    with _replacing(path) as target:
+        disk.write_whole(target.resolve(), text, target.stat().st_mode & 0o777 if target.exists() else 0o666)
+
+
+@contextmanager
+def _replacing(path: Path) -> Iterator[Path]:
+    if not _is_replaceable(path):  # It was edited while the model answered.
+        path = disk.free_name(path.with_suffix(f".new{path.suffix}"))
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        yield path
+    except OSError as error:
+        raise UserError(f"{path}: cannot be written ({error.strerror}). Choose another file.") from None
+    with suppress(OSError):  # Without a cache, the file merely counts as the user's.
+        _receipt(path).parent.mkdir(parents=True, exist_ok=True)
+        _receipt(path).write_text(str(disk.checksum(path)))
+    logger.info(f"Wrote {path}.")
+
+
+def _is_replaceable(path: Path) -> bool:
+    if not (path.is_file() and path.stat().st_size):
+        return path.is_file() or not path.exists()
+    with suppress(OSError):
+        return _receipt(path).read_text() == str(disk.checksum(path))
+    return False
+
+
+def _receipt(path: Path) -> Path:
+    return cache_folder() / "predictions" / hashlib.sha256(bytes(path.resolve())).hexdigest()[:32]

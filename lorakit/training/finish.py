@@ -12,12 +12,12 @@ from lorakit.adapter.open import open_named
 from lorakit.adapter.write import describe, save_tokenizer, save_weights
 from lorakit.console import counted
 from lorakit.data.dataset import TokenizedData, held_out_digests
+from lorakit.data.writers import write_predictions
 from lorakit.display.report import Scored, render_report
 from lorakit.display.terminal import show_before_and_after
 from lorakit.errors import RunError, UserError
 from lorakit.inference.confidence import calibrate
 from lorakit.inference.generate import Answerer
-from lorakit.inference.predictions import write_predictions
 from lorakit.inference.task import Task, for_base, sample
 from lorakit.model.load import ModelSpec, build_model, load_for_generation
 from lorakit.model.logprobs import Model
