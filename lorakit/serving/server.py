@@ -10,9 +10,10 @@ import secrets
 import socket
 import threading
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from functools import partial
 from importlib.resources import files
 from queue import Empty, SimpleQueue
 from typing import Annotated, Any
@@ -24,6 +25,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from lorakit.errors import did_you_mean
+from lorakit.inference.engine import Engine
 from lorakit.serving.address import is_loopback
 from lorakit.serving.choice import Choice
 from lorakit.serving.models import ServedModel
@@ -42,27 +44,51 @@ class Job:
 
     def __init__(self) -> None:
         self.choices: list[Choice] = []
-        self.error: ApiError | None = None
+        self.engine: Engine | None = None
+        self._error: ApiError | None = None
         self._loop, self._changed = asyncio.get_running_loop(), asyncio.Event()
 
-    def wake(self) -> None:
-        """From any thread."""
-        with suppress(RuntimeError):  # The loop has closed.
-            self._loop.call_soon_threadsafe(self._changed.set)
+    def start(self, engine: Engine) -> None:
+        """In the engine's thread."""
+        self.engine = engine
+        with self._failing_alone():
+            for choice in self.choices:
+                choice.request.on_tokens = partial(self._advance, choice)
+                engine.add(choice.request)
 
-    def fail(self, error: ApiError) -> None:
-        self.error = error
-        self.wake()
+    def end(self, error: ApiError | None = None) -> None:
+        """From any thread. It frees its places, and whoever still waits gets the error."""
+        self._error = error or ApiError(400, "The client has left.")
+        for choice in self.choices:
+            choice.request.cancel()
+        self._wake()
 
     async def progress(self) -> AsyncIterator[None]:
         """Yields at once, then whenever an answer may have grown, and last when all have ended."""
         while not all(choice.is_finished for choice in self.choices):
-            if self.error:
-                raise self.error
+            if self._error:
+                raise self._error
             yield
             await self._changed.wait()
             self._changed.clear()
         yield
+
+    def _advance(self, choice: Choice, _: object) -> None:
+        with self._failing_alone():
+            choice.advance()
+        self._wake()
+
+    @contextmanager
+    def _failing_alone(self) -> Iterator[None]:
+        """An error that reached the engine would end every other client's answer too."""
+        try:
+            yield
+        except Exception as error:
+            self.end(_unexpected(error))
+
+    def _wake(self) -> None:
+        with suppress(RuntimeError):  # The loop has closed.
+            self._loop.call_soon_threadsafe(self._changed.set)
 
 
 class Server:
@@ -71,7 +97,7 @@ class Server:
         self._listener, self._key, self._started = listener, api_key, int(time.time())
         self._is_local = is_loopback(listener.getsockname()[0])
         self._jobs: set[Job] = set()
-        self._inbox = SimpleQueue[tuple[ServedModel, Job]]()
+        self._inbox = SimpleQueue[tuple[Engine, Job]]()
         self._preparing = ThreadPoolExecutor(2)  # Few, as tokenizing a long prompt takes much memory.
         config = uvicorn.Config(
             self._app(),
@@ -87,43 +113,36 @@ class Server:
     def run(self) -> None:
         """Until `stop` or Ctrl-C. The models take their steps in turn."""
         thread = threading.Thread(target=self._http.run, args=([self._listener],), daemon=True)
-        working: dict[ServedModel, set[Job]] = {model: set() for model in self.models.values()}
+        engines = [model.engine for model in self.models.values()]
         thread.start()
         try:
             while thread.is_alive() and not self._http.should_exit:
-                arrived: dict[ServedModel, list[Job]] = {model: [] for model in working}
-                is_idle = not any(model.engine.is_busy for model in working)
                 with suppress(Empty):
                     while True:
-                        model, job = self._inbox.get(block=is_idle, timeout=0.2)
-                        arrived[model].append(job)
-                        is_idle = False
-                for model, jobs in working.items():
-                    self._step(model, jobs, arrived[model])
+                        is_idle = not any(engine.is_busy for engine in engines)
+                        engine, job = self._inbox.get(block=is_idle, timeout=0.2)
+                        job.start(engine)
+                for engine in engines:
+                    self._step(engine)
         finally:
             self.stop()
             for job in self._jobs.copy():
-                job.fail(ApiError(503, "The server is stopping."))
+                job.end(ApiError(503, "The server is stopping."))
             thread.join()
             self._preparing.shutdown(wait=False, cancel_futures=True)
 
     def stop(self) -> None:
         self._http.should_exit = True
 
-    def _step(self, model: ServedModel, jobs: set[Job], arrived: list[Job]) -> None:
-        jobs.update(arrived)
+    def _step(self, engine: Engine) -> None:
         try:
-            for job in arrived:
-                for choice in job.choices:
-                    choice.request.on_tokens = lambda _, choice=choice, job=job: _tell(choice, job)
-                    model.engine.add(choice.request)
-            for request in model.engine.step() if model.engine.is_busy else ():
+            for request in engine.step() if engine.is_busy else ():
                 request.on_tokens = None  # Or it and its choice would hold on to each other.
         except Exception as error:
             failure = _unexpected(error)
-            for job in jobs:
-                job.fail(failure)
-        jobs -= {job for job in jobs if job.error or all(c.request.finish_reason for c in job.choices)}
+            for job in self._jobs.copy():
+                if job.engine is engine:
+                    job.end(failure)
 
     def _app(self) -> FastAPI:
         app = FastAPI(openapi_url=None, dependencies=[Depends(self._check_origin)])
@@ -182,8 +201,7 @@ class Server:
             yield job
         finally:
             self._jobs.remove(job)
-            for choice in job.choices:
-                choice.request.cancel()
+            job.end()
 
     def _check_room(self) -> None:
         if sum(len(job.choices) or 1 for job in self._jobs) > MAX_OPEN:
@@ -201,25 +219,20 @@ class Server:
         model = self._model(body.model)
         job.choices = await aside(self._preparing, model.choices, body)
         self._check_room()
-        self._inbox.put((model, job))
+        self._inbox.put((model.engine, job))
         self.requests += 1
         completion = Completion(body, job.choices)
         if body.stream:
             events = _events(job, completion, bool(body.stream_options.include_usage))
             return StreamingResponse(events, 200, {"Cache-Control": "no-cache"}, "text/event-stream")
         leaving = asyncio.ensure_future(http.receive())  # After the body, a client can only disconnect.
-        leaving.add_done_callback(lambda _: job.fail(ApiError(400, "The client has left.")))
+        leaving.add_done_callback(lambda _: job.end())
         try:
             async for _ in job.progress():
                 pass
         finally:
             leaving.cancel()
         return JSONResponse(await asyncio.to_thread(completion.whole))
-
-
-def _tell(choice: Choice, job: Job) -> None:
-    choice.advance()
-    job.wake()
 
 
 async def _read(http: Request) -> bytes:

@@ -20,6 +20,7 @@ from lorakit.cli import main
 from lorakit.inference.engine import Engine
 from lorakit.inference.request import Request
 from lorakit.serving import server as server_module
+from lorakit.serving.choice import Choice
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:deprecated")]
 
@@ -127,6 +128,24 @@ def test_a_failing_step_fails_its_requests_and_nothing_else(served, monkeypatch,
     assert send(served.url, ASKED) == 200
     logged = capsys.readouterr().err
     assert "MemoryError" in logged and "secret" not in logged
+
+
+def test_an_answer_that_cannot_be_read_fails_alone(served, monkeypatch):
+    engine, advance = served.server.models["talker"].engine, Choice.advance
+
+    def fragile(choice):
+        if choice.request.config.seed:
+            raise RecursionError
+        advance(choice)
+
+    monkeypatch.setattr(Choice, "advance", fragile)
+    with monkeypatch.context() as stalled:
+        stalled.setattr(Engine, "_step_packed", lambda engine: time.sleep(0.001))
+        clients = [begin(served.url, ASKED | {"seed": seed}) for seed in (1, 0)]
+        wait_until(lambda: len(engine._waiting) == 2)
+    assert [client.getresponse().status for client in clients] == [500, 200]
+    for client in clients:
+        client.close()
 
 
 def test_a_key_guards_the_api_and_stopping_answers_who_waits(serving, tiny, monkeypatch):
