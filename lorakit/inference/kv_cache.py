@@ -22,6 +22,8 @@ from lorakit.model import fast
 ATTENTION = "lorakit_paged"
 _IDLE_SLOTS = 1024
 """So many tokens of finished prompts are kept, for a system prompt or a chat that comes again."""
+_GATHERED_KEYS = 2**14
+"""In one padded batch. It copies a shared prefix for each sequence, which the cache holds only once."""
 _START = -1
 
 
@@ -128,11 +130,14 @@ class Pass:
     @cached_property
     def batches(self) -> list[list[Tensor]]:
         """Sequences of about one size, padded: places in the row, slots, and how far back each key lies."""
-        (slots, layout), groups = self.table, defaultdict(list)
+        (slots, layout), by_size = self.table, defaultdict(list)
         for row in layout.tolist():
-            groups[row[1].bit_length(), row[3].bit_length()].append(row)
-        batches = []
-        for group in groups.values():
+            by_size[row[1].bit_length(), row[3].bit_length()].append(row)
+        groups, batches = list[Any](), []
+        for (_, length_bits), rows in by_size.items():
+            most = max(1, _GATHERED_KEYS >> length_bits)
+            groups += [rows[first : first + most] for first in range(0, len(rows), most)]
+        for group in groups:
             token, count, slot, length = np.array(group).T[..., None]
             queries, keys = np.minimum(np.arange(count.max()), count - 1), np.arange(length.max())
             distances = (length - count + queries)[..., None] - keys

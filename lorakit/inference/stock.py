@@ -46,7 +46,7 @@ def generate(model: Model, batch: Sequence[Request]) -> None:
         for request, logits in zip(batch, scores.float().cpu().numpy(), strict=True):
             if position == len(request.ids) and not request.finish_reason:
                 request.choose(logits)
-                if request.on_tokens and not request.finish_reason:
+                if request.on_tokens:
                     request.on_tokens(request)
             tokens.append([first.stop_ids[0] if request.finish_reason else request.ids[position]])
         return torch.full_like(scores, -torch.inf).scatter_(

@@ -234,8 +234,9 @@ def _for_generation(
 
 
 def _patched_to_generate(model: Model, speedups: Speedups) -> Model:
-    if speedups.patches:
-        fast("patch")(model, Hardware(model.device, speedups.precision), speedups.patches, generating=True)
+    # In 16 bits the patches count on autocast, which would round the logits. Plain layers give fp32.
+    if speedups.patches and speedups.precision == "fp32":
+        fast("patch")(model, Hardware(model.device, "fp32"), speedups.patches, generating=True)
     return model
 
 

@@ -4,7 +4,7 @@ import json
 import math
 import random
 from concurrent.futures import ThreadPoolExecutor
-from itertools import groupby
+from itertools import groupby, product
 from pathlib import Path
 
 import pytest
@@ -18,7 +18,7 @@ from lorakit.inference.constraints import OneOf
 from lorakit.inference.engine import Engine
 from lorakit.inference.generate import Answerer
 from lorakit.inference.request import GenerationConfig, Request
-from lorakit.model import has_int8_kernel
+from lorakit.model import FUSED_LORA, Speedups, has_int8_kernel
 from lorakit.model.load import load_for_generation, load_on_one_base
 from tests.families import FAMILIES, LLAMA, SWEEP
 from tests.models import all_patches, generate, lora_model, needs_int8
@@ -67,6 +67,7 @@ def crowded(monkeypatch):
     monkeypatch.setattr(scheduling, "STEP_TOKENS", 16)
     monkeypatch.setattr(scheduling, "MOST_RUNNING", 3)
     monkeypatch.setattr(kv_cache, "_IDLE_SLOTS", 4)
+    monkeypatch.setattr(kv_cache, "_GATHERED_KEYS", 64)
 
 
 @pytest.mark.parametrize("family", SWEEP)
@@ -115,6 +116,23 @@ def test_a_shared_prefix_and_forced_tokens_take_no_pass_of_their_own(tiny):
     asked = [Request([*SYSTEM, 50 + n], GenerationConfig(9), [END], labels.copy()) for n in range(5)]
     assert all(len(request.ids) == 6 for request in Engine(model).run(asked))
     assert sizes == [len(SYSTEM) + 5 * (1 + 3)]
+
+
+def test_padded_attention_copies_a_long_shared_prefix_for_only_a_few_rows_at_a_time():
+    sequences = [[*range(3000), 3000 + n] for n in range(128)]
+    batches = kv_cache.Pass(None, sequences, [1] * 128, torch.device("cpu"), False).batches
+    assert max(slots.numel() for _, slots, _ in batches) <= kv_cache._GATHERED_KEYS
+    assert torch.cat([places for places, _, _ in batches]).flatten().tolist() == [*range(128)]
+
+
+def test_in_a_stock_batch_a_short_answer_is_told_before_a_long_one_ends(model):
+    engine, ended = Engine(model), []
+    engine.packs = False
+    choices = ([[1, END], [2, END]], [[*tokens, END] for tokens in product([1, 2], repeat=3)])
+    short, long = (Request([5], GenerationConfig(9), [END], OneOf(own)) for own in choices)
+    short.on_tokens = lambda _: ended.append((short.finish_reason, long.finish_reason))
+    list(engine.run([short, long]))
+    assert ended[0] == ("stop", None)
 
 
 def test_right_guesses_save_passes(tiny, monkeypatch):
@@ -249,6 +267,17 @@ def test_adapters_on_one_base_share_its_weights_and_answer_as_alone(trained, sor
         assert shared == alone
     layers = [getattr(layer := m.transformer.h[0].mlp.c_fc, "base_layer", layer) for m in models]
     assert len({id(getattr(layer, "matrix", layer.weight)) for layer in layers}) == 1
+
+
+def test_in_16_bits_an_adapted_layer_gives_fp32_as_the_layers_around_it_expect(sorter, monkeypatch):
+    """A GPU's default."""
+    chosen = ("none", Speedups("bf16", [FUSED_LORA]))
+    monkeypatch.setattr("lorakit.model.load._for_generation", lambda *_: chosen)
+    model, given = load_for_generation(open_named(sorter.output, False).spec()), set()
+    layer = model.transformer.h[0].attn.c_attn
+    layer.register_forward_hook(lambda _, inputs, out: given.add(out.dtype))
+    list(Engine(model).run([Request(SYSTEM, GenerationConfig(2), [END])]))
+    assert (layer.base_layer.weight.dtype, given) == (torch.bfloat16, {torch.float32})
 
 
 @needs_int8
