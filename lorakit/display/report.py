@@ -29,7 +29,7 @@ from lorakit.results import (
 
 SHOWN_ANSWERS = 6
 OTHER = "(no label)"
-_MATRIX_LABELS = 10
+_MATRIX_LABELS = 8
 """With more, a matrix is too wide and nearly empty."""
 _SHOWN_ROWS, _FOLDED_ROWS = 10, 200
 _WIDTH, _HEIGHT = 680, 240
