@@ -20,6 +20,8 @@ from lorakit.system.text_file import MAX_RECORD_CHARACTERS
 
 EMPTY = "empty"
 _MOST_SHAPES = 1000
+# The templates that are guessed for a list. One that does more with it, such as joining it, makes one answer.
+_WHOLE_OR_FIRST = re.compile(r"\{\{ (?P<column>\w+)(?P<first>\[0\](\.text)? if \1)? \}\}")
 # Where a prompt may end: between words or sentences, else at a sign, else in a script without spaces.
 _PROMPT_ENDS = [
     re.compile(f".*{end}", re.DOTALL) for end in (r"[\s。？！：]", r"\W", r"[\u0e00-\u0eff\u3040-\u9fff]")
@@ -50,7 +52,7 @@ def conversations(
     """The rows that have an answer to learn. The others are counted."""
     malformed: dict[str, str] = {}
     understood = _with_columns(rows, lambda row: columns.for_training(row, data, stats), stats)
-    for row, found in _by_reference(understood, stats) if has_references else understood:
+    for row, found in _by_reference(understood, data, stats) if has_references else understood:
         if found.verdict and columns.is_marked_bad(row, found.verdict, data, stats):
             stats.dropped[f"rows that {found.verdict!r} marks as bad answers"] += 1
             continue
@@ -156,10 +158,14 @@ def _with_columns(
     stats.name_unused(unused)
 
 
-def _by_reference(rows: Iterable[tuple[Row, Columns]], stats: Stats) -> Iterator[tuple[Row, Columns]]:
+def _by_reference(
+    rows: Iterable[tuple[Row, Columns]], data: DataSection, stats: Stats
+) -> Iterator[tuple[Row, Columns]]:
     """A row for each item of an answer that is a list of texts or objects. [1, 2] is likelier one answer."""
+    plain_template = _WHOLE_OR_FIRST.fullmatch(data.completion_template or "")
+    takes_first = plain_template and plain_template["first"]
     for row, found in rows:
-        column = found.answer or ""
+        column = plain_template["column"] if plain_template else found.answer or ""
         items = decoded(cell := row.cells.get(column))
         if isinstance(items, str) and items.startswith("['"):  # As pandas writes a list into a table.
             with suppress(ValueError, RecursionError, SyntaxError, TypeError, MemoryError):
@@ -171,7 +177,7 @@ def _by_reference(rows: Iterable[tuple[Row, Columns]], stats: Stats) -> Iterator
         stats.counted["Rows whose answer is a list, which is read as several references"] += 1
         for item in items or [""]:
             text = json.dumps(item, ensure_ascii=False) if isinstance(item, dict) else item
-            yield row._replace(cells=row.cells | {column: text}), found
+            yield row._replace(cells=row.cells | {column: [item] if takes_first else text}), found
 
 
 def _conversation(row: Row, found: Columns, data: DataSection, stats: Stats) -> Conversation:

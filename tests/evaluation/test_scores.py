@@ -168,3 +168,14 @@ def test_rows_that_the_model_has_learned_by_heart_are_still_suspects(sorter, tmp
     with (tmp_path / "run/suspects.csv").open(encoding="utf-8-sig") as file:
         listed = [(row["prompt"][-2:], row["likelier_label"], row["split"]) for row in csv.DictReader(file)]
     assert listed == [(" 8", "dog", "held out"), ("?!", "fox", "train")]
+
+
+def test_of_a_column_of_answers_all_are_references_unless_a_template_joins_them(sorter, tmp_path):
+    def references(model):
+        lorakit.evaluate(model, rows[:1], base=False, predictions=tmp_path / "out.jsonl")
+        return read(tmp_path / "out.jsonl")[0]["references"]
+
+    rows = [{"question": f"{n} fox fox", "answers": ["cat", "fox"]} for n in range(50, 54)]
+    assert references(sorter.output) == ["cat", "fox"]
+    data = {"train": rows, "completion_template": "{{ answers | join('+') }}"}
+    assert references(sorter.fit(tmp_path / "out", data=data, train={"max_steps": 1}).output) == ["cat+fox"]
