@@ -121,11 +121,12 @@ def aligned(rows: Iterable[Sequence[str]]) -> str:
 class Progress:
     """A live bar in a terminal or a notebook. In a log, a line now and then.
 
-    Work that is over within `delay` seconds shows nothing.
+    Work that is over within `delay` seconds shows nothing. Of work that is done `at_once`, so much has to
+    end before its pace is known.
     """
 
-    def __init__(self, label: str, total: int, *, done: int = 0, delay: float = 3) -> None:
-        self._label, self._total = label, total
+    def __init__(self, label: str, total: int, *, done: int = 0, delay: float = 3, at_once: int = 0) -> None:
+        self._label, self._total, self._paced_from = label, total, done + at_once
         self._recent = deque([(time.monotonic(), done)], maxlen=20)
         self._next_line_at = time.monotonic() + delay
         self._has_logged = False
@@ -150,15 +151,17 @@ class Progress:
 
     def update(self, done: int, *figures: str) -> None:
         now, (then, done_then) = time.monotonic(), self._recent[0]
-        self._recent.append((now, done))
+        if now - self._recent[-1][0] > 1:  # Or a burst would be all that is remembered.
+            self._recent.append((now, done))
         left = max(0, self._total - done) * (now - then) / max(1, done - done_then)
-        line = "  ".join([f"{self._label} {done}/{self._total}", *figures, f"{duration(left)} left"])
+        figures += (f"{duration(left)} left",) if done >= self._paced_from else ()
+        line = "  ".join([f"{self._label} {done}/{self._total}", *figures])
         if not self._bar.disable:
             self._bar.set_description_str(line, refresh=False)
             self._bar.update(done - self._bar.n)
         elif now >= self._next_line_at or (done == self._total and self._has_logged):
             logger.info(line)
-            self._next_line_at, self._has_logged = now + _SECONDS_BETWEEN_LINES, True
+            self._next_line_at, self._has_logged = now + _SECONDS_BETWEEN_LINES, done < self._total
 
 
 def counted(count: int, noun: str) -> str:

@@ -9,9 +9,11 @@ from lorakit.commands.load import Asking, asked_as
 from lorakit.errors import UserError
 from lorakit.recipe import Data, Device, FormatName, Quantize
 from lorakit.results import EvalResult
+from lorakit.system.allocator import rare_collections
 
 
 @command
+@rare_collections()
 def evaluate(
     model: str | os.PathLike[str],
     data: Data | None = None,

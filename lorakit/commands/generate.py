@@ -11,6 +11,7 @@ from lorakit.console import shows_results, write
 from lorakit.errors import UserError
 from lorakit.recipe import Data, Device, Quantize
 from lorakit.results import GenerateResult
+from lorakit.system.allocator import rare_collections
 
 if TYPE_CHECKING:
     from lorakit.data.records import Prompt
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 
 
 @command
+@rare_collections()
 def generate(
     model: Model,
     prompt: str | None = "",

@@ -16,9 +16,11 @@ from lorakit.console import counted, shows_results
 from lorakit.errors import RunError, UserError
 from lorakit.recipe import IN_MEMORY, Data, Device, Quantize
 from lorakit.results import PredictResult
+from lorakit.system.allocator import rare_collections
 
 
 @command
+@rare_collections()
 def predict(
     model: Model,
     rows: Data | Iterable[Any],

@@ -235,7 +235,7 @@ class Engine:
                 for name, tokens in inputs.items():
                     cache.extend(slots[name], tokens, 0)
                 logits, step = self._forward(
-                    cache, [*map(slots.get, inputs)], [*inputs.values()], [1] * len(inputs)
+                    cache, [slots[name] for name in inputs], [*inputs.values()], [1] * len(inputs)
                 )
             return logits[-1] - logits[-1].mean(), step
 

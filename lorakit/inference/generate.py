@@ -12,7 +12,7 @@ from lorakit.console import Progress, counted
 from lorakit.data.answers import AnswerConfig
 from lorakit.data.records import Prompt
 from lorakit.data.template import ChatTemplate
-from lorakit.inference.engine import Engine
+from lorakit.inference.engine import MOST_RUNNING, Engine
 from lorakit.inference.request import Constraint, GenerationConfig, Request
 from lorakit.model.logprobs import Model
 
@@ -87,7 +87,10 @@ class Answerer:
             stream = TextStream(on_text)
             requests[0].on_tokens = lambda request: stream.show(self.reply(prompts[0], request).text)
         with Progress(
-            "Answering: prompt", len(prompts), delay=math.inf if on_text else _SECONDS_OF_SILENCE
+            "Answering: prompt",
+            len(prompts),
+            delay=math.inf if on_text else _SECONDS_OF_SILENCE,
+            at_once=MOST_RUNNING,
         ) as bar:
             for done, request in enumerate(self.engine.run(requests), 1):
                 if on_reply:

@@ -295,7 +295,7 @@ class Predictor:
 
         size = max(_FEWEST_BATCH_ROWS, min(MOST_BATCH_ROWS, _BATCH_TOKENS // config.max_new_tokens))
         questions, done = self.questions.read(LosslessStats()), 0
-        with Progress("Predicting: row", self.layout.row_count) as bar:
+        with Progress("Predicting: row", self.layout.row_count, at_once=size) as bar:
             while batch := list(itertools.islice(questions, size)):
                 if not (outcomes := journal.recall(batch)):
                     answerer.engine = Engine(answerer.engine.model)

@@ -237,6 +237,7 @@ def _patched_to_generate(model: Model, speedups: Speedups) -> Model:
     # In 16 bits the patches count on autocast, which would round the logits. Plain layers give fp32.
     if speedups.patches and speedups.precision == "fp32":
         fast("patch")(model, Hardware(model.device, "fp32"), speedups.patches, generating=True)
+        keep_freed_memory()
     return model
 
 

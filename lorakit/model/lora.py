@@ -6,9 +6,10 @@ model itself. The adapter is every A and B, and the embedding rows of any added 
 """
 
 import re
+import sys
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 import torch
 from huggingface_hub import constants
@@ -57,13 +58,13 @@ def lora_config(section: LoraSection, float_base: PreTrainedModel, token_ids: Se
 
 def add_lora(base: PreTrainedModel, config: LoraConfig, revision: str | None = None) -> PeftModel:
     """Freezes the base, and wraps each targeted layer in one that has A and B."""
-    with offline(), _keeping_layout_flag(config):
+    with offline(), _keeping_layout_flag(config), _sparing_bitsandbytes(base):
         return get_peft_model(base, config, revision=revision)
 
 
 def load_adapter(base: PreTrainedModel, files: ModelFiles, config: LoraConfig, scale: float) -> PeftModel:
     """The saved adapter, frozen, just as stock peft loads it. `scale` weights its update."""
-    with offline(), _keeping_layout_flag(config), warnings.catch_warnings():
+    with offline(), _keeping_layout_flag(config), _sparing_bitsandbytes(base), warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*adapter keys")
         try:
             model = PeftModel.from_pretrained(base, str(files.adapter), config=config)
@@ -107,6 +108,19 @@ def offline(wanted: bool = True) -> Iterator[None]:
     """Merely importing bitsandbytes, or GPT-Neo's code, would ask the Hub for native kernels."""
     with replaced([(constants, "HF_HUB_OFFLINE", wanted or constants.HF_HUB_OFFLINE)]):
         yield
+
+
+def _sparing_bitsandbytes(base: PreTrainedModel) -> AbstractContextManager[None]:
+    """peft imports it just to see that no layer is its own. That loads torch's compiler, for seconds."""
+    users = filter(None, map(sys.modules.get, ("peft.tuners.lora.model", "peft.utils.quantization_utils")))
+    checks = ("is_bnb_available", "is_bnb_4bit_available")
+    has_layers = getattr(base, "is_quantized", False)
+    return replaced(
+        (module, name, lambda: False)
+        for module in users
+        for name in checks
+        if name in vars(module) and not has_layers
+    )
 
 
 @contextmanager

@@ -101,7 +101,7 @@ class Forecast:
         trainer, data = self.trainer, self.trainer.data
         held_out = min(data.validation.token_count, eval_tokens(trainer, steps)) if data.validation else 0
         epochs, sampled = steps / len(trainer.loader), _SAMPLE_COST * trainer.recipe.report.sample_tokens
-        forward = evaluations(trainer, steps) * (held_out + sampled)
+        forward: float = evaluations(trainer, steps) * (held_out + sampled)
         if trainer.objective.scores_data_first:
             forward += min(epochs, 1) * data.train.token_count + held_out
         return (epochs * data.train.token_count + _FORWARD_SHARE * forward) / self.tokens_per_second
