@@ -12,7 +12,7 @@ from benchmarks.workloads import GPT2
 
 METHODS: dict[str, tuple[dict[str, Any], float]] = {
     "full": ({"train.method": "full"}, 1e-4),
-    "LoRA": ({}, 2e-3),
+    "LoRA": ({"model.quantize": "none"}, 2e-3),
     "LoRA, int8": ({"model.quantize": "int8"}, 2e-3),
 }
 """Each one's settings, and the learning rate at which its search starts."""

@@ -8,7 +8,7 @@ from benchmarks.workloads import SMOLLM2
 
 PATHS = {
     "exact": {"train.precision": "fp32"},
-    "default": {},
+    "floats": {"model.quantize": "none"},
     "int8": {"model.quantize": "int8"},
 }
 

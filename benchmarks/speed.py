@@ -22,7 +22,10 @@ from lorakit.model.memory import plan_memory
 from lorakit.recipe_file import load_recipe
 from lorakit.system.hardware import Hardware, choose_hardware
 
-OURS = [Side("lorakit", "lorakit"), Side("lorakit, int8", "lorakit", {"model.quantize": "int8"})]
+OURS = [
+    Side("lorakit, floats", "lorakit", {"model.quantize": "none"}),
+    Side("lorakit", "lorakit", {"model.quantize": "int8"}),
+]
 LEANEST = Side(
     "lorakit, int8, gradient checkpointing",
     "lorakit",

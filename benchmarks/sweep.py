@@ -1,41 +1,65 @@
-"""Held-out loss by learning rate, rank and schedule, one at a time: python -m benchmarks.sweep DATA"""
+"""The loss after equal work, by optimizer, batch size and rate: python -m benchmarks.sweep DATA"""
 
-import lorakit
-from benchmarks.studies import arguments, print_table, tasks, train
+import csv
+import json
+import random
+from pathlib import Path
+from statistics import fmean
+from typing import Any
 
-CENTRE = {"train.lr": 2e-3, "lora.rank": 8, "train.schedule": "linear"}
-CHANGES = [
-    *(("train.lr", lr) for lr in (5e-4, 2e-3, 5e-3, 1.5e-2)),
-    *(("lora.rank", rank) for rank in (2, 32)),
-    *(("train.schedule", schedule) for schedule in ("cosine", "constant")),
-]
-LENGTHS = (20, 100)
+from benchmarks.studies import arguments, print_table, train
+from benchmarks.workloads import GPT2
+
+
+def tasks(data: Path) -> dict[str, tuple[dict[str, Any], int, int]]:
+    """Each with the examples that make about 25,000 tokens, and its default batch size."""
+    with (data / "e2e/devset.csv").open(encoding="utf-8", newline="") as file:
+        random.Random(0).shuffle(descriptions := list(csv.DictReader(file)))
+    calls = list(map(json.loads, (data / "snips/dev.jsonl").read_bytes().splitlines()[::5]))
+    book = {"data.train": data / "shakespeare/input.txt", "data.eval_fraction": 0.015}
+    chat = {
+        "data.train": data / "dms/DMsParsedTrain.txt",
+        "data.eval": data / "dms/DMsParsedTest.txt",
+        "tokens.speakers": data / "dms/DMsParsedUsernames.txt",
+    }
+    return {
+        "banking77": ({"data.train": data / "banking77/train.csv", "data.eval_fraction": 0.03}, 1280, 16),
+        "SNIPS": ({"data.train": data / "snips/train.jsonl", "data.eval": calls}, 560, 8),
+        "E2E": ({"data.train": data / "e2e/trainset.csv.gz", "data.eval": descriptions[:120]}, 480, 8),
+        "dms": ({**chat, "data.format": "text"}, 96, 2),
+        "Shakespeare": ({**book, "data.format": "text"}, 96, 2),
+    }
+
+
+SETTINGS = {
+    "AdamW at 2e-3, 16 examples": {"train.optimizer": "adamw", "train.lr": 2e-3, "train.batch_size": 16},
+    "Muon at 5e-3": {"train.optimizer": "muon", "train.lr": 5e-3},
+    "Muon at 1e-2": {"train.optimizer": "muon", "train.lr": 1e-2},
+}
 
 
 def main() -> None:
     parser = arguments(__doc__)
-    parser.add_argument("--quantize", default="none")
+    parser.add_argument("--seeds", type=int, default=1)
     options = parser.parse_args()
-    columns = [(name, tasks(options.data)[name], n) for name in ("pairs", "blocks", "dms") for n in LENGTHS]
-    rows = []
-    for key, value in CHANGES:
-        rows.append([f"`{key}: {value}`"])
-        for name, task, steps in columns:
+    every, rows = tasks(options.data), []
+    for number, (label, changes) in enumerate(SETTINGS.items()):
+        rows.append([label])
+        for name, (task, examples, batch_size) in every.items():
             settings = {
+                "model.name": GPT2,
+                "report.metrics": [],
+                "train.batch_size": batch_size,
                 **task,
-                **CENTRE,
-                key: value,
-                "train.max_steps": steps,
-                "model.quantize": options.quantize,
+                **changes,
             }
-            try:
-                result = train(
-                    options.runs / f"sweep-{options.quantize}-{name}-{steps}-{key}-{value}", settings
-                )
-                rows[-1].append(f"{result.eval_loss:.3f}")
-            except lorakit.RunError:
-                rows[-1].append("diverged")
-    print_table(["Setting", *(f"{name}, {steps} steps" for name, _, steps in columns)], rows)
+            settings["train.max_steps"] = examples // settings["train.batch_size"]
+            results = [
+                train(options.runs / f"sweep-{number}-{name}-{seed}", settings | {"train.seed": seed})
+                for seed in range(options.seeds)
+            ]
+            rows[-1].append(f"{fmean(result.eval_loss for result in results):.3f}")
+    print_table(["Setting", *every], rows)
 
 
 if __name__ == "__main__":

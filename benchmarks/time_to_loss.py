@@ -18,8 +18,8 @@ LADDER = (16, 24, 32, 48, 64, 96, 128, 200)
 PEER = {"train.precision": choose_hardware("cpu").precision}
 USUAL = Side(f"peft + Trainer at {USUAL_LR:g}", "peft", PEER | {"train.lr": USUAL_LR})
 OTHERS = [
-    Side("lorakit, int8", "lorakit", {"model.quantize": "int8"}),
     Side("lorakit", "lorakit"),
+    Side("lorakit, floats", "lorakit", {"model.quantize": "none"}),
     Side(f"peft + Trainer at {OUR_LR:g}", "peft", PEER | {"train.lr": OUR_LR}),
 ]
 
