@@ -122,6 +122,8 @@ def llama_server(gguf: Path, limit: int, prompts: list[str]) -> Timed:
             return json.load(reply)["choices"][0]["message"]["content"]
 
     flags = f"--port {port} -np {BATCH} -c {BATCH * 256} -t {os.cpu_count()} --cache-ram 0 --offline".split()
+    # The fastest of four sets of flags that were tried.
+    flags += ["--kv-unified", "--top-k", "1", "--device", "none", "--no-op-offload"]
     with subprocess.Popen(["llama-server", "-m", gguf, *flags], stderr=subprocess.DEVNULL) as server:
         try:
             while server.poll() is None:
