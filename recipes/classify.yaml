@@ -1,7 +1,7 @@
 # From a spreadsheet to a small assistant: sort support tickets. docs/instruct.md is the guide.
 #
 #   lorakit fit recipes/classify.yaml
-#   lorakit generate adapters/classify --temperature 0 --prompt "My parcel never came"
+#   lorakit generate adapters/classify --prompt "My parcel never came"
 #   lorakit merge adapters/classify --format gguf
 model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct

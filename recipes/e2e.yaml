@@ -4,7 +4,7 @@
 # github.com/tuetschek/e2e-dataset, CC BY-SA 4.0):
 #
 #   lorakit fit recipes/e2e.yaml --data.train e2e-dataset/trainset.csv --data.eval e2e-dataset/devset.csv
-#   lorakit generate adapters/e2e --temperature 0 --prompt "name[The Heron], eatType[pub], food[Italian]"
+#   lorakit generate adapters/e2e --prompt "name[The Heron], eatType[pub], food[Italian]"
 model:
   name: openai-community/gpt2
 data:

@@ -2,7 +2,7 @@
 # The column `rejected` is what chooses DPO. To refine an adapter of your own, name its folder as the model.
 #
 #   lorakit fit recipes/preferences.yaml
-#   lorakit generate adapters/preferences --temperature 0 --prompt "My gloves have split."
+#   lorakit generate adapters/preferences --prompt "My gloves have split."
 model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
 data:

@@ -63,7 +63,8 @@ def evaluate(
         length_penalty: A beam's score is divided by its length to this power. Higher favours longer text.
         no_repeat_ngram_size: No run of so many tokens comes twice, counting the prompt. 0 allows all.
         answers: auto holds the model to the labels or the JSON of its training. text lets it write freely.
-        base: true measures the base model on every row, and false on none. Default: on 50, of over 200.
+        base: true measures the base model on every row, and false on none. Default: it answers 50 prompts
+            if there are over 200.
         memorization: Also measure how much generated text is copied from the training data.
         quantize: auto answers as `predict` does, and measures the loss in exact fp32. Any other choice holds
             for both. On a CPU, int8 is the fastest.

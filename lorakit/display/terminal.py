@@ -3,6 +3,7 @@
 import logging
 import math
 import sys
+import time
 from collections import Counter, deque
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -154,6 +155,10 @@ class TrainingProgress(Progress):
                 logger.info(f"  {_one_line(prompt)} » {_one_line(text)}")
 
     def _show_step(self, event: dict[str, Any]) -> None:
+        if not self._steps:  # The evaluation before it says nothing about the pace.
+            self._recent = deque(
+                [(time.monotonic() - event["seconds"], event["step"] - 1)], self._recent.maxlen
+            )
         self._steps.append(event)
         loss = math.nan if event["loss"] is None else event["loss"]
         speed = sum(step["tokens"] for step in self._steps) / sum(step["seconds"] for step in self._steps)

@@ -52,7 +52,7 @@ def evaluate(
     with_base: bool | None,
     memorization: bool,
 ) -> tuple[EvalResult, list[Answer]]:
-    """On the data's validation split, or on all of it if it has none. Unasked, the base gets a sample."""
+    """On the data's validation split, or on all of it if it has none. Unasked, the base answers a sample."""
     split, template = data.validation or data.train, data.template
     if memorization and not learned:
         raise UserError("Memorization can only be measured where the model's training data is known.")
@@ -88,7 +88,7 @@ def evaluate(
     base, base_logprobs, step = None, list[Tensor](), 2 if split.has_rejected else 1
     try:
         if original := with_base is not False and saved.original_spec(device):
-            sampled = for_base(counted, with_base or split.has_rejected)
+            sampled = for_base(counted, with_base or split.has_rejected or not task)
             base_logprobs, model = measure(original, sampled, "its base")
             if task:
                 task.ask_base(model, answers, range(len(answers)) if with_base else for_base(places))

@@ -39,7 +39,7 @@ from lorakit.training.run import Run
 logger = logging.getLogger(__name__)
 
 _NOTICEABLE = 0.01
-"""In nats a token: one per cent of perplexity."""
+"""In nats a token: one per cent of perplexity. A label's loss is small, so a twentieth of it counts too."""
 _DIVERGED = 1.1
 """Times the held-out loss before training."""
 _FEWEST_PROMPTS, _MOST_PROMPTS = 200, 1000
@@ -240,15 +240,17 @@ def _on_the_curve(losses: Mapping[int, float], result: FitResult) -> str:
         return "It diverged: both losses ended above where they began. Try a fifth of train.lr."
     if best == 0:
         return "Try a lower train.lr, and check the data with `lorakit preview`."
-    if last > losses[best] + _NOTICEABLE:
+    noticeable = min(_NOTICEABLE, max(last / 20, _NOTICEABLE / 10))
+    if last > losses[best] + noticeable:
         return (
             f"It overfits after step {best}; the weights of step {result.kept_step} were kept. "
             "Try more data, fewer epochs or lora.dropout."
         )
     if len(steps) == 2:
         return "It was evaluated only at the end. Set train.eval_steps to see whether more steps would help."
-    if previous - last > _NOTICEABLE:
+    if previous - last > noticeable:
         return (
-            "It was still improving. To train on, run it again with more epochs or steps, and no --overwrite."
+            "It was still improving. To train on, run it again with more epochs, steps or minutes, and no "
+            "--overwrite."
         )
     return "It has levelled off. More data or a larger model will gain more than more steps."

@@ -33,6 +33,8 @@ from lorakit.training.trainer import LoraTrainer
 logger = logging.getLogger(__name__)
 
 _FEWEST_STEPS = 10
+_SCORING_SHARE = 0.05
+"""Of a budget: for what follows the last step, even in a run that has fallen behind."""
 _TRIALS, _ENOUGH_SECONDS = 6, 15
 _EVAL_SHARE, _FEWEST_EVAL_TOKENS = 0.08, 2**13
 _SAMPLE_COST = 30
@@ -169,7 +171,11 @@ def fit_into_budget(trainer: LoraTrainer, clock: Clock, *, dry_run: bool = False
 def deadline(trainer: LoraTrainer, clock: Clock, expected: Forecast | None) -> float:
     """The moment after which no step may begin. The default budget only plans the length."""
     minutes = None if "train.max_minutes" in trainer.run.chosen else trainer.recipe.train.max_minutes
-    return clock.began + 60 * (minutes or math.inf) - (expected.seconds(1) / 2 if expected else 0)
+    return (
+        clock.began
+        + (1 - _SCORING_SHARE) * 60 * (minutes or math.inf)
+        - (expected.seconds(1) / 2 if expected else 0)
+    )
 
 
 def dry_run_result(trainer: LoraTrainer, expected: Forecast) -> DryRunResult:
