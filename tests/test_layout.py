@@ -75,3 +75,11 @@ def test_every_folder_is_a_package():
     """The import rules of `make lint` pass over one that is not, and say nothing."""
     folders = {file.parent for file in PACKAGE.rglob("*.py")}
     assert [folder for folder in folders if not (folder / "__init__.py").exists()] == []
+
+
+@pytest.mark.slow
+def test_an_adapter_on_a_float_base_answers_without_importing_bitsandbytes(sorter):
+    script = (
+        "import sys, lorakit; lorakit.predict(sys.argv[1], ['1 fox']); print('bitsandbytes' in sys.modules)"
+    )
+    assert python("-c", script, sorter.output, cwd=PACKAGE.parent) == "False\n"

@@ -49,6 +49,7 @@ def test_users_text_stays_text_in_the_report_and_the_terminal(work, capsys):
         ({}, "Nothing was held out"),
         ({0: 3, 5: 2}, "only at the end"),
         ({0: 3, 5: 2, 9: 1.8}, "still improving"),
+        ({0: 3, 5: 0.057, 9: 0.048}, "still improving"),
         ({0: 3, 5: 2, 9: 1.999}, "levelled off"),
         ({0: 3, 5: 2, 9: 2.2}, "overfits after step 5"),
         ({0: 3, 5: 3.5, 9: 3.2}, "did not help"),
