@@ -35,6 +35,9 @@ lorakit.generate("out", "hi", max_new_tokens=1)
 lorakit.merge("out")
 lorakit.mix({"out": 1}, output="mix")
 lorakit.share("out", output="shared", allow_findings=True)
+lorakit.fit("recipe.yaml", train={"max_steps": 1}, lora={"variant": "dora"}, output="dora")
+lorakit.merge("dora")
+lorakit.load("out", quantize="nf4")  # Nothing before it needs bitsandbytes.
 print("attempts:", attempts)
 """
 
