@@ -17,7 +17,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from lorakit.adapter.manifest import Manifest, read_manifest, record_of_weights
 from lorakit.adapter.options import Use, check_options, refusal
 from lorakit.data.answers import AnswerConfig
-from lorakit.data.template import ChatTemplate, TemplateConfig, template_for
+from lorakit.data.template import ChatTemplate, TemplateConfig, template_for, template_for_talking
 from lorakit.data.tokenizer import speaker_token
 from lorakit.errors import UserError
 from lorakit.model.embeddings import trainable_rows
@@ -75,6 +75,11 @@ class SavedModel:
     @cached_property
     def template(self) -> ChatTemplate:
         return template_for(self.tokenizer, self.template_config)
+
+    @property
+    def template_for_rows(self) -> ChatTemplate:
+        """Rows are questions, so a model that lorakit did not train gets them in its own chat template."""
+        return self.template if self.manifest else template_for_talking(self.template) or self.template
 
     def check_use(self, use: Use) -> None:
         """Refuses, before any weights load, an adapter that would come out wrong in this use."""

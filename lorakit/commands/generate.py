@@ -104,9 +104,8 @@ def generate(
     template = saved.template
     if system is not None:
         template = with_system(template_for_talking(template), system, saved.name)
-    elif not (saved.manifest or typed is not None):
-        # Rows are questions, so a model that lorakit did not train gets them in its own chat template.
-        template = template_for_talking(template) or template
+    elif typed is None:
+        template = saved.template_for_rows
     asked = Questions(given, template).prompts() if typed is None else template.prompts(typed)
 
     answerer = Answerer(weights(model, saved, device, quantize, scale), template, kind)

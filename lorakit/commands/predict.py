@@ -87,14 +87,12 @@ def predict(
         _check_output(path, inputs, overwrite)
     stamps = _stamps([*inputs, *filter(None, [path])])
 
-    from lorakit.data.template import template_for_talking
     from lorakit.inference.generate import Answerer, generation_config
     from lorakit.system import disk
 
     saved = opened(model, trust_remote_code)
     kind = asked_as(saved, answers)
-    # Rows are questions, so a model that lorakit did not train gets them in its own chat template.
-    template = saved.template if saved.manifest else template_for_talking(saved.template) or saved.template
+    template = saved.template_for_rows
     if template.config.has_answers and not saved.answers.is_found:
         kind = replace(kind, greedy=True)
     config = generation_config(kind, max_new_tokens=max_new_tokens, seed=0)

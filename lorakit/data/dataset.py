@@ -76,7 +76,7 @@ class Split:
         return len(self.lengths)
 
     def sample(self, tokens: int) -> "Split":
-        """Whole groups in the order of their hashes, so that a larger sample holds a smaller one."""
+        """The first examples by their groups' hashes, so that a larger sample holds a smaller one."""
         order = np.argsort(self.groups, kind="stable")
         count = np.searchsorted(self.lengths[order].cumsum(dtype=np.int64), tokens) + 1
         return Split(self._path, np.sort(self._rows[order[:count]])) if count < len(self) else self

@@ -122,6 +122,11 @@ class ChatTemplate(ABC):
     def decode_continuation(self, prompt: str, ids: Sequence[int]) -> str:
         """The text that generated `ids` add to `prompt`."""
 
+    @property
+    def turn_stop_ids(self) -> list[int]:
+        """A model that has not yet learned to end its turn goes straight on to the next speaker."""
+        return [*self.stop_ids, *self.speaker_ids.values()]
+
     def length(self, conversation: Conversation) -> int:
         return len(self.encode([conversation])[0]["input_ids"])
 

@@ -136,8 +136,7 @@ class Chat:
         prompt = Prompt(label or said, self._prompt(speaker))
         stream = TextStream(lambda text: write(text.replace("\n", line_break)))
         request = answerer.request(prompt, self._next_config())
-        # A model that has not yet learned to end its turn goes straight on to the next speaker.
-        request.stop_ids = [*request.stop_ids, *self._template.speaker_ids.values()]
+        request.stop_ids = self._template.turn_stop_ids
         request.on_tokens = lambda request: stream.show(answerer.reply(prompt, request).text)
         write(label)
         try:

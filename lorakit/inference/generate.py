@@ -83,6 +83,7 @@ class Answerer:
         """Shows its progress, and names what is cut. `on_text` gets a single answer piece by piece."""
         prompts, limit = self.fitted(prompts, config), self.engine.context_length
         requests = [self.request(prompt, config) for prompt in prompts]
+        replies: list[Reply] = []
         if on_text:
             stream = TextStream(on_text)
             requests[0].on_tokens = lambda request: stream.show(self.reply(prompts[0], request).text)
@@ -92,10 +93,11 @@ class Answerer:
             delay=math.inf if on_text else _SECONDS_OF_SILENCE,
             at_once=MOST_RUNNING,
         ) as bar:
-            for done, request in enumerate(self.engine.run(requests), 1):
+            for reply in map(self.reply, prompts, self.engine.run(requests)):
+                replies.append(reply)
                 if on_reply:
-                    on_reply(self.reply(prompts[done - 1], request))
-                bar.update(done)
+                    on_reply(reply)
+                bar.update(len(replies))
         if on_text:
             on_text("\n")
 
@@ -108,7 +110,7 @@ class Answerer:
             logger.info(
                 f"Answers that had not ended after {tokens}, and were cut: {cut:,}. See max_new_tokens."
             )
-        return [*map(self.reply, prompts, requests)]
+        return replies
 
     def fitted(self, prompts: Sequence[Prompt], config: GenerationConfig) -> list[Prompt]:
         """Without the start of those that are too long."""

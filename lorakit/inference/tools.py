@@ -151,8 +151,7 @@ class ToolCalls:
         content, found, _ = text.partition(opening)
         if is_whole and not found:
             return text
-        held = 0 if found else max(n for n in range(len(opening)) if text.endswith(opening[:n]))
-        return content[: len(content) - held].rstrip()
+        return (content if found else without_start_of([opening], text)).rstrip()
 
     @property
     def are_answers(self) -> bool:
@@ -196,6 +195,13 @@ def constraints_for_tools(template: ChatTemplate) -> Callable[[Prompt], Constrai
             return None
 
     return constraint
+
+
+def without_start_of(marks: Sequence[str], text: str) -> str:
+    """The text, less the longest ending that one of the marks starts with."""
+    first = max(0, len(text) - max(map(len, marks), default=0))
+    places = (n for n in range(first, len(text)) if any(mark.startswith(text[n:]) for mark in marks))
+    return text[: next(places, None)]
 
 
 def _is_call(schema: Schema) -> bool:

@@ -9,7 +9,7 @@ from lorakit.data.jinja_template import THINK_TAGS
 from lorakit.data.records import Prompt
 from lorakit.inference.guided import Vocabulary
 from lorakit.inference.request import Request
-from lorakit.inference.tools import Call, ToolCalls
+from lorakit.inference.tools import Call, ToolCalls, without_start_of
 
 _THINK, _END_THINK = THINK_TAGS
 
@@ -114,7 +114,7 @@ class Choice:
         if stops := [place for stop in self._stop if (place := content.find(stop)) >= 0]:
             content, finish_reason = content[: min(stops)], "stop"
         elif not finish_reason:
-            content = _without_start_of(self._stop, content)
+            content = without_start_of(self._stop, content)
         end += len(content)
         tokens = tuple(token for token in self._tokens if token.offset < end or (finish_reason and not stops))
         if self._tools and finish_reason:
@@ -129,13 +129,6 @@ class Choice:
         text = (self._opening + self._text).lstrip()
         if self._may_reason and text.startswith(_THINK):
             reasoning, closed, content = text.removeprefix(_THINK).partition(_END_THINK)
-            reasoning = reasoning if closed or has_ended else _without_start_of([_END_THINK], reasoning)
+            reasoning = reasoning if closed or has_ended else without_start_of([_END_THINK], reasoning)
             return reasoning.strip(), content.lstrip()
         return "", "" if self._may_reason and _THINK.startswith(text) and not has_ended else self._text
-
-
-def _without_start_of(marks: Sequence[str], text: str) -> str:
-    """The text, less the longest ending that one of the marks starts with."""
-    first = max(0, len(text) - max(map(len, marks), default=0))
-    places = (n for n in range(first, len(text)) if any(mark.startswith(text[n:]) for mark in marks))
-    return text[: next(places, None)]

@@ -48,8 +48,7 @@ class ServedModel:
             template, param = self._talking, "messages"
             prompts = [self._chat_prompt(body, [] if tools and tools.are_answers else body.tools)]
             tools = None if body.tool_choice == "none" else tools
-            # A model that has not yet learned to end its turn goes straight on to the next speaker.
-            stop_ids = [*template.stop_ids, *template.speaker_ids.values()]
+            stop_ids = template.turn_stop_ids
             limit, top = body.max_completion_tokens or body.max_tokens, body.top_logprobs
             if top and not body.logprobs:
                 raise ApiError(400, "top_logprobs needs logprobs to be true.", "top_logprobs")
