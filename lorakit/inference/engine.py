@@ -2,7 +2,7 @@
 
 Each step is one forward pass. It takes the tokens that each running request has not put through the model
 yet: a part of its prompt, the token that it chose, and those that its constraint forced after that one. A
-request that ends gives its place to a waiting one.
+request that ends gives its place to a waiting one. Beams share the slots of what they have in common.
 """
 
 import inspect
@@ -11,12 +11,14 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import chain
 from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from lorakit.inference.beams import BeamSearch
 from lorakit.inference.kv_cache import ATTENTION, KVCache, Pass
 from lorakit.inference.request import Request
 from lorakit.model import has_int8_kernel
@@ -39,7 +41,10 @@ _SLOT_BYTES: WeakKeyDictionary[Model, int] = WeakKeyDictionary()
 @dataclass
 class _Running:
     request: Request
+    search: BeamSearch | None
     slots: list[int] = field(default_factory=list)
+    branches: list[list[int]] = field(default_factory=list)
+    """Each beam's slots, which follow the prompt's."""
 
     @property
     def tokens(self) -> list[int]:
@@ -47,7 +52,15 @@ class _Running:
 
     @property
     def slots_to_come(self) -> int:
-        return len(self.request.prompt) + self.request.budget - len(self.slots)
+        """For beams an estimate: most die out, and the rest share most of their tokens."""
+        return len(self.request.prompt) + self.request.budget * (2 if self.search else 1) - len(self.slots)
+
+    def sequences(self, new: list[int]) -> list[tuple[list[int], list[int], int]]:
+        """Its part in a pass: slots, new tokens, and how many of those need logits."""
+        if self.branches:
+            return [(self.slots + own, [token], 1) for own, token in zip(self.branches, new, strict=True)]
+        # A position's logits are needed if the token after it is not settled yet.
+        return [(self.slots, new, max(0, len(self.slots) - len(self.tokens) + 1))]
 
 
 class Engine:
@@ -65,7 +78,7 @@ class Engine:
             if model not in _SLOT_BYTES:
                 _SLOT_BYTES[model] = self._probe()
         self.packs = bool(_SLOT_BYTES[model])
-        """Else every request goes through transformers' own `generate`, as beam search does."""
+        """Else every request goes through transformers' own `generate`."""
 
     @property
     def is_busy(self) -> bool:
@@ -97,10 +110,10 @@ class Engine:
     def step(self) -> list[Request]:
         """One forward pass. Returns the requests that have left. If it raises, all are cancelled."""
         try:
-            if not self._running and self._waiting and not self._can_pack(self._waiting[0]):
-                self._step_stock()
-            else:
+            if self.packs:
                 self._step_packed()
+            else:
+                self._step_stock()
         except BaseException:  # The cache may name slots that were never filled.
             for request in (*self._waiting, *(row.request for row in self._running)):
                 request.cancel()
@@ -108,6 +121,7 @@ class Engine:
             raise
         for row in self._running:
             if row.request.finish_reason:
+                self._fork(row, [])
                 self._cache.release(row.slots)
         # A stock batch, a prompt without room and a constraint with one choice end without having run.
         ended = [request for request in self._waiting if request.finish_reason]
@@ -119,13 +133,10 @@ class Engine:
         self._running = [row for row in self._running if row.slots]
         return ended
 
-    def _can_pack(self, request: Request) -> bool:
-        return self.packs and request.config.num_beams == 1
-
     def _step_stock(self) -> None:
         from lorakit.inference import stock
 
-        waiting = [r for r in self._waiting if not (r.finish_reason or self._can_pack(r))]
+        waiting = [request for request in self._waiting if not request.finish_reason]
         if waiting:
             with self._patched():
                 stock.generate(self.model, stock.next_batch(self.model, waiting, CACHE_BYTES))
@@ -134,51 +145,74 @@ class Engine:
         fed = self._schedule()
         if not fed:
             return
-        # A position's logits are needed if the token after it is not settled yet.
-        wanted = [len(row.slots) - min(len(row.slots), len(row.tokens) - 1) for row, _ in fed]
-        sequences, inputs = [row.slots for row, _ in fed], [tokens for _, tokens in fed]
-        logits = self._forward(self._cache, sequences, inputs, wanted)[0].split(wanted)
-        for (row, tokens), own in zip(fed, logits, strict=True):
+        parts = [row.sequences(tokens) for row, tokens in fed]
+        sequences, inputs, wanted = map(list, zip(*chain.from_iterable(parts), strict=True))
+        logits = self._forward(self._cache, sequences, inputs, wanted)[0]
+        counts = [sum(count for _, _, count in part) for part in parts]
+        for (row, tokens), own in zip(fed, logits.split(counts), strict=True):
             if not len(own):
                 continue
-            request, guess = row.request, tokens[len(tokens) - len(own) + 1 :]
-            before, settled = len(request.ids), len(row.tokens)
-            # A guess only saves a pass. Each token is chosen as it would be without.
-            while not request.finish_reason and (new := request.ids[before:]) == guess[: len(new)]:
-                request.choose(own[len(new)].numpy())
-            right = np.cumprod([a == b for a, b in zip(guess, request.ids[before:], strict=False)]).sum()
-            self._cache.release(row.slots, keep=settled + int(right))
-            if request.on_tokens:
-                request.on_tokens(request)
+            if row.search:
+                self._fork(row, row.search.advance(own))
+            else:
+                self._choose(row, own, guess=tokens[len(tokens) - len(own) + 1 :])
+            if row.request.on_tokens and not row.branches:
+                row.request.on_tokens(row.request)
+
+    def _choose(self, row: _Running, logits: Tensor, guess: list[int]) -> None:
+        request, before, settled = row.request, len(row.request.ids), len(row.tokens)
+        # A guess only saves a pass. Each token is chosen as it would be without.
+        while not request.finish_reason and (new := request.ids[before:]) == guess[: len(new)]:
+            request.choose(logits[len(new)].numpy())
+        right = np.cumprod([a == b for a, b in zip(guess, request.ids[before:], strict=False)]).sum()
+        self._cache.release(row.slots, keep=settled + int(right))
+
+    def _fork(self, row: _Running, parents: list[int]) -> None:
+        """Each new beam takes its parent's slots, and those that none takes are freed."""
+        earlier = row.branches or [[]]
+        row.branches = [self._cache.share(earlier[parent]) for parent in parents]
+        for branch in earlier:
+            self._cache.release(branch)
 
     def _schedule(self) -> list[tuple[_Running, list[int]]]:
         """The tokens of each request in the next pass, with their slots made. The oldest go first."""
         fed: list[tuple[_Running, list[int]]] = []
         room = STEP_TOKENS
         for row in self._rows():
-            request, tokens = row.request, row.tokens
-            self._cache.reuse(row.slots, request.prompt)
-            new = [*tokens[len(row.slots) :], *request.given[len(request.ids) : request.budget - 1]][:room]
-            self._cache.extend(row.slots, new, len(request.prompt))
-            fed.append((row, new))
-            if not (room := room - len(new)):
+            fed.append((row, new := self._feed(row, room)))
+            if (room := room - len(new)) <= 0:
                 return fed
         for row, new in fed if (spare := _SPARE_TOKENS - (STEP_TOKENS - room)) > 0 else ():
-            if not row.request.given:
+            if not (row.request.given or row.search):
                 guess = _guess(row.tokens)[: min(spare, row.slots_to_come - 1)]
                 self._cache.extend(row.slots, guess, 0)
                 new += guess
                 spare -= len(guess)
         return fed
 
+    def _feed(self, row: _Running, room: int) -> list[int]:
+        if row.search and row.branches:  # Beams are compared, so they go together whatever room is left.
+            new = [beam.ids[-1] for beam in row.search.beams]
+            for branch, token in zip(row.branches, new, strict=True):
+                self._cache.extend(branch, [token], 0)
+            return new
+        request = row.request
+        self._cache.reuse(row.slots, request.prompt)
+        new = [*row.tokens[len(row.slots) :], *request.given[len(request.ids) : request.budget - 1]][:room]
+        self._cache.extend(row.slots, new, len(request.prompt))
+        return new
+
     def _rows(self) -> Iterator[_Running]:
         """Those that run, and then as many waiting ones as are asked for and could be finished in memory."""
-        yield from [row for row in self._running if not row.request.finish_reason]
+        running = [row for row in self._running if not row.request.finish_reason]
+        # If beams have outgrown their estimate, the oldest request finishes alone.
+        is_full = self._cache.slots_in_use * _SLOT_BYTES[self.model] > CACHE_BYTES
+        yield from running[:1] if is_full else running
         promised = self._cache.slots_in_use + sum(row.slots_to_come for row in self._running)
         while self._waiting and len(self._running) < MOST_RUNNING:
-            row = _Running(request := self._waiting[0])
-            if request.finish_reason or not self._can_pack(request):
+            if (request := self._waiting[0]).finish_reason:
                 return
+            row = _Running(request, BeamSearch(request) if request.config.num_beams > 1 else None)
             self._cache.reuse(row.slots, request.prompt)
             promised += row.slots_to_come
             if self._running and promised * _SLOT_BYTES[self.model] > CACHE_BYTES:

@@ -63,6 +63,12 @@ class KVCache:
                 self._slot_of[edge], self._edge_to[slot] = slot, edge
             slots.append(slot)
 
+    def share(self, slots: list[int]) -> list[int]:
+        """The same tokens, for one more sequence."""
+        for slot in slots:
+            self._users[slot] += 1
+        return [*slots]
+
     def release(self, slots: list[int], keep: int = 0) -> None:
         """From the end, so that a token is forgotten before those that lead up to it."""
         while len(slots) > keep:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Literal, Protocol, Self
 
 import numpy as np
@@ -14,6 +15,7 @@ Scores = NDArray[np.float32]
 """A logit for each token of the vocabulary."""
 
 _MAX_BEAMS = 64
+_all_tokens = cache(np.arange)
 
 
 @dataclass(frozen=True)
@@ -100,6 +102,11 @@ class Request:
         """From any thread. The engine frees its place at the next step."""
         self.finish_reason = self.finish_reason or "cancelled"
 
+    def finish_with(self, ids: list[int], constraint: Constraint | None) -> None:
+        """The answer that a search has found, and the constraint that has followed it."""
+        self.ids, self.constraint = ids, constraint
+        self.finish_reason = self.finish_reason or ("length" if len(ids) == self.budget else "stop")
+
     def choose(self, logits: Scores) -> None:
         """Adds the next token, and those that must follow it."""
         tokens, scores = self.candidates(logits, self.ids, self.constraint)
@@ -123,14 +130,15 @@ class Request:
     ) -> tuple[NDArray[np.integer], Scores]:
         """The tokens that may follow `written`, and their scores. The prompt counts as a repeat too."""
         penalty, size = self.config.repetition_penalty, self.config.no_repeat_ngram_size
-        tokens = constraint.allowed() if constraint else np.arange(len(logits))
-        if penalty == 1 and not size:
-            return tokens, logits[tokens] if constraint else logits
-        history, logits = [*self.prompt, *written], logits.copy()
-        logits[history] *= np.where(logits[history] < 0, penalty, 1 / penalty)
+        tokens = constraint.allowed() if constraint else _all_tokens(len(logits))
+        history = [*self.prompt, *written]
         ending = history[len(history) - size + 1 :]
         starts = range(len(history) - size + 1) if size else ()
         repeats = [history[n + size - 1] for n in starts if history[n : n + size - 1] == ending]
+        if penalty == 1 and not repeats:
+            return tokens, logits[tokens] if constraint else logits
+        logits = logits.copy()
+        logits[history] *= np.where(logits[history] < 0, penalty, 1 / penalty)
         fresh = tokens[~np.isin(tokens, repeats)]
         tokens = fresh if len(fresh) else tokens  # A valid answer comes first.
         return tokens, logits[tokens]

@@ -1,4 +1,4 @@
-"""transformers' own `generate`, on a padded batch: for beam search, and for models that cannot be packed."""
+"""transformers' own `generate`, on a padded batch: for models that cannot be packed."""
 
 import itertools
 from collections.abc import Sequence
@@ -85,9 +85,8 @@ def generate(model: Model, batch: Sequence[Request]) -> None:
         )
     for request, row in zip(batch, output[:, width:].tolist(), strict=True):
         if not request.finish_reason:
-            request.ids = list(itertools.takewhile(lambda token: token not in first.stop_ids, row))
-            request.finish_reason = "length" if len(request.ids) == request.budget else "stop"
-            request.constraint = request.constraint and _after(request.constraint, request.ids, ())
+            answer = list(itertools.takewhile(lambda token: token not in first.stop_ids, row))
+            request.finish_with(answer, request.constraint and _after(request.constraint, answer, ()))
 
 
 def _after(start: Constraint, written: Sequence[int], stop_ids: Sequence[int]) -> Constraint | None:

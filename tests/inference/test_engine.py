@@ -75,6 +75,8 @@ def test_every_family_answers_as_stock_generate_does(family, save_random_model, 
     model = lora_model(save_random_model(family, **FAMILIES[family][0])).eval()
     assert Engine(model).packs == (family not in NOT_PACKED)
     assert generate(model, PROMPTS, GenerationConfig(12), [END]) == [stock(model, ids, 12) for ids in PROMPTS]
+    searched = generate(model, PROMPTS[3:], GenerationConfig(6, num_beams=3), [END])
+    assert searched == [stock(model, ids, 6, num_beams=3) for ids in PROMPTS[3:]]
 
 
 def test_a_model_whose_tokens_meet_outside_attention_is_not_packed(tiny):
@@ -108,6 +110,65 @@ def test_random_requests_get_what_stock_batches_give_them(model, crowded):
         assert (ours.ids, ours.finish_reason) == (twin.ids, twin.finish_reason)
         assert ours.logprobs == pytest.approx(twin.logprobs, abs=1e-4)
     assert packed._cache.slots_in_use == 0
+
+
+@pytest.fixture(scope="module")
+def terse(tiny):
+    """It has eight likely tokens, so beams stop early and late, and repeat themselves."""
+    model = lora_model(tiny).eval()
+    model.get_output_embeddings().register_forward_hook(
+        lambda _, hidden, logits: 8 * logits + 20 * (torch.arange(logits.shape[-1]) < 8)
+    )
+    return model
+
+
+@pytest.mark.parametrize("penalty", [-0.5, 0.9, 2.0])
+@pytest.mark.parametrize(("beams", "stops", "ngram"), [(10, [END], 4), (2, [END, 3], 2), (4, [END, 1, 2], 0)])
+def test_beams_end_where_those_of_stock_generate_do(terse, crowded, beams, stops, ngram, penalty):
+    options = {"num_beams": beams, "length_penalty": penalty, "no_repeat_ngram_size": ngram}
+    expected = [stock(terse, ids, 14, stops, **options) for ids in PROMPTS[1:]]
+    assert generate(terse, PROMPTS[1:], GenerationConfig(14, **options), stops) == expected
+
+
+def test_constrained_beams_among_other_requests_get_what_stock_batches_give_them(terse, crowded):
+    def requests():
+        draw = random.Random(0)
+        for _ in range(30):
+            choices = [
+                [*draw.choices(range(1, 4), k=draw.randrange(9)), END] for _ in range(draw.randrange(9))
+            ]
+            config = GenerationConfig(draw.choice([1, 6]), num_beams=draw.choice([1, 2, 5]))
+            yield Request(draw.choice(PROMPTS), config, [END], OneOf(choices) if choices else None)
+
+    packed, padded = Engine(terse), Engine(terse)
+    padded.packs = False
+    for ours, twin in zip(packed.run(requests()), padded.run(requests()), strict=True):
+        assert (ours.ids, ours.finish_reason) == (twin.ids, twin.finish_reason)
+    assert packed._cache.slots_in_use == 0
+
+
+def test_searches_run_together_read_their_prompt_once_and_tell_only_their_end(tiny):
+    sizes, told = passes_of(model := lora_model(tiny)), []
+    asked = [
+        Request([*SYSTEM, n], GenerationConfig(3, num_beams=4), [], on_tokens=told.append) for n in (1, 2)
+    ]
+    assert list(Engine(model).run(asked)) == told
+    assert sizes == [len(SYSTEM) + 2, 8, 8]
+
+
+def test_beams_that_share_nothing_stay_within_the_cache_and_a_cancelled_search_frees_it(model, monkeypatch):
+    engine, apart, used = Engine(model), OneOf([*[n] * 10, END] for n in range(1, 7)), []
+    monkeypatch.setattr(scheduling, "CACHE_BYTES", 120 * scheduling._SLOT_BYTES[model])
+    asked = [Request([5], GenerationConfig(11, num_beams=6), [END], apart.copy()) for _ in range(5)]
+    for request in asked:
+        engine.add(request)
+    while engine.is_busy:
+        engine.step()
+        used.append(engine._cache.slots_in_use)
+        if len(used) == 8:
+            asked[-1].cancel()
+    assert [len(request.ids) for request in asked] == [10, 10, 10, 10, 0]
+    assert max(used) <= 120 + 60 and used[-1] == 0
 
 
 def test_a_shared_prefix_and_forced_tokens_take_no_pass_of_their_own(tiny):
