@@ -61,7 +61,7 @@ def evaluate(
         max_new_tokens: The most tokens in an answer. Default: more than the longest reference has.
         num_beams: Above 1, search for each answer with so many beams. 1 is greedy decoding.
         length_penalty: A beam's score is divided by its length to this power. Higher favours longer text.
-        no_repeat_ngram_size: No run of so many tokens comes twice, counting the prompt. 0 allows all.
+        no_repeat_ngram_size: No run of so many tokens comes twice in an answer. 0 allows all.
         answers: auto holds the model to the labels or the JSON of its training. text lets it write freely.
         base: true measures the base model on every row, and false on none. Default: it answers 50 prompts
             if there are over 200.

@@ -59,7 +59,7 @@ def generate(
         num_beams: Above 1, search for the likeliest text with so many beams, and draw nothing at random.
         length_penalty: A beam's score is divided by its length to this power. Higher favours longer text.
         repetition_penalty: Above 1, tokens that are in the prompt or were written already become less likely.
-        no_repeat_ngram_size: No run of so many tokens comes twice, counting the prompt. 0 allows all.
+        no_repeat_ngram_size: No run of so many tokens comes twice in an answer. 0 allows all.
         scale: Turns an adapter down or up: 0 is the base model, and 1 the adapter as it was trained.
         answers: auto holds the model to the labels or the JSON of its training. text lets it write freely.
         quantize: none is exact. auto is int8 on a CPU and 16 bits on a GPU, where that is faster and close.

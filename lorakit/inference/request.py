@@ -128,16 +128,15 @@ class Request:
     def candidates(
         self, logits: Scores, written: Sequence[int], constraint: Constraint | None
     ) -> tuple[NDArray[np.integer], Scores]:
-        """The tokens that may follow `written`, and their scores. The prompt counts as a repeat too."""
+        """The tokens that may follow `written`, and their scores. An n-gram may quote the prompt."""
         penalty, size = self.config.repetition_penalty, self.config.no_repeat_ngram_size
         tokens = constraint.allowed() if constraint else _all_tokens(len(logits))
-        history = [*self.prompt, *written]
-        ending = history[len(history) - size + 1 :]
-        starts = range(len(history) - size + 1) if size else ()
-        repeats = [history[n + size - 1] for n in starts if history[n : n + size - 1] == ending]
+        ending = written[len(written) - size + 1 :]
+        starts = range(len(written) - size + 1) if size else ()
+        repeats = [written[n + size - 1] for n in starts if written[n : n + size - 1] == ending]
         if penalty == 1 and not repeats:
             return tokens, logits[tokens] if constraint else logits
-        logits = logits.copy()
+        history, logits = [*self.prompt, *written], logits.copy()
         logits[history] *= np.where(logits[history] < 0, penalty, 1 / penalty)
         fresh = tokens[~np.isin(tokens, repeats)]
         tokens = fresh if len(fresh) else tokens  # A valid answer comes first.

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from transformers import NoRepeatNGramLogitsProcessor
 
 import lorakit
 from lorakit.adapter.open import open_named
@@ -38,6 +39,9 @@ NOT_PACKED = {"gpt_neo", "bloom", "xglm", "biogpt", "falcon", "qwen3_5", "lfm2",
 
 def stock(model, prompt, tokens, stops=(END,), **options):
     ids = torch.tensor([prompt])
+    if size := options.pop("no_repeat_ngram_size", 0):  # transformers would count the prompt too.
+        ban = NoRepeatNGramLogitsProcessor(size)
+        options["logits_processor"] = [lambda seen, scores: ban(seen[:, len(prompt) :], scores)]
     options |= {
         "max_new_tokens": tokens,
         "eos_token_id": list(stops),
