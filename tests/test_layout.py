@@ -83,3 +83,22 @@ def test_an_adapter_on_a_float_base_answers_without_importing_bitsandbytes(sorte
         "import sys, lorakit; lorakit.predict(sys.argv[1], ['1 fox']); print('bitsandbytes' in sys.modules)"
     )
     assert python("-c", script, sorter.output, cwd=PACKAGE.parent) == "False\n"
+
+
+@pytest.mark.slow
+def test_a_fit_spares_the_libraries_that_it_does_not_use_and_leaves_them_whole(fit, tmp_path):
+    script = """
+import sys
+from lorakit.cli import main
+assert main([*sys.argv[1:], "--train.max_steps", "1"]) == 0
+assert not {"datasets", "pandas", "scipy.optimize", "scipy.linalg"} & {*sys.modules}
+
+import transformers.trainer
+from transformers.loss.loss_for_object_detection import linear_sum_assignment
+assert linear_sum_assignment([[1, 0], [0, 1]])[1].tolist() == [1, 0]
+from datasets.arrow_dataset import Dataset
+assert transformers.trainer.datasets.Dataset is Dataset
+import numba, numpy
+assert numba.njit(lambda x: x @ x)(numpy.ones(3)) == 3
+"""
+    python("-c", script, *fit, tmp_path / "out", cwd=PACKAGE.parent)

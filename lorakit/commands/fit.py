@@ -2,13 +2,14 @@
 
 import time
 from collections.abc import Callable, Sequence
+from importlib import import_module
 from typing import Any, Literal, overload
 
 from lorakit.commands import command
 from lorakit.recipe import Data
 from lorakit.recipe_file import load_recipe
 from lorakit.results import DryRunResult, FitResult
-from lorakit.system.allocator import rare_collections
+from lorakit.system.allocator import postponing, rare_collections
 
 Source = Data | None
 Callbacks = Sequence[Any] | None
@@ -36,6 +37,7 @@ def fit(
     **settings: Any,
 ) -> DryRunResult: ...
 @command
+@rare_collections()
 def fit(
     source: Source = None,
     *,
@@ -58,7 +60,10 @@ def fit(
     began = time.perf_counter()
     recipe = load_recipe(source, settings)
 
-    with rare_collections():
+    with postponing("scipy.optimize", "linear_sum_assignment"):  # For the losses of object detectors.
+        import_module("transformers.loss.loss_utils")
+    import_module("peft")  # It imports whatever extras are installed, and those should meet no stand-in.
+    with postponing("datasets"):
         from lorakit.training.fit import fit
         from lorakit.training.user_callbacks import instances
 

@@ -1,6 +1,6 @@
 """Tokenized data on disk: a folder in the cache, of which a run keeps its own copy.
 
-tokens.arrow     every example's ids and loss mask, which `datasets` maps into memory
+tokens.arrow     every example's ids and loss mask, which is mapped into memory
 split.npy        for each example: TRAIN, VALIDATION or LEFT_OUT
 questions.jsonl  the prompts and references of the validation split
 summary.json     the rest, and the other files' checksums
@@ -32,10 +32,9 @@ from lorakit.errors import UserError
 from lorakit.results import ChatFacts, PreviewResult
 from lorakit.system import disk
 from lorakit.system.allocator import rare_collections
-from lorakit.system.file_names import cache_folder
+from lorakit.system.file_names import cache_folder, cache_limit
 
 TOKENS, SPLIT, QUESTIONS, SUMMARY = "tokens.arrow", "split.npy", "questions.jsonl", "summary.json"
-CACHE_GB = 5
 CANDIDATES = 50
 SHORT_CHARACTERS = 200
 OPENING_WORDS = 5
@@ -56,16 +55,34 @@ SCHEMA = pa.schema(
 )
 
 
-class Split:
-    """Some of a file's examples as a `datasets.Dataset`, with a few numbers about each held in memory."""
+class Examples(Sequence[Example]):
+    """Those in `rows` of a file, which stays mapped."""
 
     def __init__(self, path: Path, rows: NDArray[np.int64]) -> None:
-        from datasets import Dataset
+        self._table, self._rows = pa.ipc.open_stream(pa.memory_map(str(path))).read_all(), rows
+        self.has_rejected = not self._table["rejected"].null_count
 
-        whole, self._path, self._rows = Dataset.from_file(str(path)), path, rows
-        self.has_rejected = not whole.data["rejected"].null_count
-        columns = [*_IDS, "rejected"] if self.has_rejected else [*_IDS]
-        self.dataset = whole.select(rows, keep_in_memory=True).with_format("numpy", columns)
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, index: int) -> Example:  # type: ignore[override]
+        def side(ids: pa.ListScalar, mask: pa.ListScalar) -> Example:
+            flags = _to_numpy(mask.values.cast(pa.uint8())).astype(np.bool_)
+            return {"input_ids": _to_numpy(ids.values).astype(np.int64), "loss_mask": flags}
+
+        row = int(self._rows[index])
+        example = side(*(self._table[name][row] for name in _IDS))
+        if self.has_rejected:
+            example["rejected"] = side(*self._table["rejected"][row].values())
+        return example
+
+
+class Split:
+    """Some of a file's examples, with a few numbers about each held in memory."""
+
+    def __init__(self, path: Path, rows: NDArray[np.int64]) -> None:
+        self.dataset, self._path, self._rows = Examples(path, rows), path, rows
+        self.has_rejected = self.dataset.has_rejected
         self.lengths, self.padded_lengths, self.digests, self.groups, targets = (
             column(path, name)[rows] for name in ("length", "padded_length", "digest", "group", "targets")
         )
@@ -117,7 +134,7 @@ class Split:
         # Read, not mapped, or all of a large file would come to lie in memory.
         with pa.OSFile(str(self._path), memory_pool=pa.system_memory_pool()) as file:
             for batch in pa.ipc.open_stream(file):
-                ids, offsets = batch["input_ids"].values.to_numpy(), batch["input_ids"].offsets.to_numpy()
+                ids, offsets = _to_numpy(batch["input_ids"].values), _to_numpy(batch["input_ids"].offsets)
                 start, end = np.searchsorted(self._rows, [first, first + len(batch)])
                 for place in range(start, end, 256):
                     rows = self._rows[place : min(end, place + 256)] - first
@@ -267,7 +284,18 @@ class TokenizedData:
 
 def column(path: Path, name: str) -> NDArray[Any]:
     with pa.memory_map(str(path)) as file:
-        return pa.ipc.open_stream(file).read_all()[name].to_numpy().copy()
+        return _to_numpy(pa.ipc.open_stream(file).read_all()[name].combine_chunks()).copy()
+
+
+# Arrow's own conversions import pandas, which takes a third of a second and 50 MB.
+_to_numpy = np.from_dlpack
+
+
+def _to_arrow(values: NDArray[Any]) -> pa.Array:
+    content = np.packbits(values, bitorder="little") if values.dtype == np.bool_ else values
+    return pa.Array.from_buffers(
+        pa.from_numpy_dtype(values.dtype), len(values), [None, pa.py_buffer(content)]
+    )
 
 
 def content_digest(*examples: Example) -> int:
@@ -311,23 +339,24 @@ def write_examples(writer: pa.RecordBatchStreamWriter, examples: Iterable[Groupe
         writer.write_batch(batch)
         count += len(batch)
         for ids in (batch["input_ids"], batch["rejected"].field("input_ids")):
-            seen.update(np.flatnonzero(np.bincount(ids.values.to_numpy())).tolist())
+            seen.update(np.flatnonzero(np.bincount(_to_numpy(ids.values))).tolist())
     return count, seen
 
 
 def _record_batch(batch: list[Grouped]) -> pa.RecordBatch:
     examples = [sides(example) for example, _ in batch]
     lists, lengths, targets = zip(*map(_lists, zip(*examples, strict=True)), strict=True)
-    columns = [
-        *lists[0],
-        pa.StructArray.from_arrays(lists[1], [*_IDS]) if lists[1:] else pa.nulls(len(batch), pa.struct(_IDS)),
+    numbers: list[Any] = [
         sum(lengths),
         np.max(lengths, axis=0) * len(lengths),
         sum(targets),
         np.array([content_digest(*both) for both in examples], np.uint64),
         np.array([group for _, group in batch], np.uint64),
     ]
-    return pa.record_batch(columns, schema=SCHEMA)
+    rejected = (
+        pa.StructArray.from_arrays(lists[1], [*_IDS]) if lists[1:] else pa.nulls(len(batch), pa.struct(_IDS))
+    )
+    return pa.record_batch([*lists[0], rejected, *map(_to_arrow, numbers)], schema=SCHEMA)
 
 
 def _lists(examples: Sequence[Example]) -> tuple[list[pa.ListArray], NDArray[np.int32], NDArray[np.int32]]:
@@ -335,7 +364,10 @@ def _lists(examples: Sequence[Example]) -> tuple[list[pa.ListArray], NDArray[np.
     ids, masks = [row["input_ids"] for row in examples], [row["loss_mask"] for row in examples]
     offsets, joined_masks = np.cumsum([0, *map(len, ids)], dtype=np.int32), np.concatenate(masks)
     return (
-        [pa.ListArray.from_arrays(offsets, values) for values in (np.concatenate(ids), joined_masks)],
+        [
+            pa.ListArray.from_arrays(_to_arrow(offsets), _to_arrow(x))
+            for x in (np.concatenate(ids), joined_masks)
+        ],
         np.diff(offsets),
         np.add.reduceat(joined_masks, offsets[:-1], dtype=np.int32) - joined_masks[offsets[:-1]],
     )
@@ -348,7 +380,7 @@ def cached(key: object, write: Callable[[Path], Summary]) -> tuple[Path, Summary
     """The folder that `write` fills, from the cache if it is there. A second process waits for the first."""
     # With the code in the key, no change to a reader can meet an entry from before it.
     code = [tokenizers.__version__, *map(_file_hash, sorted(Path(__file__).parents[1].rglob("*.py")))]
-    cache, limit = cache_folder() / "data", _limit()
+    cache, limit = cache_folder() / "data", cache_limit()
     entry = cache / _hash([key, code])
     try:
         cache.mkdir(parents=True, exist_ok=True, mode=0o700)  # The ids spell out private text.
@@ -380,14 +412,6 @@ def content_hashes(sources: Sequence[Source]) -> list[str]:
         return [_hash([source.identity, *map(_file_hash, source.files)]) for source in sources]
     except OSError as error:
         raise UserError(f"{error.filename}: cannot be read ({error.strerror}). Check the file.") from None
-
-
-def _limit() -> float:
-    text = os.environ.get("LORAKIT_CACHE_GB") or CACHE_GB
-    with suppress(ValueError):
-        if float(text) >= 0:
-            return float(text) * 1e9
-    raise UserError(f"LORAKIT_CACHE_GB is {text!r}. Set it to a number of gigabytes, such as {CACHE_GB}.")
 
 
 def _shrink(cache: Path, limit: float) -> None:

@@ -2,7 +2,6 @@
 
 import hashlib
 import itertools
-import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from pathlib import Path
@@ -48,19 +47,21 @@ class SafeTokenizer:
         self.expects_start = tokenizer("a").input_ids[0] == self.start_id
         """Whether the model saw a start token before every text in pretraining. GPT-2 did not."""
 
-        definition = json.loads(tokenizer.backend_tokenizer.to_str())
-        wanted = set(matched)
-        for token in definition["added_tokens"]:
-            token["special"] = token["special"] and token["content"] not in wanted
-        self._added = {token["id"]: token["content"] for token in definition["added_tokens"]}
+        backend, wanted = tokenizer.backend_tokenizer, set(matched)
+        added = dict(sorted(backend.get_added_tokens_decoder().items()))
+        for token in added.values():
+            token.special = token.special and token.content not in wanted
+        self._added = {id_: token.content for id_, token in added.items()}
         self.added_ids = {content: id_ for id_, content in self._added.items()}
-        self.unmatched = [token["content"] for token in definition["added_tokens"] if token["special"]]
+        self.unmatched = [token.content for token in added.values() if token.special]
 
-        serialized = json.dumps({**definition, "truncation": None, "padding": None})
-        digest = hashlib.sha256(serialized.encode()).hexdigest()
+        self._backend = Tokenizer(backend.model)  # Shared: a copy takes half a second and 70 MB for GPT-2.
+        for part in ("normalizer", "pre_tokenizer", "post_processor", "decoder"):
+            setattr(self._backend, part, getattr(backend, part))
+        self._backend.add_tokens([*added.values()])
+        digest = hashlib.sha256(self._backend.to_str().encode()).hexdigest()
         self.identity = [digest, self.start_id, self.end_id, self.expects_start, tokenizer.chat_template]
         """Equal for tokenizers that give the same ids."""
-        self._backend = Tokenizer.from_str(serialized)
         self._backend.encode_special_tokens = True
         [self._letter] = self.encode_pieces(["a"])
 
@@ -155,8 +156,9 @@ def add_tokens(tokenizer: "PreTrainedTokenizerBase", tokens: Sequence[str]) -> N
     """Add them in order as special tokens. One that the tokenizer has as such keeps its id."""
     if len(tokens) > MAX_TOKENS:
         raise UserError(f"tokens: {len(tokens):,} are more than the limit of {MAX_TOKENS:,}. List fewer.")
-    vocabulary, present = tokenizer.get_vocab(), tokenizer.get_added_vocab()
+    present = tokenizer.get_added_vocab()
     new = [token for token in tokens if token not in present]
+    vocabulary = tokenizer.get_vocab() if new else {}
     for token in new:
         if not token.strip() or len(token) > MAX_TOKEN_CHARACTERS:
             raise UserError(

@@ -100,10 +100,8 @@ def _sequences(split: Split, finder: Scrubber, tokenizer: SafeTokenizer) -> Iter
     for number, example in enumerate(split.dataset, 1):
         yield from ((number, side) for side in sides(example))
         if previous and previous["input_ids"][-1] == example["input_ids"][0] != tokenizer.end_id:
-            ids, mask = (
-                np.concatenate([previous[key], example[key][1:_LONGEST_VALUE_TOKENS]])
-                for key in ("input_ids", "loss_mask")
-            )
+            ids = np.concatenate([previous["input_ids"], example["input_ids"][1:_LONGEST_VALUE_TOKENS]])
+            mask = np.concatenate([previous["loss_mask"], example["loss_mask"][1:_LONGEST_VALUE_TOKENS]])
             if any(finder.find(tokenizer.decode(ids[-2 * _LONGEST_VALUE_TOKENS :]))):
                 yield number - 1, Example(input_ids=ids, loss_mask=mask)
         previous = example

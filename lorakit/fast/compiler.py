@@ -1,13 +1,18 @@
-"""A Python function as a kernel: compiled for this CPU, kept in the cache, and run on torch's threads."""
+"""A Python function as a kernel: compiled for this CPU, kept in the cache, and run on torch's threads.
+
+The weights that are packed for the kernels are kept there too.
+"""
 
 import ctypes
 import functools
 import hashlib
 import logging
 import math
+import os
 import platform
 import shutil
 import sys
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -16,6 +21,7 @@ from typing import Any, NamedTuple
 import numba
 import numpy as np
 import torch
+import xxhash
 from filelock import FileLock
 from llvmlite import binding
 from numba import config, types
@@ -23,9 +29,11 @@ from numba.core import cgutils, event
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.imputils import RefType, iternext_impl
 from numba.extending import intrinsic, lower_builtin, models, register_model
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
 from torch import Tensor
 
-from lorakit.system.file_names import cache_folder
+from lorakit.system.file_names import cache_folder, cache_limit
 
 logger = logging.getLogger(__name__)
 
@@ -81,6 +89,7 @@ _AS_NUMPY: dict[torch.dtype, type[np.generic]] = {
 
 _SOURCES = ("compiler.py", "vectors.py", "kernels.py", "int8.py", "int8_tiles.py", "paged.py")
 """numba notices a change in a kernel's own file, but not in those of its helpers."""
+_TOO_SMALL_TO_KEEP = 2**16
 _OPTIONS = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 _allocating: Any = numba.njit(**_OPTIONS)
 helper: Any = numba.njit(forceinline=True, _nrt=False, **_OPTIONS)
@@ -178,6 +187,52 @@ def _checked_cache(folder: Path) -> Iterator[None]:
 
 def _digest(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:16]
+
+
+def kept(name: str, sources: Sequence[Tensor], make: Callable[[], list[Tensor]]) -> list[Tensor]:
+    """What `make` makes of the `sources` alone. It is found by their content, whatever model they are of."""
+    if sources[0].numel() <= _TOO_SMALL_TO_KEEP:
+        return make()
+    file = cache_folder() / "int8" / f"{name}-{_code()}-{_content(sources)}"
+    with suppress(OSError, SafetensorError), safe_open(file, "pt") as saved:
+        tensors = [saved.get_tensor(key).clone() for key in saved.keys()]  # noqa: SIM118
+        if saved.metadata() == {"content": _content(tensors)}:
+            with suppress(OSError):
+                os.utime(file)  # It counts as used.
+            return tensors
+    tensors, staged = make(), file.with_suffix(f".{os.getpid()}")
+    with suppress(OSError, SafetensorError):
+        file.parent.mkdir(parents=True, exist_ok=True, mode=0o700)  # A model may be private.
+        if _make_room(file.parent, sum(tensor.nbytes for tensor in tensors)):
+            save_file({str(n): x for n, x in enumerate(tensors)}, staged, {"content": _content(tensors)})
+            staged.replace(file)
+    return tensors
+
+
+def _make_room(folder: Path, needed: int) -> bool:
+    """What was used today stays, or a model that is too large would push itself out at every load."""
+    files = sorted((stat.st_mtime, stat.st_size, file) for file in folder.iterdir() if (stat := file.stat()))
+    excess = needed + sum(size for _, size, _ in files) - min(cache_limit(), shutil.disk_usage(folder).free)
+    for used, size, file in files:
+        if excess > 0 and used < time.time() - 24 * 3600:
+            file.unlink()
+            excess -= size
+    return excess <= 0
+
+
+def _content(tensors: Sequence[Tensor]) -> str:
+    digest = xxhash.xxh3_128()
+    for tensor in tensors:
+        digest.update(f"{tensor.shape} {tensor.stride()} {tensor.dtype}".encode())
+        is_transposed = tensor.stride(0) < tensor.stride(-1)  # As GPT-2's are. A copy would be slow.
+        digest.update(_array(tensor.t() if is_transposed else tensor).ravel().data)
+    return digest.hexdigest()
+
+
+@functools.cache
+def _code() -> str:
+    sources = b"".join(Path(__file__).with_name(name).read_bytes() for name in (*_SOURCES, "head.py"))
+    return _digest(sources + f"{torch.__version__} {CPU.name}".encode())
 
 
 class _Announcer(event.Listener):

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from lorakit.fast.ops import is_compiled_for
+from lorakit.fast.ops import WIDE, is_compiled_for
 from lorakit.model import HEAD_CHUNK, has_int8_kernel
 from lorakit.model.embeddings import Rows, split_rows
 from lorakit.model.logprobs import Replacement, replaced
@@ -25,7 +25,7 @@ CERTAIN = 2**-10
 class Head:
     """The two matmuls of a head, exactly. `weight` is (vocabulary, width)."""
 
-    dtype = torch.float32
+    dtype, chunk = torch.float32, HEAD_CHUNK
 
     def __init__(self, weight: Tensor) -> None:
         self.weight = weight
@@ -63,11 +63,13 @@ class Int8Head(Head):
     """
 
     def __init__(self, weight: Tensor) -> None:
+        from lorakit.fast.compiler import kept
         from lorakit.fast.int8 import Int8Matrix
 
         self.weight, self.centre = weight, weight.mean(dim=0)
-        self._spread = weight.std(dim=0).clamp_(min=1e-12)
+        [self._spread] = kept("spread", [weight], lambda: [weight.std(dim=0).clamp_(min=1e-12)])
         self._matrix = Int8Matrix(weight, prepare=self._evened)
+        self.chunk = HEAD_CHUNK // 4 if weight.shape[1] >= WIDE else HEAD_CHUNK
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self._matrix(hidden * self._spread)
@@ -88,7 +90,7 @@ class SparseHead(Head):
 
     def __init__(self, dense: Head) -> None:
         self.weight, self.centre, self._dense = dense.weight, dense.centre, dense
-        self._mean = self.weight.mean(dim=0)
+        self._mean, self.chunk = self.weight.mean(dim=0), dense.chunk
         vocabulary = len(self.weight)
         # A window of draws for each target: they vary by position, but not with what else is in the batch.
         self._thresholds = torch.rand(2 * vocabulary, generator=torch.Generator().manual_seed(0)) * CERTAIN
@@ -159,8 +161,8 @@ def _sweep(
     losses = hidden.new_empty(len(hidden))
     grad_hidden, grad_new = torch.empty_like(hidden), hidden.new_empty((len(hidden), len(rows.ids)))
     grad_weight = torch.zeros_like(head.weight) if factors is not None and head.weight.requires_grad else None
-    for start in range(0, len(hidden), HEAD_CHUNK):
-        chunk = slice(start, start + HEAD_CHUNK)
+    for start in range(0, len(hidden), head.chunk):
+        chunk = slice(start, start + head.chunk)
         h, target = hidden[chunk], targets[chunk, None]
         scores = head.logits(h)
         scores[:, rows.ids] = h @ (rows.values - head.centre).T

@@ -30,6 +30,7 @@ from lorakit.fast.compiler import (
     empty,
     empty_array,
     helper,
+    kept,
     kernel,
     new_tasks,
     scratch,
@@ -102,32 +103,14 @@ class Int8Matrix:
         prepare: Callable[[Tensor], Tensor] = lambda rows: rows,
     ) -> None:
         """`weight` is (outputs, inputs). It goes through `prepare` in parts, so no float copy is made."""
-        outputs, inputs = weight.shape
-        parts = weight.detach().split(4 * PANEL)
-
-        def rotated(part: Tensor) -> Tensor:
-            return _rotate(padded(prepare(part.float()), -len(part) % PANEL))
-
-        # A scale near zero would wipe that channel out of the bytes, which LoRA's gradient is taken from.
-        input_scales = _floored(torch.stack([rotated(part).norm(dim=0) for part in parts]).norm(dim=0))
-        input_scales *= _staggered(inputs)
-        whole = torch.empty((outputs + -outputs % PANEL, len(input_scales)), dtype=torch.int8)
-        output_scales = _staggered(outputs)
-        for part, rows, scales in zip(
-            parts, whole.split(4 * PANEL), output_scales.split(4 * PANEL), strict=True
-        ):
-            both = (_SIGNS / GROUP @ rotated(part).div_(input_scales).unflatten(0, (-1, GROUP))).flatten(0, 1)
-            scales *= _floored(torch.maximum(both.amax(dim=1), -both.amin(dim=1))) / _LARGEST_WEIGHT
-            rows[:] = both.div_(scales[:, None]).round_()
-
-        biases = torch.zeros(len(whole))
+        (outputs, inputs), weight = weight.shape, weight.detach()
+        sources = weight, prepare(weight[:PANEL].float())
+        packed = kept("matrix", sources, lambda: _pack(weight, prepare))
+        self._strips, input_scales, output_scales, longest = map(Tensor.numpy, packed)
+        biases = torch.zeros(len(output_scales))
         biases[:outputs] = 0 if bias is None else bias.detach()
-        forward, backward = _longest(whole) if _IN_16_BITS else (0.0, 0.0)
-        self.inputs = Side(inputs, input_scales.numpy(), np.zeros(len(input_scales), np.float32), forward)
-        self.outputs = Side(outputs, output_scales.numpy(), biases.numpy(), backward)
-        # (strips of outputs, groups of four inputs, the strip's outputs * 4): the order of reading.
-        words = whole.view(torch.uint8).add_(_ZERO).view(torch.int32).unflatten(0, (-1, COLUMNS))
-        self._strips = words.transpose(1, 2).contiguous().view(torch.uint8).numpy()
+        self.inputs = Side(inputs, input_scales, np.zeros_like(input_scales), float(longest[0]))
+        self.outputs = Side(outputs, output_scales, biases.numpy(), float(longest[1]))
 
     def matmul(
         self,
@@ -184,6 +167,29 @@ class Int8Matrix:
         scaled *= torch.from_numpy(self.outputs.scales)[:, None]
         weight = (_rotate(scaled) * GROUP).unflatten(0, (-1, GROUP))
         return (_SIGNS @ weight).flatten(0, 1)[: self.outputs.width, : self.inputs.width]
+
+
+def _pack(weight: Tensor, prepare: Callable[[Tensor], Tensor]) -> list[Tensor]:
+    """The bytes, and each side's scales and `longest`."""
+    (outputs, inputs), parts = weight.shape, weight.split(4 * PANEL)
+
+    def rotated(part: Tensor) -> Tensor:
+        return _rotate(padded(prepare(part.float()), -len(part) % PANEL))
+
+    # A scale near zero would wipe that channel out of the bytes, which LoRA's gradient is taken from.
+    input_scales = _floored(torch.stack([rotated(part).norm(dim=0) for part in parts]).norm(dim=0))
+    input_scales *= _staggered(inputs)
+    whole = torch.empty((outputs + -outputs % PANEL, len(input_scales)), dtype=torch.int8)
+    output_scales = _staggered(outputs)
+    for part, rows, scales in zip(parts, whole.split(4 * PANEL), output_scales.split(4 * PANEL), strict=True):
+        both = (_SIGNS / GROUP @ rotated(part).div_(input_scales).unflatten(0, (-1, GROUP))).flatten(0, 1)
+        scales *= _floored(torch.maximum(both.amax(dim=1), -both.amin(dim=1))) / _LARGEST_WEIGHT
+        rows[:] = both.div_(scales[:, None]).round_()
+
+    longest = torch.tensor(_longest(whole) if _IN_16_BITS else (0, 0), dtype=torch.float64)
+    # (strips of outputs, groups of four inputs, the strip's outputs * 4): the order of reading.
+    words = whole.view(torch.uint8).add_(_ZERO).view(torch.int32).unflatten(0, (-1, COLUMNS))
+    return [words.transpose(1, 2).contiguous().view(torch.uint8), input_scales, output_scales, longest]
 
 
 def lora_gradient(low_rank: Array, scale: float, rounded: Rounded, side: Side) -> Array:

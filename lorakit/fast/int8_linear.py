@@ -11,6 +11,10 @@ from torch import Tensor, nn
 from lorakit.fast.compiler import Array
 from lorakit.fast.int8 import PANEL, Int8Matrix, Rounded, lora_gradient, padded
 from lorakit.fast.kernels import GATE_GRAD, GELU, GELU_GRAD, PLAIN, SWIGLU, UP_GRAD
+from lorakit.fast.ops import WIDE
+
+_FORWARD = PLAIN, GELU, SWIGLU
+"""By the number of gates."""
 
 
 class Lora(NamedTuple):
@@ -78,6 +82,8 @@ class _Layers(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, layers: Sequence[_Ready], *_: Tensor) -> Tensor:
         out, kept, gates = _forward_all(x, layers)
+        if gates and x.shape[1] >= WIDE:  # The gates give these again.
+            kept[-1] = kept[-1]._replace(values=np.empty(0, np.int8))
         ctx.save_for_backward(*(torch.from_numpy(array) for rounded in kept for array in rounded), *gates)
         ctx.layers = layers
         return out
@@ -88,7 +94,11 @@ class _Layers(torch.autograd.Function):
         saved, size = ctx.saved_tensors, len(Rounded._fields)
         kept = [Rounded(*map(Tensor.numpy, saved[n * size : (n + 1) * size])) for n in range(len(ctx.layers))]
         gates, needed = saved[len(kept) * size :], ctx.needs_input_grad[0]
-        grad, *of_last = _backward(last, kept[-1], padded(grad.float()), needed or bool(firsts))
+        grad = padded(grad.float())
+        if gates and not kept[-1].values.size:
+            _, again = last.matrix.matmul(grad, mode=_FORWARD[len(gates)], gates=gates, only_rounds=True)
+            kept[-1] = kept[-1]._replace(values=again.values)
+        grad, *of_last = _backward(last, kept[-1], grad, needed or bool(firsts))
         modes = [GATE_GRAD, UP_GRAD] if gates[1:] else [GELU_GRAD]
         grad_x, of_firsts = None if firsts else grad, []
         for layer, own, mode in zip(firsts, kept, modes, strict=False):
@@ -102,8 +112,7 @@ def _forward_all(x: Tensor, layers: Sequence[_Ready]) -> tuple[Tensor, list[Roun
     (*firsts, last), x = layers, padded(x)
     passes = [layer.matrix.matmul(x, layer.a, layer.scaled_b, dtype=torch.float16) for layer in firsts]
     gates = tuple(out for out, _ in passes)
-    mode = (PLAIN, GELU, SWIGLU)[len(gates)]
-    out, rounded = last.matrix.matmul(x, last.a, last.scaled_b, mode=mode, gates=gates)
+    out, rounded = last.matrix.matmul(x, last.a, last.scaled_b, mode=_FORWARD[len(gates)], gates=gates)
     return _cut(out, last.matrix.outputs.width), [*(kept for _, kept in passes), rounded], gates
 
 

@@ -15,9 +15,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from lorakit.system.allocator import postponing
+
 Weight = Callable[[], Tensor]
 """Gives the frozen (outputs, inputs) matrix. It is asked in each direction, so that it can stay packed."""
 
+WIDE = 1280
+"""From this width on, int8 trades 2% of a step's time for a quarter of what the step holds."""
 _MOST_PADDED = 4
 """Times the tokens. Lengths that are so uneven go in several calls."""
 _WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -27,7 +31,8 @@ _WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SD
 @functools.cache
 def float_obstacle() -> str | None:
     """Why the kernels in floats cannot be used, or None if they can."""
-    return _self_check(_attention_is_right)
+    with postponing("scipy.linalg.cython_blas"):  # numba's start imports it to see that it is there.
+        return _self_check(_attention_is_right)
 
 
 @functools.cache

@@ -8,8 +8,12 @@ import platform
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib import import_module
+from importlib.machinery import ModuleSpec
+from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:  # `--help` imports this module.
     import torch
@@ -76,3 +80,28 @@ def rare_collections() -> Iterator[None]:
         yield
     finally:
         gc.set_threshold(*usual)
+
+
+@contextmanager
+def postponing(name: str, *functions: str) -> Iterator[None]:
+    """In here, importing the module or these functions of it gives a stand-in, which imports it on use."""
+
+    def withdraw() -> None:
+        if sys.modules.get(name) is stand_in:
+            del sys.modules[name]
+
+    def real(attribute: str) -> Any:
+        if attribute in ("__path__", "__file__"):  # `import` and `inspect` ask every module for these.
+            raise AttributeError(attribute)
+        withdraw()
+        return getattr(import_module(name), attribute)
+
+    stand_in = ModuleType(name)
+    calls = {key: lambda *args, key=key, **kwargs: real(key)(*args, **kwargs) for key in functions}
+    vars(stand_in).update(calls, __getattr__=real, __spec__=ModuleSpec(name, None))
+    if name not in sys.modules and find_spec(name.partition(".")[0]):
+        sys.modules[name] = stand_in
+    try:
+        yield
+    finally:
+        withdraw()

@@ -3,9 +3,12 @@
 import os
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 import platformdirs
+
+from lorakit.errors import UserError
 
 MANIFEST, LOCK, RUN_MARKER = "lorakit.json", ".lorakit-lock", ".lorakit-run"
 OUTPUT_MARKS = (MANIFEST, LOCK, RUN_MARKER)
@@ -17,6 +20,7 @@ RUN, NEW_RUN = "run", "run.new"
 METRICS, RESULTS, REPORT, ANSWERS = "metrics.jsonl", "results.json", "report.html", "answers.jsonl"
 RECORD, KEPT, TENSORBOARD, SUSPECTS = "record.json", "kept", "tensorboard", "suspects.csv"
 """In a run's folder."""
+CACHE_GB = 5
 
 CARD, GGUF = "README.md", "model.gguf"
 RESERVED = (
@@ -66,6 +70,15 @@ def without_output(paths: Iterable[Path], root: Path) -> list[Path]:
 def cache_folder() -> Path:
     chosen = os.environ.get("LORAKIT_CACHE") or platformdirs.user_cache_dir("lorakit", appauthor=False)
     return Path(chosen).expanduser().absolute()
+
+
+def cache_limit() -> float:
+    """In bytes: of the tokens, and again of the packed weights."""
+    text = os.environ.get("LORAKIT_CACHE_GB") or CACHE_GB
+    with suppress(ValueError):
+        if float(text) >= 0:
+            return float(text) * 1e9
+    raise UserError(f"LORAKIT_CACHE_GB is {text!r}. Set it to a number of gigabytes, such as {CACHE_GB}.")
 
 
 def looks_like_hub_id(name: str) -> bool:

@@ -1,5 +1,6 @@
 """What happens around the steps. `Recording` comes first at each event, so `Pacing` sees what it recorded."""
 
+import gc
 import logging
 import math
 import signal
@@ -133,6 +134,8 @@ class Pacing(TrainerCallback):
             parts["lr_scheduler"].step()
 
     def on_step_begin(self, args: TrainingArguments, state: TrainerState, *_: Any, **parts: Any) -> None:
+        if state.global_step:
+            gc.collect(1)  # Collections are rare in a run, and a step's cycles may hold tensors.
         # Micro-batches of ever new sizes leave gaps in the heap, which would add up over a long run.
         if state.global_step % 20 == 19:
             close_gaps()

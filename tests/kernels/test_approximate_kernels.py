@@ -48,3 +48,30 @@ def test_the_sparse_gradient_ignores_the_rest_of_the_batch():
         head_logprobs(hidden[part], head, targets[part]).sum() for part in (slice(13), slice(13, None))
     )
     assert worst_error(parts, whole, [hidden]) < 1e-3
+
+
+@needs_int8
+@pytest.mark.parametrize("gates", [1, 2])
+def test_a_wide_feed_forward_part_keeps_less_and_gives_the_same_gradients(gates, monkeypatch):
+    from lorakit.fast import int8_linear
+    from lorakit.fast.int8 import Int8Matrix
+
+    shapes = [(200, 72)] * gates + [(72, 200)]
+    layers = [
+        int8_linear.Lora(Int8Matrix(torch.randn(n, k) / 8), torch.randn(4, k), torch.randn(n, 4) / 8, 0.5)
+        for n, k in shapes
+    ]
+    x = torch.randn(9, 72)
+    inputs = [tensor.requires_grad_() for tensor in (x, *(f for layer in layers for f in (layer.a, layer.b)))]
+
+    def step():
+        sizes = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.nbytes) or t, lambda t: t):
+            out = int8_linear.Int8Layers(layers)(x)
+        return sum(sizes), torch.autograd.grad(out.square().sum(), inputs)
+
+    usual, expected = step()
+    monkeypatch.setattr(int8_linear, "WIDE", 64)
+    size, gradients = step()
+    assert size < usual
+    assert all(map(torch.equal, gradients, expected))

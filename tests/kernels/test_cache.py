@@ -5,9 +5,11 @@ import json
 import os
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
+import torch
 from numba import prange
 
 from lorakit.fast.ops import float_obstacle
@@ -110,3 +112,55 @@ def test_fit_and_doctor_keep_their_kernels(work, disk):
     steps, problems, paths = json.loads(said.splitlines()[-1])
     assert (steps, problems) == (4, [])
     assert any("compiled kernels" in path for path in paths)
+
+
+@pytest.fixture
+def packing(tmp_path, monkeypatch):
+    """Packs a weight, and says what the matrix holds and whether it had to be packed anew."""
+    from lorakit.fast import int8
+
+    monkeypatch.setenv("LORAKIT_CACHE", str(tmp_path))
+
+    def pack(weight, **options):
+        with mock.patch.object(int8, "_pack", wraps=int8._pack) as spy:
+            matrix = int8.Int8Matrix(weight, **options)
+        return matrix(torch.ones(2, weight.shape[1])).tolist(), spy.called
+
+    return pack
+
+
+def square(seed=0):
+    return torch.randn((320, 320), generator=torch.Generator().manual_seed(seed))
+
+
+def test_packed_weights_are_found_by_all_that_they_depend_on(packing):
+    first, _ = packing(square())
+    assert packing(square()) == (first, False)
+    biased, _ = packing(square(), bias=torch.ones(320))
+    torch.testing.assert_close(torch.tensor(biased), torch.tensor(first) + 1)
+    changed = square()
+    changed[-1, -1] += 1
+    for weight in (changed, square().T, square().view(160, 640), square().half(), square().bfloat16()):
+        assert packing(weight)[1]
+        assert not packing(weight)[1]
+    assert packing(square(), prepare=lambda rows: 2 * rows)[1]
+
+
+@pytest.mark.parametrize("damage", [zero_the_middle, lambda file: os.truncate(file, 99), Path.unlink])
+def test_damaged_packed_weights_are_packed_again(packing, tmp_path, damage):
+    first, _ = packing(square())
+    damage(*(tmp_path / "int8").iterdir())
+    assert [packing(square()), packing(square())] == [(first, True), (first, False)]
+
+
+def test_weights_are_packed_where_nothing_can_be_kept(packing, tmp_path):
+    (tmp_path / "int8").write_text("in the way")
+    first, _ = packing(square())
+    assert packing(square()) == (first, True)
+
+
+def test_only_packed_weights_that_lay_unused_make_room(packing, tmp_path, monkeypatch):
+    monkeypatch.setenv("LORAKIT_CACHE_GB", str(1.5 * 320**2 / 1e9))
+    assert [packing(square(seed))[1] for seed in (0, 1, 1, 0)] == [True, True, True, False]
+    os.utime(*(tmp_path / "int8").iterdir(), (0, 0))
+    assert [packing(square(seed))[1] for seed in (1, 1, 0)] == [True, False, True]
