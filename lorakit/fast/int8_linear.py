@@ -62,37 +62,37 @@ class Int8Layers:
     ready: Sequence[_Ready] = ()
 
     def __call__(self, x: Tensor) -> Tensor:
-        rows, ready = x.reshape(-1, x.shape[-1]).float(), self.ready or list(map(_ready, self.layers))
+        rows = x.reshape(-1, x.shape[-1]).float()
         if torch.is_grad_enabled():
-            out = _Layers.apply(
-                rows, ready, *(param for layer in self.layers for param in (layer.a, layer.b))
-            )
+            out = _Layers.apply(rows, self, *(param for layer in self.layers for param in (layer.a, layer.b)))
         else:
-            out = _forward_all(rows, ready)[0]
+            out = _forward_all(rows, self.settled().ready)[0]
         return out.view(*x.shape[:-1], -1)
 
     def settled(self) -> "Int8Layers":
         """For as long as a and b keep their values."""
-        return Int8Layers(self.layers, list(map(_ready, self.layers)))
+        return self if self.ready else Int8Layers(self.layers, list(map(_ready, self.layers)))
 
 
 class _Layers(torch.autograd.Function):
     """It keeps each layer's input as the bytes that the matmul used, and the gates in fp16."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, layers: Sequence[_Ready], *_: Tensor) -> Tensor:
-        out, kept, gates = _forward_all(x, layers)
-        if gates and x.shape[1] >= WIDE:  # The gates give these again.
-            kept[-1] = kept[-1]._replace(values=np.empty(0, np.int8))
+    def forward(ctx: Any, x: Tensor, part: Int8Layers, *_: Tensor) -> Tensor:
+        ctx.part = part.settled()
+        out, kept, gates = _forward_all(x, ctx.part.ready)
+        if x.shape[1] >= WIDE:  # The backward pass makes again what is cheap to make.
+            ctx.part = part
+            if gates:
+                kept[-1] = kept[-1]._replace(values=np.empty(0, np.int8))
         ctx.save_for_backward(*(torch.from_numpy(array) for rounded in kept for array in rounded), *gates)
-        ctx.layers = layers
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        *firsts, last = ctx.layers
+        *firsts, last = layers = ctx.part.settled().ready
         saved, size = ctx.saved_tensors, len(Rounded._fields)
-        kept = [Rounded(*map(Tensor.numpy, saved[n * size : (n + 1) * size])) for n in range(len(ctx.layers))]
+        kept = [Rounded(*map(Tensor.numpy, saved[n * size : (n + 1) * size])) for n in range(len(layers))]
         gates, needed = saved[len(kept) * size :], ctx.needs_input_grad[0]
         grad = padded(grad.float())
         if gates and not kept[-1].values.size:
@@ -105,7 +105,7 @@ class _Layers(torch.autograd.Function):
             part, *of_factors = _backward(layer, own, grad, needed, mode=mode, gates=gates)
             grad_x = part if grad_x is None else grad_x.add_(part)
             of_firsts += of_factors
-        return _cut(grad_x, ctx.layers[0].matrix.inputs.width) if needed else None, None, *of_firsts, *of_last
+        return _cut(grad_x, layers[0].matrix.inputs.width) if needed else None, None, *of_firsts, *of_last
 
 
 def _forward_all(x: Tensor, layers: Sequence[_Ready]) -> tuple[Tensor, list[Rounded], tuple[Tensor, ...]]:
