@@ -62,8 +62,9 @@ def _path(default: str | None, *, or_hub_id: bool = False) -> Any:
 class ModelSection:
     """The model to start from."""
 
-    name: str = _path("openai-community/gpt2", or_hub_id=True)
-    """A Hub id, a model folder, or an adapter folder to train further."""
+    name: str = _path("auto", or_hub_id=True)
+    """A Hub id, a model folder, or an adapter folder to train further. auto takes SmolLM2-135M-Instruct for
+    answers in JSON or prose, and gpt2 for all else."""
     revision: str | None = None
     """The Hub branch, tag or commit."""
     quantize: Quantize = "auto"
@@ -218,8 +219,8 @@ class TrainSection:
     optimizer: Literal["auto", "adamw", "muon"] = "auto"
     """muon, for lora only, needs fewer steps. auto takes it under sft, unless lr is named."""
     lr: float | None = _number(None, gt=0)
-    """The peak learning rate. Default: 2e-3 for lora, or 5e-3 with muon; 1e-4 for full, and 1e-3 for
-    scratch. Under dpo, a quarter of that."""
+    """The peak learning rate. Default: 2e-3 for lora, 1e-4 for full and 1e-3 for scratch. With muon, 1e-2
+    for up to 100 steps, and less for more. Under dpo, a quarter: 1.25e-3 with muon."""
     schedule: Literal["linear", "cosine", "constant"] = "linear"
     """The learning rate after the warm-up."""
     warmup: float = _number(0.05, ge=0, lt=1)

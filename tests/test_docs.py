@@ -45,6 +45,7 @@ def test_the_commands_and_the_python_examples_run(save_random_model, tmp_path, m
     tiny = Path(save_random_model("gpt2", n_layer=1, n_embd=32, n_head=2))
     monkeypatch.chdir(tmp_path)
     shutil.copytree(tiny, "openai-community/gpt2")  # A folder of that name goes before the Hub.
+    shutil.copytree(tiny, "HuggingFaceTB/SmolLM2-135M-Instruct")
     Path("my-text.txt").write_text("\n".join(lines(30)))
     lorakit.fit(ROOT / "recipes/chat.yaml", model={"name": str(tiny)}, train={"max_steps": 1})
 
@@ -66,7 +67,9 @@ def test_the_commands_and_the_python_examples_run(save_random_model, tmp_path, m
     assert ours and examples
 
 
-@pytest.mark.parametrize("page", [*PAGES, *sorted(ROOT.glob("recipes/*.yaml"))], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [*PAGES, *sorted(ROOT.glob("recipes/**/*.yaml"))], ids=lambda page: page.name
+)
 def test_the_commands_that_are_shown_parse(page):
     for text in blocks(page, "sh") if page.suffix == ".md" else [page.read_text("utf-8")]:
         for arguments in commands_in(text):

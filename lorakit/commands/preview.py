@@ -95,8 +95,9 @@ def _prepare(recipe: Recipe) -> tuple["TokenizedData", dict[str, Any]]:
     from lorakit.data.template import TemplateConfig
     from lorakit.model.files import find_model
     from lorakit.system.file_names import MANIFEST
+    from lorakit.training.defaults import with_base
 
-    model = find_model(recipe.model)
+    model = find_model((recipe := with_base(recipe)).model)
     if not (model.adapter or (model.folder / MANIFEST).exists()):
         # A plain base has nothing more to check, and importing peft would cost 2 s and 100 MiB.
         return prepare(recipe, model.load_tokenizer(), model.position_limit, TemplateConfig()), {}

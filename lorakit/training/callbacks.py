@@ -128,6 +128,7 @@ class Pacing(TrainerCallback):
         self._saved_at, self._bad_steps = time.perf_counter(), 0
 
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, *_: Any, **parts: Any) -> None:
+        self._began, self._first_step = time.perf_counter(), state.global_step
         # A checkpoint's rate is that of its own schedule: zero, if a finished run is being lengthened.
         if state.global_step:
             parts["lr_scheduler"].last_epoch -= 1
@@ -153,12 +154,13 @@ class Pacing(TrainerCallback):
         run, train, step, now = self.run.state, self.train, state.global_step, time.perf_counter()
         is_stale = now - self._saved_at > 60 * (train.save_minutes or math.inf)
         # Clocks and signals differ between processes, and all must decide alike.
-        signalled, late, stale = processes.total(
-            self.stop_request.signal_number, now > self.deadline, is_stale
+        signalled, excess, stale = processes.total(
+            self.stop_request.signal_number, self._excess_steps(step, now), is_stale
         )
-        if late and step < run.total_steps:
-            logger.info(f"The time is up after {step} of {run.total_steps} steps.")
-            run.total_steps = step
+        # The schedule shrinks with the run, so the rate still comes down to its end.
+        run.total_steps -= math.ceil(excess / processes.count())
+        if step == run.total_steps < state.max_steps:
+            logger.info(f"The time is up after {step} of {state.max_steps} steps.")
         control.should_training_stop = bool(signalled) or step == run.total_steps
 
         due = _falls_on(step, train.save_steps) or _falls_on(step / self.steps_per_epoch, train.save_epochs)
@@ -166,6 +168,14 @@ class Pacing(TrainerCallback):
         # Evaluation never follows the clock: it chooses the best checkpoint, which a restart must not change.
         due = _falls_on(step, train.eval_steps) if train.eval_steps else due
         control.should_evaluate = due or step == run.total_steps
+
+    def _excess_steps(self, step: int, now: float) -> int:
+        """Those that would end after the deadline. Until half the time is gone, the pace is not known."""
+        spent, left = now - self._began, self.deadline - now
+        if spent < left:
+            return 0
+        fitting = int(max(0, left) / spent * (step - self._first_step))
+        return max(0, self.run.state.total_steps - step - fitting)
 
     def on_log(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, logs: Event, **_: Any

@@ -43,7 +43,7 @@ _NOTICEABLE = 0.01
 _DIVERGED = 1.1
 """Times the held-out loss before training."""
 _FEWEST_PROMPTS, _MOST_PROMPTS = 200, 1000
-"""To score unasked. In between, it is a quarter of the rows that were trained on."""
+"""To score unasked. In between, it is a twentieth of the rows that were trained on."""
 _FEWEST_CHECKED, _FEWEST_COUNTED = 100, 20_000
 """Rows that the model, and that naive Bayes, look through for wrong labels. A longer run affords more."""
 
@@ -113,10 +113,32 @@ def finish(run: Run, spec: ModelSpec, task: Task | None) -> FitResult:
     return result
 
 
+def _scored_rows(trained_rows: int) -> int:
+    return min(max(_FEWEST_PROMPTS, trained_rows // 20), _MOST_PROMPTS)
+
+
+def _checked_rows(trained_rows: int) -> int:
+    return max(_FEWEST_CHECKED, trained_rows // 10)
+
+
+def rows_to_answer(run: Run, steps: int) -> int:
+    """About how many `finish` will put to the model and its base after so many steps."""
+    data, metrics, trained_rows = (
+        run.data,
+        run.recipe.report.metrics,
+        steps * run.recipe.train.examples_per_step,
+    )
+    if not data.validation or not (metrics or (metrics is None and data.answers.kind != "text")):
+        return 0
+    scored = len(data.validation) if metrics else min(len(data.validation), _scored_rows(trained_rows))
+    checked = _checked_rows(min(len(data.train), trained_rows)) if data.answers.labels else 0
+    return scored + len(for_base(range(scored))) + checked
+
+
 def _assess(task: Task, weights: Path, untrained: ModelSpec, run: Run) -> Assessment | None:
     """With the model as `predict` loads it. If memory runs out, what was measured so far is kept."""
     section, trained_rows = run.recipe.model, run.state.step * run.recipe.train.examples_per_step
-    count = min(max(_FEWEST_PROMPTS, trained_rows // 4), _MOST_PROMPTS)
+    count = _scored_rows(trained_rows)
     if run.recipe.report.metrics is None and count < len(task.questions):
         logger.info(
             f"Scores are measured on {count:,} of the {len(task.questions):,} held-out prompts. "
@@ -142,7 +164,7 @@ def _assess(task: Task, weights: Path, untrained: ModelSpec, run: Run) -> Assess
                 from lorakit.inference.suspects import find_suspects, labelled_rows
 
                 rows = labelled_rows(run.data, max(_FEWEST_COUNTED, trained_rows))
-                checked = max(_FEWEST_CHECKED, min(len(rows), trained_rows) // 10)
+                checked = _checked_rows(min(len(rows), trained_rows))
                 suspects = find_suspects(rows, Answerer(model, task.template, task.asked), checked)
                 assessed = Assessment(task, answers, suspects, baseline_accuracy(rows, task))
             del model

@@ -20,10 +20,11 @@ from lorakit.system import processes
 from lorakit.system.hardware import explaining_exhausted_memory, limit_threads
 from lorakit.training.callbacks import train
 from lorakit.training.collator import Collator
+from lorakit.training.defaults import with_base
 from lorakit.training.finish import finish
 from lorakit.training.objectives import objective_for
 from lorakit.training.plan import Clock, deadline, dry_run_result, fit_into_budget, make_plan, show_plan
-from lorakit.training.run import Run
+from lorakit.training.run import Run, earlier_base
 from lorakit.training.trainer import LoraTrainer, check_environment
 from lorakit.training.user_collator import checked_collator
 
@@ -46,6 +47,8 @@ def fit(
 
     # 1. What training starts from: its tokenizer and its shape, but no weights yet.
     clock = Clock(began)
+    if recipe.model.name == "auto":
+        recipe = with_base(recipe, None if dry_run else earlier_base(recipe, overwrite))
     with clock.stopped():  # It may download the model.
         start = open_saved(recipe.model)
     known_tokens, is_new = len(start.tokenizer), recipe.train.method == "scratch"

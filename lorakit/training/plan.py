@@ -26,17 +26,18 @@ from lorakit.results import DryRunResult
 from lorakit.system import processes
 from lorakit.system.hardware import peak_memory
 from lorakit.training.collator import parity_sample
-from lorakit.training.defaults import ENOUGH_STEPS
+from lorakit.training.defaults import ENOUGH_STEPS, rate
+from lorakit.training.finish import rows_to_answer
 from lorakit.training.run import Run
 from lorakit.training.trainer import LoraTrainer
 
 logger = logging.getLogger(__name__)
 
 _FEWEST_STEPS = 10
-_SCORING_SHARE = 0.05
-"""Of a budget: for what follows the last step, even in a run that has fallen behind."""
+_PLANNED_SHARE = 0.98
+"""Of a budget. The rest is for saving, and for writing the report."""
 _TRIALS, _ENOUGH_SECONDS = 6, 15
-_EVAL_SHARE, _FEWEST_EVAL_TOKENS = 0.08, 2**13
+_EVAL_SHARE, _FEWEST_EVAL_TOKENS = 0.04, 2**13
 _SAMPLE_COST = 30
 """A sampled token takes a pass of its own, which is as slow as so many tokens of a batch."""
 _FORWARD_SHARE = 0.5
@@ -59,8 +60,7 @@ def make_plan(spec: ModelSpec, run: Run) -> tuple[Speedups, MemoryPlan]:
     if speedups.refusal and not stored:
         logger.info(f"Training in floats, as {speedups.refusal.partition('. Use')[0]}.")
         quantize, speedups = "none", processes.on_first(lambda: check("none"))
-    if is_auto:
-        run.settle_quantize(quantize)
+    run.settle({"model.quantize": quantize})
     memory = plan_memory(spec, train, lengths, quantize, speedups, state.micro_batch_tokens, available)
     state.speedups, state.micro_batch_tokens = asdict(speedups), memory.tokens
     return speedups, memory
@@ -99,18 +99,27 @@ class Forecast:
     tokens_per_second: float
 
     def seconds(self, steps: int) -> float:
-        """Evaluations included."""
-        trainer, data = self.trainer, self.trainer.data
-        held_out = min(data.validation.token_count, eval_tokens(trainer, steps)) if data.validation else 0
-        epochs, sampled = steps / len(trainer.loader), _SAMPLE_COST * trainer.recipe.report.sample_tokens
-        forward: float = evaluations(trainer, steps) * (held_out + sampled)
+        """Evaluations and scores included."""
+        trainer, tokens = self.trainer, self.trainer.data.train.token_count
+        epochs = steps / len(trainer.loader)
+        forward = (evaluations(trainer, steps) - 1) * self._evaluated(steps)
         if trainer.objective.scores_data_first:
-            forward += min(epochs, 1) * data.train.token_count + held_out
-        return (epochs * data.train.token_count + _FORWARD_SHARE * forward) / self.tokens_per_second
+            forward += min(epochs, 1) * tokens + self._evaluated(steps)
+        return (epochs * tokens + _FORWARD_SHARE * forward) / self.tokens_per_second + self.closing(steps)
+
+    def closing(self, steps: int) -> float:
+        """The seconds after the last step. To answer a row takes about as long as to train on it."""
+        train = self.trainer.data.train
+        answered = rows_to_answer(self.trainer.run, steps) * train.token_count / len(train)
+        return (_FORWARD_SHARE * self._evaluated(steps) + answered) / self.tokens_per_second
+
+    def _evaluated(self, steps: int) -> float:
+        trainer, held_out = self.trainer, self.trainer.data.validation
+        measured = min(held_out.token_count, eval_tokens(trainer, steps)) if held_out else 0
+        return measured + _SAMPLE_COST * trainer.recipe.report.sample_tokens
 
     def steps_within(self, seconds: float, most: int) -> int:
-        # A tenth is kept back for scoring, and for a machine that slows as it warms.
-        return bisect.bisect(range(1, most + 1), 0.9 * seconds, key=self.seconds)
+        return bisect.bisect(range(1, most + 1), _PLANNED_SHARE * seconds, key=self.seconds)
 
 
 def forecast(trainer: LoraTrainer, clock: Clock, seconds: float = 0) -> Forecast:
@@ -143,17 +152,18 @@ def forecast(trainer: LoraTrainer, clock: Clock, seconds: float = 0) -> Forecast
 
 
 def fit_into_budget(trainer: LoraTrainer, clock: Clock, *, dry_run: bool = False) -> Forecast | None:
-    """Shortens the run to train.max_minutes, if set, and its evaluations to their share of it."""
+    """Shortens the run to train.max_minutes, if set, and suits its evaluations and rate to that."""
     run, state, expected = trainer.run, trainer.run.state, None
     seconds, steps = 60 * (trainer.recipe.train.max_minutes or math.inf), state.total_steps
-    if dry_run or (seconds < math.inf and not run.is_planned):
+    if dry_run or seconds < math.inf:
         expected = forecast(trainer, clock, 0 if dry_run else seconds)
+    if expected and not run.is_planned:
         spent = time.perf_counter() - clock.began
         fitting = processes.on_first(partial(expected.steps_within, seconds - spent, steps))
         if "train.max_minutes" in run.chosen:
             fitting = max(fitting, ENOUGH_STEPS)
         elif fitting < (fewest := min(_FEWEST_STEPS, steps - state.step)):
-            needed = math.ceil((spent + expected.seconds(fewest) / 0.9) / 60)
+            needed = math.ceil((spent + expected.seconds(fewest) / _PLANNED_SHARE) / 60)
             raise UserError(
                 f"train.max_minutes: only {counted(fitting, 'step')} would fit into {duration(seconds)}. "
                 f"That teaches nothing. Give it {counted(needed, 'minute')} or more, or a smaller model."
@@ -165,17 +175,17 @@ def fit_into_budget(trainer: LoraTrainer, clock: Clock, *, dry_run: bool = False
             trainer.args.max_steps = state.total_steps = fitting
     if not state.step:
         state.eval_tokens = eval_tokens(trainer, state.total_steps)
+        run.settle(rate(run.recipe, state.total_steps))
+        trainer.args.learning_rate = run.recipe.train.peak_lr
     return expected
 
 
 def deadline(trainer: LoraTrainer, clock: Clock, expected: Forecast | None) -> float:
-    """The moment after which no step may begin. The default budget only plans the length."""
-    minutes = None if "train.max_minutes" in trainer.run.chosen else trainer.recipe.train.max_minutes
-    return (
-        clock.began
-        + (1 - _SCORING_SHARE) * 60 * (minutes or math.inf)
-        - (expected.seconds(1) / 2 if expected else 0)
-    )
+    """The moment by which the steps must end. The default budget only plans the length."""
+    run, minutes = trainer.run, trainer.recipe.train.max_minutes
+    if not (expected and minutes) or "train.max_minutes" in run.chosen:
+        return math.inf
+    return clock.began + _PLANNED_SHARE * 60 * minutes - expected.closing(run.state.total_steps)
 
 
 def dry_run_result(trainer: LoraTrainer, expected: Forecast) -> DryRunResult:

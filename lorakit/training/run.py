@@ -22,7 +22,7 @@ from lorakit.adapter.manifest import Base, Manifest, read_record
 from lorakit.adapter.open import SavedModel
 from lorakit.data.dataset import Split, TokenizedData
 from lorakit.errors import UserError
-from lorakit.recipe import PREFERENCE_OBJECTIVES, Quantize, Recipe
+from lorakit.recipe import PREFERENCE_OBJECTIVES, Recipe
 from lorakit.results import FitResult
 from lorakit.system import disk, processes
 from lorakit.system.file_names import (
@@ -81,8 +81,7 @@ class Run:
             is_ours = (folder / RUN_MARKER).exists() or any(folder.glob(f"checkpoint-*/{MANIFEST}"))
             if not is_ours and (folder.is_file() or any(folder.glob("[!.]*"))):
                 raise UserError(f"{folder} was not written by lorakit, which needs that name. Move it away.")
-        replaces = overwrite and ((output / MANIFEST).exists() or (output / NEW_RUN).exists())
-        self.folder = output / (NEW_RUN if replaces else RUN)
+        self.folder = _folder(output, overwrite)
         self._published = None if overwrite else write.published_record(output)
         self._stopped = processes.on_first(self.checkpoints.newest_state)
         newest = self._stopped and self.checkpoints.path(self._stopped.step)
@@ -139,7 +138,7 @@ class Run:
         earlier = self.earlier(recipe)
         may_go_on = not self.overwrite or (earlier and earlier.data_fingerprint == data.fingerprint)
         before = self._chosen_before if may_go_on else {}
-        self.chosen = defaults.unset(recipe, defaults.choose(recipe, data) | before)
+        self.chosen = defaults.unset(recipe, defaults.choose(recipe, data, processes.count()) | before)
         self.recipe = recipe = defaults.settled(recipe, self.chosen)
         self.data = data
         tokens = hashlib.sha256(repr(data.template.config.tokens).encode()).hexdigest()[:16]
@@ -161,9 +160,12 @@ class Run:
         else:
             raise UserError(f"{self.output} {obstacle}. {_CHOICES}")
 
-    def settle_quantize(self, quantize: Quantize) -> None:
-        self.chosen["model.quantize"] = self.state.identity["model.quantize"] = quantize
-        self.recipe = defaults.settled(self.recipe, {"model.quantize": quantize})
+    def settle(self, chosen: dict[str, Any]) -> None:
+        """For the keys that `begin` had to leave open."""
+        chosen = defaults.unset(self.recipe, chosen)
+        self.chosen |= chosen
+        self.state.identity |= chosen
+        self.recipe = defaults.settled(self.recipe, chosen)
 
     def _finished(self) -> FitResult | None:
         """The published result, or None if the checkpoints can give the one that is asked for."""
@@ -283,6 +285,21 @@ class Run:
         for kept in (self.output / RUN).glob(f"{KEPT}/*"):
             if kept.name not in in_use:
                 shutil.rmtree(kept, ignore_errors=True)
+
+
+def _folder(output: Path, overwrite: bool) -> Path:
+    replaces = overwrite and ((output / MANIFEST).exists() or (output / NEW_RUN).exists())
+    return output / (NEW_RUN if replaces else RUN)
+
+
+def earlier_base(recipe: Recipe, overwrite: bool) -> str | None:
+    """That of the run which this one may go on with. It is needed before that run can be opened."""
+    checkpoints = Checkpoints(_folder(output := Path(recipe.output), overwrite))
+    folders = [*map(checkpoints.path, checkpoints.steps()), *([] if overwrite else [output])]
+    record = next(filter(None, map(write.published_record, folders)), None)
+    if not record or (overwrite and record.section("data").get("train") != recipe.data.train):
+        return None
+    return record.section("model").get("name") or (record.base and record.base.name)
 
 
 def _identity(recipe: Recipe, start: SavedModel) -> dict[str, Any]:

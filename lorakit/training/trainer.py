@@ -24,7 +24,7 @@ from lorakit.errors import UserError
 from lorakit.inference.generate import Answerer, generation_config
 from lorakit.model.logprobs import Batch, Patches, to_device, token_logprobs
 from lorakit.model.memory import MemoryPlan
-from lorakit.recipe import TrainSection
+from lorakit.recipe import Recipe, TrainSection
 from lorakit.system import processes
 from lorakit.training.collator import MicroBatchSize, StepLoader, collator_for
 from lorakit.training.objectives import Objective, validation_metrics
@@ -42,7 +42,8 @@ class LoraTrainer(Trainer):
         users_collator: UserCollator | None = None,
     ) -> None:
         self.patches, self.objective, self.memory, self.run = patches, objective, memory, run
-        data, recipe = self.data, self.recipe = run.data, run.recipe
+        data, recipe = run.data, run.recipe
+        self.data = data
         collator = collator_for(data.template.tokenizer.pretrained, packs=patches.packs)
         collator = objective.collator(partial(users_collator, collator) if users_collator else collator)
         size = MicroBatchSize(patches.packs, memory.tokens, memory.examples, memory.shares_prompts)
@@ -60,6 +61,10 @@ class LoraTrainer(Trainer):
         validation = data.validation.dataset if data.validation else None
         super().__init__(patches.model, self._arguments(), collator, data.train.dataset, validation)
         self.remove_callback(PrinterCallback)
+
+    @property
+    def recipe(self) -> Recipe:
+        return self.run.recipe
 
     def training_step(self, model: nn.Module, inputs: list[Batch], num_items_in_batch: Any = None) -> Tensor:
         """Accumulates the gradient of a step's mean loss over its micro-batches. Returns that loss."""
@@ -135,7 +140,7 @@ class LoraTrainer(Trainer):
     def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
         # A plain function, because LambdaLR would save a callable object's attributes in the checkpoint.
         self.lr_scheduler = torch.optim.lr_scheduler.LambdaLR(
-            self.optimizer, lambda step: lr_factor(self.recipe.train, num_training_steps, step)
+            self.optimizer, lambda step: lr_factor(self.recipe.train, self.run.state.total_steps, step)
         )
         return self.lr_scheduler
 

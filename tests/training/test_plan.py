@@ -1,10 +1,13 @@
 """What a run comes to when its keys are left unset, and how it keeps to its time."""
 
 import json
+import shutil
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
 import pytest
+from transformers import TrainerCallback
 
 import lorakit
 from lorakit import UserError
@@ -89,22 +92,22 @@ def test_a_model_that_int8_does_not_suit_trains_in_floats(bare, wide, monkeypatc
 
 def test_a_time_budget_shortens_the_schedule_and_a_larger_one_goes_on(work, monkeypatch):
     at_a_minute_a_step(monkeypatch)
-    assert work.fit(train={"max_steps": 1000, "max_minutes": 14}).steps == 12
-    work.fit("planned", train={"max_steps": 12})
+    assert work.fit(train={"max_steps": 1000, "max_minutes": 14}).steps == 13
+    work.fit("planned", train={"max_steps": 13})
     assert_same_weights(work.output, work.folder / "planned")
-    assert work.fit(train={"max_steps": 1000, "max_minutes": 15}).steps == 12 + 13
+    assert work.fit(train={"max_steps": 1000, "max_minutes": 15}).steps == 13 + 14
 
 
 def test_large_data_gets_half_an_hour_unless_a_length_is_named(bare, monkeypatch):
     at_a_minute_a_step(monkeypatch)
     monkeypatch.setattr(plan, "ENOUGH_STEPS", 5)
-    assert bare.fit(dry_run=True).steps == 26
+    assert bare.fit(dry_run=True).steps == 29
     assert bare.fit(dry_run=True, train={"epochs": 3}).steps == 54
 
 
 def test_a_budget_too_small_to_learn_anything_is_refused(work, monkeypatch):
     at_a_minute_a_step(monkeypatch)
-    with pytest.raises(UserError, match=r"only 2 steps would fit.* 12 minutes"):
+    with pytest.raises(UserError, match=r"only 2 steps would fit.* 11 minutes"):
         work.fit(train={"max_steps": 1000, "max_minutes": 3})
     assert not (work.output / "lorakit.json").exists()
 
@@ -121,6 +124,69 @@ def test_a_run_that_falls_behind_still_ends_with_an_adapter(work, monkeypatch):
     monkeypatch.setattr("lorakit.training.fit.deadline", lambda *_: 0)
     assert work.fit().steps == 1
     assert weights(work.output)
+
+
+def test_a_run_that_falls_behind_shortens_its_schedule(work, monkeypatch):
+    """Each step takes a minute of a clock that the forecast knows nothing of."""
+    real_time, late = plan.time.perf_counter, []
+
+    class Slow(TrainerCallback):
+        def on_step_begin(self, *_, **parts):
+            late.append(60)
+
+    monkeypatch.setattr(plan.time, "perf_counter", lambda: real_time() + sum(late))
+    result = work.fit(train={"max_steps": 100, "max_minutes": 20, "warmup": 0}, callbacks=[Slow()])
+    rates = metrics(work.output, "lr")
+    assert 17 <= result.steps <= 19
+    assert rates[-1] < rates[0] / 10
+
+
+def test_a_longer_run_gets_a_lower_rate_and_keeps_it(bare, monkeypatch):
+    monkeypatch.setattr(defaults, "ENOUGH_STEPS", 2)
+    for steps in (8, 12):
+        bare.fit(train={"max_steps": steps})
+        assert identity(bare.output)["train.lr"] == 0.005
+    assert max(metrics(bare.output, "lr")) == pytest.approx(0.005)
+
+
+@pytest.fixture
+def bases(tmp_path, tiny, tiny_llama, monkeypatch):
+    """A folder of a base's name goes before the Hub."""
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(tiny, defaults.GPT2)
+    shutil.copytree(tiny_llama, defaults.SMOLLM2)
+
+
+def base_of(output):
+    return json.loads((Path(output) / "run/record.json").read_bytes())["recipe"]["model"]["name"]
+
+
+CALLS = [{"prompt": f"the fox {n}", "completion": json.dumps({"fox": n})} for n in range(30)]
+LABELS = [{"prompt": f"the fox {n}", "completion": "fox" if n < 15 else "dog"} for n in range(30)]
+SHORT = {"train": {"max_steps": 2}, "report": {"sample_tokens": 0, "metrics": []}}
+
+
+@pytest.mark.parametrize(
+    ("rows", "settings", "expected"),
+    [
+        (CALLS, {}, defaults.SMOLLM2),
+        (LABELS, {}, defaults.GPT2),
+        (lines(30), {}, defaults.GPT2),
+        (CALLS, {"lora": {"targets": ["c_attn"]}}, defaults.GPT2),
+    ],
+)
+def test_the_base_follows_from_the_task_in_fit_and_preview(bases, rows, settings, expected):
+    assert base_of(lorakit.fit(rows, **SHORT, **settings).output) == expected
+    assert lorakit.preview(rows, **settings) == lorakit.preview(rows, model={"name": expected})
+
+
+def test_a_run_goes_on_with_the_base_that_was_the_default_when_it_began(bases, monkeypatch):
+    with monkeypatch.context() as then:
+        then.setattr(defaults, "_writes_answers", lambda _: False)
+        lorakit.fit(CALLS, **SHORT)
+    longer = lorakit.fit(CALLS, **SHORT | {"train": {"max_steps": 3}})
+    assert (longer.steps, base_of(longer.output)) == (3, defaults.GPT2)
+    assert base_of(lorakit.fit(CALLS, **SHORT, overwrite=True).output) == defaults.SMOLLM2
 
 
 def test_a_short_run_measures_a_sample_of_much_held_out_data(work, monkeypatch, capsys):
