@@ -1,9 +1,8 @@
 # From facts to a sentence. Only the completion is learned; the prompt is given.
 #
-# It runs as shipped on a few sample rows. For the real E2E data (Novikova, Dušek and Rieser 2017,
-# github.com/tuetschek/e2e-dataset, CC BY-SA 4.0):
+# It runs on a few sample rows. published/e2e.yaml is for the real E2E data.
 #
-#   lorakit fit recipes/e2e.yaml --data.train e2e-dataset/trainset.csv --data.eval e2e-dataset/devset.csv
+#   lorakit fit recipes/e2e.yaml
 #   lorakit generate adapters/e2e --prompt "name[The Heron], eatType[pub], food[Italian]"
 model:
   name: openai-community/gpt2

@@ -80,7 +80,7 @@ def test_bash_completes_verbs_flags_choices_and_files(run, work, typed, offered)
 
 def test_the_schema_takes_the_shipped_recipes_and_refuses_mistakes(run):
     validator = jsonschema.Draft202012Validator(json.loads(run("--print_schema")[1]))
-    recipes = sorted(Path(__file__).parents[1].glob("recipes/*.yaml"))
+    recipes = sorted(Path(__file__).parents[1].glob("recipes/**/*.yaml"))
     for recipe in recipes:
         validator.validate(YAML(typ="safe").load(recipe))
     assert recipes
