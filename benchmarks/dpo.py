@@ -48,7 +48,7 @@ def speed(rounds: int, steps: int) -> None:
     ]
     seconds, peaks = defaultdict(list), defaultdict(list)
     for side in sides * rounds:
-        run = measure(side, settings, pairs, [])
+        run = measure(side, settings, pairs)
         seconds[side.label].append(sum(run.step_seconds[1:]) / steps)
         peaks[side.label].append(run.peak_bytes / 2**30)
     print(f"{hardware.describe()}, in {hardware.precision}. {rounds} rounds of {steps} timed steps.\n")

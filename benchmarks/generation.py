@@ -64,7 +64,7 @@ def new_adapter(model: str, folder: Path) -> Path:
 def ours(adapter: Path, **options: str) -> float:
     asked = {"model": adapter, "prompt": PROMPT, "max_new_tokens": TOKENS, **options}
     side = Side("lorakit", "lorakit-generate")
-    return 1 / fmean(measure(side, {"generate": asked, "train.device": "cpu"}, [], []).step_seconds[2:])
+    return 1 / fmean(measure(side, {"generate": asked, "train.device": "cpu"}, []).step_seconds[2:])
 
 
 def llama_cpp(model: Path) -> float:

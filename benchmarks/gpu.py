@@ -125,12 +125,12 @@ def compare(settings: dict[str, Any], deadline: float) -> list[str]:
         choose_hardware(settings["train.device"], settings["train.precision"])
     except UserError:
         return ["skipped: the device lacks it"]
-    rows, _ = examples_for_peers(settings, settings["train.max_steps"])
+    rows = examples_for_peers(settings, settings["train.max_steps"])
     tokens = sum(len(row["input_ids"]) for row in rows[WARM_UP * settings["train.batch_size"] :])
     cells, rates = [], []
     for library in ("peft", "lorakit"):
         try:
-            run = measure(Side(library, library), settings, rows, [], max(0, deadline - time.monotonic()))
+            run = measure(Side(library, library), settings, rows, max(0, deadline - time.monotonic()))
             rates.append(tokens / sum(run.step_seconds[WARM_UP:]))
             cells += [f"{rates[-1]:,.0f}", f"{run.peak_bytes / 2**30:.2f}"]
         except subprocess.TimeoutExpired:

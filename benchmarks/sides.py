@@ -9,7 +9,6 @@ import time
 from dataclasses import dataclass, field
 from itertools import pairwise
 from pathlib import Path
-from statistics import fmean
 from typing import Any, Literal
 
 HERE = Path(__file__).parents[1]
@@ -26,11 +25,12 @@ ONLY_AVX2 = {
 @dataclass(frozen=True)
 class Side:
     label: str
-    library: Literal["lorakit", "lorakit-generate", "peft", "trl", "trl-dpo"]
+    library: Literal["lorakit", "lorakit-generate", "peft", "trl", "trl-dpo", "unsloth"]
     settings: dict[str, Any] = field(default_factory=dict)
     """lorakit's keys. A peer also reads them, and the keys `compile` and `precompute`."""
     checkout: Path = HERE
     """Where lorakit is imported from."""
+    python: str = sys.executable
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,6 @@ class Measurement:
     start_up_seconds: float
     """From the start of the process to the end of the first step."""
     peak_bytes: int
-    eval_loss: float | None = None
 
 
 class SideFailed(Exception):
@@ -47,15 +46,16 @@ class SideFailed(Exception):
 
 
 def measure(
-    side: Side, settings: dict[str, Any], train: list[Any], held_out: list[Any], timeout: float | None = None
+    side: Side, settings: dict[str, Any], rows: list[Any], timeout: float | None = None
 ) -> Measurement:
+    """A peer trains on `rows`, and saves its adapter if the settings have an `output`."""
     with tempfile.TemporaryDirectory() as folder:
         task = Path(folder, "task.json")
-        content = {"library": side.library, "settings": settings | side.settings, "rows": [train, held_out]}
+        content = {"library": side.library, "settings": settings | side.settings, "rows": rows}
         task.write_text(json.dumps(content, default=str))
         began = time.time()
         environment = os.environ | {"PYTHONPATH": str(side.checkout)}
-        command = [sys.executable, "-P", __file__, task]
+        command = [side.python, "-P", __file__, task]
         done = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=timeout)
         if done.returncode:
             raise SideFailed(f"{side.label} failed:\n{done.stderr}")
@@ -67,7 +67,7 @@ def _run_lorakit(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
     import lorakit
 
     quiet = {"report.sample_tokens": 0, "train.save_epochs": None, "train.save_minutes": None}
-    result = lorakit.fit(output=folder / "adapter", **quiet, **settings)
+    lorakit.fit(output=folder / "adapter", **quiet, **settings)
     metrics = folder / "adapter/run/metrics.jsonl"
     seconds = [
         row["seconds"] for row in map(json.loads, metrics.read_text().splitlines()) if "seconds" in row
@@ -75,7 +75,6 @@ def _run_lorakit(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
     return {
         "step_seconds": seconds,
         "first_step_ended": metrics.stat().st_mtime - sum(seconds[1:]),
-        "eval_loss": result.eval_loss,
     }
 
 
@@ -100,6 +99,8 @@ def _generate(settings: dict[str, Any]) -> dict[str, Any]:
 
 def _run_peer(library: str, settings: dict[str, Any], rows: list[Any], folder: Path) -> dict[str, Any]:
     """The script that people copy, at its best: no evaluation, saving or gradient checkpointing."""
+    if library == "unsloth":
+        import unsloth  # It has to come first.
     import torch
     import transformers
     from datasets import Dataset
@@ -126,14 +127,22 @@ def _run_peer(library: str, settings: dict[str, Any], rows: list[Any], folder: P
             bnb_4bit_quant_type="nf4",
             bnb_4bit_compute_dtype={"bf16": torch.bfloat16, "fp16": torch.float16}.get(precision),
         )
-    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-    tokenizer.pad_token = tokenizer.eos_token
-    base = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, **options)
     rank, alpha = settings["lora.rank"], settings["lora.alpha"]
     torch.manual_seed(0)
-    lora = LoraConfig(
-        task_type="CAUSAL_LM", r=rank, lora_alpha=alpha, target_modules="all-linear", fan_in_fan_out=True
-    )
+    if library == "unsloth":
+        plain = {"use_gradient_checkpointing": False}
+        base, tokenizer = unsloth.FastLanguageModel.from_pretrained(name, load_in_4bit=False, **plain)
+        model = unsloth.FastLanguageModel.get_peft_model(
+            base, r=rank, lora_alpha=alpha, target_modules="all-linear", **plain
+        )
+    else:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+        tokenizer.pad_token = tokenizer.eos_token
+        base = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, **options)
+        lora = LoraConfig(
+            task_type="CAUSAL_LM", r=rank, lora_alpha=alpha, target_modules="all-linear", fan_in_fan_out=True
+        )
+        model = get_peft_model(base, lora)
     is_renamed = hasattr(transformers.TrainingArguments, "activation_checkpointing")
     arguments = {
         "output_dir": str(folder),
@@ -149,12 +158,8 @@ def _run_peer(library: str, settings: dict[str, Any], rows: list[Any], folder: P
         "save_strategy": "no",
         "report_to": [],
     }
-    parts = {
-        "model": get_peft_model(base, lora),
-        "train_dataset": Dataset.from_list(rows[0]),
-        "callbacks": [Clock()],
-    }
-    if library == "trl":
+    parts = {"model": model, "train_dataset": Dataset.from_list(rows), "callbacks": [Clock()]}
+    if library in ("trl", "unsloth"):
         from trl import SFTConfig, SFTTrainer
 
         trainer = SFTTrainer(args=SFTConfig(**arguments), processing_class=tokenizer, **parts)
@@ -173,21 +178,12 @@ def _run_peer(library: str, settings: dict[str, Any], rows: list[Any], folder: P
             args=transformers.TrainingArguments(**arguments), data_collator=collator, **parts
         )
     trainer.train()
+    if "output" in settings:
+        model.save_pretrained(settings["output"])
     return {
         "step_seconds": [later - earlier for earlier, later in pairwise(ends)],
         "first_step_ended": ends[1],
-        "eval_loss": _mean_loss(trainer.model, rows[1]) if rows[1] else None,
     }
-
-
-def _mean_loss(model: Any, rows: list[dict[str, list[int]]]) -> float:
-    """Over the learned tokens, as lorakit takes it. The Trainer would average the batches' means."""
-    import torch
-
-    counts = [sum(label != -100 for label in row["labels"][1:]) for row in rows]
-    batches = ({key: torch.tensor([ids], device=model.device) for key, ids in row.items()} for row in rows)
-    with torch.no_grad():
-        return fmean([model.eval()(**batch).loss.item() for batch in batches], counts)
 
 
 def _hide_bf16() -> None:
@@ -208,6 +204,7 @@ def _main(file: Path) -> None:
     elif task["library"] == "lorakit-generate":
         result = _generate(settings)
     else:
+        os.chdir(file.parent)  # Unsloth leaves a cache where it runs.
         result = _run_peer(task["library"], settings, task["rows"], file.parent)
 
     # From this checkout, whichever has trained.

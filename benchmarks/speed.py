@@ -45,13 +45,14 @@ def main() -> None:
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--avx2", action="store_true", help="hold every side to AVX2")
     parser.add_argument("--released", type=Path, help="a checkout of an earlier lorakit, as a further side")
+    parser.add_argument("--unsloth", help="the python of an environment with Unsloth, as a further peer")
     parser.add_argument("--sides", default="", help="only those whose label has this regular expression")
     options = parser.parse_args()
     if options.avx2 and not ONLY_AVX2.items() <= os.environ.items():
         sys.exit(subprocess.call([sys.executable, *sys.orig_argv[1:]], env=os.environ | ONLY_AVX2))
 
     hardware = choose_hardware(options.device, "fp32" if options.avx2 else "auto")
-    sides = peers(hardware) + OURS
+    sides = peers(hardware, options.unsloth) + OURS
     if options.released:
         sides += [
             replace(side, label=f"released {side.label}", checkout=options.released.absolute())
@@ -70,13 +71,14 @@ def main() -> None:
         compare(name, settings, chosen, hardware, options.rounds)
 
 
-def peers(hardware: Hardware) -> list[Side]:
+def peers(hardware: Hardware, unsloth: str | None) -> list[Side]:
     kinds = [
         ("peft + Trainer", "peft", {}),
         ("peft + Trainer + torch.compile", "peft", {"compile": True}),
         ("TRL", "trl", {}),
     ]
-    return [
+    own_environment = [Side("Unsloth", "unsloth", {"train.precision": hardware.precision}, python=unsloth)]
+    return (own_environment if unsloth else []) + [
         Side(f"{label}, {precision}", library, {"train.precision": precision, **settings})
         for label, library, settings in kinds
         for precision in dict.fromkeys(["fp32", hardware.precision])
@@ -84,14 +86,14 @@ def peers(hardware: Hardware) -> list[Side]:
 
 
 def compare(name: str, settings: dict, sides: list[Side], hardware: Hardware, rounds: int) -> None:
-    rows, _ = examples_for_peers(settings, settings["train.max_steps"])
+    rows = examples_for_peers(settings, settings["train.max_steps"])
     timed_rows = rows[WARM_UP * settings["train.batch_size"] :]
     tokens = sum(len(row["input_ids"]) for row in timed_rows)
 
     runs: dict[str, list[Measurement]] = defaultdict(list)
     for _ in range(rounds):
         for side in sides:
-            runs[side.label].append(measure(side, settings, rows, []))
+            runs[side.label].append(measure(side, settings, rows))
             print(name, side.label, runs[side.label][-1], file=sys.stderr)
     rates = {label: [tokens / sum(run.step_seconds[WARM_UP:]) for run in own] for label, own in runs.items()}
     others = [side for side in sides if side.library != "lorakit"] or sides[-1:]

@@ -16,10 +16,9 @@ from lorakit.model.files import find_model
 from lorakit.recipe import ModelSection, Recipe
 from lorakit.recipe_file import load_recipe
 from lorakit.training.collator import StepLoader
-from lorakit.training.defaults import rows_together
+from lorakit.training.defaults import GPT2, SMOLLM2, rows_together
 
-GPT2, GPT2_LARGE = "openai-community/gpt2", "openai-community/gpt2-large"
-SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GPT2_LARGE = "openai-community/gpt2-large"
 NAMES = ("pairs", "blocks", "large", "instruct")
 
 Row = dict[str, list[int]]
@@ -47,12 +46,10 @@ def workload(name: str, data: Path) -> dict[str, Any]:
     return {**common, **blocks, "train.batch_size": 1, "model.name": _large_model()}
 
 
-def examples_for_peers(settings: dict[str, Any], steps: int) -> tuple[list[Row], list[Row]]:
-    """What lorakit trains on in its first steps, in order, and what it holds out."""
+def examples_for_peers(settings: dict[str, Any], steps: int) -> list[Row]:
+    """What lorakit trains on in its first steps, in order."""
     recipe = load_recipe(None, settings)
-    data = tokenized(recipe)
-    examples = first_examples(recipe, data, steps)
-    return list(map(_row, examples)), list(map(_row, data.validation.dataset if data.validation else ()))
+    return list(map(_row, first_examples(recipe, tokenized(recipe), steps)))
 
 
 def first_examples(recipe: Recipe, data: TokenizedData, steps: int) -> list[Example]:
