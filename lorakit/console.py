@@ -126,7 +126,7 @@ class Progress:
     """
 
     def __init__(self, label: str, total: int, *, done: int = 0, delay: float = 3, at_once: int = 0) -> None:
-        self._label, self._total, self._paced_from = label, total, done + at_once
+        self._label, self.total, self._paced_from = label, total, done + at_once
         self._recent = deque([(time.monotonic(), done)], maxlen=20)
         self._next_line_at = time.monotonic() + delay
         self._has_logged = False
@@ -153,15 +153,16 @@ class Progress:
         now, (then, done_then) = time.monotonic(), self._recent[0]
         if now - self._recent[-1][0] > 1:  # Or a burst would be all that is remembered.
             self._recent.append((now, done))
-        left = max(0, self._total - done) * (now - then) / max(1, done - done_then)
+        left = max(0, self.total - done) * (now - then) / max(1, done - done_then)
         figures += (f"{duration(left)} left",) if done >= self._paced_from else ()
-        line = "  ".join([f"{self._label} {done}/{self._total}", *figures])
+        line = "  ".join([f"{self._label} {done}/{self.total}", *figures])
         if not self._bar.disable:
+            self._bar.total = self.total
             self._bar.set_description_str(line, refresh=False)
             self._bar.update(done - self._bar.n)
-        elif now >= self._next_line_at or (done == self._total and self._has_logged):
+        elif now >= self._next_line_at or (done == self.total and self._has_logged):
             logger.info(line)
-            self._next_line_at, self._has_logged = now + _SECONDS_BETWEEN_LINES, done < self._total
+            self._next_line_at, self._has_logged = now + _SECONDS_BETWEEN_LINES, done < self.total
 
 
 def counted(count: int, noun: str) -> str:

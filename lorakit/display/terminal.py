@@ -150,7 +150,7 @@ class TrainingProgress(Progress):
             figures += [f"{name.replace('_', ' ')} {value:.3f}" for name, value in measures_in(event).items()]
             logger.info(f"Held-out loss {when}: {event['eval_loss']:.4f} ({', '.join(figures)})")
         # The first and the last samples are shown side by side at the end.
-        if 0 < event["step"] < self._total:
+        if 0 < event["step"] < self.total:
             for prompt, text in event.get("samples", {}).items():
                 logger.info(f"  {_one_line(prompt)} » {_one_line(text)}")
 

@@ -34,6 +34,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from lorakit.system.file_names import cache_folder, cache_limit
+from lorakit.system.hardware import clock
 
 logger = logging.getLogger(__name__)
 
@@ -239,12 +240,13 @@ class _Announcer(event.Listener):
     has_spoken = False
 
     def on_start(self, _: object) -> None:
+        clock.stop()
         if not _Announcer.has_spoken:
             _Announcer.has_spoken = True
             logger.info("Compiling kernels for this CPU. This is done once, and takes up to a minute.")
 
     def on_end(self, _: object) -> None:
-        pass
+        clock.go_on()
 
 
 # Sharing out a loop: each thread claims one task after another, so a slow core holds up no fast one.

@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 import sys
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -244,3 +245,32 @@ def remembered(name: str, measure: Callable[[], Any], read: Callable[[Any], T]) 
         file.parent.mkdir(parents=True, exist_ok=True)
         file.write_text(json.dumps(result), encoding="utf-8")
     return read(result)
+
+
+class Clock:
+    """The time that counts against train.max_minutes. What is done only once on a machine does not."""
+
+    def __init__(self) -> None:
+        self.left_out, self._stops = 0.0, list[float]()
+
+    def now(self) -> float:
+        return time.perf_counter() - self.left_out
+
+    def stop(self) -> None:
+        self._stops.append(time.perf_counter())
+
+    def go_on(self) -> None:
+        stopped_at = self._stops.pop()
+        if not self._stops:  # They nest.
+            self.left_out += time.perf_counter() - stopped_at
+
+    @contextmanager
+    def stopped(self) -> Iterator[None]:
+        self.stop()
+        try:
+            yield
+        finally:
+            self.go_on()
+
+
+clock = Clock()

@@ -19,6 +19,7 @@ from lorakit.errors import Interrupted, RunError
 from lorakit.system import processes
 from lorakit.system.allocator import close_gaps
 from lorakit.system.file_names import TENSORBOARD
+from lorakit.system.hardware import clock
 from lorakit.training.checkpoints import Event
 from lorakit.training.run import Run
 from lorakit.training.trainer import LoraTrainer
@@ -111,6 +112,7 @@ class Recording(TrainerCallback):
 
     def _log(self, **event: Any) -> None:
         self.run.log(event)
+        self.progress.total = self.run.state.total_steps
         self.progress.show(event)
         self._start_clock()
 
@@ -128,7 +130,7 @@ class Pacing(TrainerCallback):
         self._saved_at, self._bad_steps = time.perf_counter(), 0
 
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, *_: Any, **parts: Any) -> None:
-        self._began, self._first_step = time.perf_counter(), state.global_step
+        self._began, self._first_step = clock.now(), state.global_step
         # A checkpoint's rate is that of its own schedule: zero, if a finished run is being lengthened.
         if state.global_step:
             parts["lr_scheduler"].last_epoch -= 1
@@ -154,11 +156,11 @@ class Pacing(TrainerCallback):
         run, train, step, now = self.run.state, self.train, state.global_step, time.perf_counter()
         is_stale = now - self._saved_at > 60 * (train.save_minutes or math.inf)
         # Clocks and signals differ between processes, and all must decide alike.
-        signalled, excess, stale = processes.total(
-            self.stop_request.signal_number, self._excess_steps(step, now), is_stale
+        signalled, fitting, stale = processes.total(
+            self.stop_request.signal_number, self._fitting_steps(step), is_stale
         )
-        # The schedule shrinks with the run, so the rate still comes down to its end.
-        run.total_steps -= math.ceil(excess / processes.count())
+        # The schedule follows, so the rate comes down just as the time runs out.
+        run.total_steps = min(int(fitting / processes.count()), state.max_steps)
         if step == run.total_steps < state.max_steps:
             logger.info(f"The time is up after {step} of {state.max_steps} steps.")
         control.should_training_stop = bool(signalled) or step == run.total_steps
@@ -169,13 +171,12 @@ class Pacing(TrainerCallback):
         due = _falls_on(step, train.eval_steps) if train.eval_steps else due
         control.should_evaluate = due or step == run.total_steps
 
-    def _excess_steps(self, step: int, now: float) -> int:
-        """Those that would end after the deadline. Until half the time is gone, the pace is not known."""
-        spent, left = now - self._began, self.deadline - now
-        if spent < left:
-            return 0
-        fitting = int(max(0, left) / spent * (step - self._first_step))
-        return max(0, self.run.state.total_steps - step - fitting)
+    def _fitting_steps(self, step: int) -> int:
+        """All that end in time at the pace so far. For the first fifth of it, the forecast stands."""
+        spent, left = clock.now() - self._began, max(0, self.deadline - clock.now())
+        if 4 * spent < left:
+            return self.run.state.total_steps
+        return step + int(left / spent * (step - self._first_step))
 
     def on_log(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, logs: Event, **_: Any
@@ -187,7 +188,10 @@ class Pacing(TrainerCallback):
         if not self._bad_steps:
             return
         step = state.global_step
-        if self._bad_steps in (_MAX_BAD_STEPS_WITH_SCALER if args.fp16 else _MAX_BAD_STEPS, state.max_steps):
+        if self._bad_steps in (
+            _MAX_BAD_STEPS_WITH_SCALER if args.fp16 else _MAX_BAD_STEPS,
+            self.run.state.total_steps,
+        ):
             raise _diverged(f"The loss or its gradient was NaN or infinite up to step {step}", self.run, args)
         logger.info(f"Step {step} was skipped: its gradient is not finite.")
         control.should_save &= control.should_training_stop

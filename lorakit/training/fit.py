@@ -17,13 +17,13 @@ from lorakit.model.lora import lora_config
 from lorakit.recipe import Recipe
 from lorakit.results import DryRunResult, FitResult
 from lorakit.system import processes
-from lorakit.system.hardware import explaining_exhausted_memory, limit_threads
+from lorakit.system.hardware import clock, explaining_exhausted_memory, limit_threads
 from lorakit.training.callbacks import train
 from lorakit.training.collator import Collator
 from lorakit.training.defaults import with_base
 from lorakit.training.finish import finish
 from lorakit.training.objectives import objective_for
-from lorakit.training.plan import Clock, deadline, dry_run_result, fit_into_budget, make_plan, show_plan
+from lorakit.training.plan import deadline, dry_run_result, fit_into_budget, make_plan, show_plan
 from lorakit.training.run import Run, earlier_base
 from lorakit.training.trainer import LoraTrainer, check_environment
 from lorakit.training.user_collator import checked_collator
@@ -46,7 +46,7 @@ def fit(
     processes.join(device)
 
     # 1. What training starts from: its tokenizer and its shape, but no weights yet.
-    clock = Clock(began)
+    began -= clock.left_out
     if recipe.model.name == "auto":
         recipe = with_base(recipe, None if dry_run else earlier_base(recipe, overwrite))
     with clock.stopped():  # It may download the model.
@@ -84,12 +84,12 @@ def fit(
 
             # 6. The training loop.
             trainer = LoraTrainer(patches, objective, memory, run, users_collator)
-            expected = fit_into_budget(trainer, clock, dry_run=dry_run)
+            expected = fit_into_budget(trainer, began, dry_run=dry_run)
             show_plan(trainer, spec, expected)
             if dry_run and expected:
                 return dry_run_result(trainer, expected)
             processes.on_first(lambda: run.prepare_folder(learned))
-            train(trainer, deadline(trainer, clock, expected), callbacks)
+            train(trainer, deadline(trainer, began, expected), callbacks)
             del patches, trainer, expected  # Scoring needs their memory.
 
         # 7. The best checkpoint is scored, and becomes the adapter.

@@ -4,9 +4,6 @@ import bisect
 import itertools
 import logging
 import math
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from functools import partial
 
@@ -24,7 +21,7 @@ from lorakit.model.memory import MemoryPlan, plan_memory
 from lorakit.recipe import LoraSection, TrainSection
 from lorakit.results import DryRunResult
 from lorakit.system import processes
-from lorakit.system.hardware import peak_memory
+from lorakit.system.hardware import clock, peak_memory
 from lorakit.training.collator import parity_sample
 from lorakit.training.defaults import ENOUGH_STEPS, rate
 from lorakit.training.finish import rows_to_answer
@@ -64,19 +61,6 @@ def make_plan(spec: ModelSpec, run: Run) -> tuple[Speedups, MemoryPlan]:
     memory = plan_memory(spec, train, lengths, quantize, speedups, state.micro_batch_tokens, available)
     state.speedups, state.micro_batch_tokens = asdict(speedups), memory.tokens
     return speedups, memory
-
-
-@dataclass
-class Clock:
-    """The time that counts against train.max_minutes. What is done only once on a machine does not."""
-
-    began: float
-
-    @contextmanager
-    def stopped(self) -> Iterator[None]:
-        before = time.perf_counter()
-        yield
-        self.began += time.perf_counter() - before
 
 
 def evaluations(trainer: LoraTrainer, steps: int) -> int:
@@ -122,23 +106,22 @@ class Forecast:
         return bisect.bisect(range(1, most + 1), _PLANNED_SHARE * seconds, key=self.seconds)
 
 
-def forecast(trainer: LoraTrainer, clock: Clock, seconds: float = 0) -> Forecast:
+def forecast(trainer: LoraTrainer, seconds: float = 0) -> Forecast:
     """Times micro-batches forward and backward: one, or more if the run may not fit into `seconds`."""
     loader, model = trainer.loader, trainer.model.train()
     spare = loader.spare()
     batches = itertools.chain.from_iterable(loader.micro_batches(step) or spare for step in itertools.count())
 
     def trial(batch: Batch) -> tuple[int, float]:
-        started = time.perf_counter()
+        started = clock.now()
         with trainer.patches.applied():
             trainer.compute_loss(model, batch).sum().backward()
         gradient = next(param.grad for param in model.parameters() if param.grad is not None)
         gradient.sum().item()  # Waits for a GPU.
         tokens = batch["attention_mask"].sum() if "attention_mask" in batch else batch["input_ids"].numel()
-        return int(tokens), time.perf_counter() - started
+        return int(tokens), clock.now() - started
 
-    with clock.stopped():  # It may compile kernels.
-        trial(spare[0])
+    trial(spare[0])  # To warm up.
     trials = [trial(next(batches))]
     steps_seconds = trainer.args.max_steps * trials[0][1] * len(loader.micro_batches(0) or spare)
     while (
@@ -151,14 +134,14 @@ def forecast(trainer: LoraTrainer, clock: Clock, seconds: float = 0) -> Forecast
     return Forecast(trainer, *processes.total(tokens / spent))
 
 
-def fit_into_budget(trainer: LoraTrainer, clock: Clock, *, dry_run: bool = False) -> Forecast | None:
+def fit_into_budget(trainer: LoraTrainer, began: float, *, dry_run: bool = False) -> Forecast | None:
     """Shortens the run to train.max_minutes, if set, and suits its evaluations and rate to that."""
     run, state, expected = trainer.run, trainer.run.state, None
     seconds, steps = 60 * (trainer.recipe.train.max_minutes or math.inf), state.total_steps
     if dry_run or seconds < math.inf:
-        expected = forecast(trainer, clock, 0 if dry_run else seconds)
+        expected = forecast(trainer, 0 if dry_run else seconds)
     if expected and not run.is_planned:
-        spent = time.perf_counter() - clock.began
+        spent = clock.now() - began
         fitting = processes.on_first(partial(expected.steps_within, seconds - spent, steps))
         if "train.max_minutes" in run.chosen:
             fitting = max(fitting, ENOUGH_STEPS)
@@ -170,9 +153,12 @@ def fit_into_budget(trainer: LoraTrainer, clock: Clock, *, dry_run: bool = False
             )
         if (fitting := state.step + fitting) < steps:
             logger.info(
-                f"{fitting:,} of the {steps:,} steps fit into {duration(seconds)}. See train.max_minutes."
+                f"About {fitting:,} of {steps:,} steps fit into {duration(seconds)}. See train.max_minutes."
             )
-            trainer.args.max_steps = state.total_steps = fitting
+            state.total_steps = fitting
+            # Else the run may take more, if they are quicker than forecast.
+            if "train.max_minutes" in run.chosen or trainer.objective.scores_data_first:
+                trainer.args.max_steps = fitting
     if not state.step:
         state.eval_tokens = eval_tokens(trainer, state.total_steps)
         run.settle(rate(run.recipe, state.total_steps))
@@ -180,16 +166,16 @@ def fit_into_budget(trainer: LoraTrainer, clock: Clock, *, dry_run: bool = False
     return expected
 
 
-def deadline(trainer: LoraTrainer, clock: Clock, expected: Forecast | None) -> float:
+def deadline(trainer: LoraTrainer, began: float, expected: Forecast | None) -> float:
     """The moment by which the steps must end. The default budget only plans the length."""
     run, minutes = trainer.run, trainer.recipe.train.max_minutes
     if not (expected and minutes) or "train.max_minutes" in run.chosen:
         return math.inf
-    return clock.began + _PLANNED_SHARE * 60 * minutes - expected.closing(run.state.total_steps)
+    return began + _PLANNED_SHARE * 60 * minutes - expected.closing(run.state.total_steps)
 
 
 def dry_run_result(trainer: LoraTrainer, expected: Forecast) -> DryRunResult:
-    steps = trainer.args.max_steps
+    steps = trainer.run.state.total_steps
     return DryRunResult(
         steps=steps,
         expected_seconds=expected.seconds(steps),
@@ -207,7 +193,7 @@ def show_plan(trainer: LoraTrainer, spec: ModelSpec, expected: Forecast | None) 
         trainer.objective,
     )
     train, quantize, count = recipe.train, recipe.model.quantize, processes.count()
-    steps, precision, method = trainer.args.max_steps, hardware.precision, _method(trainer.model, recipe.lora)
+    steps, precision, method = run.state.total_steps, hardware.precision, _method(trainer.model, recipe.lora)
     if quantize != "none":
         precision += f"; base in {quantize}, {describe_backend(quantize, hardware.device, spec.config)}"
     if spec.new_tokens:

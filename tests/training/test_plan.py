@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import time
 from collections import Counter
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from transformers import TrainerCallback
 
 import lorakit
 from lorakit import UserError
+from lorakit.system.hardware import clock
 from lorakit.training import defaults, plan
 from lorakit.training.collator import shuffled
 from tests.models import needs_int8
@@ -113,11 +115,23 @@ def test_a_budget_too_small_to_learn_anything_is_refused(work, monkeypatch):
 
 
 def test_checking_and_compiling_are_not_charged_to_the_budget(work, monkeypatch):
-    real_time, real_check, late = plan.time.perf_counter, plan.choose_speedups, []
-    monkeypatch.setattr(plan.time, "perf_counter", lambda: real_time() + sum(late))
+    real_time, real_check, late = time.perf_counter, plan.choose_speedups, []
+    monkeypatch.setattr(time, "perf_counter", lambda: real_time() + sum(late))
     monkeypatch.setattr(plan, "choose_speedups", lambda *a, **k: late.append(3600) or real_check(*a, **k))
     assert work.fit(train={"max_minutes": 10}).steps == 4
     assert late
+
+
+def test_a_kernel_that_compiles_in_the_middle_of_a_run_stops_the_clock(monkeypatch):
+    from lorakit.fast.compiler import _Announcer
+
+    seconds, before = iter(range(0, 600, 60)), clock.left_out
+    monkeypatch.setattr(clock, "left_out", before)
+    with monkeypatch.context() as timed:
+        timed.setattr(time, "perf_counter", lambda: next(seconds))
+        for event in ("on_start", "on_start", "on_end", "on_end"):
+            getattr(_Announcer(), event)(None)
+    assert clock.left_out == before + 120
 
 
 def test_a_run_that_falls_behind_still_ends_with_an_adapter(work, monkeypatch):
@@ -126,15 +140,17 @@ def test_a_run_that_falls_behind_still_ends_with_an_adapter(work, monkeypatch):
     assert weights(work.output)
 
 
-def test_a_run_that_falls_behind_shortens_its_schedule(work, monkeypatch):
-    """Each step takes a minute of a clock that the forecast knows nothing of."""
-    real_time, late = plan.time.perf_counter, []
+@pytest.mark.parametrize("forecast", [0.1, 100])
+def test_a_run_and_its_schedule_end_with_the_budget_whatever_was_forecast(work, monkeypatch, forecast):
+    """Each step takes a minute."""
+    monkeypatch.setattr(plan.Forecast, "seconds", lambda _, steps: forecast * steps)
+    real_time, late = time.perf_counter, []
 
     class Slow(TrainerCallback):
         def on_step_begin(self, *_, **parts):
             late.append(60)
 
-    monkeypatch.setattr(plan.time, "perf_counter", lambda: real_time() + sum(late))
+    monkeypatch.setattr(time, "perf_counter", lambda: real_time() + sum(late))
     result = work.fit(train={"max_steps": 100, "max_minutes": 20, "warmup": 0}, callbacks=[Slow()])
     rates = metrics(work.output, "lr")
     assert 17 <= result.steps <= 19
