@@ -299,7 +299,7 @@ def earlier_base(recipe: Recipe, overwrite: bool) -> str | None:
     record = next(filter(None, map(write.published_record, folders)), None)
     if not record or (overwrite and record.section("data").get("train") != recipe.data.train):
         return None
-    return record.section("model").get("name") or (record.base and record.base.name)
+    return record.section("model").get("name") or (record.base.name if record.base else None)
 
 
 def _identity(recipe: Recipe, start: SavedModel) -> dict[str, Any]:

@@ -23,7 +23,7 @@ ROWS = sample_rows(each["input_ids"] for each in random_examples(300))
 @pytest.fixture(autouse=True)
 def own_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("LORAKIT_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(parity.gc, "collect", lambda: None)  # It takes longer than a tiny model's check.
+    monkeypatch.setattr(parity.gc, "collect", lambda *_: 0)  # It takes longer than a tiny model's check.
 
 
 def check(folder, hardware=AUTO, quantize="none"):

@@ -77,7 +77,7 @@ def test_a_skipped_step_leaves_no_trace(bad_step):
 
 @pytest.mark.parametrize(
     ("settings", "name", "lr"),
-    [({"train.lr": None, "train.optimizer": "adamw"}, "adamw", 2e-3), ({"train.lr": None}, "muon", 5e-3)],
+    [({"train.lr": None, "train.optimizer": "adamw"}, "adamw", 2e-3), ({"train.lr": None}, "muon", 1e-2)],
 )
 def test_each_optimizer_has_its_own_rate(work, capsys, settings, name, lr):
     work.fit(**settings)

@@ -1,6 +1,7 @@
 """What a run comes to when its keys are left unset, and how it keeps to its time."""
 
 import json
+import math
 import shutil
 import time
 from collections import Counter
@@ -135,7 +136,7 @@ def test_a_kernel_that_compiles_in_the_middle_of_a_run_stops_the_clock(monkeypat
 
 
 def test_a_run_that_falls_behind_still_ends_with_an_adapter(work, monkeypatch):
-    monkeypatch.setattr("lorakit.training.fit.deadline", lambda *_: 0)
+    monkeypatch.setattr("lorakit.training.fit.deadline", lambda *_: -math.inf)
     assert work.fit().steps == 1
     assert weights(work.output)
 
