@@ -77,14 +77,13 @@ def choose(recipe: Recipe, data: TokenizedData, processes: int = 1) -> dict[str,
     batch_size = train.batch_size or batch_size * processes
 
     steps = math.ceil(examples / batch_size)
-    # Whoever names a budget means it to be used.
-    epochs = MOST_EPOCHS if train.max_minutes else max(EPOCHS, math.ceil(ENOUGH_STEPS / steps))
+    epochs = min(max(EPOCHS, math.ceil(ENOUGH_STEPS / steps)), MOST_EPOCHS)
     is_by_epoch = train.save_epochs == 1 and not (train.save_steps or train.patience)
     is_short = is_by_epoch and steps < _STEPS_BETWEEN_EVALUATIONS
     return {
         "train.optimizer": optimizer,
         "train.batch_size": batch_size,
-        "train.epochs": min(epochs, MOST_EPOCHS),
+        "train.epochs": epochs,
         "train.max_minutes": MINUTES,
         "train.eval_steps": steps * math.ceil(_STEPS_BETWEEN_EVALUATIONS / steps) if is_short else None,
     }

@@ -137,9 +137,7 @@ class Run:
         """Sets `state`, and `result` if there is nothing to do. Refuses if that would cost another run."""
         earlier = self.earlier(recipe)
         may_go_on = not self.overwrite or (earlier and earlier.data_fingerprint == data.fingerprint)
-        before = dict(self._chosen_before if may_go_on else {})
-        if earlier and recipe.train.max_minutes not in (None, earlier.section("train").get("max_minutes")):
-            before.pop("train.epochs", None)  # They were chosen for another budget.
+        before = self._chosen_before if may_go_on else {}
         self.chosen = defaults.unset(recipe, defaults.choose(recipe, data, processes.count()) | before)
         self.recipe = recipe = defaults.settled(recipe, self.chosen)
         self.data = data

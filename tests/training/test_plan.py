@@ -52,12 +52,6 @@ def test_forty_rows_get_enough_steps_and_the_plan_says_what_was_chosen(bare, cap
     assert len(metrics(bare.output, "eval_loss")) == 4
 
 
-def test_a_named_budget_is_used_for_more_epochs_by_a_finished_run_too(bare):
-    assert bare.fit().steps == 6 * 18
-    assert bare.fit(train={"max_minutes": 60}).steps == 10 * 18
-    assert bare.fit("named", train={"max_minutes": 60, "epochs": 1}).steps == 18
-
-
 def test_a_recipe_that_names_a_rate_keeps_adamw_and_one_that_names_epochs_gets_them(bare, capsys):
     assert bare.fit(train={"lr": 1e-3, "epochs": 1}).steps == 18
     assert identity(bare.output)["train.optimizer"] == "adamw"
