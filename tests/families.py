@@ -18,7 +18,7 @@ FAMILIES = {
     "gpt_neo": ({**SHAPE, "attention_types": [[["local"], 1]], "window_size": 8}, {FUSES}),
     # Untied, and with spare rows, like Pythia.
     "gpt_neox": ({**MLP, "vocab_size": 384}, BOTH),
-    "gptj": ({**SHAPE, "rotary_dim": 8}, {PACKS}),
+    "gptj": ({**SHAPE, "rotary_dim": 8}, BOTH),
     "gpt_bigcode": (SHAPE, BOTH),
     "opt": ({**SHAPE, "ffn_dim": 32, "word_embed_proj_dim": 32, "init_std": 0.1}, BOTH),
     "bloom": (SHAPE, {FUSES}),
@@ -38,7 +38,7 @@ FAMILIES = {
         {FUSES},
     ),
     "gemma": (LLAMA, BOTH),
-    "gemma2": (WINDOWED, set()),
+    "gemma2": (WINDOWED, {FUSES}),
     "gemma3_text": (WINDOWED, {FUSES}),
     "gemma3": (
         {
@@ -48,9 +48,9 @@ FAMILIES = {
         },
         {FUSES},
     ),
-    "phi": (MLP, {PACKS}),
+    "phi": (MLP, BOTH),
     "phi3": (LLAMA, BOTH),
-    "granite": ({**LLAMA, "logits_scaling": 2.0, "embedding_multiplier": 3.0}, {PACKS}),
+    "granite": ({**LLAMA, "logits_scaling": 2.0, "embedding_multiplier": 3.0}, BOTH),
     "olmo2": (LLAMA, BOTH),
     "smollm3": (LLAMA, BOTH),
     "lfm2": ({**LLAMA, "num_hidden_layers": 2, "layer_types": ["conv", "full_attention"]}, {FUSES}),

@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from lorakit.fast.ops import WIDE, is_compiled_for
-from lorakit.model import HEAD_CHUNK, has_int8_kernel
+from lorakit.fast.ops import is_compiled_for
+from lorakit.model import HEAD_CHUNK, has_int8_kernel, int8_head_chunk
 from lorakit.model.embeddings import Rows, split_rows
 from lorakit.model.logprobs import Replacement, replaced
 from lorakit.system.allocator import retype
@@ -20,12 +20,17 @@ INT8_HEAD = "int8 head and fp16 embedding"
 SPARSE_HEAD = "sparse head gradient"
 CERTAIN = 2**-10
 """A sparse gradient keeps every probability above this: with its sample of the rest, some 230 a position."""
+_TINY = 2**-20
+"""A cap leaves numbers that are so small as they are."""
 
 
 class Head:
     """The two matmuls of a head, exactly. `weight` is (vocabulary, width)."""
 
     dtype, chunk = torch.float32, HEAD_CHUNK
+    bias: Tensor | None = None
+    cap: float | None = None
+    """What follows the first matmul: cap * tanh((logits + bias) / cap)."""
 
     def __init__(self, weight: Tensor) -> None:
         self.weight = weight
@@ -69,7 +74,7 @@ class Int8Head(Head):
         self.weight, self.centre = weight, weight.mean(dim=0)
         [self._spread] = kept("spread", [weight], lambda: [weight.std(dim=0).clamp_(min=1e-12)])
         self._matrix = Int8Matrix(weight, prepare=self._evened)
-        self.chunk = HEAD_CHUNK // 4 if weight.shape[1] >= WIDE else HEAD_CHUNK
+        self.chunk = int8_head_chunk(*weight.shape)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self._matrix(hidden * self._spread)
@@ -112,8 +117,8 @@ class SparseHead(Head):
 
 
 def head_logprobs(hidden: Tensor, head: Head, targets: Tensor, rows: Rows | None = None) -> Tensor:
-    """log_softmax(hidden @ head.weight.T) at the targets."""
-    ids, values = rows or (targets[:0], head.weight.detach()[:0].float())
+    """The log_softmax of the head's logits, at the targets."""
+    ids, values = rows or (targets[:0], hidden.detach()[:0].float())
     # The head chooses the type of its two large matmuls. All else is cheap, and stays in fp32.
     with torch.autocast(hidden.device.type, enabled=False):
         return _Logprobs.apply(
@@ -166,9 +171,14 @@ def _sweep(
         h, target = hidden[chunk], targets[chunk, None]
         scores = head.logits(h)
         scores[:, rows.ids] = h @ (rows.values - head.centre).T
+        if head.bias is not None:
+            scores += head.bias
+        slopes = _cap(scores.add_((h @ head.centre)[:, None]), head.cap) if head.cap else None
         losses[chunk] = _to_probabilities(scores, target)
         if learning:
             scores.scatter_(1, target, scores.gather(1, target) - 1)  # Now the logits' gradient.
+            if slopes is not None:
+                scores *= slopes
             grad_new[chunk] = scores[:, rows.ids]
             scores.index_fill_(1, rows.ids, 0)
             if grad_weight is not None and factors is not None:
@@ -177,8 +187,14 @@ def _sweep(
             exact = scores.gather(1, target) * head.weight[target[:, 0]]
             exact.addmm_(grad_new[chunk], rows.values)
             grad_hidden[chunk] = exact + head.backward(scores.scatter_(1, target, 0), target[:, 0])
-        del scores  # Or two chunks' logits would be held at once.
+        del scores, slopes  # Or two chunks' logits would be held at once.
     return losses, grad_hidden, grad_new, grad_weight
+
+
+def _cap(logits: Tensor, cap: float) -> Tensor:
+    """Caps them in place, and returns the derivative."""
+    logits.div_(cap).tanh_().mul_(cap)
+    return torch.addcmul(logits.new_ones(()), logits, logits, value=-(cap**-2))
 
 
 def _to_probabilities(logits: Tensor, target: Tensor) -> Tensor:
@@ -199,14 +215,23 @@ def _add_matmul(total: Tensor, left: Tensor, right: Tensor, dtype: torch.dtype) 
 
 
 def skip_head(model: PreTrainedModel) -> list[Replacement]:
-    """The model gives its last hidden states in place of logits, and FusedHead goes on from there."""
-    return [(model.get_output_embeddings(), "forward", _unchanged)] if _head_is_plain(model) else []
+    """The model gives its last hidden states in place of logits, and FusedHead goes on from there.
+
+    They get the scale that the model has for its logits. They pass its cap unharmed, as they are made tiny.
+    """
+    head = model.get_output_embeddings()
+    if "scale_and_cap" not in vars(head):  # It takes a forward pass.
+        head.scale_and_cap = _scale_and_cap(model)
+    if not head.scale_and_cap:
+        return []
+    return [(head, "forward", lambda hidden: hidden.float() * _TINY)]
 
 
 class FusedHead:
     def __init__(self, model: PreTrainedModel, hardware: Hardware, allowed: Collection[str]) -> None:
         self._hardware = hardware
         self._layer, self._rows = split_rows(model.get_output_embeddings())
+        self._scale, self._cap = model.get_output_embeddings().scale_and_cap
         weight = self._layer.weight
         suits = {
             INT8_HEAD: has_int8_kernel(model),
@@ -222,10 +247,11 @@ class FusedHead:
     def __call__(self, hidden: Tensor, targets: Tensor) -> Tensor:
         # A frozen head is prepared once; a trained one changes with every step.
         head = self._new_head() if self._layer.weight.requires_grad else self._frozen_head
-        return head_logprobs(hidden, head, targets, self._rows)
+        head.bias, head.cap = None if self._layer.bias is None else self._layer.bias * self._scale, self._cap
+        return head_logprobs(hidden / _TINY, head, targets, self._rows)
 
     def _logits(self, hidden: Tensor) -> Tensor:
-        """The model's own head, for generating."""
+        """The model's own head, for generating. The model goes on to scale and cap them."""
         head, rows = self._frozen_head, hidden.flatten(0, -2).float()
         if rows.requires_grad:
             logits = rows @ head.weight.float().T
@@ -235,6 +261,8 @@ class FusedHead:
                 logits = head.logits(rows).add_((rows * head.centre).sum(dim=1, keepdim=True))
         if self._rows:
             logits[:, self._rows.ids] = (rows.double() @ self._rows.values.double().T).to(logits)
+        if self._layer.bias is not None:
+            logits += self._layer.bias
         return logits.unflatten(0, hidden.shape[:-1])
 
     @cached_property
@@ -257,19 +285,21 @@ def _halve_embeddings(model: PreTrainedModel) -> None:
     model.get_input_embeddings().register_forward_hook(lambda _, inputs, output: output.float())
 
 
-def _unchanged(hidden: Tensor) -> Tensor:
-    return hidden
-
-
 @torch.no_grad()
-def _head_is_plain(model: PreTrainedModel) -> bool:
-    """Whether the logits are hidden @ weight.T and no more. Some models add a bias, or scale or cap them."""
+def _scale_and_cap(model: PreTrainedModel) -> tuple[float, float | None] | None:
+    """If the logits are cap * tanh(scale * x / cap) or scale * x, where x is from a linear layer."""
     head = model.get_output_embeddings()
     frozen, _ = split_rows(head)
-    if type(frozen) is not nn.Linear or frozen.bias is not None:
-        return False
-    # A cap hardly shows on the small logits of a short probe, so the head is made to give large ones.
-    large = torch.linspace(-100, 100, frozen.out_features, device=frozen.weight.device)[None, None]
-    with replaced([(head, "forward", lambda _: large.clone())]):
-        logits = model(input_ids=torch.zeros((1, 1), dtype=torch.long, device=large.device)).logits
-    return torch.equal(logits, large)
+    if type(frozen) is not nn.Linear or (frozen.bias is not None and frozen.bias.requires_grad):
+        return None
+    # A cap hardly shows on the small logits of a short probe, so the head is made to give large ones too.
+    # With one token, attention would take an outer product, which on CUDA needs Triton and a C compiler.
+    given = torch.linspace(-100, 100, frozen.out_features).repeat(2, 1)
+    given[0, :2] = torch.tensor([_TINY, 1 / _TINY])
+    with replaced([(head, "forward", lambda _: given[None].to(model.device, copy=True))]):
+        ids = torch.zeros((1, 2), dtype=torch.long, device=model.device)
+        logits = model(input_ids=ids, use_cache=False).logits[0].float().cpu()
+    scale, top = float(logits[0, 0]) / _TINY, float(logits[0, 1])
+    cap = top if top < scale / _TINY / 2 else None
+    expected = cap * torch.tanh(scale * given / cap) if cap else scale * given
+    return (scale, cap) if logits.shape == given.shape and logits.allclose(expected, atol=1e-5) else None

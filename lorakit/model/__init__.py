@@ -55,6 +55,11 @@ class Speedups:
     """Of the model, the machine and the software that it was checked with."""
 
 
+def int8_head_chunk(vocabulary: int, width: int) -> int:
+    """Fewer where the head is large. Bytes are quick to read again, so that costs little time."""
+    return HEAD_CHUNK if vocabulary * width < 60e6 else HEAD_CHUNK // 4
+
+
 def has_fast() -> bool:
     return find_spec("lorakit.fast") is not None
 

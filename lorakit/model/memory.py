@@ -21,6 +21,7 @@ from lorakit.model import (
     PACKING,
     SHARED_PREFIXES,
     Speedups,
+    int8_head_chunk,
     kernel_obstacle,
 )
 from lorakit.model.load import ModelSpec, meta_model
@@ -137,7 +138,11 @@ class MemoryEstimate:
         blocks = tokens * (2 * per_block + depth * width * 4 if checkpointing else (depth + 0.5) * per_block)
 
         if FUSED_HEAD in self.patches:
-            head = min(tokens, HEAD_CHUNK) * vocabulary * 4
+            chunk = int8_head_chunk(vocabulary, width) if self._integer_kernel else HEAD_CHUNK
+            # A cap's derivative lies beside the logits.
+            head = (
+                min(tokens, chunk) * vocabulary * (8 if getattr(config, "final_logit_softcapping", 0) else 4)
+            )
         else:
             # All logits, their softmax and the gradient of each; and two more, as such large blocks leave
             # large gaps. For added tokens, peft copies the head too.

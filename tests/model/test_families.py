@@ -65,7 +65,7 @@ def test_loss_and_gradients_equal_stock_pefts(reference, family, hardware, quant
     loss, got = patched_loss_and_gradients(model.train(), patches, examples)
 
     is_too_old = family == "gptj" and not model.is_backend_compatible()  # As in transformers 5.17.
-    assert BOTH & set(patches.names) == (set() if is_too_old else FAMILIES[family][1])
+    assert BOTH & set(patches.names) == ({FUSES} if is_too_old else FAMILIES[family][1])
     assert "direct token rows" in patches.names
     assert any(isinstance(layer, Int8Linear) for layer in model.modules()) == (quantize == "int8")
     assert loss.item() == pytest.approx(expected_loss, rel=tolerance / 10)

@@ -136,11 +136,12 @@ def test_the_estimate_covers_the_tensors_of_a_step(save_random_model, family, sh
     assert 0.8 < estimate.passing(3 * length, checkpointing=False) / tensors.peak < 2.1
 
 
-def test_a_run_is_sized_by_the_paths_that_it_gets(save_random_model, work):
-    def estimate(scaling):
-        shape = FAMILIES["granite"][0] | {"vocab_size": 30_000, "logits_scaling": scaling}
-        return work.fit(
-            model={"name": save_random_model("granite", **shape)}, dry_run=True
-        ).estimated_memory_mb
+def test_a_run_is_sized_by_the_paths_that_it_gets(save_random_model, work, monkeypatch):
+    def estimate():
+        base = save_random_model("llama", **FAMILIES["llama"][0] | {"vocab_size": 30_000})
+        return work.fit(model={"name": base}, dry_run=True).estimated_memory_mb
 
-    assert estimate(2.0) > estimate(1.0) + 10  # Scaled logits rule out the fused head.
+    fused = estimate()
+    monkeypatch.setenv("LORAKIT_CACHE", str(work.folder / "another cache"))
+    monkeypatch.setattr("lorakit.fast.head._scale_and_cap", lambda _: None)
+    assert estimate() > fused + 10
