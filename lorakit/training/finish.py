@@ -96,7 +96,8 @@ def finish(run: Run, spec: ModelSpec, task: Task | None) -> FitResult:
         baseline_rows=baseline[1] if baseline else None,
     )
 
-    findings, advice = findings_of(result), advice_for(losses, result)
+    is_cut = state.total_steps < state.length["steps"]
+    findings, advice = findings_of(result), advice_for(losses, result, is_cut)
     samples = before.get("samples", {}), after.get("samples", {})
     scored = Scored(answers, task.is_right, task.tallies(answers), suspects or []) if task else None
     report = render_report(
@@ -234,7 +235,7 @@ def _against_baseline(result: FitResult, accuracy: float) -> str:
     return f"{rival}, gets {score_text('exact_match', accuracy)}{verdict}."
 
 
-def advice_for(losses: Mapping[int, float], result: FitResult) -> list[str]:
+def advice_for(losses: Mapping[int, float], result: FitResult, is_cut: bool = False) -> list[str]:
     """`losses` is the held-out loss by step, with the model before training at 0."""
     if not losses:
         return ["Set data.eval or data.eval_fraction to find out."]
@@ -250,10 +251,11 @@ def advice_for(losses: Mapping[int, float], result: FitResult) -> list[str]:
         result.base_perplexity or 0
     ):
         advice.append("The chosen answers have become much less likely too. dpo.sft_weight counters that.")
-    return [*advice, _on_the_curve(losses, result)]
+    return [*advice, _on_the_curve(losses, result, is_cut)]
 
 
-def _on_the_curve(losses: Mapping[int, float], result: FitResult) -> str:
+def _on_the_curve(losses: Mapping[int, float], result: FitResult, is_cut: bool) -> str:
+    """A run `is_cut` if its time ended it."""
     steps = sorted(losses)
     best = min(steps, key=losses.__getitem__)
     first, (previous, last) = losses[0], (losses[step] for step in steps[-2:])
@@ -268,11 +270,11 @@ def _on_the_curve(losses: Mapping[int, float], result: FitResult) -> str:
             f"It overfits after step {best}; the weights of step {result.kept_step} were kept. "
             "Try more data, fewer epochs or lora.dropout."
         )
+    train_on = "To train on, run it again with {}, and no --overwrite."
+    if is_cut and previous - last > noticeable:
+        return f"The time ended it early. {train_on.format('a larger train.max_minutes')}"
     if len(steps) == 2:
         return "It was evaluated only at the end. Set train.eval_steps to see whether more steps would help."
     if previous - last > noticeable:
-        return (
-            "It was still improving. To train on, run it again with more epochs, steps or minutes, and no "
-            "--overwrite."
-        )
+        return f"It was still improving. {train_on.format('more epochs or steps')}"
     return "It has levelled off. More data or a larger model will gain more than more steps."

@@ -93,12 +93,15 @@ def test_a_model_that_int8_does_not_suit_trains_in_floats(bare, wide, monkeypatc
     assert "Training in floats, as int8 does not suit this model" in capsys.readouterr().err
 
 
-def test_a_time_budget_shortens_the_schedule_and_a_larger_one_goes_on(work, monkeypatch):
+def test_a_time_budget_shortens_the_schedule_and_a_larger_one_goes_on(work, monkeypatch, capsys):
     at_a_minute_a_step(monkeypatch)
-    assert work.fit(train={"max_steps": 1000, "max_minutes": 14}).steps == 13
-    work.fit("planned", train={"max_steps": 13})
+    train = {"save_epochs": None, "max_steps": 1000}
+    assert work.fit(train=train | {"max_minutes": 14}).steps == 13
+    assert "a larger train.max_minutes" in " ".join(capsys.readouterr().err.split())
+    work.fit("planned", train=train | {"max_steps": 13})
+    assert "max_minutes" not in capsys.readouterr().err
     assert_same_weights(work.output, work.folder / "planned")
-    assert work.fit(train={"max_steps": 1000, "max_minutes": 15}).steps == 13 + 14
+    assert work.fit(train=train | {"max_minutes": 15}).steps == 13 + 14
 
 
 def test_large_data_gets_half_an_hour_unless_a_length_is_named(bare, monkeypatch):
