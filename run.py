@@ -45,7 +45,10 @@ def set_up(extras: "list[str]", versions: "str | None") -> Path:
     python = folder / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
     stamps = [folder / f".{extra}" for extra in extras or ["core"]]
     changed = max(Path(name).stat().st_mtime for name in ("pyproject.toml", "constraints.txt"))
-    if all(stamp.exists() and stamp.stat().st_mtime >= changed for stamp in stamps) and versions != "newest":
+    is_fresh = all(stamp.exists() and stamp.stat().st_mtime >= changed for stamp in stamps)
+    build = torch_build()
+    misses_the_card = build.startswith("cu") and has_torch_for_cpu(folder)
+    if is_fresh and not misses_the_card and versions != "newest":
         return python
 
     print(f"Installing lorakit into {folder.name}. The first time, this takes some minutes.", flush=True)
@@ -58,9 +61,16 @@ def set_up(extras: "list[str]", versions: "str | None") -> Path:
     else:
         wanted += ["--upgrade"] if versions else ["--constraint", "constraints.txt"]
     pip = [python, "-m", "pip", "install", "--quiet"]
-    with_uv = [python, "-m", "uv", "pip", "install", "--python", python, "--torch-backend", torch_build()]
-    if subprocess.call([*pip, "uv"]) or subprocess.run([*with_uv, *wanted], capture_output=True).returncode:
-        print("PyTorch's own index could not be used, so torch is pip's default build.", flush=True)
+    with_uv = [python, "-m", "uv", "pip", "install", "--quiet", "--python", python, "--torch-backend", build]
+    with_uv += ["--reinstall-package", "torch"] * misses_the_card
+    if subprocess.call([*pip, "uv"]) or subprocess.call([*with_uv, *wanted]):
+        # pip's default build is for CUDA 13 on Linux, and for the CPU elsewhere.
+        if misses_the_card or (build.startswith("cu") and (sys.platform, build) != ("linux", "cu130")):
+            sys.exit(
+                f"The build of torch for your graphics card ({build}) could not be installed: see above. "
+                "Run this again, or set CUDA_VISIBLE_DEVICES=-1 to do without the card."
+            )
+        print("uv failed, as it says above. Trying pip, with its default build of torch.", flush=True)
         if subprocess.call([*pip, *wanted]):
             sys.exit("pip failed. docs/install.md lists the platforms that have no wheels.")
     for stamp in stamps:
@@ -72,6 +82,12 @@ def torch_build() -> str:
     """uv goes by the driver alone, and would give an old card a build that has no code for it."""
     cards = runpy.run_path("lorakit/system/cards.py")["nvidia_cards"]()
     return (cards[0].build or "cpu") if cards else "auto"
+
+
+def has_torch_for_cpu(folder: Path) -> bool:
+    """An installer would keep it, as its version is right."""
+    files = [*folder.glob("*/site-packages/torch/version.py"), *folder.glob("lib/*/*/torch/version.py")]
+    return any(not runpy.run_path(str(file))["cuda"] for file in files)
 
 
 def lower_bounds() -> str:

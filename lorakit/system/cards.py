@@ -1,5 +1,6 @@
 """Graphics cards, and the builds of torch that suit them. run.py reads this before anything is installed."""
 
+import os
 import re
 import subprocess
 from collections.abc import Sequence
@@ -46,7 +47,9 @@ class Card(NamedTuple):
 
 
 def nvidia_cards() -> list[Card]:
-    """As the driver lists them, whatever torch can see."""
+    """As the driver lists them, whatever torch can see. None if the user has hidden them."""
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return []
     query = ["nvidia-smi", "--query-gpu=name,compute_cap,driver_version", "--format=csv,noheader"]
     try:
         listed = subprocess.run(query, capture_output=True, text=True, errors="replace", timeout=10).stdout
