@@ -1,4 +1,4 @@
-"""Fast LoRA fine-tuning of GPT-2 family models. The names below are the whole public API."""
+"""Fast LoRA fine-tuning of small language models. The names below are the whole public API."""
 
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any

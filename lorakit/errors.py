@@ -15,9 +15,14 @@ class RunError(Exception):
 class Interrupted(KeyboardInterrupt):
     """Training stopped on a signal, and its state is saved."""
 
-    def __init__(self, message: str, signal_number: int) -> None:
+    def __init__(self, message: str, signal_number: int = 0) -> None:  # pickle gives the message alone.
         super().__init__(message)
         self.signal_number = signal_number
+
+
+def first_line(error: Exception) -> str:
+    """Of a library's error, to quote as the cause in one of ours."""
+    return str(error).strip().partition("\n")[0] or type(error).__name__
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:

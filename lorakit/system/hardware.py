@@ -1,5 +1,6 @@
 """This machine: its devices, the precisions that they really have, its memory and its cores."""
 
+import ctypes
 import json
 import math
 import os
@@ -10,6 +11,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -59,6 +61,7 @@ class Hardware:
 
 def choose_hardware(device: str = "auto", precision: Precision = "auto") -> Hardware:
     chosen = _choose_device(device)
+    _set_up(chosen.type)
     native = _native_precisions(chosen)
     if precision == "auto":
         return Hardware(chosen, native[0])
@@ -78,8 +81,7 @@ def gpu_obstacle() -> str | None:
 
     torch_ = f"torch {torch.__version__}"
     if not torch.cuda.is_available():
-        cards = [] if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1") else nvidia_cards()
-        if not cards:
+        if not (cards := nvidia_cards()):
             return None
         needs = f"needs a driver for CUDA {torch.version.cuda}" if torch.version.cuda else "has no CUDA"
         return f"{torch_} cannot use the {cards[0].name}, as it {needs}. {cards[0].remedy}"
@@ -114,6 +116,26 @@ def _choose_device(wanted: str) -> torch.device:
     return _own_card() if name == "cuda" else torch.device(name)
 
 
+@cache
+def _set_up(kind: str) -> None:
+    """For the whole process, as its models are also run by threads and by code that are not ours."""
+    if sys.platform == "linux":
+        os.register_at_fork(after_in_child=_forget_threads)
+    if kind == "cuda":
+        torch.backends.cuda.enable_cudnn_sdp(False)  # It plans anew for each shape, and ours seldom recur.
+        # Newer versions of torch send some products of one token to Triton, which needs a C compiler.
+        if compiled_on_first_use := getattr(torch.backends, "python_native", None):
+            compiled_on_first_use.disable_dispatch_keys("CUDA")
+
+
+def _forget_threads() -> None:
+    """A fork has none of its parent's threads. GNU OpenMP would wait for them, unless it needs only one."""
+    torch.set_num_threads(1)
+    # For that reason numba kills the fork of a process that has started it. So the fork starts it too.
+    if pool := sys.modules.get("numba.np.ufunc.omppool"):
+        ctypes.CFUNCTYPE(None, ctypes.c_int)(pool.launch_threads)(1)
+
+
 def _own_card() -> torch.device:
     return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
 
@@ -144,10 +166,10 @@ def available_memory(device: torch.device) -> int:
     """The bytes that this process may reach, counting those it holds already."""
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
-    if device.type == "mps":
-        return torch.mps.recommended_max_memory()
-    free = min(psutil.virtual_memory().available, *_free_in_cgroups(), math.inf)
-    return int(free) // _local_processes() + psutil.Process().memory_info().rss
+    free = int(min(psutil.virtual_memory().available, *_free_in_cgroups(), math.inf))
+    if device.type == "mps":  # It shares the memory with every other program.
+        return min(torch.mps.recommended_max_memory(), free + torch.mps.driver_allocated_memory())
+    return free // _local_processes() + psutil.Process().memory_info().rss
 
 
 def peak_memory(hardware: Hardware) -> int:
@@ -164,13 +186,18 @@ def peak_memory(hardware: Hardware) -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
+def is_out_of_memory(error: Exception) -> bool:
+    """Each back end has its own words for it."""
+    signs = r"out of memory|allocate memory|not enough memory|alloc_failed|bad_alloc"
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or bool(re.search(signs, str(error), re.I))
+
+
 @contextmanager
 def explaining_exhausted_memory() -> Iterator[None]:
     try:
         yield
     except (MemoryError, RuntimeError) as error:
-        signs = ("out of memory", "can't allocate memory", "not enough memory")
-        if isinstance(error, MemoryError | torch.OutOfMemoryError) or any(s in str(error) for s in signs):
+        if is_out_of_memory(error):
             raise RunError(
                 "The memory ran out. Close other programs, or add --train.micro_batch_size 1 "
                 "--train.gradient_checkpointing true: the run resumes from its last checkpoint."

@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
@@ -24,13 +25,15 @@ T = TypeVar("T")
 _ANNOUNCEMENT = b"\nFinishing the step and saving. Press Ctrl-C again to leave at once.\n"
 _SIGNALS = ("SIGINT", "SIGTERM", "SIGBREAK")
 _CTRL_CLOSE_EVENT, _GRACE_SECONDS = 2, 5
+_TIMEOUT = timedelta(days=1)
+"""NCCL's own is ten minutes, and the others wait for as long as the first downloads, checks or scores."""
 
 
 def join(device: torch.device) -> None:
     launched_on_gpu = device.type == "cuda" and "LOCAL_RANK" in os.environ
     if launched_on_gpu and not (dist.is_nccl_available() or dist.is_initialized()):
-        dist.init_process_group("gloo")  # torch for Windows has no NCCL.
-    state = PartialState(cpu=device.type != "cuda")
+        dist.init_process_group("gloo", timeout=_TIMEOUT)  # torch for Windows has no NCCL.
+    state = PartialState(cpu=device.type != "cuda", timeout=_TIMEOUT)
     if state.num_processes > 1:
         atexit.register(state.destroy_process_group)
         if device.type == "mps":

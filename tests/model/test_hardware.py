@@ -1,6 +1,7 @@
 import subprocess
 from types import SimpleNamespace
 
+import psutil
 import pytest
 import torch
 
@@ -9,7 +10,8 @@ from lorakit.errors import UserError
 from lorakit.fast import race
 from lorakit.model.load import choose_device
 from lorakit.system import cards
-from lorakit.system.hardware import choose_hardware, gpu_obstacle
+from lorakit.system import hardware as machine
+from lorakit.system.hardware import available_memory, choose_hardware, gpu_obstacle
 
 CU126 = ["sm_50", "sm_60", "sm_70", "sm_75", "sm_80", "sm_86", "sm_90"]
 CU130 = ["sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120", "compute_120"]
@@ -105,6 +107,36 @@ def test_doctor_names_what_keeps_the_kernels_from_running(pretend, monkeypatch):
     monkeypatch.setattr("lorakit.fast.ops.int8_obstacle", lambda: "LLVM is broken")
     [problem] = lorakit.doctor().problems
     assert "LLVM is broken" in problem and "pip install" in problem
+
+
+def test_a_card_gets_no_attention_that_plans_for_each_shape(pretend):
+    machine._set_up.cache_clear()
+    torch.backends.cuda.enable_cudnn_sdp(True)
+    pretend("H100", (9, 0), CU130)
+    choose_device("cpu")
+    assert torch.backends.cuda.cudnn_sdp_enabled()
+    choose_device("auto")
+    assert not torch.backends.cuda.cudnn_sdp_enabled()
+
+
+def test_a_card_gets_no_product_that_needs_a_c_compiler(pretend):
+    """torch registers its own only where Triton is installed, so the test registers one in the same way."""
+    registry = pytest.importorskip("torch._native.registry")
+    machine._set_up.cache_clear()
+    registry.register_op_override("triton", "aten", "bmm", "CUDA", lambda *_: False, torch.bmm)
+    override = registry._graphs["bmm", "CUDA"][-1]
+    assert override.active
+    pretend("RTX 4090", (8, 9), CU130)
+    choose_device("auto")
+    assert not override.active
+
+
+@pytest.mark.parametrize(("free", "offered"), [(2, 3), (15, 12)])
+def test_a_mac_offers_only_the_memory_that_others_leave(monkeypatch, free, offered):
+    monkeypatch.setattr(torch.mps, "recommended_max_memory", lambda: 12)
+    monkeypatch.setattr(torch.mps, "driver_allocated_memory", lambda: 1)
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=free))
+    assert available_memory(torch.device("mps")) == offered
 
 
 @pytest.mark.parametrize("faster", ["cpu", "mps"])

@@ -1,5 +1,6 @@
 import json
 import os
+import pickle
 import signal
 import socket
 import subprocess
@@ -10,7 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from lorakit import UserError
-from tests.runs import NAMES, assert_same_weights, checkpoints, metrics
+from lorakit.errors import Interrupted
+from tests.runs import NAMES, assert_same_weights, checkpoints, metrics, python
 
 LAUNCHERS = {
     "torchrun": "torch.distributed.run --nproc_per_node 2 --master_addr 127.0.0.1 --master_port {port}",
@@ -83,6 +85,51 @@ def test_two_processes_train_what_one_trains(work):
     assert together["eval_loss"] == pytest.approx(alone.eval_loss, abs=1e-4)
     assert metrics(work.output, "loss") == pytest.approx(metrics(alone.output, "loss"), abs=1e-4)
     assert_same_weights(work.output, alone.output, tolerance=1e-3)
+
+
+SLOW_FIRST = """
+import datetime, time, torch
+from lorakit.system import processes
+
+torch.distributed.distributed_c10d.default_pg_timeout = datetime.timedelta(seconds=1)
+processes.join(torch.device("cpu"))
+print(processes.on_first(lambda: time.sleep(2) or "scored"))
+"""
+
+
+@pytest.mark.slow
+def test_the_others_wait_for_the_first_beyond_the_back_ends_own_timeout():
+    both = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": "2"}
+    environments = [os.environ | both | {"RANK": rank, "LOCAL_RANK": rank} for rank in "01"]
+    with ThreadPoolExecutor() as pool:
+        assert all(
+            "scored" in said for said in pool.map(lambda e: python("-c", SLOW_FIRST, env=e), environments)
+        )
+
+
+POOL_AFTER_A_FIT = """
+import multiprocessing, lorakit
+
+def fit(output):
+    return lorakit.fit("recipe.yaml", output=output)
+
+fit("first")
+with multiprocessing.get_context("fork").Pool(2) as pool:
+    print([result.steps for result in pool.map_async(fit, ["second", "third"]).get(timeout=60)])
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="forks")
+def test_a_pool_of_forks_fits_after_its_parent_has(work):
+    environment = os.environ | {"OMP_NUM_THREADS": "2"}
+    assert python("-c", POOL_AFTER_A_FIT, cwd=work.folder, env=environment, timeout=280) == "[4, 4]\n"
+    assert_same_weights(work.folder / "first", work.folder / "third", tolerance=1e-4)
+
+
+def test_an_interruption_reaches_the_parent_process():
+    sent = pickle.loads(pickle.dumps(Interrupted("saved", signal.SIGTERM)))
+    assert (str(sent), sent.signal_number) == ("saved", signal.SIGTERM)
 
 
 def test_the_recipes_precision_wins_over_accelerates(work, monkeypatch):
