@@ -12,16 +12,18 @@ from typing import TYPE_CHECKING, Any
 
 from huggingface_hub import constants, snapshot_download
 from huggingface_hub.errors import (
+    GatedRepoError,
     HfHubHTTPError,
     HFValidationError,
     HTTPError,
     LocalEntryNotFoundError,
     OfflineModeIsEnabled,
+    RepositoryNotFoundError,
 )
 from safetensors import safe_open
 
 from lorakit.console import no_bars
-from lorakit.errors import RunError, UserError
+from lorakit.errors import RunError, UserError, first_line
 from lorakit.recipe import ModelSection, Quantize
 from lorakit.system.file_names import INCOMING
 
@@ -259,10 +261,9 @@ def reading(where: object, what: str) -> Iterator[None]:
             raise UserError(
                 f"{where} needs to run Python code that comes with it. If you trust it, {_HOW_TO_TRUST}."
             ) from error
-        cause = str(error).strip().partition("\n")[0]
         raise UserError(
-            f"{where}: cannot read the {what} ({cause}). If it is damaged or cut short, get a fresh copy; "
-            "for a new kind of model, upgrade transformers."
+            f"{where}: cannot read the {what} ({first_line(error)}). If it is damaged or cut short, get a "
+            "fresh copy; for a new kind of model, upgrade transformers."
         ) from error
 
 
@@ -313,7 +314,7 @@ def _download(name: str, revision: str | None, patterns: Sequence[str]) -> Path:
     )
     try:
         return Path(snapshot())
-    except (HTTPError, OSError, HFValidationError) as error:
+    except (HTTPError, OSError, HFValidationError, RuntimeError) as error:  # The last is hf_xet's.
         if not isinstance(error, HFValidationError):
             # The library may ask the Hub for a commit's list of files, though the cache has them all.
             # And if the Hub names a newer commit and then fails, it seeks only that one in the cache.
@@ -323,20 +324,28 @@ def _download(name: str, revision: str | None, patterns: Sequence[str]) -> Path:
 
 
 def _not_downloaded(name: str, revision: str | None, error: Exception) -> Exception:
-    answer = getattr(error, "response", getattr(error.__cause__, "response", None))
-    if isinstance(error, HFValidationError) or getattr(answer, "status_code", None) in (401, 403, 404):
+    answer = next((each for each in (error, error.__cause__) if isinstance(each, HfHubHTTPError)), None)
+    status, said = (answer.response.status_code, answer.server_message) if answer else (None, None)
+    # Of a name that does not exist, it says that the password is wrong.
+    is_telling = said and type(answer) is not RepositoryNotFoundError
+    advice = f" The Hub says: {' '.join(str(said).split())}" if is_telling else ""
+    if isinstance(answer, GatedRepoError):
+        return UserError(
+            f"{name} is gated. Accept its licence at {constants.ENDPOINT}/{name}, and run `hf auth login` "
+            f"with a token of the same account.{advice}"
+        )
+    if isinstance(error, HFValidationError) or status in (401, 403, 404):
         at = f" at revision {revision}" if revision else ""
         return UserError(
             f"{name} is not a folder, and the Hub has no such model{at} that you may read. "
-            "Check the name; for a private or gated model, run `hf auth login`."
+            f"Check the name; for a private model, run `hf auth login`.{advice}"
         )
     if isinstance(error, HfHubHTTPError | LocalEntryNotFoundError | OfflineModeIsEnabled):
         return UserError(
             f"{name} is not in the cache, and the Hub cannot be reached. "
-            "Connect once to download it (HF_HUB_OFFLINE must be unset), or name a model folder."
+            f"Connect once to download it (HF_HUB_OFFLINE must be unset), or name a model folder.{advice}"
         )
-    cause = str(error).strip().partition("\n")[0] or type(error).__name__
     return RunError(
-        f"The download of {name} broke off ({cause}). Check the connection and the free disk space, and "
-        "run the same command again."
+        f"The download of {name} broke off ({first_line(error)}). Check the connection and the free disk "
+        "space, and run the same command again."
     )

@@ -7,10 +7,11 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 import torch
+from huggingface_hub.errors import LocalEntryNotFoundError
 from safetensors.torch import load_file, save_file
 
 import lorakit
-from lorakit import UserError
+from lorakit import RunError, UserError
 from tests.runs import python
 
 
@@ -31,6 +32,29 @@ class UnlistedCommit(NoSuchRepository):
         self.send_response(404 if "/tree/" in self.path else 200)
         self.end_headers()
         self.wfile.write(json.dumps({"id": "someone/gpt3", "sha": "b" * 40}).encode())
+
+
+class Refusing(NoSuchRepository):
+    """It lists the model's files, as the Hub does for a gated one, and gives none of them."""
+
+    status, code, message = 403, "GatedRepo", "Your request is awaiting a review from the authors."
+
+    def do_GET(self):
+        files = [{"type": "file", "path": "config.json", "size": 2, "oid": "c" * 40}]
+        model = {"id": "someone/gpt3", "sha": "b" * 40, "siblings": [{"rfilename": "config.json"}]}
+        self.send_response(200)
+        self.end_headers()
+        self.wfile.write(json.dumps(files if "/tree/" in self.path else model).encode())
+
+    def do_HEAD(self):
+        self.send_response(self.status)
+        self.send_header("X-Error-Code", self.code)
+        self.send_header("X-Error-Message", self.message)
+        self.end_headers()
+
+
+class NarrowToken(Refusing):
+    code, message = "", "Enable access to gated repositories in the settings of your token."
 
 
 RESOLVE = """
@@ -61,6 +85,25 @@ def test_an_unknown_model_is_told_from_a_lost_connection(tmp_path, monkeypatch):
     with serving(NoSuchRepository, tmp_path, monkeypatch):
         assert "the Hub has no such model" in python("-c", RESOLVE)
     assert "the Hub cannot be reached" in python("-c", RESOLVE)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("hub", "ours"),
+    [(Refusing, r"is gated. Accept its licence at \S+/someone/gpt3"), (NarrowToken, "may read")],
+)
+def test_a_model_that_is_withheld_comes_with_the_hubs_own_advice(tmp_path, monkeypatch, hub, ours):
+    with serving(hub, tmp_path, monkeypatch):
+        assert re.search(f"{ours}.*The Hub says: {hub.message}", python("-c", RESOLVE))
+
+
+def test_a_download_that_breaks_says_so(monkeypatch):
+    def download(*_, local_files_only=False, **options):
+        raise LocalEntryNotFoundError("") if local_files_only else RuntimeError("CAS service error\nin Rust")
+
+    monkeypatch.setattr("lorakit.model.files.snapshot_download", download)
+    with pytest.raises(RunError, match=r"broke off \(CAS service error\).*run the same command again"):
+        lorakit.load("someone/gpt3")
 
 
 @pytest.mark.slow
