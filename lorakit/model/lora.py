@@ -26,9 +26,8 @@ from lorakit.model.files import ADAPTER_WEIGHTS, ModelFiles
 from lorakit.model.logprobs import replaced
 from lorakit.recipe import LoraSection
 
-_MAMBAS = ("mamba", "mamba2", "falcon_mamba", "falcon_h1", "nemotron_h")
-_READ_DIRECTLY = (".out_proj", ".dt_proj")
-"""Mamba takes these layers' weights without calling them, so neither LoRA nor int8 can stand in."""
+_WITHOUT_OUT_PROJ = ("mamba", "mamba2", "falcon_mamba", "falcon_h1", "nemotron_h")
+"""peft refuses that layer as a target in these."""
 
 
 def lora_config(section: LoraSection, float_base: PreTrainedModel, token_ids: Sequence[int]) -> LoraConfig:
@@ -58,6 +57,9 @@ def lora_config(section: LoraSection, float_base: PreTrainedModel, token_ids: Se
 
 def add_lora(base: PreTrainedModel, config: LoraConfig, revision: str | None = None) -> PeftModel:
     """Freezes the base, and wraps each targeted layer in one that has A and B."""
+    for mixer in _mamba_mixers(base):
+        # In training mode it gives its layers' bare weights to mamba-ssm, if that is installed.
+        mixer.register_forward_pre_hook(lambda mixer, _: setattr(mixer, "training", False))
     with offline(), _keeping_layout_flag(config), _sparing_bitsandbytes(base):
         return get_peft_model(base, config, revision=revision)
 
@@ -153,12 +155,19 @@ def block_layers(model: PreTrainedModel) -> dict[str, nn.Linear | Conv1D]:
     is_nested = model.config.get_text_config() is not model.config
     body = set((model.get_decoder() if is_nested else model).modules())
     body -= set(model.get_output_embeddings().modules())
-    bypassed = _READ_DIRECTLY if model.config.model_type in _MAMBAS else ()
+    # Mamba takes the weight of dt_proj without calling it, so neither LoRA nor int8 can stand in.
+    left_out = ("dt_proj", "out_proj") if model.config.model_type in _WITHOUT_OUT_PROJ else ("dt_proj",)
+    body -= {getattr(mixer, name, None) for mixer in _mamba_mixers(model) for name in left_out}
     return {
         name: layer
         for name, layer in model.named_modules()
-        if isinstance(layer, nn.Linear | Conv1D) and layer in body and not name.endswith(bypassed)
+        if isinstance(layer, nn.Linear | Conv1D) and layer in body
     }
+
+
+def _mamba_mixers(model: nn.Module) -> list[nn.Module]:
+    """In any family, they are known by the matrices A and D of their state space."""
+    return [part for part in model.modules() if hasattr(part, "A_log") and hasattr(part, "D")]
 
 
 def _outside_text(model: PreTrainedModel) -> str | None:

@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from importlib import import_module
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 import lorakit
 from lorakit import UserError
-from tests.families import FAMILIES
+from tests.families import FAMILIES, LLAMA
 from tests.models import gradients, lora_model, random_examples, stock_loss
 from tests.runs import NAMES, weights
 
@@ -31,6 +32,25 @@ def test_models_with_nested_configs_go_through_every_command(save_random_model, 
     ours = lorakit.load(lorakit.mix({work.output: 1}, output=work.folder / "mix").output, device="cpu")[0]
     stock = AutoPeftModelForCausalLM.from_pretrained(work.output)
     torch.testing.assert_close(ours(input_ids=ids).logits, stock(input_ids=ids).logits, rtol=0, atol=1e-4)
+
+
+SSM = {"mamba_n_heads": 4, "mamba_d_head": 16, "mamba_d_state": 4, "mamba_chunk_size": 8}
+HYBRID = {**LLAMA, "num_hidden_layers": 2}
+MAMBAS = {
+    "granitemoehybrid": {**HYBRID, **SSM, "layer_types": ["mamba", "attention"], "num_local_experts": 0},
+    "jamba": {**HYBRID, "attn_layer_offset": 1, "num_experts": 1, "use_mamba_kernels": False},
+    "mamba": FAMILIES["mamba"][0],
+}
+
+
+@pytest.mark.parametrize("family", MAMBAS)
+def test_mamba_passes_by_no_layer_that_has_lora(save_random_model, work, monkeypatch, family):
+    base = save_random_model(family, **MAMBAS[family])
+    code = import_module(f"transformers.models.{family}.modeling_{family}")
+    for name in {"mamba_inner_fn", "mamba2_split_conv1d_scan_combined"} & vars(code).keys():
+        monkeypatch.setattr(code, name, lambda *_, **__: pytest.fail("mamba-ssm would get bare weights"))
+    work.fit(model={"name": base}, train=ONE_STEP)
+    assert [name for name, tensor in weights(work.output).items() if not tensor.any()] == []
 
 
 @pytest.mark.parametrize(
