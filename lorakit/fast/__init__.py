@@ -44,7 +44,7 @@ def choose(
     quantize: Quantize,
     earlier: Speedups | None,
 ) -> Speedups:
-    """Checked once for each model, machine and software version. `earlier` is what a run began with."""
+    """Checked once for each model, kind of data, machine and software. `earlier` is what a run began with."""
     hardware, is_auto = choose_hardware(spec.device.type, precision), precision == "auto"
     has_kernel = not kernel_obstacle(quantize, spec.device, spec.config)
     if is_auto and has_kernel:
@@ -56,13 +56,16 @@ def choose(
         names = list(GENERATION_PATCHES) if has_kernel else []
     # What passed on a handful of tokens is not taken to hold for more.
     tokens = min(_SAMPLE_TOKENS, sum(map(len, sample)))
-    key = _key(spec, hardware, [quantize, has_kernel, is_auto, names, tokens])
+    # Attention rests on the first token, so a model may round well only after the one that chats begin with.
+    firsts = {int(ids[0]) for ids in sample}
+    common_first = firsts.pop() if len(firsts) == 1 else None
+    key = _key(spec, hardware, [quantize, has_kernel, is_auto, names, tokens, common_first])
 
     def check(hardware: Hardware, names: list[str]) -> Speedups:
         from lorakit.fast.parity import check_parity, samples_of
 
         if spec.train and not earlier:
-            logger.info("Checking the fast paths against fp32. This is done once for each model and machine.")
+            logger.info("Checking the fast paths against fp32. This is done once for such a model and data.")
         return replace(check_parity(spec, samples_of(sample), hardware, quantize, names, is_auto), key=key)
 
     if not earlier:

@@ -1,7 +1,8 @@
 """The parity check: do a precision, a quantization and the patches, together, train the plain fp32 model?
 
-It compares twice. First the patches alone, in fp32, where a small fault cannot hide in rounding. Then all
-that will really run. Both are held to the loss and the gradient of stock transformers and peft in fp32.
+It compares twice, on the device that will train. First the patches alone, in fp32, where a small fault cannot
+hide in rounding. Then all that will really run. Both are held to the loss and the gradient of stock
+transformers and peft in fp32.
 """
 
 import gc
@@ -9,6 +10,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import groupby
 from typing import NamedTuple
 
 import torch
@@ -16,6 +18,7 @@ from peft.tuners import lora
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
+from lorakit.errors import first_line
 from lorakit.fast.head import INT8_HEAD, SPARSE_HEAD
 from lorakit.fast.patches import Unsupported, patch
 from lorakit.model import Speedups
@@ -25,7 +28,7 @@ from lorakit.model.logprobs import IGNORE_INDEX, Batch, Patches, Replacement, re
 from lorakit.model.lora import layer_kind
 from lorakit.recipe import Quantize
 from lorakit.system.allocator import close_gaps, rare_collections
-from lorakit.system.hardware import CPU, Hardware
+from lorakit.system.hardware import CPU, Hardware, is_out_of_memory
 
 _TOKENS, _LONGEST = 60, 21
 _UPDATE = 0.05
@@ -64,11 +67,18 @@ class Trial(NamedTuple):
     """How one precision fared with one set of patches."""
 
     precision: str
-    allowed: list[str]
     in_use: list[str]
-    """Those of `allowed` that the model has a part for."""
+    """Those of the patches that the model has a part for."""
     difference: Difference
     has_passed: bool
+    error: str = ""
+    """What the back end raised, if it did."""
+    dropped: tuple[tuple[str, str], ...] = ()
+    """The patches that were left out, each with the reason."""
+
+    @property
+    def fault(self) -> str:
+        return self.error or f"against fp32, it moves {self.difference}"
 
 
 @rare_collections()
@@ -90,7 +100,7 @@ def check_parity(
     with torch.set_grad_enabled(spec.train):
         for rows in samples:
             exact, trials = _trials(spec, rows, hardware, quantize, names)
-            is_unharmed = trials[0].has_passed and trials[0].allowed == exact.allowed
+            is_unharmed = trials[0].has_passed and trials[0].dropped == exact.dropped
             votes[is_unharmed].append(trials)
             if not votes[False] or len(votes[is_unharmed]) > len(samples) / 2:
                 break
@@ -99,11 +109,11 @@ def check_parity(
 
     if asked.has_passed or (last.has_passed and may_step_down):
         notices = [
-            f"Using {last.precision}, as {precision} does not suit this model: it moves {found}."
-            for precision, _, _, found, _ in trials[:-1]
+            f"Using {last.precision}, as {trial.precision} does not suit this model: {trial.fault}."
+            for trial in trials[:-1]
         ]
-        if dropped := [name for name in names if name not in last.allowed]:
-            notices.append(f"Not using {', '.join(dropped)}: this model's loss or gradient would change.")
+        for reason, dropped in groupby(last.dropped, key=lambda pair: pair[1]):
+            notices.append(f"Not using {', '.join(name for name, _ in dropped)}: {reason}.")
         return Speedups(last.precision, last.in_use, str(last.difference), notices)
 
     if last.has_passed:
@@ -112,7 +122,7 @@ def check_parity(
         named, remedy = hardware.device.type, "Use train.device: cpu"
     else:
         named, remedy = quantize, "Use model.quantize: none" if spec.train else "Leave --quantize out"
-    refusal = f"{named} does not suit this model: against fp32, it moves {asked.difference}. {remedy}."
+    refusal = f"{named} does not suit this model: {asked.fault}. {remedy}."
     return Speedups(asked.precision, asked.in_use, str(asked.difference), refusal=refusal)
 
 
@@ -122,14 +132,19 @@ def _trials(
     """Of the patches in fp32; then of what would really run, in each precision until one passes."""
     is_rounded = hardware.precision != "fp32" or quantize != "none"
     plain = _Candidate(spec, Hardware(CPU, "fp32"), "streamed") if is_rounded else _Candidate(spec, hardware)
-    reference = measure(plain.patched([]), rows)
-    exact = plain.best_trial(names, rows, reference)
+    with replaced([(torch.backends.cuda.matmul, "fp32_precision", "ieee")]):  # The user may have chosen TF32.
+        reference = measure(plain.patched([]), rows)
+        if plain.hardware.device != hardware.device:  # On a GPU, the patches are other code than on the CPU.
+            plain.release()
+            plain = _Candidate(spec, replace(hardware, precision="fp32"), "streamed")
+        exact = plain.best_trial(names, rows, reference)
     if not is_rounded:
         return exact, [exact]
-    trials = []
+    trials, left = [], [name for name in names if name not in dict(exact.dropped)]
     for tried in hardware.and_safer():
-        trials.append(_Candidate(spec, tried, quantize).best_trial(exact.allowed, rows, reference))
-        if trials[-1].has_passed:
+        trial = _Candidate(spec, tried, quantize).best_trial(left, rows, reference)
+        trials.append(trial._replace(dropped=exact.dropped + trial.dropped))
+        if trial.has_passed:
             break
     return exact, trials
 
@@ -145,7 +160,7 @@ class _Candidate:
 
     def patched(self, names: list[str]) -> Patches:
         if self._held and INT8_HEAD in self._held.names:  # It has rounded the model for good.
-            self._release()
+            self.release()
         spec, precision = replace(self.spec, device=self.hardware.device), self.hardware.precision
         model = self._held.model if self._held else build_model(spec, precision, self.quantize)
         self._held = patch(model, self.hardware, names)
@@ -153,26 +168,33 @@ class _Candidate:
 
     def best_trial(self, names: list[str], rows: list[Tensor], reference: Measurement) -> Trial:
         """With as many of the patches as pass together. If the model fails even without any, with all."""
-
-        def trial(allowed: list[str]) -> Trial:
-            patches = self.patched(allowed)
-            try:
-                found = difference(measure(patches, rows), reference)
-            except Unsupported:
-                found = Difference(math.inf, math.inf, math.inf)
-            has_passed = found.within(_limits(patches, self.quantize))
-            return Trial(self.hardware.precision, allowed, patches.names, found, has_passed)
-
-        best = trial(names)
-        if not best.has_passed and (bare := trial([])).has_passed:
+        best, allowed, dropped = self._trial(names, rows, reference), list[str](), []
+        if not best.has_passed and (bare := self._trial([], rows, reference)).has_passed:
             best = bare
             for name in names:
-                if (more := trial([*best.allowed, name])).has_passed:
-                    best = more
-        self._release()
-        return best
+                if (more := self._trial([*allowed, name], rows, reference)).has_passed:
+                    best, allowed = more, [*allowed, name]
+                else:
+                    dropped.append((name, more.error or "this model's loss or gradient would change"))
+        self.release()
+        return best._replace(dropped=tuple(dropped))
 
-    def _release(self) -> None:
+    def _trial(self, names: list[str], rows: list[Tensor], reference: Measurement) -> Trial:
+        failed = Trial(self.hardware.precision, names, Difference(math.inf, math.inf, math.inf), False)
+        try:
+            patches = self.patched(names)
+            found = difference(measure(patches, rows), reference)
+        except Unsupported:
+            return failed
+        except RuntimeError as error:
+            # The verdict is kept, so it must not rest on full memory, or on a device that now fails in all.
+            if is_out_of_memory(error):
+                raise
+            torch.get_device_module(self.hardware.device).synchronize()
+            return failed._replace(error=f"the back end fails ({first_line(error)})")
+        return Trial(failed.precision, patches.names, found, found.within(_limits(patches, self.quantize)))
+
+    def release(self) -> None:
         self._held = None
         gc.collect()  # The patches and the model refer to each other.
         close_gaps()

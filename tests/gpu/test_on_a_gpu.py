@@ -1,7 +1,9 @@
 """These need no numba and no network, so that a borrowed machine can run them as it is."""
 
+import os
 from functools import partial
 from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,12 +11,15 @@ from transformers import TrainerCallback
 
 import lorakit
 from lorakit.errors import UserError
-from lorakit.fast.ops import has_flash, packed_attention
+from lorakit.fast import patches
+from lorakit.fast.ops import has_flash, lora_linear, packed_attention
+from lorakit.fast.parity import check_parity, sample_rows
 from lorakit.system.hardware import choose_hardware
-from tests.models import assert_near_stock_peft
-from tests.runs import NAMES, assert_same_weights, stop_in_step
+from tests.models import assert_near_stock_peft, lora_spec, random_examples
+from tests.runs import NAMES, assert_same_weights, python, stop_in_step
 
 pytestmark = pytest.mark.skipif(not torch.accelerator.is_available(), reason="no GPU")
+ROOT = Path(__file__).parents[2]
 DEVICE = "cuda" if torch.cuda.is_available() else "mps"
 
 
@@ -44,6 +49,38 @@ def test_flash_attention_is_found_from_ampere_on():
     if torch.version.hip or not torch.backends.cuda.is_flash_attention_available():
         pytest.skip("this build of torch lacks it")
     assert has_flash(hardware.device, hardware.dtype, 64)
+
+
+@pytest.mark.parametrize("is_faulty", [False, True])
+def test_the_parity_check_finds_a_small_fault_that_only_the_gpu_has(tiny_llama, monkeypatch, is_faulty):
+    def a_tenth_short(x, *parts):
+        return lora_linear(x, *parts[:-1], parts[-1] * (0.9 if is_faulty and not x.is_cpu else 1))
+
+    monkeypatch.setattr(patches, "lora_linear", a_tenth_short)
+    hardware, rows = offered("auto"), sample_rows(each["input_ids"] for each in random_examples(300))
+    spec = lora_spec(tiny_llama, device=hardware.device)
+    notices = check_parity(spec, [rows], hardware, "none", list(patches.EXACT_PATCHES)).notices
+    assert [notice.partition(":")[0] for notice in notices] == ["Not using fused LoRA"] * is_faulty
+
+
+def test_padded_batches_keep_away_from_cudnn():
+    hardware = offered("bf16")
+    heads = torch.randn((2, 4, 50, 64), device=hardware.device, dtype=hardware.dtype, requires_grad=True)
+    attended = torch.nn.functional.scaled_dot_product_attention(heads, heads, heads, is_causal=True)
+    assert "Cudnn" not in attended.grad_fn.name()
+
+
+def test_fitting_and_answering_need_no_c_compiler(work, tiny_llama):
+    script = f"""
+import lorakit, torch
+train = dict(device="{DEVICE}", precision="auto")
+lorakit.fit("recipe.yaml", model=dict(name={tiny_llama!r}), train=train)
+lorakit.generate("out", "hello", device="{DEVICE}", max_new_tokens=3)
+one_token = torch.ones((2, 8, 1), device="{DEVICE}")
+torch.bmm(one_token, one_token.mT)
+"""
+    without = {"CC": str(work.folder / "no-compiler"), "TRITON_CACHE_DIR": str(work.folder / "triton")}
+    python("-c", script, cwd=work.folder, env=os.environ | without | {"PYTHONPATH": str(ROOT)})
 
 
 @pytest.mark.parametrize("family", ["tiny", "tiny_llama"])

@@ -7,14 +7,14 @@ import re
 import pytest
 import torch
 
-from lorakit.errors import UserError
+from lorakit.errors import RunError, UserError
 from lorakit.fast import int8_linear, ops, parity, patches
 from lorakit.fast.parity import check_parity, sample_rows
 from lorakit.fast.patches import patch_names
 from lorakit.model import quantize as quantization
 from lorakit.system.hardware import CPU, Hardware
 from tests.models import all_patches, lora_model, lora_spec, needs_int8, random_examples
-from tests.runs import assert_same_weights
+from tests.runs import assert_same_weights, lines
 
 AUTO, AUTO_BF16 = Hardware(CPU, "fp32"), Hardware(CPU, "bf16")
 ROWS = sample_rows(each["input_ids"] for each in random_examples(300))
@@ -72,6 +72,69 @@ def test_a_faulty_patch_is_dropped_and_no_other(tiny, monkeypatch, fault, hardwa
     speedups = check(tiny, hardware)
     assert (dropped(speedups), speedups.precision) == (["fused LoRA"], hardware.precision)
     assert "fused LoRA" not in speedups.patches and "packing" in speedups.patches
+
+
+def test_the_tight_stage_runs_on_the_device_that_will_train(tiny, monkeypatch):
+    """The fault is too small for the limits of bf16, and only the other device has it."""
+    other, right = Hardware(torch.device("cpu", 0), "bf16"), parity.measure
+
+    def measure(applied, rows):
+        with monkeypatch.context() as there:
+            if applied.hardware.device == other.device:
+                FAULTS["A's gradient a tenth short"](there)
+            return right(applied, rows)
+
+    monkeypatch.setattr(parity, "measure", measure)
+    assert dropped(check(tiny, other)) == ["fused LoRA"]
+
+
+def raising(error):
+    def fail(*_):
+        raise error
+
+    return fail
+
+
+@pytest.mark.parametrize("where", ["finding", "running"])
+def test_a_patch_that_the_back_end_fails_on_is_dropped_with_the_cause(work, monkeypatch, capsys, where):
+    fail = raising(RuntimeError("Failed to find C compiler.\nA long story"))
+    if where == "finding":
+        monkeypatch.setitem(patches.EXACT_PATCHES, "fused LoRA", fail)
+    else:
+        monkeypatch.setattr(patches, "lora_linear", fail)
+    assert work.fit(train={"max_steps": 1}).steps == 1
+    said = " ".join(capsys.readouterr().err.split())
+    assert "Not using fused LoRA: the back end fails (Failed to find C compiler.)" in said
+
+
+def test_a_precision_that_the_back_end_fails_in_steps_down(tiny, monkeypatch):
+    monkeypatch.setattr(quantization, "store_frozen_as", raising(NotImplementedError("no BFloat16")))
+    speedups = check(tiny, AUTO_BF16)
+    assert (speedups.precision, dropped(speedups)) == ("fp32", [])
+    assert "the back end fails (no BFloat16)" in speedups.notices[0]
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        torch.OutOfMemoryError(),
+        RuntimeError("MPS backend out of memory"),
+        RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`"),
+    ],
+)
+def test_full_memory_is_no_verdict_on_a_patch(work, monkeypatch, tmp_path, error):
+    monkeypatch.setattr(patches, "lora_linear", raising(error))
+    with pytest.raises(RunError, match="memory ran out"):
+        work.fit()
+    assert not list(tmp_path.glob("cache/checks/*"))
+
+
+def test_a_device_that_an_error_has_left_unusable_is_no_verdict_either(tiny, monkeypatch):
+    fail = raising(RuntimeError("an illegal memory access"))
+    monkeypatch.setattr(patches, "lora_linear", fail)
+    monkeypatch.setattr(torch.cpu, "synchronize", fail)
+    with pytest.raises(RuntimeError, match="illegal"):
+        check(tiny)
 
 
 @needs_int8
@@ -138,6 +201,17 @@ def test_a_check_is_remembered_and_changes_no_result(work, monkeypatch):
     assert_same_weights(work.folder / "first", work.folder / "second")
     with pytest.raises(ZeroDivisionError):
         work.fit("third", lora={"variant": "dora"})
+
+
+def test_a_verdict_holds_only_for_examples_that_begin_in_the_same_way(work, monkeypatch):
+    checks, right = [], parity.check_parity
+    monkeypatch.setattr(parity, "check_parity", lambda *parts: checks.append(1) or right(*parts))
+    counts = []
+    for number, format_ in enumerate(["lines", "lines", "text", "text"]):
+        work.write(lines(60)[5 * number :])
+        work.fit(f"out{number}", data={"format": format_, "max_length": 16}, train={"max_steps": 1})
+        counts.append(len(checks))
+    assert counts == [1, 1, 2, 2]
 
 
 @needs_int8
