@@ -13,7 +13,8 @@ from lorakit.fast.ops import is_compiled_for
 from lorakit.model import HEAD_CHUNK, has_int8_kernel, int8_head_chunk
 from lorakit.model.embeddings import Rows, split_rows
 from lorakit.model.logprobs import Replacement, replaced
-from lorakit.system.allocator import retype
+from lorakit.model.streamed import Streamed, mean_row, parts, stored, widened
+from lorakit.system.allocator import discard
 from lorakit.system.hardware import Hardware
 
 INT8_HEAD = "int8 head and fp16 embedding"
@@ -34,7 +35,7 @@ class Head:
 
     def __init__(self, weight: Tensor) -> None:
         self.weight = weight
-        self.centre = weight.new_zeros(weight.shape[1])
+        self.centre = torch.zeros(weight.shape[1], device=weight.device)
 
     def logits(self, hidden: Tensor) -> Tensor:
         """hidden @ (weight - centre).T, in fp32. No centre changes the softmax."""
@@ -71,9 +72,9 @@ class Int8Head(Head):
         from lorakit.fast.compiler import kept
         from lorakit.fast.int8 import Int8Matrix
 
-        self.weight, self.centre = weight, weight.mean(dim=0)
-        [self._spread] = kept("spread", [weight], lambda: [weight.std(dim=0).clamp_(min=1e-12)])
-        self._matrix = Int8Matrix(weight, prepare=self._evened)
+        self.weight = weight
+        self.centre, self._spread = kept("moments", [stored(weight)], lambda: _moments(stored(weight)))
+        self._matrix = Int8Matrix(stored(weight), prepare=self._evened)
         self.chunk = int8_head_chunk(*weight.shape)
 
     def logits(self, hidden: Tensor) -> Tensor:
@@ -86,6 +87,12 @@ class Int8Head(Head):
         return (rows - self.centre).div_(self._spread)
 
 
+def _moments(weight: Tensor) -> list[Tensor]:
+    mean = mean_row(weight)
+    squares = sum((part.sub_(mean).square_().sum(dim=0) for part in widened(weight)), 0 * mean)
+    return [mean, (squares / len(weight)).sqrt().clamp_(min=1e-12)]
+
+
 class SparseHead(Head):
     """Another head's logits, with a gradient from few rows of the vocabulary. For the CPU.
 
@@ -95,7 +102,7 @@ class SparseHead(Head):
 
     def __init__(self, dense: Head) -> None:
         self.weight, self.centre, self._dense = dense.weight, dense.centre, dense
-        self._mean, self.chunk = self.weight.mean(dim=0), dense.chunk
+        self._mean, self.chunk = dense.centre if dense.centre.any() else mean_row(self.weight), dense.chunk
         vocabulary = len(self.weight)
         # A window of draws for each target: they vary by position, but not with what else is in the batch.
         self._thresholds = torch.rand(2 * vocabulary, generator=torch.Generator().manual_seed(0)) * CERTAIN
@@ -110,8 +117,8 @@ class SparseHead(Head):
         positions = torch.repeat_interleave(counts)
         shares = probs[positions, columns].clamp_(min=CERTAIN)
         starts = counts.cumsum(0) - counts
-        weights = shares.to(self.weight.dtype)
-        mixed = F.embedding_bag(columns, self.weight, starts, mode="sum", per_sample_weights=weights).float()
+        rows = stored(self.weight)
+        mixed = F.embedding_bag(columns, rows, starts, mode="sum", per_sample_weights=shares.to(rows)).float()
         # The rows have much in common, so mass that the sample misses or doubles goes to their mean.
         return mixed.addr_(probs.sum(dim=1).index_add_(0, positions, shares, alpha=-1), self._mean)
 
@@ -240,8 +247,8 @@ class FusedHead:
         }
         self.approximations = [name for name in suits if suits[name] and name in allowed]
         if INT8_HEAD in self.approximations:
-            self._frozen_head  # noqa: B018 (made now, while the weight is still in fp32)
             _halve_embeddings(model)
+            self._frozen_head  # noqa: B018 (made now, before a step needs the memory)
             self._layer.forward = model.get_output_embeddings().forward = self._logits
 
     def __call__(self, hidden: Tensor, targets: Tensor) -> Tensor:
@@ -254,7 +261,7 @@ class FusedHead:
         """The model's own head, for generating. The model goes on to scale and cap them."""
         head, rows = self._frozen_head, hidden.flatten(0, -2).float()
         if rows.requires_grad:
-            logits = rows @ head.weight.float().T
+            logits = rows @ head.weight.T
         else:
             with torch.autocast("cpu", enabled=False):
                 # No matmul, whose rounding would depend on the number of rows.
@@ -278,11 +285,17 @@ class FusedHead:
 
 
 def _halve_embeddings(model: PreTrainedModel) -> None:
-    """Once the head is in int8, rows are only looked up. fp16 takes 123 MiB less in gpt2-large."""
+    """Beside an int8 head, rows are only looked up. From the file, they go straight to fp16."""
     for layer in (model.get_input_embeddings(), model.get_output_embeddings()):
-        if (weight := split_rows(layer)[0].weight).dtype != torch.float16:
-            retype(weight, torch.float16)
-    model.get_input_embeddings().register_forward_hook(lambda _, inputs, output: output.float())
+        weight = split_rows(layer)[0].weight
+        if isinstance(weight, Streamed) and (
+            weight.pages is not None or weight.stored.dtype != torch.float16
+        ):
+            half = torch.empty(weight.shape, dtype=torch.float16)
+            for rows, part in zip(parts(half), parts(weight.stored), strict=True):
+                rows.copy_(part)
+                discard(part)  # So it is never in memory twice.
+            weight.data = half
 
 
 @torch.no_grad()

@@ -2,16 +2,19 @@
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from itertools import compress
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from peft.utils.other import TrainableTokensWrapper
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from lorakit.model.files import ModelFiles, saved_tensors
 from lorakit.model.logprobs import replaced
+from lorakit.model.streamed import Streamed, mean_row, parts, replace_parameters, stored, widened
 
 _ALIKE = 0.1
 """Of the usual distance from a row to the mean row. The unused rows of SmolLM2 and Pythia lie within 0.05 of
@@ -25,6 +28,13 @@ class Rows(NamedTuple):
     values: Tensor
 
 
+def token_tables(model: PreTrainedModel) -> set[nn.Module]:
+    """The layers with about a row for each token: the head and the embedding, or several of them."""
+    head = model.get_output_embeddings()
+    embeddings = (layer for layer in model.modules() if isinstance(layer, nn.Embedding))
+    return {head, *(layer for layer in embeddings if 2 * len(layer.weight) > len(head.weight))}
+
+
 @torch.no_grad()
 def make_rows(model: PreTrainedModel, token_ids: Sequence[int]) -> None:
     """Give each new token the mean of the old rows, in the input and in the head.
@@ -34,16 +44,43 @@ def make_rows(model: PreTrainedModel, token_ids: Sequence[int]) -> None:
     """
     if not token_ids:
         return
-    old_size = model.get_input_embeddings().weight.shape[0]
     # Some models, such as Pythia, come with spare rows. They must not shrink.
-    if max(token_ids) >= old_size:
-        model.resize_token_embeddings(max(token_ids) + 1, mean_resizing=False)
-    head = model.get_output_embeddings()
-    for layer in (model.get_input_embeddings(), head):
-        layer.weight[list(token_ids)] = layer.weight[: min(token_ids)].mean(dim=0)
-    if head.bias is not None:
-        # An adapter stores no bias, so this has to be the value that peft's own resize gives it.
-        head.bias[old_size:] = head.bias[:old_size].mean()
+    if max(token_ids) >= len(model.get_input_embeddings().weight):
+        _resize(model, max(token_ids) + 1)
+    for weight in {model.get_input_embeddings().weight, model.get_output_embeddings().weight}:
+        _set_rows(weight, list(token_ids), mean_row(weight[: min(token_ids)]))
+
+
+def _resize(model: PreTrainedModel, size: int) -> None:
+    """All that grows with the vocabulary gets its mean, as when peft loads the adapter.
+
+    That is also the head's bias, and Gemma 4's embedding for each layer, which no adapter stores.
+    """
+    old = dict(model.named_parameters(remove_duplicate=False))
+    # On the meta device, transformers only sets the sizes. It would make each table anew in fp32.
+    replace_parameters(token_tables(model), lambda param: torch.empty(param.shape, device="meta"))
+    model.resize_token_embeddings(size, mean_resizing=False)
+    grown: dict[Tensor, Tensor] = {}
+    for name, param in old.items():
+        if (new := model.get_parameter(name)).is_meta:
+            if new.shape != param.shape and param not in grown:
+                grown[param] = nn.Parameter(_grown(param, len(new)), param.requires_grad)
+            owner, _, leaf = name.rpartition(".")
+            setattr(model.get_submodule(owner), leaf, grown.get(param, param))
+
+
+def _grown(old: Tensor, length: int) -> Tensor:
+    new = stored(old).new_empty((length, *old.shape[1:]))
+    for rows, part in zip(parts(new[: len(old)]), widened(old), strict=True):
+        rows.copy_(part)
+    new[len(old) :] = mean_row(old)
+    return Streamed(new) if isinstance(old, Streamed) else new
+
+
+def _set_rows(weight: Tensor, ids: list[int], values: Tensor) -> None:
+    if isinstance(weight, Streamed):
+        weight.pages = None  # Or the file's own would come back.
+    stored(weight)[ids] = values.to(stored(weight))
 
 
 def untrained_ids(files: ModelFiles, special_ids: Collection[int], targets: Collection[int]) -> list[int]:
@@ -92,7 +129,7 @@ def move_rows_towards(model: PreTrainedModel, spellings: Mapping[int, Sequence[i
     rows = model.get_input_embeddings().weight
     for id_, pieces in spellings.items():
         if pieces:
-            rows[id_] = (rows[id_] + rows[list(pieces)].mean(dim=0)) / 2
+            _set_rows(rows, [id_], (rows[id_] + rows[list(pieces)].mean(dim=0)) / 2)
 
 
 def split_rows(layer: nn.Module) -> tuple[Any, Rows | None]:
@@ -106,13 +143,33 @@ def split_rows(layer: nn.Module) -> tuple[Any, Rows | None]:
     )
 
 
+def keep_rows_apart(model: PreTrainedModel) -> None:
+    """To put trained rows into a streamed embedding or head, peft would copy all of it in fp32."""
+    for layer, forward in ((model.get_input_embeddings(), look_up), (model.get_output_embeddings(), _logits)):
+        frozen, rows = split_rows(layer)
+        if rows and isinstance(frozen.weight, Streamed):
+            # Even to read the wrapper's weight would make that copy.
+            vars(layer).update(forward=partial(forward, frozen, rows), weight=frozen.weight)
+
+
+def look_up(frozen: nn.Module, rows: Rows, ids: Tensor) -> Tensor:
+    is_trained, slots = (ids[..., None] == rows.ids).max(dim=-1)
+    scale = getattr(frozen, "embed_scale", 1)  # Gemma, XGLM and BioGPT scale each row as they look it up.
+    return torch.where(is_trained[..., None], F.embedding(slots, rows.values) * scale, frozen(ids))
+
+
+def _logits(frozen: nn.Linear, rows: Rows, hidden: Tensor) -> Tensor:
+    bias = None if frozen.bias is None else frozen.bias[rows.ids]
+    return frozen(hidden).index_copy(-1, rows.ids, F.linear(hidden, rows.values, bias))
+
+
 @contextmanager
 def rows_in_place(model: PreTrainedModel) -> Iterator[None]:
     """For generating, where peft would copy the whole embedding twice for every token."""
     with ExitStack() as undo:
         for layer in (model.get_input_embeddings(), model.get_output_embeddings()):
             frozen, rows = split_rows(layer)
-            if rows:
+            if rows and not isinstance(frozen.weight, Streamed):
                 weight = frozen.weight.data
                 undo.callback(weight.index_copy_, 0, rows.ids, weight[rows.ids])
                 weight[rows.ids] = rows.values.detach().to(weight)

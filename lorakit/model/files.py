@@ -213,18 +213,6 @@ def check_float(model: ModelFiles, purpose: str) -> None:
         )
 
 
-def saved_dtype(model: ModelFiles) -> "torch.dtype":
-    """Loaded in this type, the weights are only mapped, and take no memory until they are read."""
-    import torch
-
-    file = model.weight_files[0]
-    if file.suffix != ".safetensors":
-        return torch.float32
-    with reading(file, "weights"), safe_open(file, "pt") as tensors:
-        kinds = {tensors.get_slice(name).get_dtype() for name in tensors.keys()}  # noqa: SIM118
-    return torch.float32 if "F32" in kinds else torch.bfloat16 if "BF16" in kinds else torch.float16
-
-
 def saved_tensors(file: Path) -> Iterator[tuple[str, "torch.Tensor"]]:
     """One at a time. Each maps the file anew, so that what was read of the last one leaves the memory."""
     import torch

@@ -18,6 +18,7 @@ from peft import LoraConfig
 from torch import nn
 from transformers import (
     AutoModelForCausalLM,
+    GenerationConfig,
     GPT2Config,
     GPT2LMHeadModel,
     PreTrainedConfig,
@@ -28,15 +29,8 @@ from transformers import (
 from lorakit.console import no_bars
 from lorakit.errors import UserError
 from lorakit.model import FUSED_LORA, Speedups, fast, has_fast, kernel_obstacle
-from lorakit.model.embeddings import make_rows, move_rows_towards
-from lorakit.model.files import (
-    ModelFiles,
-    check_float,
-    check_supported,
-    reading,
-    saved_dtype,
-    saved_quantization,
-)
+from lorakit.model.embeddings import keep_rows_apart, make_rows, move_rows_towards
+from lorakit.model.files import ModelFiles, check_float, check_supported, reading, saved_quantization
 from lorakit.model.logprobs import Model, Patches
 from lorakit.model.lora import add_lora, copy_adapter, load_adapter, offline, only_adds_to_base, rewrites_base
 from lorakit.recipe import Device, Precision, Quantize, ScratchSection
@@ -49,6 +43,8 @@ Quantization = Quantize | Literal["streamed"]
 """Streamed, the frozen layers stay in their file: exact and small, but slow. That suits a reference."""
 
 INT8_WIDTH = 256
+SCAN_CHUNK = 64
+"""Mamba-2 pads each example to whole chunks, and keeps a square for each. The size changes no result."""
 
 # Not the prompts: they may be empty, and a model should pass or fail whatever it is asked.
 _PROBES = (
@@ -98,6 +94,9 @@ def build_model(spec: ModelSpec, precision: str = "fp32", quantize: Quantization
         move_rows_towards(base, spec.new_tokens)
     if spec.train:
         turn_off_dropout(base)
+        for layer in base.modules():
+            if hasattr(layer, "A_log") and hasattr(layer, "chunk_size"):
+                layer.chunk_size = min(layer.chunk_size, SCAN_CHUNK)
     elif quantize != "none":
         base.requires_grad_(False)  # Only a frozen head is rounded once and for all.
     return _with_adapter(base, spec, precision)
@@ -114,6 +113,7 @@ def _with_adapter(base: PreTrainedModel, spec: ModelSpec, precision: str) -> Mod
             copy_adapter(model, spec.files)
     else:
         model = load_adapter(base, spec.files, config, spec.scale)
+    keep_rows_apart(base)
     if precision != "fp32":
         from lorakit.model.quantize import store_frozen_as
 
@@ -209,8 +209,7 @@ def load_on_one_base(specs: Sequence[ModelSpec], quantize: Quantize = "auto") ->
         if key not in bases:
             bases[key] = build_model(bare, speedups.precision, bits)
         base = _sharing_weights(bases[key])
-        if new_ids := range(spec.files.vocab_size, spec.vocab_size):
-            make_rows(_with_own_embeddings(base), new_ids)
+        make_rows(base, range(spec.files.vocab_size, spec.vocab_size))
         built.append((_with_adapter(base, spec, speedups.precision), speedups))
     # Last, as the int8 head rounds the embedding for good.
     return [_patched_to_generate(model, speedups) for model, speedups in built]
@@ -245,15 +244,6 @@ def _sharing_weights(base: PreTrainedModel) -> PreTrainedModel:
     """New modules around the same tensors."""
     held = [getattr(module, "matrix", None) for module in base.modules()]
     return copy.deepcopy(base, {id(part): part for part in (*base.parameters(), *base.buffers(), *held)})
-
-
-def _with_own_embeddings(base: PreTrainedModel) -> PreTrainedModel:
-    """Resizing changes a parameter in place."""
-    copies: dict[int, Any] = {}
-    for layer in (base.get_input_embeddings(), base.get_output_embeddings()):
-        for name, param in [*layer.named_parameters(recurse=False)]:
-            setattr(layer, name, copy.deepcopy(param, copies))
-    return base
 
 
 def meta_model(spec: ModelSpec) -> PreTrainedModel:
@@ -306,35 +296,37 @@ def _load_base(
         check_float(files, f"quantizing to {quantize}")
         bits = "int8" if quantize == "int8" else "nf4"
     if bits == quantize == "none" and (dtype == torch.float32 or device == CPU):
-        return _from_pretrained(files, device, torch.float32)
+        return _from_pretrained(files, device)
 
-    from lorakit.model.quantize import (
-        bitsandbytes_options,
-        keep_trainable,
-        streamed,
-        to_gpu_in_16_bits,
-        to_int8,
-    )
+    from lorakit.model import quantize as low
 
     if bits != "none" and kernel_obstacle(bits, device, files.config):
-        options = bitsandbytes_options(files, bits, dtype)
-        return keep_trainable(_from_pretrained(files, device, torch.float32, **options))
-    mapped = _from_pretrained(files, CPU, saved_dtype(files))
+        return low.keep_trainable(
+            _from_pretrained(files, device, **low.bitsandbytes_options(files, bits, dtype))
+        )
+    # Loaded in 16 bits, a model would have its constants rounded, and what its file keeps in fp32.
+    with reading(files.name, "weights"):
+        options: dict[str, Any] = {"state_dict": low.streamed_weights(files)}
+        if (files.folder / "generation_config.json").exists():
+            options["generation_config"] = GenerationConfig.from_pretrained(files.folder)
+    model = _from_pretrained(files, CPU, meta_model(spec), **options).requires_grad_(False)
     if bits == "int8":
-        return to_int8(mapped)
-    return streamed(mapped) if quantize == "streamed" else to_gpu_in_16_bits(mapped, dtype, device)
+        return low.to_int8(model)
+    return model if quantize == "streamed" else low.to_gpu_in_16_bits(model, dtype, device)
 
 
 @no_bars()
 def _from_pretrained(
-    files: ModelFiles, device: torch.device, dtype: torch.dtype, **options: Any
+    files: ModelFiles, device: torch.device, like: PreTrainedModel | None = None, **options: Any
 ) -> PreTrainedModel:
+    """From the folder; or from a `state_dict`, as a model `like` that one."""
     use_safetensors = files.weight_files[0].suffix == ".safetensors"
     with _building(files, "weights"):
-        model, report = AutoModelForCausalLM.from_pretrained(
-            files.folder,
+        model, report = (type(like) if like else AutoModelForCausalLM).from_pretrained(
+            None if like else files.folder,
+            config=like.config if like else None,
             device_map={"": device},
-            dtype=dtype,
+            dtype=torch.float32,
             use_safetensors=use_safetensors,
             trust_remote_code=files.trust_remote_code,
             # By default it fetches kernels from the Hub, and each train() or eval() undoes our patches.
@@ -349,7 +341,7 @@ def _from_pretrained(
             f"{files.name}: {len(absent)} weights that a causal language model needs are missing or of "
             f"another shape, such as {absent[0]}. Name a whole model of the GPT kind."
         )
-    model.name_or_path = files.name
+    model.name_or_path, model.config.name_or_path = files.name, files.folder
     return model
 
 

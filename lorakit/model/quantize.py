@@ -4,29 +4,46 @@ from collections import Counter
 from typing import Any
 
 import torch
+from safetensors.torch import load_file
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 from transformers import BitsAndBytesConfig, PreTrainedModel
 
 from lorakit.model import fast
-from lorakit.model.files import ModelFiles, saved_quantization
+from lorakit.model.embeddings import token_tables
+from lorakit.model.files import ModelFiles, read_json, saved_quantization, saved_tensors
 from lorakit.model.lora import block_layers, is_plain_linear, linear_weight
+from lorakit.model.streamed import Streamed, give_back, replace_parameters, stored
 from lorakit.recipe import Quantize
-from lorakit.system.allocator import close_gaps, discard, mapped_files, retype
+from lorakit.system.allocator import close_gaps, discard, mapped_files
+
+
+def streamed_weights(files: ModelFiles) -> dict[str, Tensor]:
+    """A state dict in fp32, whose matrices take no memory until they are read."""
+    paths, weights = files.weight_files, {}
+    if paths[1:] and (index := files.folder / "model.safetensors.index.json").exists():
+        paths = [path for path in paths if path.name in {*read_json(index)["weight_map"].values()}]
+    for path in paths:
+        tensors, spans = (
+            load_file(path) if path.suffix != ".bin" else dict(saved_tensors(path)),
+            mapped_files(),
+        )
+        for name, tensor in tensors.items():
+            pages = tensor if any(tensor.data_ptr() in span for span in spans) else None
+            is_matrix = tensor.dim() > 1 and tensor.is_floating_point()
+            weights[name] = Streamed(tensor, pages) if is_matrix else tensor.clone()
+    return weights
 
 
 @torch.no_grad()
 def to_int8(model: PreTrainedModel) -> PreTrainedModel:
-    """Rounds one layer at a time out of the mapped file, so that the float model is never in memory."""
+    """Rounds one layer at a time out of a streamed model, so that the float model is never in memory."""
     for name, layer in _convertible_layers(model).items():
-        model.set_submodule(name, fast("int8_layer")(linear_weight(layer), layer.bias))
-        discard(layer.weight)
+        model.set_submodule(name, fast("int8_layer")(stored(linear_weight(layer)), layer.bias))
+        give_back(layer.weight)
         close_gaps()
-    # The file is unmapped once no parameter is a view of it.
-    for param in model.parameters():
-        retype(param, torch.float32)
-    model.config.dtype = torch.float32
-    return model.float()
+    # The tables stay streamed, for the head to round. The file is unmapped once nothing is a view of it.
+    replace_parameters({*model.modules()} - token_tables(model), Tensor.clone)
+    return model
 
 
 def bitsandbytes_options(files: ModelFiles, quantize: Quantize, dtype: torch.dtype) -> dict[str, Any]:
@@ -57,6 +74,7 @@ def keep_trainable(model: PreTrainedModel) -> PreTrainedModel:
 
 def to_gpu_in_16_bits(model: PreTrainedModel, dtype: torch.dtype, device: torch.device) -> PreTrainedModel:
     """Layer by layer from the mapped file, or the GPU would need room for all of it in fp32."""
+    replace_parameters(model.modules(), stored)
     rounded = _convertible_layers(model).values()
     for layer in rounded:
         _hold_in(layer, dtype, device)
@@ -64,7 +82,6 @@ def to_gpu_in_16_bits(model: PreTrainedModel, dtype: torch.dtype, device: torch.
     for tensor in (*model.parameters(), *model.buffers()):
         if id(tensor) not in kept and tensor.is_floating_point():
             tensor.data = tensor.data.float()
-    model.config.dtype = torch.float32
     return model.to(device)
 
 
@@ -92,64 +109,9 @@ def _hold_in(layer: nn.Module, dtype: torch.dtype, device: torch.device) -> None
 
 def _convertible_layers(model: PreTrainedModel) -> dict[str, Any]:
     """The block layers that can be held in fewer bits. A shared weight is still needed by its other owner."""
-    owners = Counter(param.data_ptr() for _, param in model.named_parameters(remove_duplicate=False))
+    owners = Counter(stored(param).data_ptr() for _, param in model.named_parameters(remove_duplicate=False))
     return {
         name: layer
         for name, layer in block_layers(model).items()
-        if is_plain_linear(layer) and owners[layer.weight.data_ptr()] == 1
+        if is_plain_linear(layer) and owners[stored(layer.weight).data_ptr()] == 1
     }
-
-
-def streamed(model: PreTrainedModel) -> PreTrainedModel:
-    """A model in fp32 whose frozen matrices stay in their file, and are read for one matmul at a time.
-
-    It takes a model on the CPU, loaded in the type it was saved in, so that its weights are only mapped.
-    """
-    files, head = mapped_files(), model.get_output_embeddings()
-    for module in model.modules():
-        for name, weight in list(module.named_parameters(recurse=False)):
-            if weight.dim() < 2 or module is head or isinstance(module, nn.Embedding):
-                weight.data = weight.data.float()
-            else:
-                pages = weight.data if any(weight.data_ptr() in span for span in files) else None
-                setattr(module, name, nn.Parameter(Streamed(weight.data, pages), requires_grad=False))
-    model.config.dtype = torch.float32
-    return model.float()
-
-
-class Streamed(Tensor):
-    """Passes for an fp32 tensor. So the backward pass keeps this, and not a float copy of every matrix."""
-
-    stored: Tensor
-    pages: Tensor | None
-    """The part of a mapped file that `stored` is a view of. It can be given back, and read again."""
-
-    def __new__(cls, stored: Tensor, pages: Tensor | None = None) -> "Streamed":
-        self = Tensor._make_wrapper_subclass(cls, stored.shape, strides=stored.stride(), dtype=torch.float32)
-        self.stored, self.pages = stored, pages
-        return self
-
-    @classmethod
-    def __torch_dispatch__(cls, operator: Any, types: Any, args: Any, kwargs: Any = None) -> Any:  # type: ignore[override]
-        if operator.is_view:
-            views = operator(args[0].stored, *args[1:], **kwargs or {})
-            return tree_map_only(Tensor, lambda view: cls(view, args[0].pages), views)
-        if operator.overloadpacket.__name__.endswith("_") and isinstance(args[0], cls):
-            args[0].data = args[0].stored.to(torch.float32, copy=True)
-        widened, options = tree_map_only(cls, lambda tensor: tensor.stored.float(), (args, kwargs or {}))
-        result = operator(*widened, **options)
-        tree_map_only(cls, cls._give_back, args)
-        return result
-
-    def _give_back(self) -> None:
-        if self.pages is not None:
-            discard(self.pages)
-
-    @property
-    def data(self) -> Tensor:
-        return self.detach()
-
-    @data.setter
-    def data(self, values: Tensor) -> None:
-        """Some ways to start an adapter, such as PiSSA, change the base. That matrix then stays in memory."""
-        self.stored, self.pages = getattr(values, "stored", values), getattr(values, "pages", None)

@@ -49,15 +49,6 @@ def mapped_files() -> list[range]:
     return [range(int(start, 16), int(end, 16)) for start, end in spans]
 
 
-def retype(parameter: "torch.Tensor", dtype: "torch.dtype") -> None:
-    """Copies it a few rows at a time and discards the old ones, so that it is never in memory twice."""
-    old, parameter.data = parameter.data, parameter.new_empty(parameter.shape, dtype=dtype)
-    new_parts, old_parts = (whole.reshape(whole.shape or 1).split(4096) for whole in (parameter.data, old))
-    for rows, part in zip(new_parts, old_parts, strict=True):
-        rows.copy_(part)
-        discard(part)
-
-
 def discard(tensor: "torch.Tensor") -> None:
     """Gives back the pages of a tensor that is a mapped file's, or will never be read again.
 

@@ -5,8 +5,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import lorakit
 from lorakit.model.embeddings import make_rows, trainable_rows, untrained_ids
+from tests.families import LLAMA
 from tests.models import base_spec, needs_int8
-from tests.runs import weights
+from tests.runs import NAMES, weights
 
 
 @pytest.mark.parametrize("tied", [True, False])
@@ -87,3 +88,17 @@ def test_an_end_of_turn_that_the_base_never_learned_is_trained(never_taught, wor
         AutoModelForCausalLM.from_pretrained(merged),
     ):
         assert stock(input_ids=ids).logits[0, -1].softmax(-1)[stop] > 0.1  # Untrained, at most 1 / 31.
+
+
+@pytest.mark.parametrize("quantize", ["none", pytest.param("int8", marks=needs_int8)])
+def test_added_tokens_get_the_same_rows_in_each_layers_embedding_as_under_peft(
+    save_random_model, tokenizer, work, quantize
+):
+    per_layer = {"vocab_size_per_layer_input": len(tokenizer), "hidden_size_per_layer_input": 8}
+    base = save_random_model("gemma4_text", global_head_dim=16, **LLAMA, **per_layer)
+    work.fit(model={"name": base, "quantize": quantize}, tokens={"add": NAMES}, train={"max_steps": 1})
+    ids = torch.tensor([[5, len(tokenizer), 6, len(tokenizer) + 1]])
+    expected = AutoPeftModelForCausalLM.from_pretrained(work.output)(input_ids=ids).logits
+    merged = AutoModelForCausalLM.from_pretrained(lorakit.merge(work.output).output)
+    for model in (lorakit.load(work.output, device="cpu")[0], merged):
+        torch.testing.assert_close(model(input_ids=ids).logits, expected, rtol=0, atol=1e-3)
