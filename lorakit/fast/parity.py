@@ -1,8 +1,7 @@
 """The parity check: do a precision, a quantization and the patches, together, train the plain fp32 model?
 
-It compares twice, on the device that will train. First the patches alone, in fp32, where a small fault cannot
-hide in rounding. Then all that will really run. Both are held to the loss and the gradient of stock
-transformers and peft in fp32.
+It compares twice. First the patches alone, in fp32, where a small fault cannot hide in rounding. Then all
+that will really run. Both are held to the loss and the gradient of stock transformers and peft in fp32.
 """
 
 import gc
@@ -19,6 +18,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from lorakit.errors import first_line
+from lorakit.fast import ops
 from lorakit.fast.head import INT8_HEAD, SPARSE_HEAD
 from lorakit.fast.patches import Unsupported, patch
 from lorakit.model import Speedups
@@ -132,11 +132,10 @@ def _trials(
     """Of the patches in fp32; then of what would really run, in each precision until one passes."""
     is_rounded = hardware.precision != "fp32" or quantize != "none"
     plain = _Candidate(spec, Hardware(CPU, "fp32"), "streamed") if is_rounded else _Candidate(spec, hardware)
-    with replaced([(torch.backends.cuda.matmul, "fp32_precision", "ieee")]):  # The user may have chosen TF32.
-        reference = measure(plain.patched([]), rows)
-        if plain.hardware.device != hardware.device:  # On a GPU, the patches are other code than on the CPU.
-            plain.release()
-            plain = _Candidate(spec, replace(hardware, precision="fp32"), "streamed")
+    reference = measure(plain.patched([]), rows)
+    # A GPU may have no room for fp32. The CPU stands in, and without its kernels it runs the GPU's code.
+    as_on_a_gpu = [] if hardware.device == CPU else [(ops, "float_obstacle", lambda: "a GPU has no kernels")]
+    with replaced(as_on_a_gpu):
         exact = plain.best_trial(names, rows, reference)
     if not is_rounded:
         return exact, [exact]
@@ -160,7 +159,7 @@ class _Candidate:
 
     def patched(self, names: list[str]) -> Patches:
         if self._held and INT8_HEAD in self._held.names:  # It has rounded the model for good.
-            self.release()
+            self._release()
         spec, precision = replace(self.spec, device=self.hardware.device), self.hardware.precision
         model = self._held.model if self._held else build_model(spec, precision, self.quantize)
         self._held = patch(model, self.hardware, names)
@@ -176,7 +175,7 @@ class _Candidate:
                     best, allowed = more, [*allowed, name]
                 else:
                     dropped.append((name, more.error or "this model's loss or gradient would change"))
-        self.release()
+        self._release()
         return best._replace(dropped=tuple(dropped))
 
     def _trial(self, names: list[str], rows: list[Tensor], reference: Measurement) -> Trial:
@@ -194,7 +193,7 @@ class _Candidate:
             return failed._replace(error=f"the back end fails ({first_line(error)})")
         return Trial(failed.precision, patches.names, found, found.within(_limits(patches, self.quantize)))
 
-    def release(self) -> None:
+    def _release(self) -> None:
         self._held = None
         gc.collect()  # The patches and the model refer to each other.
         close_gaps()

@@ -12,7 +12,7 @@ from transformers import TrainerCallback
 import lorakit
 from lorakit.errors import UserError
 from lorakit.fast import patches
-from lorakit.fast.ops import has_flash, lora_linear, packed_attention
+from lorakit.fast.ops import has_flash, is_compiled_for, lora_linear, packed_attention
 from lorakit.fast.parity import check_parity, sample_rows
 from lorakit.system.hardware import choose_hardware
 from tests.models import assert_near_stock_peft, lora_spec, random_examples
@@ -54,10 +54,10 @@ def test_flash_attention_is_found_from_ampere_on():
 @pytest.mark.parametrize("is_faulty", [False, True])
 def test_the_parity_check_finds_a_small_fault_that_only_the_gpu_has(tiny_llama, monkeypatch, is_faulty):
     def a_tenth_short(x, *parts):
-        return lora_linear(x, *parts[:-1], parts[-1] * (0.9 if is_faulty and not x.is_cpu else 1))
+        return lora_linear(x, *parts[:-1], parts[-1] * (0.9 if is_faulty and not is_compiled_for(x) else 1))
 
     monkeypatch.setattr(patches, "lora_linear", a_tenth_short)
-    hardware, rows = offered("auto"), sample_rows(each["input_ids"] for each in random_examples(300))
+    hardware, rows = offered("auto"), sample_rows(each["input_ids"] for each in random_examples(256))
     spec = lora_spec(tiny_llama, device=hardware.device)
     notices = check_parity(spec, [rows], hardware, "none", list(patches.EXACT_PATCHES)).notices
     assert [notice.partition(":")[0] for notice in notices] == ["Not using fused LoRA"] * is_faulty

@@ -74,18 +74,15 @@ def test_a_faulty_patch_is_dropped_and_no_other(tiny, monkeypatch, fault, hardwa
     assert "fused LoRA" not in speedups.patches and "packing" in speedups.patches
 
 
-def test_the_tight_stage_runs_on_the_device_that_will_train(tiny, monkeypatch):
-    """The fault is too small for the limits of bf16, and only the other device has it."""
-    other, right = Hardware(torch.device("cpu", 0), "bf16"), parity.measure
+@needs_int8
+def test_the_code_that_a_gpu_takes_is_held_to_the_limits_of_fp32(tiny, monkeypatch):
+    def a_tenth_short(x, *parts):
+        return ops.lora_linear(x, *parts[:-1], parts[-1] * (1 if ops.is_compiled_for(x) else 0.9))
 
-    def measure(applied, rows):
-        with monkeypatch.context() as there:
-            if applied.hardware.device == other.device:
-                FAULTS["A's gradient a tenth short"](there)
-            return right(applied, rows)
-
-    monkeypatch.setattr(parity, "measure", measure)
-    assert dropped(check(tiny, other)) == ["fused LoRA"]
+    monkeypatch.setattr(patches, "lora_linear", a_tenth_short)
+    not_the_cpu = Hardware(torch.device("cpu", 0), "bf16")
+    assert dropped(check(tiny, not_the_cpu)) == ["fused LoRA"]
+    assert not dropped(check(tiny, AUTO_BF16))
 
 
 def raising(error):
