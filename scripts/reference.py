@@ -1,12 +1,16 @@
 """Writes the reference pages and the recipe schema from the code: python -m scripts.reference"""
 
 import json
+import re
 import textwrap
 from argparse import Action
+from collections import defaultdict
+from collections.abc import Collection
 from pathlib import Path
 from typing import get_args, get_origin
 
 from lorakit.cli import VERBS, Parser, default_of, verb_parser
+from lorakit.model import FUSED_HEAD, PACKING
 from lorakit.recipe_file import KEYS, SECTIONS, choices, recipe_schema
 
 ROOT = Path(__file__).parents[1]
@@ -32,6 +36,15 @@ COMMANDS_ENDING = """\
 Results go to stdout, and all else to stderr. The exit status is 2 for a mistake in the input
 (`lorakit.UserError`), 1 for a run that failed (`lorakit.RunError`), and 130 or 143 when stopped.
 """
+MODELS = ROOT / "docs/models.md"
+COLUMNS = {
+    "Packing": {PACKING},
+    "Head": {FUSED_HEAD},
+    "Rotary": {"fused rotary embedding"},
+    "RMSNorm": {"fused norms"},
+    "Activation": {"fused GELU", "fused SwiGLU"},
+}
+"""Of its table, each with the patches that count."""
 
 
 def generated_files() -> dict[Path, str]:
@@ -43,6 +56,29 @@ def generated_files() -> dict[Path, str]:
         ROOT / "docs/recipe-keys.md": KEYS_OPENING + keys,
         ROOT / "docs/recipe.schema.json": json.dumps(recipe_schema(), indent=2) + "\n",
     }
+
+
+def cells(patches: Collection[str]) -> str:
+    return "".join("| yes " if names & set(patches) else "| no " for names in COLUMNS.values())
+
+
+def models_page() -> str:
+    """Its table says what each tiny model gets in floats. tests/model/test_families.py proves each row."""
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    from tests.families import FAMILIES
+    from tests.models import all_patches
+
+    rows = defaultdict(list)
+    for family, (shape, examples) in FAMILIES.items():
+        config = AutoConfig.for_model(
+            family, **{"vocab_size": 384, "bos_token_id": 0, "eos_token_id": 0, **shape}
+        )
+        patches = all_patches(AutoModelForCausalLM.from_config(config).requires_grad_(False))
+        rows[cells(patches.names)].append(f"`{family}` ({examples})" if examples else f"`{family}`")
+    table = [f"| {' | '.join(COLUMNS)} | Families |", "|---" * (len(COLUMNS) + 1) + "|"]
+    table += [f"{own}| {', '.join(rows[own])} |" for own in sorted(rows, reverse=True)]
+    return re.sub(r"(?m)(^\|.*\n)+", "\n".join(table) + "\n", MODELS.read_text("utf-8"), count=1)
 
 
 def _section(name: str, parser: Parser) -> str:
@@ -74,5 +110,5 @@ def _flag(action: Action) -> str:
 
 
 if __name__ == "__main__":
-    for file, content in generated_files().items():
+    for file, content in (generated_files() | {MODELS: models_page()}).items():
         file.write_bytes(content.encode())

@@ -1,7 +1,7 @@
 """Frozen linear layers that multiply in int8 both ways: alone, with LoRA, or as a feed-forward part."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,11 +10,8 @@ from torch import Tensor, nn
 
 from lorakit.fast.compiler import Array
 from lorakit.fast.int8 import PANEL, Int8Matrix, Rounded, lora_gradient, padded
-from lorakit.fast.kernels import GATE_GRAD, GELU, GELU_GRAD, PLAIN, SWIGLU, UP_GRAD
+from lorakit.fast.kernels import ALONE, ALONE_GRAD, CURVE_MODES, GATE_GRAD, GATED, PLAIN, UP_GRAD, activate
 from lorakit.fast.ops import WIDE
-
-_FORWARD = PLAIN, GELU, SWIGLU
-"""By the number of gates."""
 
 
 class Lora(NamedTuple):
@@ -56,9 +53,10 @@ class Int8Linear(nn.Linear):
 
 @dataclass(frozen=True)
 class Int8Layers:
-    """One layer; or two, with GELU between; or the gate, the gated and the last layer of SwiGLU. In fp32."""
+    """One layer, or those of a feed-forward part with that curve: see model/parts.py. In fp32."""
 
     layers: Sequence[Lora]
+    curve: str = "gelu"
     ready: Sequence[_Ready] = ()
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -66,12 +64,16 @@ class Int8Layers:
         if torch.is_grad_enabled():
             out = _Layers.apply(rows, self, *(param for layer in self.layers for param in (layer.a, layer.b)))
         else:
-            out = _forward_all(rows, self.settled().ready)[0]
+            out = _forward_all(rows, self.settled())[0]
         return out.view(*x.shape[:-1], -1)
 
     def settled(self) -> "Int8Layers":
         """For as long as a and b keep their values."""
-        return self if self.ready else Int8Layers(self.layers, list(map(_ready, self.layers)))
+        return self if self.ready else replace(self, ready=list(map(_ready, self.layers)))
+
+    def mode(self, gates: Sequence[Tensor]) -> int:
+        """Of the last layer's input."""
+        return CURVE_MODES[self.curve] + (GATED if gates[1:] else ALONE) if gates else PLAIN
 
 
 class _Layers(torch.autograd.Function):
@@ -80,7 +82,7 @@ class _Layers(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, part: Int8Layers, *_: Tensor) -> Tensor:
         ctx.part = part.settled()
-        out, kept, gates = _forward_all(x, ctx.part.ready)
+        out, kept, gates = _forward_all(x, ctx.part)
         if x.shape[1] >= WIDE:  # The backward pass makes again what is cheap to make.
             ctx.part = part
             if gates:
@@ -96,10 +98,13 @@ class _Layers(torch.autograd.Function):
         gates, needed = saved[len(kept) * size :], ctx.needs_input_grad[0]
         grad = padded(grad.float())
         if gates and not kept[-1].values.size:
-            _, again = last.matrix.matmul(grad, mode=_FORWARD[len(gates)], gates=gates, only_rounds=True)
+            _, again = last.matrix.matmul(grad, mode=ctx.part.mode(gates), gates=gates, only_rounds=True)
             kept[-1] = kept[-1]._replace(values=again.values)
         grad, *of_last = _backward(last, kept[-1], grad, needed or bool(firsts))
-        modes = [GATE_GRAD, UP_GRAD] if gates[1:] else [GELU_GRAD]
+        curve = CURVE_MODES[ctx.part.curve]
+        modes = [curve + GATE_GRAD, curve + UP_GRAD] if gates[1:] else [curve + ALONE_GRAD]
+        if len(gates) > len(firsts):  # One layer gave both, and takes their gradients as one row.
+            grad, modes, gates = torch.cat([activate(m, grad, *gates) for m in modes], dim=1), [PLAIN], ()
         grad_x, of_firsts = None if firsts else grad, []
         for layer, own, mode in zip(firsts, kept, modes, strict=False):
             part, *of_factors = _backward(layer, own, grad, needed, mode=mode, gates=gates)
@@ -108,11 +113,13 @@ class _Layers(torch.autograd.Function):
         return _cut(grad_x, layers[0].matrix.inputs.width) if needed else None, None, *of_firsts, *of_last
 
 
-def _forward_all(x: Tensor, layers: Sequence[_Ready]) -> tuple[Tensor, list[Rounded], tuple[Tensor, ...]]:
-    (*firsts, last), x = layers, padded(x)
+def _forward_all(x: Tensor, part: Int8Layers) -> tuple[Tensor, list[Rounded], tuple[Tensor, ...]]:
+    (*firsts, last), x = part.ready, padded(x)
     passes = [layer.matrix.matmul(x, layer.a, layer.scaled_b, dtype=torch.float16) for layer in firsts]
     gates = tuple(out for out, _ in passes)
-    out, rounded = last.matrix.matmul(x, last.a, last.scaled_b, mode=_FORWARD[len(gates)], gates=gates)
+    if firsts and firsts[0].matrix.outputs.width == 2 * last.matrix.inputs.width:
+        gates = gates[0].chunk(2, dim=1)
+    out, rounded = last.matrix.matmul(x, last.a, last.scaled_b, mode=part.mode(gates), gates=gates)
     return _cut(out, last.matrix.outputs.width), [*(kept for _, kept in passes), rounded], gates
 
 

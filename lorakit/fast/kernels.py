@@ -30,6 +30,7 @@ from lorakit.fast.vectors import (
     total,
     transpose_floats,
 )
+from lorakit.model.logprobs import NO_LIMIT
 
 HEAD_STEP = 8
 """A head's width is a multiple of this, and so is half of it for rotary embeddings."""
@@ -47,13 +48,11 @@ def attention(
     lengths: Sequence[int],
     shared: Sequence[int],
     scale: float,
-    *,
+    window: int = NO_LIMIT,
+    softcap: float = 0.0,
     saves_fp16: bool = False,
 ) -> Tensor:
-    """Causal attention over a packed row, in fp32. Takes (tokens, heads, head width) and returns the same.
-
-    The first `shared` tokens of a sequence are those of the one before it, and are not in the row again.
-    With `saves_fp16`, the backward pass gets small inputs in fp16.
+    """As ops.py's `packed_attention`. With `saves_fp16`, the backward pass gets small inputs in fp16.
 
     A task is one head over a run of sequences, each of which begins as the one before it does. Their keys and
     values lie on a stack: the next sequence leaves what it shares, and writes its own above that.
@@ -61,24 +60,15 @@ def attention(
     own = np.subtract(lengths, shared)
     layout = np.stack([own.cumsum() - own, shared, lengths], axis=1).astype(np.int64)
     runs = np.append(np.flatnonzero(layout[:, 1] == 0), len(layout))
-    return _Attention.apply(query, key, value, layout, runs, float(scale), saves_fp16)
+    plan = layout, runs, int(max(lengths)), float(scale), int(window), float(softcap)
+    return _Attention.apply(query, key, value, plan, saves_fp16)
 
 
 class _Attention(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        layout: Array,
-        runs: Array,
-        scale: float,
-        saves_fp16: bool,
-    ) -> Tensor:
-        inputs, out = (query, key, value), empty(query.shape)
-        ctx.plan = layout, runs, int(layout[:, 2].max()), scale
-        tops = np.zeros((len(runs) - 1) * query.shape[1], np.float32)
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, plan: Any, saves_fp16: bool) -> Tensor:
+        inputs, out, ctx.plan = (query, key, value), empty(query.shape), plan
+        tops = np.zeros((len(plan[1]) - 1) * query.shape[1], np.float32)
         _attention_forward(out, tops, *map(_floats, inputs), *ctx.plan)
         saves_fp16 = saves_fp16 and any(ctx.needs_input_grad) and tops.max() < _LARGEST_IN_FP16
         ctx.save_for_backward(*(empty(x.shape, torch.float16).copy_(x) if saves_fp16 else x for x in inputs))
@@ -92,7 +82,7 @@ class _Attention(torch.autograd.Function):
         _attention_backward(query, key, value, _floats(grad), *map(_floats, inputs), *ctx.plan)
         if (key_heads := inputs[1].shape[1]) < grad.shape[1]:
             key, value = (x.unflatten(1, (key_heads, -1)).sum(dim=2) for x in (key, value))
-        return query, key, value, None, None, None, None
+        return query, key, value, None, None
 
 
 def _floats(heads: Tensor) -> Tensor:
@@ -161,11 +151,24 @@ def _add_transposed(sums: Array, weights: Array, rows: Array, count: int, at: in
 
 
 @helper
-def _causal_softmax(scores: Array, count: int, at: int) -> None:
+def _cap(scores: Array, slopes: Array, count: int, at: int, softcap: float) -> None:
+    """scores = softcap * tanh(scores / softcap), after its derivative has gone into `slopes`."""
+    for i in range(count if softcap else 0):
+        for j in range(0, at + i + 1, LANES):
+            power = exp(smaller(load(scores, (i, j), LANES) * (2 / softcap), 40))
+            tanh = (power - 1) / (power + 1)
+            store(slopes, (i, j), full(1, LANES) - tanh * tanh)
+            store(scores, (i, j), tanh * softcap)
+
+
+@helper
+def _causal_softmax(scores: Array, count: int, at: int, window: int) -> None:
     """Beyond what a token sees it leaves zeros, as far as a tile reaches."""
     for i in range(count):
         seen = at + i + 1
         store(scores, (i, seen), full(-np.inf, LANES))
+        for j in range(seen - window):
+            scores[i, j] = -np.inf
         top, sums = full(-np.inf, LANES), full(0, LANES)
         for j in range(0, seen, LANES):
             top = larger(top, load(scores, (i, j), LANES))
@@ -181,7 +184,7 @@ def _causal_softmax(scores: Array, count: int, at: int) -> None:
 
 
 @helper
-def _softmax_gradient(grads: Array, probs: Array, count: int, at: int) -> None:
+def _softmax_gradient(grads: Array, probs: Array, slopes: Array, count: int, at: int, softcap: float) -> None:
     for i in range(count):
         seen, sums = at + i + 1, full(0, LANES)
         store(grads, (i, seen), full(0, LANES))
@@ -189,7 +192,8 @@ def _softmax_gradient(grads: Array, probs: Array, count: int, at: int) -> None:
             sums = sums + load(probs, (i, j), LANES) * load(grads, (i, j), LANES)
         mean = total(sums)
         for j in range(0, seen, LANES):
-            store(grads, (i, j), load(probs, (i, j), LANES) * (load(grads, (i, j), LANES) - mean))
+            x = load(probs, (i, j), LANES) * (load(grads, (i, j), LANES) - mean)
+            store(grads, (i, j), x * load(slopes, (i, j), LANES) if softcap else x)
         store(grads, (i, seen), full(0, 8))
 
 
@@ -211,6 +215,8 @@ def _attention_forward(
     runs: Array,
     longest: int,
     scale: float,
+    window: int,
+    softcap: float,
 ) -> None:
     tasks, (_, heads, width) = new_tasks(), query.shape
     group, room, padded = heads // key.shape[1], _room(longest), _up(width, COLUMNS)
@@ -227,9 +233,11 @@ def _attention_forward(
                 for at in range(shared, length, _QUERIES):
                     token, count = first + at - shared, min(_QUERIES, length - at)
                     top = max(top, _take(rows, 0, query, token, count, head, scale))
-                    _scores(probs, rows, keys, count, at, width)
-                    _causal_softmax(probs, count, at)
-                    _weighted_sum(rows, probs, values, count, at)
+                    start = max(0, at + 1 - window) // COLUMNS * COLUMNS  # No window reaches earlier tiles.
+                    _scores(probs, rows, keys[:, start:], count, at - start, width)
+                    _cap(probs, probs, count, at - start, softcap)
+                    _causal_softmax(probs, count, at - start, window)
+                    _weighted_sum(rows, probs, values[start:], count, at - start)
                     _put(out, token, count, head, rows, 0, 1.0)
                 tops[task] = max(tops[task], top)
 
@@ -248,6 +256,8 @@ def _attention_backward(
     runs: Array,
     longest: int,
     scale: float,
+    window: int,
+    softcap: float,
 ) -> None:
     tasks, (_, heads, width) = new_tasks(), query.shape
     group, room, padded = heads // key.shape[1], _room(longest), _up(width, COLUMNS)
@@ -257,6 +267,7 @@ def _attention_backward(
         key_sums, value_sums = scratch(room, padded, np.float32), scratch(room, padded, np.float32)
         rows, upstream = scratch(_QUERIES, padded, np.float32), scratch(_QUERIES, padded, np.float32)
         probs, grads = scratch(_QUERIES, room, np.float32), scratch(_QUERIES, room, np.float32)
+        slopes = scratch(_QUERIES if softcap else 0, room, np.float32)
         for task in claimed(tasks, (len(runs) - 1) * heads, 1):
             run, head = divmod(task, heads)
             for sequence in range(runs[run], runs[run + 1]):
@@ -273,13 +284,15 @@ def _attention_backward(
                     token, count = tokens[at], min(_QUERIES, length - at)
                     _take(rows, 0, query, token, count, head, scale)
                     _take(upstream, 0, grad, token, count, head, 1.0)
-                    _scores(probs, rows, keys, count, at, width)
-                    _causal_softmax(probs, count, at)
-                    _scores(grads, upstream, values, count, at, width)
-                    _softmax_gradient(grads, probs, count, at)
-                    _add_transposed(value_sums, probs, upstream, count, at)
-                    _add_transposed(key_sums, grads, rows, count, at)
-                    _weighted_sum(rows, grads, key_rows, count, at)
+                    start = max(0, at + 1 - window) // COLUMNS * COLUMNS
+                    _scores(probs, rows, keys[:, start:], count, at - start, width)
+                    _cap(probs, slopes, count, at - start, softcap)
+                    _causal_softmax(probs, count, at - start, window)
+                    _scores(grads, upstream, values[:, start:], count, at - start, width)
+                    _softmax_gradient(grads, probs, slopes, count, at - start, softcap)
+                    _add_transposed(value_sums[start:], probs, upstream, count, at - start)
+                    _add_transposed(key_sums[start:], grads, rows, count, at - start)
+                    _weighted_sum(rows, grads, key_rows[start:], count, at - start)
                     _put(grad_query, token, count, head, rows, 0, scale)
                 # What the next sequence does not share has its whole gradient now.
                 for at in range(layout[sequence + 1, 1] if sequence + 1 < len(layout) else 0, length):
@@ -290,7 +303,7 @@ def _attention_backward(
 def rotate(heads: Tensor, cos: Tensor, sin: Tensor, sign: float) -> Tensor:
     """As ops.py's `_rotate`, in one pass. Gives fp32."""
     cos, sin = cos.float().contiguous(), sin.float().contiguous()
-    _rotate(out := empty(heads.shape), heads.contiguous(), cos, sin, sign)
+    _rotate(out := empty(heads.shape), heads if heads.stride(-1) == 1 else heads.contiguous(), cos, sin, sign)
     return out
 
 
@@ -311,11 +324,14 @@ def _rotate(threads: int, out: Array, heads: Array, cos: Array, sin: Array, sign
                         store(out, (token, head, half + d), y * c + x * s)
 
 
-PLAIN, GELU, SWIGLU, GELU_GRAD, UP_GRAD, GATE_GRAD = range(6)
-"""Of a gradient or an input x, a gate u, and what it gates, v:
+PLAIN, ALONE, GATED, ALONE_GRAD, UP_GRAD, GATE_GRAD = range(6)
+"""The modes. Of a gradient or an input x, a gate u, what it gates, v, and a curve f:
 
-x, gelu(u), silu(u) * v, x * gelu'(u), x * silu(u), x * silu'(u) * v
+x, f(u), f(u) * v, x * f'(u), x * f(u), x * f'(u) * v
 """
+_SILU = 8
+CURVE_MODES = {"gelu": 0, "silu": _SILU}
+"""Added to a mode."""
 _LINEAR, _CUBIC = 1.5957691216, 1.5957691216 * 0.044715
 """(1 + tanh(z / 2)) / 2 is sigmoid(z), so GPT-2's GELU is u * sigmoid(_LINEAR * u + _CUBIC * u**3)."""
 _TASK = 2**14
@@ -327,41 +343,41 @@ def activated(mode: int, x: Array, u: Array, v: Array, at: Any) -> Any:
     if mode == PLAIN:
         return load(x, at, 32)
     gate = load(u, at, 32)
-    is_gelu = mode in (GELU, GELU_GRAD)
+    is_gelu, form = mode < _SILU, mode & (_SILU - 1)
     minus = gate * (gate * gate * -_CUBIC - _LINEAR) if is_gelu else gate * -1
     sigmoid = full(1, 32) / (exp(smaller(minus, 40)) + 1)
-    if mode == GELU:
+    if form == ALONE:
         return gate * sigmoid
-    if mode == SWIGLU:
+    if form == GATED:
         return gate * sigmoid * load(v, at, 32)
-    if mode == UP_GRAD:
+    if form == UP_GRAD:
         return gate * sigmoid * load(x, at, 32)
     derivative = gate * (sigmoid - sigmoid * sigmoid)
-    if is_gelu:
-        return (sigmoid + derivative * (gate * gate * (3 * _CUBIC) + _LINEAR)) * load(x, at, 32)
-    return (sigmoid + derivative) * load(v, at, 32) * load(x, at, 32)
+    slope = sigmoid + (derivative * (gate * gate * (3 * _CUBIC) + _LINEAR) if is_gelu else derivative)
+    return (slope if form == ALONE_GRAD else slope * load(v, at, 32)) * load(x, at, 32)
 
 
-def activation(gate: Tensor, gated: Tensor | None = None) -> Tensor:
-    """gelu(gate), or silu(gate) * gated. It keeps only its inputs for the backward pass."""
-    return _Activation.apply(gate, gated)
+def activation(gate: Tensor, gated: Tensor | None = None, curve: str = "gelu") -> Tensor:
+    """curve(gate), or curve(gate) * gated. It keeps only its inputs for the backward pass."""
+    return _Activation.apply(gate, gated, CURVE_MODES[curve])
 
 
 class _Activation(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, gate: Tensor, gated: Tensor | None) -> Tensor:
+    def forward(ctx: Any, gate: Tensor, gated: Tensor | None, curve: int) -> Tensor:
         ctx.save_for_backward(gate, gated)
-        return _activated(GELU, gate, gate, gate) if gated is None else _activated(SWIGLU, gate, gate, gated)
+        ctx.curve, (form, v) = curve, (ALONE, gate) if gated is None else (GATED, gated)
+        return activate(curve + form, gate, gate, v)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         gate, gated = ctx.saved_tensors
         if gated is None:
-            return _activated(GELU_GRAD, grad, gate, gate), None
-        return _activated(GATE_GRAD, grad, gate, gated), _activated(UP_GRAD, grad, gate, gate)
+            return activate(ctx.curve + ALONE_GRAD, grad, gate, gate), None, None
+        return *(activate(ctx.curve + mode, grad, gate, gated) for mode in (GATE_GRAD, UP_GRAD)), None
 
 
-def _activated(mode: int, *tensors: Tensor) -> Tensor:
+def activate(mode: int, *tensors: Tensor) -> Tensor:
     count = tensors[0].numel()
     flat = [x.reshape(-1) for x in tensors]
     if spare := -count % 32:

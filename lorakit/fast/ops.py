@@ -14,11 +14,16 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.checkpoint import checkpoint
 
+from lorakit.model.logprobs import NO_LIMIT
+from lorakit.model.parts import CURVES
 from lorakit.system.allocator import postponing
 
 Weight = Callable[[], Tensor]
 """Gives the frozen (outputs, inputs) matrix. It is asked in each direction, so that it can stay packed."""
+_Rule = tuple[float, int, float]
+"""Attention's scale, window and soft cap."""
 
 WIDE = 1280
 """From this width on, int8 trades 2% of a step's time for a quarter of what the step holds."""
@@ -130,13 +135,13 @@ class _LoraLinear(torch.autograd.Function):
         return grad_x, None, None, grad_a, grad_b, None
 
 
-def activation(gate: Tensor, gated: Tensor | None = None) -> Tensor:
-    """gelu(gate), or silu(gate) * gated."""
+def activation(gate: Tensor, gated: Tensor | None = None, curve: str = "gelu") -> Tensor:
+    """curve(gate), or curve(gate) * gated."""
     if gate.dtype != torch.float16 and is_compiled_for(gate):
         from lorakit.fast import kernels
 
-        return kernels.activation(gate, gated)
-    return F.gelu(gate, approximate="tanh") if gated is None else F.silu(gate) * gated
+        return kernels.activation(gate, gated, curve)
+    return CURVES[curve](gate) if gated is None else CURVES[curve](gate) * gated
 
 
 def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -180,29 +185,34 @@ def packed_attention(
     lengths: Sequence[int],
     shared: Sequence[int],
     scale: float,
+    window: int = NO_LIMIT,
+    softcap: float = 0.0,
     saves_fp16: bool = False,
 ) -> Tensor:
     """Causal attention over sequences that lie end to end. Takes and gives (tokens, heads, head width).
 
     The first `shared` tokens of a sequence are those of the one before it, and are not in the row again.
+    A token sees the last `window`, itself included. With a `softcap`, tanh keeps the scores below that.
 
     A block-diagonal mask would cost the square of the row's length. FlashAttention takes the lengths instead,
-    but needs Ampere and 16 bits. Other cards get sequences padded on the right, where no real token looks.
+    but needs Ampere, 16 bits and no cap. Otherwise they are padded on the right, where no real token looks.
     """
+    rule = scale, window, softcap
     if is_compiled_for(query):
         from lorakit.fast import kernels
 
         if query.shape[2] == value.shape[2] and query.shape[2] % kernels.HEAD_STEP == 0:
-            return kernels.attention(query, key, value, lengths, shared, scale, saves_fp16=saves_fp16)
+            return kernels.attention(query, key, value, lengths, shared, *rule, saves_fp16=saves_fp16)
     # With enable_gqa, torch would take its quadratic kernel before Ampere, and in fp32.
     if (group := query.shape[1] // key.shape[1]) > 1:
         key, value = (x[:, :, None].expand(-1, -1, group, -1).flatten(1, 2) for x in (key, value))
     # Under autocast, rotary embeddings leave queries and keys in fp32.
     heads = [query.to(value.dtype), key.to(value.dtype), value]
     if len(set(lengths)) == 1 and not any(shared):  # Blocks of text are a batch as they lie.
-        return _batched([x.unflatten(0, (len(lengths), -1)) for x in heads], scale)
-    is_flash = query.shape == value.shape and has_flash(value.device, value.dtype, value.shape[-1])
-    return (_flash if is_flash else _padded)(heads, tuple(lengths), tuple(shared), scale)
+        return _batched([x.unflatten(0, (len(lengths), -1)) for x in heads], rule)
+    kind = value.device, value.dtype, value.shape[-1], window < max(lengths)
+    is_flash = query.shape == value.shape and not softcap and has_flash(*kind)
+    return (_flash if is_flash else _padded)(heads, tuple(lengths), tuple(shared), rule)
 
 
 def row_sources(lengths: Sequence[int], shared: Sequence[int]) -> list[NDArray[np.int64]]:
@@ -215,41 +225,54 @@ def row_sources(lengths: Sequence[int], shared: Sequence[int]) -> list[NDArray[n
 
 
 @functools.cache
-def has_flash(device: torch.device, dtype: torch.dtype, width: int) -> bool:
+def has_flash(device: torch.device, dtype: torch.dtype, width: int, has_window: bool = False) -> bool:
     """By trying it, as the card, the system and the build of torch all have a say."""
     if device.type != "cuda" or dtype == torch.float32:
         return False
     heads = torch.randn((3, 12, 2, width), generator=torch.Generator().manual_seed(0)).to(device, dtype)
+    rule = 0.05, 3 if has_window else NO_LIMIT, 0.0
     try:
-        fast, plain = (attend(list(heads), (5, 9), (0, 2), 0.05) for attend in (_flash, _padded))
+        fast, plain = (attend(list(heads), (5, 9), (0, 2), rule) for attend in (_flash, _padded))
     except (ImportError, RuntimeError, TypeError):
         return False
     return torch.allclose(fast, plain, atol=0.05)
 
 
-def _flash(heads: list[Tensor], lengths: tuple[int, ...], shared: tuple[int, ...], scale: float) -> Tensor:
+def _flash(heads: list[Tensor], lengths: tuple[int, ...], shared: tuple[int, ...], rule: _Rule) -> Tensor:
     from torch.nn.attention.varlen import varlen_attn
 
     [sources], places, bounds = _layout(lengths, shared, heads[0].device, padded=False)
     q, k, v = (x.index_select(0, sources) if any(shared) else x.contiguous() for x in heads)
-    out = varlen_attn(q, k, v, bounds, bounds, max(lengths), max(lengths), scale=scale, window_size=(-1, 0))
+    (scale, window, _), longest = rule, max(lengths)
+    reach = window - 1 if window < longest else -1, 0
+    out = varlen_attn(q, k, v, bounds, bounds, longest, longest, scale=scale, window_size=reach)
     assert isinstance(out, Tensor)
     return out.index_select(0, places) if any(shared) else out
 
 
-def _padded(heads: list[Tensor], lengths: tuple[int, ...], shared: tuple[int, ...], scale: float) -> Tensor:
+def _padded(heads: list[Tensor], lengths: tuple[int, ...], shared: tuple[int, ...], rule: _Rule) -> Tensor:
     layout, outputs = _layout(lengths, shared, heads[0].device, padded=True), []
     for rows in layout.sources:
         batch = [x.index_select(0, rows.flatten()).unflatten(0, rows.shape) for x in heads]
-        outputs.append(_batched(batch, scale))
+        outputs.append(_batched(batch, rule))
     return (torch.cat(outputs) if outputs[1:] else outputs[0]).index_select(0, layout.places)
 
 
-def _batched(heads: list[Tensor], scale: float) -> Tensor:
+def _batched(heads: list[Tensor], rule: _Rule) -> Tensor:
     """From (sequences, tokens, heads, head width) to a row again."""
-    q, k, v = (x.transpose(1, 2) for x in heads)
-    with sdpa_kernel(_WITHOUT_CUDNN):
-        attended = F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale)
+    (q, k, v), (scale, window, softcap), sees = (x.transpose(1, 2) for x in heads), rule, None
+    if (length := q.shape[2]) > window or softcap:
+        sees = q.new_ones((length, length), dtype=torch.bool).tril_().triu_(1 - min(window, length))
+
+    def capped(q: Tensor, k: Tensor, v: Tensor, sees: Tensor) -> Tensor:
+        scores = torch.tanh((q * (scale / softcap) @ k.mT).float()) * softcap
+        return scores.where(sees, -torch.inf).softmax(-1).to(v.dtype) @ v
+
+    if softcap:  # No fused kernel takes one. The scores are made again, or every layer would keep its own.
+        attended = checkpoint(capped, q, k, v, sees, use_reentrant=False, preserve_rng_state=False)
+    else:
+        with sdpa_kernel(_WITHOUT_CUDNN):
+            attended = F.scaled_dot_product_attention(q, k, v, sees, is_causal=sees is None, scale=scale)
     return attended.transpose(1, 2).flatten(0, 1)
 
 

@@ -2,6 +2,7 @@
 
 A patch is a function from a model to its replacements: none, if the model has no such part. To add one, write
 that function and name it in a table at the end. It is used wherever parity.py finds that it does no harm.
+model/parts.py and model/packing.py find out what a model's parts compute.
 """
 
 import copy
@@ -10,6 +11,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -18,8 +20,7 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from peft.tuners import lora
 from torch import Tensor, nn
-from transformers import AttentionInterface, PreTrainedModel
-from transformers.activations import FastGELUActivation, NewGELUActivation
+from transformers import PreTrainedModel
 
 from lorakit.fast.head import INT8_HEAD, SPARSE_HEAD, FusedHead, skip_head
 from lorakit.fast.ops import (
@@ -54,30 +55,18 @@ from lorakit.model.logprobs import (
     to_device,
 )
 from lorakit.model.lora import is_plain_linear, linear_weight
+from lorakit.model.packing import Unsupported, packed_layers, rows_back, token_bytes
+from lorakit.model.parts import FeedForward, feed_forwards, is_gelu, rms_norm_of, text_parts, turns_halves
 from lorakit.system.hardware import Hardware
 
 Patch = Callable[[PreTrainedModel], list[Replacement]]
 _Update = tuple[Tensor, Tensor, float]
 """A, B and the scale."""
 
-_RMS_NORMS = (
-    "LlamaRMSNorm",
-    "MistralRMSNorm",
-    "Qwen2RMSNorm",
-    "Qwen3RMSNorm",
-    "Phi3RMSNorm",
-    "SmolLM3RMSNorm",
-)
 _ON_BITSANDBYTES = ("Linear8bitLt", "Linear4bit")
-_LIKE_LLAMA = ("LlamaAttention", "MistralAttention", "Qwen2Attention")
-_GELUS = (NewGELUActivation, FastGELUActivation)
-_GPT2, _LLAMA = ("c_fc", "c_proj"), ("gate_proj", "up_proj", "down_proj")
+_ROTARY = "apply_rotary_pos_emb"
 _WORTH_SHARING = 0.02
 """Of the tokens. Blocks of a book may begin alike by chance, and a GPU has to spread the row out again."""
-
-
-class Unsupported(Exception):
-    """The model asks for something that a patch does not compute."""
 
 
 # Packed rows
@@ -85,17 +74,8 @@ class Unsupported(Exception):
 
 def pack_attention(model: PreTrainedModel, saves_fp16: bool = False) -> list[Replacement]:
     """Examples lie end to end in one row, and each sees itself alone."""
-    config = model.config.get_text_config()
-    # Windows and recurrent layers would only show on inputs longer than any quick check.
-    windowed = getattr(config, "sliding_window", None) and getattr(config, "use_sliding_window", True)
-    other_layers = set(getattr(config, "layer_types", None) or ()) - {"full_attention"}
-    picks_logits = "logits_to_keep" in inspect.signature(type(model).forward).parameters
-    is_pluggable = model.is_backend_compatible() and hasattr(config, "_attn_implementation")
-    if windowed or other_layers or not (is_pluggable and picks_logits):
-        return []
     name = "lorakit_packed_fp16" if saves_fp16 else "lorakit_packed"
-    AttentionInterface.register(name, partial(_attend, saves_fp16))
-    return [(config, "_attn_implementation", name)]
+    return packed_layers(model, name, partial(_attend, saves_fp16), _look_back) if token_bytes(model) else []
 
 
 def keep_attention_in_fp16(model: PreTrainedModel) -> list[Replacement]:
@@ -103,24 +83,13 @@ def keep_attention_in_fp16(model: PreTrainedModel) -> list[Replacement]:
     return pack_attention(model, saves_fp16=True) if has_int8_kernel(model) else []
 
 
-def _attend(
-    saves_fp16: bool,
-    module: nn.Module,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attention_mask: Tensor | None,
-    packed: PackedRow | None = None,
-    scaling: float | None = None,
-    **options: Any,
-) -> tuple[Tensor, None]:
-    """transformers' attention interface: (1, heads, tokens, head width) in, heads and tokens swapped out."""
-    extras = (attention_mask, *map(options.get, ("softcap", "sliding_window", "s_aux", "position_bias")))
-    if packed is None or any(extra is not None for extra in extras):
-        raise Unsupported
-    q, k, v = (heads.squeeze(0).transpose(0, 1) for heads in (query, key, value))
-    scale = q.shape[-1] ** -0.5 if scaling is None else scaling
-    return packed_attention(q, k, v, packed.lengths, packed.shared, scale, saves_fp16)[None], None
+def _attend(saves_fp16: bool, row: PackedRow, q: Tensor, k: Tensor, v: Tensor, *rule: Any) -> Tensor:
+    return partial(packed_attention, saves_fp16=saves_fp16)(q, k, v, row.lengths, row.shared, *rule)
+
+
+def _look_back(row: PackedRow, x: Tensor, count: int) -> Tensor:
+    own = np.subtract(row.lengths, row.shared)
+    return rows_back(zip(row_sources(row.lengths, row.shared), own, strict=True), x, count)
 
 
 def share_prefixes(model: PreTrainedModel) -> list[Replacement]:
@@ -128,7 +97,7 @@ def share_prefixes(model: PreTrainedModel) -> list[Replacement]:
 
         the examples   a b c d a b e f      all layers take   a b c d e f      lengths  4 4      shared  0 2
 
-    Attention alone has to know that e and f follow a and b.
+    Only attention and convolutions have to know that e and f follow a and b.
     """
     plain = model.forward
 
@@ -149,7 +118,7 @@ def share_prefixes(model: PreTrainedModel) -> list[Replacement]:
         outputs.logits = outputs.logits.index_select(1, to_device(places, model))
         return outputs
 
-    return [(model, "forward", forward)] if pack_attention(model) else []
+    return [(model, "forward", forward)] if token_bytes(model) else []
 
 
 def _without_repeats(row: PackedRow) -> tuple[PackedRow, NDArray[np.int64], NDArray[np.int64]]:
@@ -170,16 +139,18 @@ def _without_repeats(row: PackedRow) -> tuple[PackedRow, NDArray[np.int64], NDAr
 def skip_unlearned(model: PreTrainedModel) -> list[Replacement]:
     """No later token reads what the last feed-forward part gives, so it runs on learned positions alone."""
     depth = model.config.get_text_config().num_hidden_layers
-    stacks = [part for part in model.modules() if isinstance(part, nn.ModuleList) and len(part) == depth]
-    if len(stacks) != 1 or not hasattr(stacks[0][-1], "mlp") or not pack_attention(model):
+    stacks = [part for part in text_parts(model) if isinstance(part, nn.ModuleList) and len(part) == depth]
+    if len(stacks) != 1 or not token_bytes(model):
         return []
     block: Any = stacks[0][-1]
+    # Experts have no formula here, but go by that name.
+    mlp: Any = next((found.part for found in feed_forwards(block.children())), getattr(block, "mlp", None))
     plain = block.forward
 
     def forward(*inputs: Any, **options: Any) -> Any:
         if "packed" not in options:
             raise Unsupported
-        row, whole = options["packed"], block.mlp.forward
+        row, whole = options["packed"], mlp.forward
 
         def on_learned(x: Tensor) -> Tensor:
             places = to_device(row.learned, model)
@@ -192,31 +163,42 @@ def skip_unlearned(model: PreTrainedModel) -> list[Replacement]:
         is_run_again = getattr(block, "gradient_checkpointing", True)
         if is_run_again or not 0 < len(row.learned) < len(row.ids):
             return plain(*inputs, **options)
-        with replaced([(block.mlp, "forward", on_learned)]):
+        with replaced([(mlp, "forward", on_learned)]):
             return plain(*inputs, **options)
 
-    return [(block, "forward", forward)]
-
-
-def fuse_rotary(model: PreTrainedModel) -> list[Replacement]:
-    """Llama's attention calls its rotary embedding as a function, so this stands in for the whole module."""
-
-    def forward(part: Any, hidden_states: Tensor, position_embeddings: Any, **options: Any) -> Any:
-        (cos, sin), x = (table[0] for table in position_embeddings), autocast_once(hidden_states)
-        if "packed" not in options or cos.shape[-1] != part.head_dim:
-            raise Unsupported
-        layers = part.q_proj, part.k_proj, part.v_proj
-        q, k, v = (layer(x).view(len(cos), -1, part.head_dim) for layer in layers)
-        heads = (h.transpose(0, 1)[None] for h in (rotate(q, cos, sin), rotate(k, cos, sin), v))
-        attend = AttentionInterface()[part.config._attn_implementation]
-        attended, _ = attend(part, *heads, scaling=part.scaling, **options)
-        return part.o_proj(attended.flatten(2)), None
-
-    parts = [part for part in model.modules() if type(part).__name__ in _LIKE_LLAMA]
-    return [(part, "forward", partial(forward, part)) for part in parts] if pack_attention(model) else []
+    return [(block, "forward", forward)] if mlp else []
 
 
 # The layers of a block
+
+
+def fuse_rotary(model: PreTrainedModel) -> list[Replacement]:
+    """Attention calls it as a function of its file. So the same code runs with ours under that name."""
+    parts, forwards = [*text_parts(model)], {}
+    for kind in {part.__class__ for part in parts}:
+        plain = inspect.unwrap(kind.forward)
+        calls_it = inspect.isfunction(plain) and _ROTARY in plain.__code__.co_names
+        if calls_it and turns_halves(rotary := plain.__globals__.get(_ROTARY)):
+            names = plain.__globals__ | {_ROTARY: partial(_rotary, rotary)}
+            forwards[kind] = FunctionType(plain.__code__, names, None, plain.__defaults__, plain.__closure__)
+
+    def forward(part: nn.Module, hidden_states: Tensor, *inputs: Any, **options: Any) -> Any:
+        return forwards[type(part)](part, autocast_once(hidden_states), *inputs, **options)
+
+    return [(part, "forward", partial(forward, part)) for part in parts if type(part) in forwards]
+
+
+def _rotary(plain: Any, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *more: Any, **options: Any) -> Any:
+    """Takes and gives (rows, heads, tokens, head width). Channels that have no angle stay as they are."""
+    if more or options or q.dim() != 4 or cos.dim() != 3:
+        return plain(q, k, cos, sin, *more, **options)
+    (cos, sin), width = (table.expand(len(q), -1, -1).flatten(0, 1) for table in (cos, sin)), cos.shape[2]
+    rows = [heads.transpose(1, 2).flatten(0, 1) for heads in (q, k)]
+    if q.shape[3] == width:
+        rows = [rotate(x, cos, sin) for x in rows]
+    else:
+        rows = [torch.cat([rotate(x[..., :width], cos, sin), x[..., width:]], dim=2) for x in rows]
+    return [x.unflatten(0, (len(q), -1)).transpose(1, 2) for x in rows]
 
 
 def fuse_lora(model: PreTrainedModel) -> list[Replacement]:
@@ -277,70 +259,63 @@ def _unpacked(layer: Any, dtype: torch.dtype) -> torch.Tensor:
 
 def fuse_gelu(model: PreTrainedModel) -> list[Replacement]:
     """GPT-2 spells its GELU as eight operations, most of which keep their input for the backward pass."""
-    return [(layer, "forward", activation) for layer in model.modules() if isinstance(layer, _GELUS)]
+    alone: list[Replacement] = [(part, "forward", activation) for part in text_parts(model) if is_gelu(part)]
+    return alone + fuse_gated(model, "gelu")
 
 
-def fuse_swiglu(model: PreTrainedModel) -> list[Replacement]:
-    def forward(layers: list[nn.Module], x: Tensor) -> Tensor:
-        (gate, up, down), x = layers, autocast_once(x)
-        return down(activation(gate(x), up(x)))
+def fuse_gated(model: PreTrainedModel, curve: str) -> list[Replacement]:
+    def forward(layers: Sequence[nn.Module], x: Tensor) -> Tensor:
+        (*firsts, last), x = layers, autocast_once(x)
+        gate, up = (layer(x) for layer in firsts) if firsts[1:] else firsts[0](x).chunk(2, dim=-1)
+        return last(activation(gate, up, curve))
 
-    parts = _feed_forwards(model)
-    return [
-        (part, "forward", partial(forward, layers)) for part, layers in parts if len(layers) == len(_LLAMA)
-    ]
+    gated = (found for found in feed_forwards(text_parts(model)) if found.is_gated and found.curve == curve)
+    return [(found.part, "forward", partial(forward, found.layers)) for found in gated]
 
 
 def fuse_int8(model: PreTrainedModel) -> list[Replacement]:
     """The activation becomes a part of the rounding, and its input is kept in fp16."""
-    return [
-        (part, "forward", _int8_forward(layers))
-        for part, layers in _feed_forwards(model)
-        if all(is_int8(layer.base_layer if _is_plain_lora(layer) else layer) for layer in layers)
-    ]
+    parts = filter(_suits_int8, feed_forwards(text_parts(model))) if has_int8_kernel(model) else ()
+    return [(found.part, "forward", _int8_forward(found.layers, found.curve)) for found in parts]
 
 
-def _feed_forwards(model: PreTrainedModel) -> Iterator[tuple[nn.Module, list[Any]]]:
-    """Feed-forward parts that hold nothing but their layers and their activation. Their dropout is off."""
-    for part in model.modules():
-        children = {name: child for name, child in part.named_children() if not isinstance(child, nn.Dropout)}
-        if children.keys() == {*_GPT2, "act"} and isinstance(children["act"], _GELUS):
-            yield part, [children[name] for name in _GPT2]
-        elif children.keys() == {*_LLAMA, "act_fn"} and "SiLU" in type(children["act_fn"]).__name__:
-            yield part, [children[name] for name in _LLAMA]
+def _suits_int8(found: FeedForward) -> bool:
+    from lorakit.fast.int8 import PANEL
+
+    layers = [layer.base_layer if _is_plain_lora(layer) else layer for layer in found.layers]
+    is_joined = found.is_gated and len(layers) == 2  # The kernel reads each half in whole panels.
+    return all(map(is_int8, layers)) and not (is_joined and layers[1].in_features % PANEL)
 
 
-def _int8_forward(layers: Sequence[Any]) -> Callable[[Tensor], Tensor]:
+def _int8_forward(layers: Sequence[Any], curve: str = "gelu") -> Callable[[Tensor], Tensor]:
     from lorakit.fast.int8_linear import Int8Layers, Lora
 
-    return Int8Layers(
-        [layer.bare if is_int8(layer) else Lora(layer.base_layer.matrix, *_update(layer)) for layer in layers]
-    )
+    own = [each.bare if is_int8(each) else Lora(each.base_layer.matrix, *_update(each)) for each in layers]
+    return Int8Layers(own, curve)
 
 
 def fuse_norms(model: PreTrainedModel) -> list[Replacement]:
     """RMSNorm is six operations. LayerNorm is one, but beside int8 layers it can keep half as much."""
-    norms: list[Any] = [layer for layer in model.modules() if type(layer).__name__ in _RMS_NORMS]
+    norms = [(layer, *found) for layer in text_parts(model) if (found := rms_norm_of(layer))]
     if not is_compiled_for(model.get_input_embeddings().weight):
-        return [(layer, "forward", partial(_rms_norm, layer)) for layer in norms]
+        return [(layer, "forward", partial(_rms_norm, layer, offset, eps)) for layer, offset, eps in norms]
     from lorakit.fast.kernels import NORM_STEP, norm
 
     kept = torch.float16 if has_int8_kernel(model) else torch.float32
-    settings: list[tuple[Any, Tensor | None, float]] = [
-        (layer, None, layer.variance_epsilon) for layer in norms
-    ]
-    for layer in model.modules() if kept == torch.float16 else ():
+    settings: list[Any] = [(layer, layer.weight + offset, None, eps) for layer, offset, eps in norms]
+    for layer in text_parts(model) if kept == torch.float16 else ():
         if type(layer) is nn.LayerNorm and layer.bias is not None and layer.bias.dim() == 1:
-            settings.append((layer, layer.bias, layer.eps))
+            settings.append((layer, layer.weight, layer.bias, layer.eps))
     return [
-        (layer, "forward", partial(norm, gain=layer.weight, shift=shift, epsilon=epsilon, kept=kept))
-        for layer, shift, epsilon in settings
-        if len(layer.weight) % NORM_STEP == 0 and not any(param.requires_grad for param in layer.parameters())
+        (layer, "forward", partial(norm, gain=gain, shift=shift, epsilon=epsilon, kept=kept))
+        for layer, gain, shift, epsilon in settings
+        if len(gain) % NORM_STEP == 0 and not any(param.requires_grad for param in layer.parameters())
     ]
 
 
-def _rms_norm(layer: Any, x: Tensor) -> Tensor:
-    return F.rms_norm(x.to(layer.weight.dtype), x.shape[-1:], layer.weight, layer.variance_epsilon)
+def _rms_norm(layer: Any, offset: int, epsilon: float, x: Tensor) -> Tensor:
+    gain = layer.weight + offset if offset else layer.weight
+    return F.rms_norm(x.to(gain.dtype), gain.shape, gain, epsilon)
 
 
 def look_up_rows(model: PreTrainedModel) -> list[Replacement]:
@@ -369,7 +344,7 @@ EXACT_PATCHES: dict[str, Patch] = {
     FUSED_HEAD: skip_head,
     "fused rotary embedding": fuse_rotary,
     "fused GELU": fuse_gelu,
-    "fused SwiGLU": fuse_swiglu,
+    "fused SwiGLU": partial(fuse_gated, curve="silu"),
     "fused norms": fuse_norms,
     FUSED_LORA: fuse_lora,
     "fused LoRA on unpacked weights": fuse_packed_lora,

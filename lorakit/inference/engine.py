@@ -5,25 +5,24 @@ yet: a part of its prompt, the token that it chose, and those that its constrain
 request that ends gives its place to a waiting one. Beams share the slots of what they have in common.
 """
 
-import inspect
 import threading
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import chain
-from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from lorakit.inference.beams import BeamSearch
-from lorakit.inference.kv_cache import ATTENTION, KVCache, Pass
+from lorakit.inference.kv_cache import KVCache, Pass
 from lorakit.inference.request import Request
 from lorakit.model import has_int8_kernel
 from lorakit.model.embeddings import rows_in_place
-from lorakit.model.logprobs import Model, Replacement, base_of, replaced
+from lorakit.model.logprobs import NO_LIMIT, Model, Replacement, base_of, replaced, rope_limit
+from lorakit.model.packing import packed_layers, token_bytes
 
 CACHE_BYTES = 2**30
 MOST_RUNNING = 128
@@ -35,7 +34,6 @@ _LONGEST_GUESS = 5
 
 _ONE_AT_A_TIME = threading.RLock()
 """The patches are swapped on a model that threads may share, and numba's own pool serves one caller."""
-_SLOT_BYTES: WeakKeyDictionary[Model, int] = WeakKeyDictionary()
 
 
 @dataclass
@@ -67,17 +65,17 @@ class Engine:
     """For one caller at a time, and for as long as the weights stay as they are."""
 
     def __init__(self, model: Model) -> None:
-        self.model, self._config = model, model.config.get_text_config()
-        self.context_length: int = getattr(self._config, "max_position_embeddings", None) or 2**31
+        self.model, base, config = model, base_of(model), model.config.get_text_config()
+        self.context_length: int = getattr(config, "max_position_embeddings", None) or NO_LIMIT
         self._waiting: deque[Request] = deque()
         self._running: list[_Running] = []
         self._cache = KVCache()
-        self._has_kernel = has_int8_kernel(model)
+        self._has_kernel, self._rope_limit = has_int8_kernel(model), rope_limit(model)
         with _ONE_AT_A_TIME:
             self._patches = list(getattr(model.eval(), "generation_patches", list)())
-            if model not in _SLOT_BYTES:
-                _SLOT_BYTES[model] = self._probe()
-        self.packs = bool(_SLOT_BYTES[model])
+            self._slot_bytes = token_bytes(base)
+            self._packing = packed_layers(base, "lorakit_paged", Pass.attend, Pass.look_back)
+        self.packs = bool(self._slot_bytes)
         """Else every request goes through transformers' own `generate`."""
 
     @property
@@ -110,7 +108,7 @@ class Engine:
     def step(self) -> list[Request]:
         """One forward pass. Returns the requests that have left. If it raises, all are cancelled."""
         try:
-            if self.packs:
+            if self._running or not self._waiting or self._can_pack(self._waiting[0]):
                 self._step_packed()
             else:
                 self._step_stock()
@@ -133,10 +131,13 @@ class Engine:
         self._running = [row for row in self._running if row.slots]
         return ended
 
+    def _can_pack(self, request: Request) -> bool:
+        return self.packs and len(request.prompt) + request.budget <= self._rope_limit
+
     def _step_stock(self) -> None:
         from lorakit.inference import stock
 
-        waiting = [request for request in self._waiting if not request.finish_reason]
+        waiting = [each for each in self._waiting if not (each.finish_reason or self._can_pack(each))]
         if waiting:
             with self._patched():
                 stock.generate(self.model, stock.next_batch(self.model, waiting, CACHE_BYTES))
@@ -147,7 +148,7 @@ class Engine:
             return
         parts = [row.sequences(tokens) for row, tokens in fed]
         sequences, inputs, wanted = map(list, zip(*chain.from_iterable(parts), strict=True))
-        logits = self._forward(self._cache, sequences, inputs, wanted)[0]
+        logits = self._forward(sequences, inputs, wanted)
         counts = [sum(count for _, _, count in part) for part in parts]
         for (row, tokens), own in zip(fed, logits.split(counts), strict=True):
             if not len(own):
@@ -206,27 +207,25 @@ class Engine:
         """Those that run, and then as many waiting ones as are asked for and could be finished in memory."""
         running = [row for row in self._running if not row.request.finish_reason]
         # If beams have outgrown their estimate, the oldest request finishes alone.
-        is_full = self._cache.slots_in_use * _SLOT_BYTES[self.model] > CACHE_BYTES
+        is_full = self._cache.slots_in_use * self._slot_bytes > CACHE_BYTES
         yield from running[:1] if is_full else running
         promised = self._cache.slots_in_use + sum(row.slots_to_come for row in self._running)
         while self._waiting and len(self._running) < MOST_RUNNING:
-            if (request := self._waiting[0]).finish_reason:
+            if (request := self._waiting[0]).finish_reason or not self._can_pack(request):
                 return
             row = _Running(request, BeamSearch(request) if request.config.num_beams > 1 else None)
             self._cache.reuse(row.slots, request.prompt)
             promised += row.slots_to_come
-            if self._running and promised * _SLOT_BYTES[self.model] > CACHE_BYTES:
+            if self._running and promised * self._slot_bytes > CACHE_BYTES:
                 return self._cache.release(row.slots)
             self._waiting.popleft()
             self._running.append(row)
             yield row
 
-    def _forward(
-        self, cache: KVCache, sequences: list[list[int]], inputs: list[list[int]], wanted: list[int]
-    ) -> tuple[Tensor, Pass]:
+    def _forward(self, sequences: list[list[int]], inputs: list[list[int]], wanted: list[int]) -> Tensor:
         """The logits of so many last tokens of each sequence."""
         counts, device = [*map(len, inputs)], self.model.device
-        step, ends = Pass(cache, sequences, counts, device, self._has_kernel), np.cumsum(counts)
+        step, ends = Pass(self._cache, sequences, counts, device, self._has_kernel), np.cumsum(counts)
         positions = [
             np.arange(len(slots) - n, len(slots)) for slots, n in zip(sequences, counts, strict=True)
         ]
@@ -239,49 +238,14 @@ class Engine:
         tensors = {
             name: torch.as_tensor(ids, dtype=torch.long, device=device) for name, ids in arguments.items()
         }
-        with self._patched((self._config, "_attn_implementation", ATTENTION)):
-            # transformers hands unknown arguments on to attention.
-            logits = self.model(**tensors, step=step, use_cache=False).logits
-        return logits[0, : len(places)].float().cpu(), step
+        with self._patched(*self._packing):
+            logits = self.model(**tensors, packed=step, use_cache=False).logits
+        return logits[0, : len(places)].float().cpu()
 
     @contextmanager
     def _patched(self, *more: Replacement) -> Iterator[None]:
         with _ONE_AT_A_TIME, torch.no_grad(), rows_in_place(self.model), replaced([*self._patches, *more]):
             yield
-
-    def _probe(self) -> int:
-        """The cache's bytes for a token. 0 if the model's tokens meet anywhere but in our attention."""
-        base, config = base_of(self.model), self._config
-        kinds = set(getattr(config, "layer_types", None) or ())
-        is_windowed = "sliding_attention" in kinds if kinds else getattr(config, "sliding_window", None)
-        # These choose their angles by the longest sequence of the batch.
-        is_scaled = any(
-            kind in str(getattr(config, "rope_parameters", "")) for kind in ("dynamic", "longrope")
-        )
-        picks_logits = "logits_to_keep" in inspect.signature(type(base).forward).parameters
-        is_plain = kinds <= {"full_attention", "sliding_attention"} and not is_scaled
-        if not (is_plain and picks_logits and base.is_backend_compatible()):
-            return 0
-
-        def last_logits(*passes: dict[str, list[int]]) -> tuple[Tensor, Pass]:
-            cache, slots = KVCache(), {"own": list[int](), "other": list[int]()}
-            for inputs in passes:
-                for name, tokens in inputs.items():
-                    cache.extend(slots[name], tokens, 0)
-                logits, step = self._forward(
-                    cache, [slots[name] for name in inputs], [*inputs.values()], [1] * len(inputs)
-                )
-            return logits[-1] - logits[-1].mean(), step
-
-        try:
-            alone, step = last_logits({"own": [5, 6, 7]})
-            among_others, _ = last_logits({"own": [5, 6]}, {"other": [8, 9, 10, 11], "own": [7]})
-        except (NotImplementedError, TypeError):
-            return 0
-        is_rounded = self.model.device.type != "cpu" or torch.is_autocast_enabled("cpu")
-        is_alike = (alone - among_others).norm() <= (0.05 if is_rounded else 1e-3) * alone.norm()
-        is_whole = step.layers_done >= config.num_hidden_layers and (step.has_window or not is_windowed)
-        return step.cache.slot_bytes if is_alike and is_whole else 0
 
 
 def _guess(tokens: Sequence[int]) -> list[int]:

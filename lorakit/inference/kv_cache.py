@@ -14,12 +14,11 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor, nn
-from transformers import AttentionInterface
+from torch import Tensor
 
 from lorakit.model import fast
+from lorakit.model.packing import rows_back
 
-ATTENTION = "lorakit_paged"
 _IDLE_SLOTS = 1024
 """So many tokens of finished prompts are kept, for a system prompt or a chat that comes again."""
 _GATHERED_KEYS = 2**14
@@ -29,8 +28,8 @@ _START = -1
 
 class KVCache:
     def __init__(self) -> None:
-        self.layers: list[tuple[Tensor, Tensor]] = []
-        """Keys and values, each as (slots, heads, head width)."""
+        self.layers: list[list[Tensor]] = []
+        """Keys and values, each as (slots, heads, head width). Or a convolution's inputs."""
         self._users: list[int] = []
         self._free: list[int] = []
         self._idle: OrderedDict[int, None] = OrderedDict()
@@ -41,10 +40,6 @@ class KVCache:
     @property
     def slots_in_use(self) -> int:
         return len(self._users) - len(self._free) - len(self._idle)
-
-    @property
-    def slot_bytes(self) -> int:
-        return sum(pool[0].nbytes for pools in self.layers for pool in pools)
 
     def reuse(self, slots: list[int], prompt: Sequence[int]) -> None:
         """Adds the slots of as much of the prompt as is known. The last token's logits are never kept."""
@@ -78,12 +73,11 @@ class KVCache:
             elif not self._users[slot]:
                 self._free.append(slot)
 
-    def write(self, layer: int, slots: Tensor, *new: Tensor) -> tuple[Tensor, Tensor]:
+    def write(self, layer: int, slots: Tensor, *new: Tensor) -> list[Tensor]:
         if layer == len(self.layers):
-            self.layers.append((new[0][:0], new[1][:0]))
+            self.layers.append([heads[:0] for heads in new])
         if len(self.layers[layer][0]) < (size := len(self._users)):
-            keys, values = (_grown(pool, size + size // 2) for pool in self.layers[layer])
-            self.layers[layer] = keys, values
+            self.layers[layer] = [_grown(pool, size + size // 2) for pool in self.layers[layer]]
         for pool, heads in zip(self.layers[layer], new, strict=True):
             pool.index_copy_(0, slots, heads)
         return self.layers[layer]
@@ -119,7 +113,21 @@ class Pass:
     device: torch.device
     has_kernel: bool
     layers_done: int = 0
-    has_window: bool = False
+
+    def attend(
+        self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int, softcap: float
+    ) -> Tensor:
+        suits_kernel = self.has_kernel and query.shape[2] % 16 == 0 and key.shape == value.shape
+        attend = fast("paged_attention") if suits_kernel else padded_attention
+        keys, values = self._keep(key, value)
+        return attend(query, keys, values, self, scale, window, softcap)
+
+    def look_back(self, x: Tensor, count: int) -> Tensor:
+        return rows_back(zip(self.sequences, self.counts, strict=True), self._keep(x)[0], count)
+
+    def _keep(self, *new: Tensor) -> list[Tensor]:
+        self.layers_done += 1
+        return self.cache.write(self.layers_done - 1, self.new_slots, *new)
 
     @cached_property
     def new_slots(self) -> Tensor:
@@ -165,32 +173,3 @@ def padded_attention(
             mixed = torch.einsum("shgqk,skhd->sqhgd", scores.softmax(-1), values[slots].float())
             out[places] = mixed.flatten(2, 3)
     return out.to(values.dtype)
-
-
-def _attention(
-    module: nn.Module,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attention_mask: Tensor | None,
-    step: Pass | None = None,
-    scaling: float | None = None,
-    sliding_window: int | None = None,
-    softcap: float | None = None,
-    **options: Any,
-) -> tuple[Tensor, None]:
-    """transformers' attention interface: (1, heads, tokens, head width) in, heads and tokens swapped out."""
-    extras = (attention_mask, options.get("s_aux"), options.get("position_bias"))
-    if step is None or any(extra is not None for extra in extras):
-        raise NotImplementedError
-    q, k, v = (heads[0].transpose(0, 1) for heads in (query, key, value))
-    keys, values = step.cache.write(step.layers_done, step.new_slots, k, v)
-    step.layers_done += 1
-    step.has_window |= bool(sliding_window)
-    scale = q.shape[-1] ** -0.5 if scaling is None else scaling
-    suits_kernel = step.has_kernel and q.shape[2] % 16 == 0 and k.shape == v.shape
-    attend = fast("paged_attention") if suits_kernel else padded_attention
-    return attend(q, keys, values, step, scale, sliding_window or 2**31, softcap or 0.0)[None], None
-
-
-AttentionInterface.register(ATTENTION, _attention)

@@ -25,6 +25,7 @@ from lorakit.system.hardware import Hardware
 
 IGNORE_INDEX = -100
 """The label of a token that is not learned."""
+NO_LIMIT = 2**31
 
 Model: TypeAlias = PeftModel | PreTrainedModel
 Replacement = tuple[object, str, object]
@@ -71,6 +72,15 @@ def common_length(one: NDArray[Any], other: NDArray[Any]) -> int:
     return int(np.append(one[:both] != other[:both], True).argmax())
 
 
+def rope_limit(model: Any) -> int:
+    """With LongRoPE, a sequence longer than this changes the angles of all that are in its batch."""
+    config = getattr(model, "module", model).config.get_text_config()  # It may be wrapped for several GPUs.
+    given = getattr(config, "rope_parameters", None) or {}
+    ropes = [rope for rope in (given, *given.values()) if isinstance(rope, dict)]  # One, or one a layer type.
+    limits = (own["original_max_position_embeddings"] for own in ropes if own.get("rope_type") == "longrope")
+    return min(limits, default=NO_LIMIT)
+
+
 def _forward_padded(model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor, list[int]]:
     """Position i predicts token i + 1. The last token predicts nothing, so it need not enter the model."""
     inputs = {
@@ -92,6 +102,11 @@ def _forward_packed(model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor, lis
         values[~is_last] for values in (batch["input_ids"], batch["position_ids"], batch["labels"].roll(-1))
     )
     lengths, learned = batch["position_ids"][is_last].tolist(), targets != IGNORE_INDEX
+    if min(lengths) <= rope_limit(model) < max(lengths):
+        names, sizes = ("input_ids", "position_ids", "labels"), [length + 1 for length in lengths]
+        examples = zip(*(batch[name].split(sizes, dim=1) for name in names), strict=True)
+        alone = [_forward_packed(model, dict(zip(names, example, strict=True))) for example in examples]
+        return torch.cat([own[0] for own in alone]), targets, [own[2][0] for own in alone]
     row = PackedRow(ids.numpy(), lengths, [0] * len(lengths), np.flatnonzero(learned))
     inputs = {"input_ids": ids[None], "position_ids": positions[None], "logits_to_keep": row.learned}
     # transformers hands unknown arguments on to the blocks and to attention, where the patches read `packed`.

@@ -21,7 +21,7 @@ from lorakit.inference.generate import Answerer
 from lorakit.inference.request import GenerationConfig, Request
 from lorakit.model import FUSED_LORA, Speedups, has_int8_kernel
 from lorakit.model.load import load_for_generation, load_on_one_base
-from tests.families import FAMILIES, LLAMA, SWEEP
+from tests.families import FAMILIES, LLAMA, LONG_ROPE, SWEEP
 from tests.models import all_patches, generate, lora_model, needs_int8
 
 END = 0
@@ -34,7 +34,6 @@ PROMPTS = [
     SYSTEM[:5],
     [*range(100, 140)],
 ]
-NOT_PACKED = {"gpt_neo", "bloom", "xglm", "biogpt", "falcon", "qwen3_5", "lfm2", "mamba", "falcon_h1"}
 
 
 def stock(model, prompt, tokens, stops=(END,), **options):
@@ -77,10 +76,24 @@ def crowded(monkeypatch):
 @pytest.mark.parametrize("family", SWEEP)
 def test_every_family_answers_as_stock_generate_does(family, save_random_model, crowded):
     model = lora_model(save_random_model(family, **FAMILIES[family][0])).eval()
-    assert Engine(model).packs == (family not in NOT_PACKED)
+    assert Engine(model).packs == all_patches(model).packs  # test_families.py holds that to the table.
     assert generate(model, PROMPTS, GenerationConfig(12), [END]) == [stock(model, ids, 12) for ids in PROMPTS]
     searched = generate(model, PROMPTS[3:], GenerationConfig(6, num_beams=3), [END])
     assert searched == [stock(model, ids, 6, num_beams=3) for ids in PROMPTS[3:]]
+
+
+def test_a_request_that_reaches_the_long_angles_leaves_the_others_theirs(save_random_model):
+    model = lora_model(save_random_model("llama", **LLAMA, **LONG_ROPE))
+    sizes, prompts = passes_of(model), [[5, 6], PROMPTS[-1], [7, 8, 9]]
+    answers = generate(model, prompts, GenerationConfig(5), [END])
+    assert sizes[0] == 2 and 3 in sizes  # Packed, and so not padded.
+    assert answers == [stock(model, ids, 5) for ids in prompts]
+
+
+def test_the_cache_takes_the_bytes_that_the_probe_counted(save_random_model):
+    engine = Engine(lora_model(save_random_model("lfm2", **FAMILIES["lfm2"][0])))
+    list(engine.run([Request(SYSTEM, GenerationConfig(2), [END])]))
+    assert engine._slot_bytes == sum(pool[0].nbytes for pools in engine._cache.layers for pool in pools)
 
 
 def test_a_model_whose_tokens_meet_outside_attention_is_not_packed(tiny):
@@ -162,7 +175,7 @@ def test_searches_run_together_read_their_prompt_once_and_tell_only_their_end(ti
 
 def test_beams_that_share_nothing_stay_within_the_cache_and_a_cancelled_search_frees_it(model, monkeypatch):
     engine, apart, used = Engine(model), OneOf([*[n] * 10, END] for n in range(1, 7)), []
-    monkeypatch.setattr(scheduling, "CACHE_BYTES", 120 * scheduling._SLOT_BYTES[model])
+    monkeypatch.setattr(scheduling, "CACHE_BYTES", 120 * engine._slot_bytes)
     asked = [Request([5], GenerationConfig(11, num_beams=6), [END], apart.copy()) for _ in range(5)]
     for request in asked:
         engine.add(request)
@@ -269,7 +282,7 @@ def test_the_bases_generation_config_does_not_reach_the_answer(save_random_model
 
 
 @needs_int8
-@pytest.mark.parametrize("family", ["gpt2", "gemma2"])
+@pytest.mark.parametrize("family", ["gpt2", "gemma2", "lfm2"])
 def test_in_int8_an_answer_is_the_same_bit_for_bit_among_others(family, save_random_model):
     shape = {**LLAMA, "sliding_window": 8, "attn_logit_softcapping": 0.1} if family == "gemma2" else {}
     model = lora_model(save_random_model(family, **FAMILIES[family][0] | shape), quantize="int8")
@@ -284,7 +297,7 @@ def test_in_int8_an_answer_is_the_same_bit_for_bit_among_others(family, save_ran
     for together, [alone] in zip(answers(PROMPTS), (answers([ids]) for ids in PROMPTS), strict=True):
         assert together.ids == alone.ids
         # Gemma caps its logits with torch's tanh, whose last bit depends on the place in the tensor.
-        assert together.logprobs == pytest.approx(alone.logprobs, abs=0 if family == "gpt2" else 1e-6)
+        assert together.logprobs == pytest.approx(alone.logprobs, abs=1e-6 if family == "gemma2" else 0)
 
 
 @needs_int8

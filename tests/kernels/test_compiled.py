@@ -5,7 +5,10 @@ import torch
 import torch.nn.functional as F
 
 from lorakit.fast.ops import float_obstacle, int8_obstacle, rotate
+from lorakit.model.logprobs import NO_LIMIT
+from lorakit.model.parts import CURVES
 from tests.kernels.errors import error, worst_error
+from tests.kernels.twins import masked_softmax
 
 try:
     from lorakit.fast import int8, kernels
@@ -57,14 +60,19 @@ def test_an_int8_layer_alone_and_unpacked():
     assert worst_error(layer(x), x @ weight.T, [x]) < 0.02
 
 
-@pytest.mark.parametrize("gated", [False, True], ids=["GELU", "SwiGLU"])
-@pytest.mark.parametrize(("width", "inner"), [(64, 128), (40, 90)])
-def test_an_int8_feed_forward_part(gated, width, inner):
-    shapes = [(width, inner)] * (1 + gated) + [(inner, width)]
+@pytest.mark.parametrize("curve", CURVES)
+@pytest.mark.parametrize(
+    ("width", "firsts", "inner"),
+    [(64, [128], 128), (40, [90], 90), (64, [128, 128], 128), (40, [90, 90], 90), (40, [256], 128)],
+    ids=["plain", "plain and odd", "gated", "gated and odd", "joined"],
+)
+def test_an_int8_feed_forward_part(curve, width, firsts, inner):
+    shapes = [*((width, outputs) for outputs in firsts), (inner, width)]
     (layers, plain), x = zip(*(layer_pair(*shape, 4) for shape in shapes), strict=True), leaf(19, width)
-    hidden = F.silu(plain[0](x)) * plain[1](x) if gated else F.gelu(plain[0](x), approximate="tanh")
+    gate, *gated = torch.cat([first(x) for first in plain[:-1]], dim=1).split(inner, dim=1)
+    hidden = CURVES[curve](gate) * (gated[0] if gated else 1)
     trained = [factor for layer in layers for factor in (layer.a, layer.b)]
-    assert worst_error(Int8Layers(layers)(x), plain[-1](hidden), [x, *trained]) < 0.035
+    assert worst_error(Int8Layers(layers, curve)(x), plain[-1](hidden), [x, *trained]) < 0.035
 
 
 @pytest.mark.parametrize("backward", [False, True])
@@ -105,7 +113,8 @@ def test_activations():
     gate, gated = leaf(3, 333, size=4), leaf(3, 333)
     gate.data[0, :2] = torch.tensor([-200, 200])
     assert worst_error(activation(gate), F.gelu(gate, approximate="tanh"), [gate]) < 1e-6
-    assert worst_error(activation(gate, gated), F.silu(gate) * gated, [gate, gated]) < 1e-6
+    for curve, plain in CURVES.items():
+        assert worst_error(activation(gate, gated, curve), plain(gate) * gated, [gate, gated]) < 1e-6
     assert worst_error(activation(gate.bfloat16()), F.gelu(gate, approximate="tanh"), [gate]) < 0.005
 
 
@@ -129,19 +138,22 @@ def test_norms(kept, limit):
 )
 def test_attention(lengths, shared, key_heads, width, saves_fp16):
     total = sum(lengths) - sum(shared)
-    query, key, value = inputs = [leaf(total, heads, width) for heads in (4, key_heads, key_heads)]
-    allowed, seen, token = torch.zeros((total, total), dtype=torch.bool), [], 0
-    for length, kept in zip(lengths, shared, strict=True):
-        del seen[kept:]
-        while len(seen) < length:
-            seen.append(token)
-            allowed[token, seen], token = True, token + 1
-    keys, values = (each.repeat_interleave(4 // key_heads, dim=1) for each in (key, value))
-    scores = (torch.einsum("qhd,khd->hqk", query, keys) * 0.2).masked_fill(~allowed, -torch.inf)
-    plain = torch.einsum("hqk,khd->qhd", scores.softmax(-1), values)
+    _, _, value = inputs = [leaf(total, heads, width) for heads in (4, key_heads, key_heads)]
+    plain = masked_softmax(*inputs, lengths, shared, 0.2)
     fast = attention(*inputs, lengths, shared, 0.2, saves_fp16=saves_fp16)
     # With one token, the queries' and keys' gradients are zero.
     assert worst_error(fast, plain, inputs if total > 1 else [value]) < (2e-3 if saves_fp16 else 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("window", "softcap"), [(2, 0), (47, 0), (64, 0), (65, 0), (130, 0), (NO_LIMIT, 1), (70, 50)]
+)
+def test_attention_with_a_window_and_a_cap(window, softcap):
+    """Windows that end within a tile and at its edge, in prefixes that are shared from beyond them."""
+    lengths, shared = [300, 260, 131, 64], [0, 199, 3, 0]
+    inputs = [leaf(sum(lengths) - sum(shared), heads, 24, size=2) for heads in (4, 2, 2)]
+    outputs = (each(*inputs, lengths, shared, 0.2, window, softcap) for each in (attention, masked_softmax))
+    assert worst_error(*outputs, inputs) < 1e-5
 
 
 @pytest.mark.parametrize("tokens", [1, 37])

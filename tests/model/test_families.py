@@ -1,19 +1,20 @@
 """Every family's loss and gradients, as lorakit trains it, against stock peft in fp32."""
 
 import functools
-import re
-from pathlib import Path
 
 import pytest
 import torch
+import transformers
 from transformers import AutoTokenizer
 
 from lorakit.fast.head import SPARSE_HEAD
 from lorakit.fast.int8_linear import Int8Linear
 from lorakit.fast.parity import check_parity, sample_rows
 from lorakit.fast.patches import patch, patch_names
+from lorakit.model import FUSED_INT8
 from lorakit.system.hardware import Hardware
-from tests.families import BOTH, FAMILIES, FUSES, PACKS, SWEEP
+from scripts.reference import MODELS, cells, models_page
+from tests.families import FAMILIES, SWEEP
 from tests.models import (
     EXACT,
     gradients,
@@ -27,6 +28,7 @@ from tests.models import (
 
 # Emulated on a CPU that has no bf16, which models this small do not feel.
 BF16 = Hardware(torch.device("cpu"), "bf16")
+IS_OLD = transformers.__version__.startswith("5.17.")  # The page names what that cannot do.
 
 
 @pytest.fixture(scope="module")
@@ -64,8 +66,13 @@ def test_loss_and_gradients_equal_stock_pefts(reference, family, hardware, quant
     patches = patch(model, hardware, allowed)
     loss, got = patched_loss_and_gradients(model.train(), patches, examples)
 
-    is_too_old = family == "gptj" and not model.is_backend_compatible()  # As in transformers 5.17.
-    assert BOTH & set(patches.names) == ({FUSES} if is_too_old else FAMILIES[family][1])
+    if quantize != "int8" and not IS_OLD:
+        [row] = (
+            line for line in MODELS.read_text("utf-8").splitlines() if f" `{family}`" in line and "|" in line
+        )
+        assert row.startswith(cells(patches.names))
+    if quantize == "int8" and {"fused GELU", "fused SwiGLU"} & set(patches.names):
+        assert (FUSED_INT8 in patches.names) == (family != "bloom")  # Whose part adds the residual too.
     assert "direct token rows" in patches.names
     assert any(isinstance(layer, Int8Linear) for layer in model.modules()) == (quantize == "int8")
     assert loss.item() == pytest.approx(expected_loss, rel=tolerance / 10)
@@ -81,11 +88,7 @@ def test_loss_and_gradients_equal_stock_pefts(reference, family, hardware, quant
         assert (ours - theirs).norm() / theirs.norm() < tolerance, kind
 
 
-def test_the_documented_table_is_the_tested_one():
-    page = (Path(__file__).parents[2] / "docs/models.md").read_text("utf-8")
-    documented = {
-        family: (packs == "yes", fuses == "yes")
-        for packs, fuses, families in re.findall(r"\| (yes|no) \| (yes|no) \| (.*)", page)
-        for family in re.findall(r"`(\w+)`", families)
-    }
-    assert documented == {family: (PACKS in paths, FUSES in paths) for family, (_, paths) in FAMILIES.items()}
+@pytest.mark.slow
+@pytest.mark.skipif(IS_OLD, reason="the table is of a later transformers")
+def test_make_reference_has_nothing_to_change_in_the_table():
+    assert models_page() == MODELS.read_text("utf-8")

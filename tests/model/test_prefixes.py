@@ -45,7 +45,7 @@ def test_a_prefix_is_computed_once(rows, computed, family, compiled, request, mo
 @pytest.mark.parametrize("family", SWEEP)
 def test_beams_of_stock_generate_share_their_prompt(family, save_random_model, monkeypatch):
     model, rows = lora_model(save_random_model(family, **FAMILIES[family][0])), []
-    monkeypatch.setattr("lorakit.inference.engine.Engine._probe", lambda _: 0)
+    monkeypatch.setattr("lorakit.inference.engine.token_bytes", lambda _: 0)
     model.get_input_embeddings().register_forward_hook(lambda _, inputs, output: rows.append(len(output)))
     asked = model, [SYSTEM, SYSTEM[7:]], GenerationConfig(6, num_beams=3), [0]
     shared = generate(*asked)

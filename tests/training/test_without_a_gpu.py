@@ -49,6 +49,7 @@ def test_a_step_stays_on_its_device_and_reads_nothing_back(family, trains_head, 
         model.get_output_embeddings().requires_grad_()
     monkeypatch.setattr("lorakit.fast.ops.float_obstacle", lambda: "as on a GPU")
     monkeypatch.setattr("lorakit.fast.head._scale_and_cap", lambda _: (1.0, 30.0))  # It needs values.
+    monkeypatch.setattr("lorakit.fast.patches.token_bytes", lambda _: 1)  # So does this.
     for each in [*model.parameters(), *model.buffers()]:
         moved = each.to(META)
         torch.utils.swap_tensors(
