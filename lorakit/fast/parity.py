@@ -258,8 +258,8 @@ def _as_if_trained(model: nn.Module) -> Iterator[Replacement]:
 
 
 def _batch(rows: list[Tensor], packed: bool) -> Batch:
-    """The first row starts with a prompt, for the patches that skip those."""
-    learned = [rows[0].index_fill(0, torch.tensor(1), IGNORE_INDEX), *rows[1:]]
+    """Each row starts with a prompt, for the patches that skip those. What one row learns, none may skip."""
+    learned = [row.index_fill(0, torch.tensor(1), IGNORE_INDEX) for row in rows]
     if packed:
         ids, positions = torch.cat(rows)[None], torch.cat([torch.arange(len(row)) for row in rows])[None]
         return {"input_ids": ids, "labels": torch.cat(learned)[None], "position_ids": positions}

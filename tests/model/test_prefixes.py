@@ -5,10 +5,23 @@ import pytest
 import torch
 
 from lorakit.data.records import Example
+from lorakit.fast import parity
+from lorakit.fast.patches import patch_names
 from lorakit.inference import stock
 from lorakit.inference.request import GenerationConfig
+from lorakit.model.load import build_model
 from tests.families import FAMILIES, SWEEP
-from tests.models import all_patches, generate, gradients, lora_model, patched_loss_and_gradients, stock_loss
+from tests.models import (
+    EXACT,
+    all_patches,
+    generate,
+    gradients,
+    lora_model,
+    lora_spec,
+    patched_loss_and_gradients,
+    random_examples,
+    stock_loss,
+)
 
 SYSTEM = list(range(10, 30))
 BATCHES = {
@@ -40,6 +53,18 @@ def test_a_prefix_is_computed_once(rows, computed, family, compiled, request, mo
     torch.testing.assert_close(got, expected_gradients, rtol=1e-3, atol=1e-4)
     predicting = {tuple(ids[:end]) for ids, start in rows for end in range(start, len(ids))}
     assert seen == [computed, len(predicting)]
+
+
+def test_the_parity_check_notices_a_last_block_that_later_tokens_read(tiny_llama, monkeypatch):
+    def looped(*asked):
+        blocks = (model := build_model(*asked)).base_model.model.model.layers
+        blocks[0] = blocks[1]
+        return model
+
+    monkeypatch.setattr(parity, "build_model", looped)
+    rows = parity.sample_rows(example["input_ids"] for example in random_examples(200))
+    allowed = parity.check_parity(lora_spec(tiny_llama), [rows], EXACT, "none", patch_names()[:3]).patches
+    assert allowed == ["packing", "shared prefixes"]
 
 
 @pytest.mark.parametrize("family", SWEEP)
