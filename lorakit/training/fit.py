@@ -112,7 +112,10 @@ def model_spec(run: Run, device: torch.device, added: range) -> ModelSpec:
         check_float(start.source, "train.method: full")
         return spec
     if not start.lora:
-        return replace(spec, lora=lora_config(recipe.lora, layers, trained_rows))
+        config = lora_config(recipe.lora, layers, trained_rows)
+        if run.checkpoint:  # It goes on with the layers that it began with.
+            config.target_modules = config.from_pretrained(str(run.checkpoint)).target_modules
+        return replace(spec, lora=config)
     spec = replace(spec, lora=start.config_for(recipe.lora, layers, trained_rows))
     start.check_start(spec, known_tokens=added.start)
     return spec

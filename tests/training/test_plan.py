@@ -64,6 +64,7 @@ def test_a_stopped_run_resumes_with_what_was_chosen_for_it(bare, monkeypatch):
     stop_in_step(bare, 3)
     monkeypatch.setattr(defaults, "MOST_EXAMPLES", 3)
     monkeypatch.setattr(defaults, "EPOCHS", 1)
+    monkeypatch.setattr("lorakit.model.lora.layer_kind", lambda _: "attn.c_attn")
     assert bare.fit().steps == unbroken.steps
     assert_same_weights(bare.output, bare.folder / "unbroken")
     bare.fit(overwrite=True)
