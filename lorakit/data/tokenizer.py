@@ -51,7 +51,8 @@ class SafeTokenizer:
         added = dict(sorted(backend.get_added_tokens_decoder().items()))
         for token in added.values():
             token.special = token.special and token.content not in wanted
-        self._added = {id_: token.content for id_, token in added.items()}
+        # Gemma lists its runs of spaces here, as ▁▁. They are ordinary tokens, which the decoder must see.
+        self._added = {id_: token.content for id_, token in added.items() if token.content.strip("▁")}
         self.added_ids = {content: id_ for id_, content in self._added.items()}
         self.unmatched = [token.content for token in added.values() if token.special]
 
