@@ -494,6 +494,12 @@ class MergeResult(Result):
     """If training used a quantized base: the KL divergence from that model, in nats a token."""
     rounding_divergence: float | None = None
     """If the weights were written in less than fp32: the KL divergence from the adapter, likewise."""
+    base: str | None = None
+    """For gguf-lora: the model whose GGUF file it goes on."""
+    make_base: str | None = None
+    """The command that writes that file, where the Modelfile looks for it."""
+    serve: str | None = None
+    """The command that runs the two in llama.cpp."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -67,7 +67,7 @@ def test_the_other_verbs_print_their_promised_fields(run, trained, tmp_path):
         ("m", "merge mix"),
         ("fit --train.max_", "--train.max_steps --train.max_minutes"),
         ("fit a.yaml --model.quantize n", "none nf4"),
-        ("merge a --overwrite --format g", "gguf"),
+        ("merge a --overwrite --format g", "gguf gguf-lora"),
         ("fit reci", "recipe.yaml"),
     ],
 )

@@ -19,6 +19,7 @@ from transformers import PreTrainedModel
 
 from lorakit.adapter.card import model_card
 from lorakit.adapter.manifest import Command, Manifest, NewerFormat, read_record, remember
+from lorakit.adapter.portable import respell_config, respell_tokenizer, write_json
 from lorakit.console import no_bars
 from lorakit.data.answers import AnswerConfig
 from lorakit.data.template import ChatTemplate
@@ -29,7 +30,6 @@ from lorakit.system.file_names import (
     ALLOWED,
     ANSWER_FILES,
     CARD,
-    GGUF,
     INCOMING,
     LOCK,
     MANIFEST,
@@ -69,6 +69,7 @@ def save_weights(model: PeftModel | PreTrainedModel, folder: Path) -> None:
     else:
         model.config.use_cache = True  # The Trainer turns it off, which would slow everyone's generation.
         model.save_pretrained(folder)
+        respell_config(folder)
 
 
 def copy_files(source: Path, names: Iterable[str], folder: Path) -> None:
@@ -77,10 +78,11 @@ def copy_files(source: Path, names: Iterable[str], folder: Path) -> None:
         shutil.copyfile(source / name, folder / name)
 
 
-def save_tokenizer(template: ChatTemplate, folder: Path) -> None:
+def save_tokenizer(template: ChatTemplate, folder: Path, base: Path | None = None) -> None:
     tokenizer = template.tokenizer.pretrained
     tokenizer.chat_template = template.jinja or tokenizer.chat_template
     tokenizer.save_pretrained(folder)
+    respell_tokenizer(tokenizer, folder, base)
 
 
 def describe(folder: Path, manifest: Manifest, template: ChatTemplate) -> None:
@@ -89,22 +91,22 @@ def describe(folder: Path, manifest: Manifest, template: ChatTemplate) -> None:
     if (file := folder / "generation_config.json").exists():
         # A copy keeps what someone has set there.
         own = AnswerConfig() if manifest.made_by == "share" else answers
-        _write_json(file, generation_settings(read_json(file), own, template))
+        write_json(file, generation_settings(read_json(file), own, template))
     disk.remove(folder, matching(folder, ANSWER_FILES.values()))
     if answers.kind in ANSWER_FILES:
-        _write_json(folder / ANSWER_FILES[answers.kind], answers.exported)
-    if not (folder / GGUF).exists():
+        write_json(folder / ANSWER_FILES[answers.kind], answers.exported)
+    if not matching(folder, ["*.gguf"]):
         card = model_card(manifest, template, is_adapter=(folder / ADAPTER_CONFIG).exists())
         (folder / CARD).write_text(card, encoding="utf-8")
     checksums = {name: disk.checksum(folder / name) for name in disk.files_in(folder) if name != MANIFEST}
-    _write_json(folder / MANIFEST, replace(manifest, checksums=dict(checksums)).to_json())
+    write_json(folder / MANIFEST, replace(manifest, checksums=dict(checksums)).to_json())
 
 
 def make_public(folder: Path, record: Manifest, template: ChatTemplate) -> None:
     """Make staged files fit to leave: only allowed ones, without paths. The record stays on this machine."""
     disk.remove(folder, {*disk.files_in(folder)} - {*matching(folder, ALLOWED)})
     for name in matching(folder, _SETTINGS):
-        _write_json(folder / name, json.loads((folder / name).read_bytes(), object_hook=_without_paths))
+        write_json(folder / name, json.loads((folder / name).read_bytes(), object_hook=_without_paths))
     public = record.public(is_adapter=(folder / ADAPTER_CONFIG).exists())
     if public.answers.kind != record.answers.kind:
         logger.info("The labels or the schema hold a private word, so they stay on this machine.")
@@ -131,10 +133,6 @@ def generation_settings(
 def _without_paths(settings: dict[str, Any]) -> dict[str, Any]:
     """transformers notes where it found a model, under keys such as _name_or_path and vocab_file."""
     return {key: value for key, value in settings.items() if not key.endswith(("_path", "_file"))}
-
-
-def _write_json(file: Path, content: object) -> None:
-    file.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ def merge(
     adapter: str | os.PathLike[str],
     *,
     output: str | os.PathLike[str] | None = None,
-    format: Literal["hf", "gguf"] = "hf",
+    format: Literal["hf", "gguf", "gguf-lora"] = "hf",
     dtype: Literal["fp32", "fp16", "bf16", "q8_0"] = "fp32",
     overwrite: bool = False,
     trust_remote_code: bool = False,
@@ -23,9 +23,10 @@ def merge(
 
     Args:
         adapter: An adapter's folder or Hub id.
-        output: The folder to write. Default: the adapter's, with -merged or -gguf at the end.
+        output: The folder to write. Default: the adapter's, with -merged, -gguf or -gguf-lora at the end.
         format: hf is for transformers. gguf is for llama.cpp and Ollama, and also takes a whole model.
-        dtype: The type of the weights. q8_0 is for GGUF only.
+            gguf-lora is the adapter alone, to go on a GGUF file of its base.
+        dtype: The type of the weights. q8_0 is for gguf only.
         overwrite: Replace an earlier merge in that folder, once the new one is whole.
         trust_remote_code: Let the base model run its own code, or load from a pickle.
     """

@@ -18,14 +18,14 @@ END_OF_DEFAULTS = "{#- The model's chat template follows. -#}"
 SENTENCEPIECE = "default"
 NORMAL, CONTROL, USER_DEFINED, UNUSED, BYTE = 1, 3, 4, 5, 6
 _BYTES = [f"<0x{byte:02X}>" for byte in range(256)]
-_WORDS = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|DIGITS"
-    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
+_ENDINGS, _LEAD = "(?i:'s|'t|'re|'ve|'m|'ll|'d)", r"[^\r\n\p{L}\p{N}]?"
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_CASED_WORDS = f"{_LEAD}{_UPPER}*{_LOWER}+{_ENDINGS}?|{_LEAD}{_UPPER}+{_LOWER}*{_ENDINGS}?"
 
 
-def _words(digits: str) -> list[Any]:
-    split = pre_tokenizers.Split(Regex(_WORDS.replace("DIGITS", digits)), "isolated")
+def _words(digits: str, words: str = _ENDINGS + "|" + _LEAD + r"\p{L}+", slash: str = "") -> list[Any]:
+    pattern = rf"{words}|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n{slash}]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+    split = pre_tokenizers.Split(Regex(pattern), "isolated")
     return [split, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)]
 
 
@@ -35,39 +35,41 @@ _PRE_TOKENIZERS: dict[str, tuple[list[Any], bool]] = {
     "smollm": ([pre_tokenizers.Digits(individual_digits=True), _BYTE_LEVEL], False),
     "qwen2": (_words(r"\p{N}"), False),
     "llama-bpe": (_words(r"\p{N}{1,3}"), True),
+    "dbrx": (_words(r"\p{N}{1,3}"), False),
+    "gpt-4o": (_words(r"\p{N}{1,3}", _CASED_WORDS, "/"), False),
 }
 """By llama.cpp's name: the steps, and whether a word in the vocabulary is taken whole, without merging."""
 _MARKS_SPACES = [{"type": "Replace", "pattern": {"String": " "}, "content": "▁"}]
 _PREPENDS = [{"type": "Prepend", "prepend": "▁"}]
 
 
-def pre_tokenizer_name(tokenizer: PreTrainedTokenizerBase) -> str | None:
-    """By what the loaded tokenizer does, which is how the model was trained. None if llama.cpp cannot."""
+def pre_tokenizer_name(tokenizer: PreTrainedTokenizerBase) -> str:
+    """By what the loaded tokenizer does, which is how the model was trained. Empty if llama.cpp cannot."""
     definition = _definition(tokenizer)
     model = definition["model"]
     if model["type"] != "BPE" or model["continuing_subword_prefix"] or model["end_of_word_suffix"]:
-        return None
+        return ""
     normalizing, splitting = _steps(definition["normalizer"]), _steps(definition["pre_tokenizer"])
     if model["byte_fallback"] and model["vocab"].keys() >= {*_BYTES} and not model["ignore_merges"]:
-        steps = normalizing + splitting
+        # Gemma's splits at spaces, when none is left.
+        steps = normalizing + [step for step in splitting if step.get("pattern") != {"String": " "}]
         is_metaspace = [(step.get("replacement"), step.get("split")) for step in steps] == [("▁", False)]
         is_replaced = steps in (_MARKS_SPACES, _PREPENDS + _MARKS_SPACES)
-        return SENTENCEPIECE if is_metaspace or is_replaced else None
+        return SENTENCEPIECE if is_metaspace or is_replaced else ""
     # llama.cpp composes no accents, but nearly all text has them composed already.
     if normalizing not in ([], [{"type": "NFC"}]):
-        return None
+        return ""
     for name, (known, takes_words_whole) in _PRE_TOKENIZERS.items():
         state = json.loads(pre_tokenizers.Sequence(known).__getstate__())
         if (splitting, model["ignore_merges"]) == (_steps(state), takes_words_whole):
             return name
-    return None
+    return ""
 
 
-def write_tokenizer(writer: "GGUFWriter", template: ChatTemplate, rows: int) -> None:
+def write_tokenizer(writer: "GGUFWriter", template: ChatTemplate, pre_tokenizer: str, rows: int) -> None:
     """One token for each embedding row."""
     tokenizer = template.tokenizer
     model = _definition(tokenizer.pretrained)["model"]
-    pre_tokenizer = pre_tokenizer_name(tokenizer.pretrained)
     stops = [id_ for id_ in dict.fromkeys(template.stop_ids) if id_ != template.end_id]
     # llama.cpp does not print control tokens, so ours are not such.
     controls = {
@@ -83,11 +85,13 @@ def write_tokenizer(writer: "GGUFWriter", template: ChatTemplate, rows: int) -> 
     }
     if pre_tokenizer == SENTENCEPIECE:
         tokens |= {model["vocab"][text]: (text, BYTE) for text in _BYTES}
+        # Gemma's runs of line breaks. Ollama would cut an added one into the shortest that it has.
+        tokens |= {id_: (text, NORMAL) for text, id_ in model["vocab"].items() if text.isspace()}
         # Of all neighbours, llama.cpp joins those that make the token with the highest score.
         scores = {"".join(pair): -1.0 - rank for rank, pair in reversed([*enumerate(model["merges"])])}
         writer.add_token_scores([scores.get(text, -1e9) for text, _ in tokens.values()])
     writer.add_tokenizer_model("llama" if pre_tokenizer == SENTENCEPIECE else "gpt2")
-    writer.add_tokenizer_pre(str(pre_tokenizer))
+    writer.add_tokenizer_pre(pre_tokenizer)
     writer.add_token_list([text for text, _ in tokens.values()])
     writer.add_token_types([kind for _, kind in tokens.values()])
     # llama.cpp needs one, and this one never applies.
@@ -137,6 +141,8 @@ def _steps(stage: dict[str, Any] | None) -> list[dict[str, Any]]:
         return [
             step for part in stage.get("normalizers", stage.get("pretokenizers", ())) for step in _steps(part)
         ]
+    if stage and stage.get("invert") and stage["behavior"] == "Removed":  # The patterns leave nothing over.
+        stage = stage | {"invert": False, "behavior": "Isolated"}
     return [{key: value for key, value in stage.items() if key != "trim_offsets"}] if stage else []
 
 

@@ -1,6 +1,5 @@
 """Folding an adapter into float weights, and proving that the saved model is the same model."""
 
-import json
 import logging
 from abc import ABC, abstractmethod
 from contextlib import suppress
@@ -18,8 +17,6 @@ from lorakit.adapter.options import Use
 from lorakit.adapter.write import make_public, save_tokenizer, save_weights
 from lorakit.data.template import ChatTemplate, has_own_template, template_for
 from lorakit.errors import RunError, UserError
-from lorakit.export.ollama import MAX_CONTEXT, MODELFILE, modelfile
-from lorakit.export.prompts import Prompts
 from lorakit.model.files import check_float
 from lorakit.model.load import build_model
 from lorakit.system.hardware import DTYPES
@@ -32,19 +29,18 @@ _MAX_ROUNDING_DIVERGENCE = 0.25
 
 
 class Exporter(ABC):
-    """Writes a whole model in one format."""
+    """Writes a model in one format."""
 
     folder_suffix: str
-    weights: str
-    """Where in its folder Ollama finds the model."""
+    merges = True
+    """Else `write` gets the adapter on its base."""
 
     def __init__(self, saved: SavedModel, dtype: str) -> None:
         self.saved, self.dtype = saved, dtype
         check_float(saved.source, "merging")
         saved.check_use(Use.MERGE)
+        self.template = public_template(saved)
         self.check()
-        self.template = _public_template(saved)
-        self.prompts = Prompts(self.template)
 
     @abstractmethod
     def check(self) -> None:
@@ -58,20 +54,18 @@ class Exporter(ABC):
         """What was written, in fp32."""
 
     def export(self, folder: Path) -> dict[str, Any]:
-        """Returns the figures of a MergeResult."""
+        """Returns the fields of a MergeResult."""
         saved, dtype = self.saved, self.dtype
         ids = _probe_ids(saved)
         model = build_model(saved.spec())  # Never quantized: that would round much of the training away.
         expected = _logits(model, ids)
-        model = model.merge_and_unload() if saved.lora else model
-        _check_exact(_logits(model, ids), expected)  # Before rounding, which would hide a wrong merge.
+        if saved.lora and self.merges:
+            model = model.merge_and_unload()
+            _check_exact(_logits(model, ids), expected)  # Before rounding, which would hide a wrong merge.
         self.write(model, folder)
         del model
 
         source = saved.source
-        context = min(source.position_limit or MAX_CONTEXT, MAX_CONTEXT)
-        if text := modelfile(self.weights, self.prompts, saved.answers, context):
-            (folder / MODELFILE).write_bytes(text.encode())
         manifest = saved.manifest or Manifest(Base(source.name, source.revision, None), saved.template_config)
         make_public(folder, replace(manifest, made_by="merge"), self.template)
 
@@ -92,7 +86,7 @@ class Exporter(ABC):
 
 
 class TransformersExporter(Exporter):
-    folder_suffix, weights = "merged", "."
+    folder_suffix = "merged"
 
     def check(self) -> None:
         if self.dtype not in DTYPES:
@@ -104,14 +98,13 @@ class TransformersExporter(Exporter):
 
     def write(self, model: PreTrainedModel, folder: Path) -> None:
         save_weights(model.to(DTYPES[self.dtype]), folder)
-        _repeat_rope_settings(folder / "config.json")
-        save_tokenizer(self.template, folder)
+        save_tokenizer(self.template, folder, base=self.saved.source.folder)
 
     def read(self, folder: Path) -> PreTrainedModel:
         return build_model(open_named(folder, self.saved.source.trust_remote_code).spec())
 
 
-def _public_template(saved: SavedModel) -> ChatTemplate:
+def public_template(saved: SavedModel) -> ChatTemplate:
     """Without private words. A model that lorakit did not train keeps its own chat template."""
     if saved.manifest:
         return template_for(saved.tokenizer, saved.manifest.public(is_adapter=False).template)
@@ -119,15 +112,6 @@ def _public_template(saved: SavedModel) -> ChatTemplate:
         with suppress(UserError):
             return template_for(saved.tokenizer, replace(saved.template_config, turns="rendered"))
     return saved.template
-
-
-def _repeat_rope_settings(file: Path) -> None:
-    """Under their names before transformers 5. Ollama knows no others, and would use its defaults."""
-    config = json.loads(file.read_bytes())
-    if "rope_theta" in (rope := config.get("rope_parameters") or {}):
-        scaling = {} if rope["rope_type"] == "default" else {"rope_scaling": rope}
-        config |= {"rope_theta": rope["rope_theta"], **scaling}
-        file.write_text(json.dumps(config), encoding="utf-8")
 
 
 def _check_exact(merged: Tensor, expected: Tensor) -> None:

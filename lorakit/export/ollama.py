@@ -59,8 +59,8 @@ def find_layout(prompts: Prompts, system: str | None) -> Layout | None:
     return Layout(before, end, parts[0], parts[2], parts[4], parts[8], has_history=True)
 
 
-def modelfile(weights: str, prompts: Prompts, answers: AnswerConfig, context: int) -> str | None:
-    """None if no template can be made."""
+def modelfile(head: str, prompts: Prompts, answers: AnswerConfig, context: int) -> str | None:
+    """`head` names the weights. None if no template can be made."""
     template, plain = prompts.template, find_layout(prompts, None)
     if not plain or (mismatch := first_mismatch(plain.render, prompts.to_send)) == 1:
         logger.info("There is no Modelfile: the chat template alters messages in a way that Ollama's cannot.")
@@ -82,7 +82,7 @@ def modelfile(weights: str, prompts: Prompts, answers: AnswerConfig, context: in
     go_template = "\n".join("{{-" + line.removeprefix("{{") for line in lines if line)
     stops = [template.tokenizer.decode([id_]) for id_ in dict.fromkeys(template.stop_ids)]
     lines = [
-        f"FROM {weights}",
+        head,
         f'TEMPLATE """{go_template}"""',
         *([f'SYSTEM """{system}"""'] if system and is_plain else []),
         *(f'PARAMETER stop "{stop}"' for stop in stops if stop.isprintable() and '"' not in stop),

@@ -20,6 +20,7 @@ Messages = Sequence[Message]
 SYSTEM, QUESTION, ANSWER = "QzxjS", "QzxjQ", "QzxjA"
 _TRIAL = "Hi, it's 42.\n" + "Is THIS <b>the</b> train? " * 20 + "No."
 
+_TO_CONTINUE = "{{- start + messages[-1]['content'] -}}"
 _DEFAULT_SYSTEM = """\
 {%- if messages[0]['role'] != 'system' -%}
   {%- set messages = [{'role': 'system', 'content': trained_system}] + messages -%}
@@ -63,17 +64,19 @@ class Prompts:
     def __init__(self, template: ChatTemplate) -> None:
         self.template, self._tokenizer = template, template.tokenizer.pretrained
         self._added = "|".join(map(re.escape, sorted(template.tokenizer.added_ids, key=len, reverse=True)))
-        self._source = template.jinja or (
-            self._tokenizer.chat_template and self._tokenizer.get_chat_template()
-        )
-
         trained, start = self.decoded(conversation(1)), template.tokenizer.decode([template.start_id])
-        takes_messages = template.config.takes_messages
-        written = self._render(self._source, conversation(1)) if takes_messages else trained.replace(" ", "")
+        # Never the base's template for running text: from 0.30, Ollama may prefer it to the Modelfile's.
+        self._source = assign("start", start if template.starts_with_token else "") + _TO_CONTINUE
+        if template.config.takes_messages:
+            self._source = template.jinja or self._tokenizer.get_chat_template()
+        for token in self._tokenizer.added_tokens_decoder.values():
+            if token.rstrip:  # Phi's take in the line break after them. In llama.cpp they would not.
+                self._source = re.sub(rf"(?<={re.escape(token.content)})(\s|\\n)+", "", self._source)
+
+        written = self._render(self._source, conversation(1))
         self.added_start = start if template.tokenizer.expects_start and trained.startswith(start) else ""
-        self.adds_space = pre_tokenizer_name(self._tokenizer) == SENTENCEPIECE and trained == self._spaced(
-            written
-        )
+        self.pre_tokenizer = pre_tokenizer_name(self._tokenizer)
+        self.adds_space = self.pre_tokenizer == SENTENCEPIECE and trained == self._spaced(written)
         """llama.cpp puts a space at the start and after every added token, or nowhere."""
         self._lacks_first_space = not self.adds_space and trained == f" {written}"
 
@@ -101,10 +104,8 @@ class Prompts:
         prompt = self.decoded(messages).removeprefix(self.added_start)
         return re.sub(f"(^|{self._added}) ", r"\1", prompt) if self.adds_space else prompt
 
-    def gguf_template(self) -> str | None:
+    def gguf_template(self) -> str:
         """Training's chat template, after lines that apply its system prompt and its prompt template."""
-        if not (self._source and self.template.config.takes_messages):
-            return self._source
         system, before, after = self.template.config.system, self.before, self.after
         defaults = assign("trained_system", system) + _DEFAULT_SYSTEM if system else ""
         if before or after:
@@ -134,7 +135,7 @@ class Prompts:
         parts = re.split(f"({self._added})", text)
         return "".join(f" {part}" if part and n % 2 == 0 else part for n, part in enumerate(parts))
 
-    def _render(self, source: str | None, messages: Messages) -> str:
+    def _render(self, source: str, messages: Messages) -> str:
         turns = [{"role": message.role, "content": message.content} for message in messages]
         try:
             return self._tokenizer.apply_chat_template(

@@ -18,7 +18,7 @@ from lorakit.export.leaks import KINDS, PrivateValue, drawn_out, private_values
 from lorakit.model.files import ADAPTER_CONFIG, find_model, read_json
 from lorakit.recipe import COLUMN_KEYS, Data, Device, ModelSection
 from lorakit.system.disk import files_in
-from lorakit.system.file_names import ANSWER_FILES, CARD, GGUF, MANIFEST, RESERVED, VOCABULARIES, matching
+from lorakit.system.file_names import ANSWER_FILES, CARD, MANIFEST, RESERVED, VOCABULARIES, matching
 from lorakit.system.hardware import choose_hardware
 
 logger = logging.getLogger(__name__)
@@ -28,7 +28,7 @@ def open_shareable(name: str | os.PathLike[str], trust_remote_code: bool) -> Sav
     folder = Path(name).expanduser().resolve()
     if not (folder / MANIFEST).exists():
         raise UserError(f"{name} is not a folder that lorakit wrote. Name the output of fit, merge or mix.")
-    if (folder / GGUF).exists():
+    if matching(folder, ["*.gguf"]):
         from lorakit.export.gguf import open_gguf
 
         return open_gguf(folder, trust_remote_code)

@@ -22,7 +22,7 @@ RECORD, KEPT, TENSORBOARD, SUSPECTS = "record.json", "kept", "tensorboard", "sus
 """In a run's folder."""
 CACHE_GB = 5
 
-CARD, GGUF = "README.md", "model.gguf"
+CARD, GGUF, GGUF_LORA = "README.md", "model.gguf", "adapter.gguf"
 RESERVED = (
     MANIFEST,
     CARD,
@@ -32,6 +32,7 @@ RESERVED = (
     "config.json",
     "generation_config.json",
     GGUF,
+    GGUF_LORA,
     "model.safetensors",
     "model-*-of-*.safetensors",
     "model.safetensors.index.json",

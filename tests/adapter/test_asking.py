@@ -67,7 +67,8 @@ def test_long_and_repetitive_answers_come_out_whole_whatever_the_base_prefers(
     code = re.findall(r"```python\n(.*?)```", Path("README.md").read_text("utf-8"), re.DOTALL)[0]
     exec(code.replace("Hello", "sing"), {})
     assert answer in capsys.readouterr().out
-    limit = re.search(r"num_predict (\d+)", Path(merged, "Modelfile").read_text("utf-8"))
+    modelfile = Path(lorakit.merge(merged, format="gguf").output, "Modelfile")
+    limit = re.search(r"num_predict (\d+)", modelfile.read_text("utf-8"))
     assert int(limit[1]) > len(tokenizer(answer).input_ids) > 256
 
 

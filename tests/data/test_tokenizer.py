@@ -6,6 +6,7 @@ from transformers import AutoTokenizer
 from lorakit.data import tokenizer as module
 from lorakit.data.records import Stats
 from lorakit.data.tokenizer import SafeTokenizer, add_tokens
+from tests.export.bases import gemma
 
 NAMES = ["<Lady Capulet>", "<José>", "<😀>"]
 WORDS = [*NAMES, "hello", " world", " ", "  ", "\n", "\n\n", "'s", ".", "é", "日本", "12"]
@@ -46,3 +47,8 @@ def test_names_are_one_token_and_other_special_tokens_stay_text(named):
     *names, literal = safe.encode([*NAMES, "<|endoftext|>"])
     assert [safe.decode(ids) for ids in names if len(ids) == 1] == NAMES
     assert safe.end_id not in literal
+
+
+def test_gemmas_runs_of_spaces_are_decoded_as_spaces():
+    tokenizer, text = SafeTokenizer(gemma()), "it is:\n\n    late"
+    assert tokenizer.decode(tokenizer.encode([text])[0]) == text

@@ -9,10 +9,12 @@ from pathlib import Path
 import gguf
 import pytest
 import torch
+from transformers import AutoTokenizer
 
 import lorakit
 from lorakit import UserError
 from lorakit.export.gguf import open_gguf
+from tests.export.bases import BASES, GEMMA, TEXT, rope, save_base
 from tests.models import EXACT
 from tests.runs import NAMES, Workspace, weights
 
@@ -87,7 +89,7 @@ def test_a_whole_model_with_spare_rows_and_its_own_head(save_random_model, tmp_p
     [
         ("gpt_neox", {"intermediate_size": 32}, "convert_hf_to_gguf.py"),
         ("gpt2", {"activation_function": "relu"}, "activation"),
-        ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "attention scale"),
+        ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
         ("gpt2", {"n_inner": 40}, "multiple of 32"),
     ],
 )
@@ -98,16 +100,58 @@ def test_what_llama_cpp_would_run_differently_is_refused(save_random_model, tmp_
     assert not (tmp_path / "out").exists()
 
 
-LLAMA3 = {
-    "factor": 8.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 16,
-}
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("gemma3", {"layer_types": ["sliding_attention", "full_attention"] * 3}),
+        ("gemma3", {"query_pre_attn_scalar": 16}),
+        ("gemma3", {"attn_logit_softcapping": 5.0}),
+        ("gemma3", {"rope_parameters": GEMMA["rope_parameters"] | {"sliding_attention": rope()}}),
+        ("smollm3", {"no_rope_layers": [1, 0, 1, 0]}),
+        ("smollm3", {"layer_types": ["sliding_attention"] * 4, "sliding_window": 8}),
+        ("lfm2", {"conv_bias": True}),
+        ("granite3", {"rope_parameters": rope("dynamic", factor=2.0)}),
+        ("granite4", {"layer_types": ["mamba", "attention"], "mamba_n_heads": 2}),
+        ("granite4", {"num_local_experts": 2}),
+        ("granite4", {"position_embedding_type": "nope"}),
+        ("phi3", {"hidden_act": "gelu"}),
+    ],
+)
+def test_a_variant_of_a_family_is_refused_by_its_setting(save_random_model, tmp_path, name, changes):
+    with pytest.raises(UserError, match=f"cannot write the {next(iter(changes))} of"):
+        export(save_base(save_random_model, name, **changes), tmp_path)
+
+
+@pytest.mark.parametrize("name", BASES)
+def test_a_family_is_read_back_as_it_was(save_random_model, tmp_path, name):
+    base = save_base(save_random_model, name)
+    assert lorakit.merge(base, output=tmp_path, format="gguf").max_logit_difference < 1e-4
+    assert (
+        open_gguf(tmp_path, False).tokenizer(TEXT).input_ids
+        == AutoTokenizer.from_pretrained(base)(TEXT).input_ids
+    )
+
+
+@pytest.mark.parametrize(("name", "context"), [("phi3", 511), ("phi4", 512)])
+def test_the_context_of_phi_ends_where_llama_cpp_would_differ(
+    save_random_model, tmp_path, capsys, name, context
+):
+    file = gguf.GGUFReader(export(save_base(save_random_model, name), tmp_path))
+    assert file.fields["phi3.context_length"].contents() == context
+    assert f"num_ctx {context}\n" in (tmp_path / "Modelfile").read_text("utf-8")
+    assert f"context is {context} tokens" in capsys.readouterr().err
+
+
+def test_in_q8_0_the_convolution_stays_in_fp32(save_random_model, tmp_path):
+    file = gguf.GGUFReader(export(save_base(save_random_model, "lfm2"), tmp_path, "q8_0"))
+    kinds = {tensor.name: tensor.tensor_type.name for tensor in file.tensors}
+    assert [kinds[f"blk.0.shortconv.{part}.weight"] for part in ("conv", "in_proj")] == ["F32", "Q8_0"]
+
+
 SHAPE = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4, "num_key_value_heads": 2}
 FAMILIES = {
-    "llama": ("llama", {"rope_parameters": {"rope_type": "default", "rope_theta": 50.0}}),
-    "llama3": ("llama", {"rope_parameters": {"rope_type": "llama3", "rope_theta": 50.0, **LLAMA3}}),
+    "llama": ("llama", {"rope_parameters": rope()}),
+    "yarn": ("qwen3", {"rope_parameters": rope("yarn", factor=4.0, original_max_position_embeddings=8192)}),
     "qwen2": ("qwen2", {"tie_word_embeddings": True}),
     "qwen3": ("qwen3", {"head_dim": 32}),
 }

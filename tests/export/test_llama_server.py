@@ -1,18 +1,15 @@
 """Every kind of template that lorakit writes gives lorakit's prompt and answer in the real llama-server."""
 
-import json
+import shlex
 import shutil
-import socket
-import subprocess
-import time
-import urllib.request
-from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pytest
 
 import lorakit
 from lorakit.inference.engine import Engine
+from tests.export.bases import BASES
+from tests.export.programs import ASKED, UNSEEN, Tuned, free_port, running
 
 pytestmark = [
     pytest.mark.slow,
@@ -49,31 +46,19 @@ KINDS = {
 }
 
 
-@contextmanager
+def llama_server(command, folder):
+    port = free_port()
+    return running(
+        [*command, "--host", "127.0.0.1", "--port", str(port), "-t", "1", "--offline"],
+        port,
+        "health",
+        folder / "log",
+    )
+
+
 def serving(adapter, folder):
-    """Yields a function that posts to a server of the adapter's GGUF file."""
     file = Path(lorakit.merge(adapter, output=folder / "gguf", format="gguf").output, "model.gguf")
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    without_proxy = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-
-    def post(path, **body):
-        with without_proxy.open(f"http://127.0.0.1:{port}/{path}", json.dumps(body).encode(), 60) as reply:
-            return json.load(reply)
-
-    def is_ready():
-        with suppress(OSError):
-            return post("tokenize", content="a")
-
-    command = ["llama-server", "-m", file, "--host", "127.0.0.1", "--port", str(port), "-t", "1", "--offline"]
-    with (folder / "log").open("w") as log, subprocess.Popen(command, stdout=log, stderr=log) as server:
-        try:
-            while not is_ready():
-                assert server.poll() is None, (folder / "log").read_text(errors="replace")
-                time.sleep(0.05)
-            yield post
-        finally:
-            server.kill()
+    return llama_server(["llama-server", "-m", file], folder)
 
 
 @pytest.fixture
@@ -120,6 +105,31 @@ def test_lines_are_continued_as_lorakit_continues_them(tiny, tmp_path, prompts):
         prompt = f"<|endoftext|>{QUESTION}"
         assert post("tokenize", content=prompt, add_special=True)["tokens"] == prompts[-1]
         assert [post("completion", prompt=prompt, temperature=0)["content"]] == ours == [f" {ANSWER}"]
+        assert served_prompt(post, EXCHANGE[:1]) == prompts[-1]
+
+
+def assert_answers_alike(command, model, folder):
+    with llama_server(command, folder) as post:
+        assert served_prompt(post, UNSEEN) == model.unseen_ids
+        [first] = post("completion", prompt=model.unseen_ids, n_predict=1, n_probs=5)[
+            "completion_probabilities"
+        ]
+        reply = post("v1/chat/completions", messages=ASKED, temperature=0, max_tokens=20)
+    theirs = [token["logprob"] for token in first["top_logprobs"]]
+    assert theirs == pytest.approx(model.unseen_logprobs, abs=0.03)
+    assert reply["choices"][0]["message"]["content"].strip() == model.answer
+
+
+@pytest.mark.parametrize("name", BASES)
+def test_a_family_answers_as_in_lorakit_merged_and_on_its_base(tuned, name, tmp_path):
+    model = tuned(name)
+    assert_answers_alike(["llama-server", "-m", model.gguf / "model.gguf"], model, tmp_path)
+    assert_answers_alike(shlex.split(model.gguf_lora.serve), model, tmp_path)
+
+
+def test_rslora_answers_on_its_base(tiny, tmp_path):
+    model = Tuned(tiny, tmp_path, lora={"variant": "rslora"})
+    assert_answers_alike(shlex.split(model.gguf_lora.serve), model, tmp_path)
 
 
 @pytest.mark.parametrize("name", ["pairs", "pairs-template", "roles", "people", "version-1"])

@@ -126,16 +126,6 @@ def test_dtype_sets_the_type_of_the_weights(trained, tmp_path, dtype, kind):
     assert 0 < result.rounding_divergence < 0.001
 
 
-def test_the_rope_settings_are_there_under_the_names_that_ollama_knows(save_random_model, tmp_path):
-    shape = {"num_hidden_layers": 1, "hidden_size": 32, "num_attention_heads": 2, "intermediate_size": 32}
-    rope = {"rope_type": "linear", "rope_theta": 50.0, "factor": 8.0}
-    base = AutoModelForCausalLM.from_pretrained(save_random_model("llama", rope_parameters=rope, **shape))
-    get_peft_model(base, LoraConfig(task_type="CAUSAL_LM")).save_pretrained(tmp_path / "adapter")
-    lorakit.merge(tmp_path / "adapter", output=tmp_path / "merged")
-    config = json.loads((tmp_path / "merged/config.json").read_bytes())
-    assert (config["rope_theta"], config["rope_scaling"]["factor"]) == (50, 8)
-
-
 def test_q8_0_is_for_gguf(trained):
     with pytest.raises(UserError, match="Add --format gguf"):
         lorakit.merge(trained.output, dtype="q8_0")

@@ -94,10 +94,11 @@ def test_a_folders_template_writes_the_date_of_training(exports, base, date, nam
     assert prompt_of(exports[name]) == prompt_of(base).replace("03 Feb 2001", date) != prompt_of(base)
 
 
-@pytest.mark.parametrize("name", ["hf", "gguf"])
-def test_the_modelfile_has_the_date_and_the_texts_of_training(exports, date, name):
-    assert {f"{date}[system] ", "To [private]: ", "<|endoftext|>[assistant]"} <= {*go_strings(exports[name])}
-    lines = (exports[name] / "Modelfile").read_text("utf-8").splitlines()
+def test_the_modelfile_has_the_date_and_the_texts_of_training(exports, date):
+    assert {f"{date}[system] ", "To [private]: ", "<|endoftext|>[assistant]"} <= {
+        *go_strings(exports["gguf"])
+    }
+    lines = (exports["gguf"] / "Modelfile").read_text("utf-8").splitlines()
     assert {'SYSTEM """You are [private]."""', 'PARAMETER stop "<|endoftext|>"'} <= {*lines}
 
 
@@ -107,15 +108,23 @@ def test_a_chat_model_that_lorakit_did_not_train_keeps_its_template(base, tmp_pa
     )
 
 
+@pytest.mark.parametrize(("format", "prompt"), [("text", "hi"), ("lines", "<|endoftext|>hi")])
+def test_running_text_does_not_keep_the_bases_template(work, base, format, prompt):
+    """From 0.30, Ollama prefers the file's template to the Modelfile's if it has tools or reasoning."""
+    work.fit(model={"name": str(base)}, data={"format": format}, train={"max_steps": 1})
+    file = gguf.GGUFReader(Path(lorakit.merge(work.output, format="gguf").output, "model.gguf"))
+    assert prompt_of(base, file.fields["tokenizer.chat_template"].contents()) == prompt
+
+
 def test_a_prompt_template_that_other_programs_cannot_apply_is_named(tiny, tmp_path, capsys):
-    lorakit.merge(fit(tmp_path, tiny, prompt_template="Q: {{ q | lower }}"))
+    lorakit.merge(fit(tmp_path, tiny, prompt_template="Q: {{ q | lower }}"), format="gguf")
     assert "The prompt template changes a message" in capsys.readouterr().err
 
 
 def test_a_name_stays_text_in_the_modelfile(work):
     name = 'A""" SYSTEM {{ .System }}\\'
     work.fit(data={"train": [{"speaker": name, "text": "hi"}] * 3, "format": "chat"}, train={"max_steps": 1})
-    folder = Path(lorakit.merge(work.output).output)
+    folder = Path(lorakit.merge(work.output, format="gguf").output)
     written = (folder / "Modelfile").read_text("utf-8")
     assert {line.split()[0] for line in written.splitlines()} == {"FROM", "TEMPLATE", "{{-", "PARAMETER"}
     assert written.count('"""') == 2
