@@ -5,6 +5,7 @@ Each is a function on tensors, followed by the loops that numba compiles. ops.py
 
 import math
 from collections.abc import Sequence
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -80,9 +81,8 @@ class _Attention(torch.autograd.Function):
         query, key, value = (empty(grad.shape) for _ in range(3))
         inputs = ctx.saved_tensors
         _attention_backward(query, key, value, _floats(grad), *map(_floats, inputs), *ctx.plan)
-        if (key_heads := inputs[1].shape[1]) < grad.shape[1]:
-            key, value = (x.unflatten(1, (key_heads, -1)).sum(dim=2) for x in (key, value))
-        return query, key, value, None, None
+        groups = (x.unflatten(1, (inputs[1].shape[1], -1)).unbind(2) for x in (key, value))
+        return query, *(reduce(torch.add, heads) for heads in groups), None, None
 
 
 def _floats(heads: Tensor) -> Tensor:
