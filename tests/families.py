@@ -1,6 +1,10 @@
 """The smallest shape of each family in docs/models.md that still has the family's traits."""
 
 import pytest
+import transformers
+
+IS_OLD = transformers.__version__.startswith("5.17.")
+"""docs/models.md names what that cannot do."""
 
 SHAPE = {"num_hidden_layers": 1, "hidden_size": 32, "num_attention_heads": 2, "initializer_range": 0.1}
 MLP = {**SHAPE, "intermediate_size": 32}
@@ -8,6 +12,7 @@ LLAMA = {**MLP, "num_key_value_heads": 1, "head_dim": 16, "pad_token_id": None}
 WINDOWED = {**LLAMA, "sliding_window": 8}
 _FACTORS = {"short_factor": [1.0] * 8, "long_factor": [4.0] * 8, "original_max_position_embeddings": 16}
 LONG_ROPE = {"max_position_embeddings": 64, "rope_parameters": {"rope_type": "longrope", **_FACTORS}}
+CAPPED = {"attn_logit_softcapping": None if IS_OLD else 0.1}  # The old stock attention passes over a cap.
 NESTED = {**LLAMA, "vocab_size": 384}
 MAMBA = {"mamba_d_ssm": 32, "mamba_n_heads": 2, "mamba_d_head": 16, "mamba_d_state": 4, "mamba_chunk_size": 8}
 DELTA = {f"linear_{side}_head_dim": 16 for side in ("key", "value")}
@@ -38,7 +43,7 @@ FAMILIES = {
         "",
     ),
     "gemma": (LLAMA, ""),
-    "gemma2": ({**WINDOWED, "attn_logit_softcapping": 0.1}, ""),
+    "gemma2": ({**WINDOWED, **CAPPED}, ""),
     "gemma3_text": (WINDOWED, ""),
     "gemma3": (
         {

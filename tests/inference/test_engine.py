@@ -21,7 +21,7 @@ from lorakit.inference.generate import Answerer
 from lorakit.inference.request import GenerationConfig, Request
 from lorakit.model import FUSED_LORA, Speedups, has_int8_kernel
 from lorakit.model.load import load_for_generation, load_on_one_base
-from tests.families import FAMILIES, LLAMA, LONG_ROPE, SWEEP
+from tests.families import FAMILIES, IS_OLD, LLAMA, LONG_ROPE, SWEEP
 from tests.models import all_patches, generate, lora_model, needs_int8
 
 END = 0
@@ -90,6 +90,7 @@ def test_a_request_that_reaches_the_long_angles_leaves_the_others_theirs(save_ra
     assert answers == [stock(model, ids, 5) for ids in prompts]
 
 
+@pytest.mark.skipif(IS_OLD, reason="LFM2 is not packed")
 def test_the_cache_takes_the_bytes_that_the_probe_counted(save_random_model):
     engine = Engine(lora_model(save_random_model("lfm2", **FAMILIES["lfm2"][0])))
     list(engine.run([Request(SYSTEM, GenerationConfig(2), [END])]))
@@ -282,7 +283,7 @@ def test_the_bases_generation_config_does_not_reach_the_answer(save_random_model
 
 
 @needs_int8
-@pytest.mark.parametrize("family", ["gpt2", "gemma2", "lfm2"])
+@pytest.mark.parametrize("family", ["gpt2", "gemma2", *([] if IS_OLD else ["lfm2"])])
 def test_in_int8_an_answer_is_the_same_bit_for_bit_among_others(family, save_random_model):
     shape = {**LLAMA, "sliding_window": 8, "attn_logit_softcapping": 0.1} if family == "gemma2" else {}
     model = lora_model(save_random_model(family, **FAMILIES[family][0] | shape), quantize="int8")

@@ -4,7 +4,6 @@ import functools
 
 import pytest
 import torch
-import transformers
 from transformers import AutoTokenizer
 
 from lorakit.fast.head import SPARSE_HEAD
@@ -14,7 +13,7 @@ from lorakit.fast.patches import patch, patch_names
 from lorakit.model import FUSED_INT8
 from lorakit.system.hardware import Hardware
 from scripts.reference import MODELS, cells, models_page
-from tests.families import FAMILIES, SWEEP
+from tests.families import FAMILIES, IS_OLD, SWEEP
 from tests.models import (
     EXACT,
     gradients,
@@ -28,7 +27,6 @@ from tests.models import (
 
 # Emulated on a CPU that has no bf16, which models this small do not feel.
 BF16 = Hardware(torch.device("cpu"), "bf16")
-IS_OLD = transformers.__version__.startswith("5.17.")  # The page names what that cannot do.
 
 
 @pytest.fixture(scope="module")

@@ -9,14 +9,14 @@ from transformers.models.mistral import modeling_mistral
 from lorakit.data.records import Example
 from lorakit.inference.engine import Engine
 from lorakit.model import PACKING, SHARED_PREFIXES
-from tests.families import FAMILIES, LLAMA, LONG_ROPE, WINDOWED
+from tests.families import CAPPED, FAMILIES, IS_OLD, LLAMA, LONG_ROPE, WINDOWED
 from tests.models import all_patches, gradients, lora_model, patched_loss_and_gradients, stock_loss
 
 TWO = {"num_hidden_layers": 2, "head_dim": 32}
 MIXED = {**WINDOWED, **TWO, "layer_types": ["sliding_attention", "full_attention"]}
 MODELS = {
     "gemma3_text": MIXED,
-    "gemma2": {**MIXED, "attn_logit_softcapping": 0.1},
+    "gemma2": {**MIXED, **CAPPED},
     "qwen3": {**MIXED, "use_sliding_window": True},
     "phi3": {**WINDOWED, **TWO, "partial_rotary_factor": 0.5},
     "lfm2": {**LLAMA, **TWO, "num_hidden_layers": 3, "full_attn_idxs": [1], "conv_bias": True},
@@ -39,6 +39,8 @@ EXAMPLES = [
 @pytest.mark.parametrize("way", ["compiled", "as on a GPU", "checkpointed"])
 @pytest.mark.parametrize("family", MODELS)
 def test_packed_examples_get_what_stock_peft_gives_each_alone(family, way, save_random_model, monkeypatch):
+    if family == "lfm2" and IS_OLD:
+        pytest.skip("its convolution is not told of the row")
     if way == "as on a GPU":
         monkeypatch.setattr("lorakit.fast.ops.float_obstacle", lambda: way)
     model = lora_model(save_random_model(family, **MODELS[family]))
