@@ -2,7 +2,7 @@
 extends: gpt2-large-dms.yaml
 model:
   name: distilbert/distilgpt2
-  quantize: none
+  quantize: auto
 train:
   epochs: 4
   save_epochs: 2
