@@ -1,15 +1,16 @@
 import weakref
 from functools import partial
+from types import SimpleNamespace
 
 import psutil
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
-from transformers import GPT2Config, GPT2LMHeadModel
+from transformers import GPT2Config, GPT2LMHeadModel, LlamaConfig, LlamaForCausalLM
 
 from lorakit.fast.patches import patch_names
-from lorakit.model import kernel_obstacle
+from lorakit.model import PACKING, kernel_obstacle
 from lorakit.model.load import meta_model
 from lorakit.model.lora import lora_config
 from lorakit.model.memory import MemoryEstimate
@@ -84,6 +85,28 @@ def test_every_saving_lowers_the_estimate():
     assert estimate() > estimate(tokens=256) > estimate(checkpointing=True)
 
 
+@pytest.mark.parametrize(
+    ("device", "precision", "key_heads", "patches", "is_quadratic"),
+    [
+        ("mps", "fp32", 8, [PACKING], True),
+        ("cuda", "fp16", 2, [], True),  # As on a T4.
+        ("cuda", "fp16", 2, [PACKING], False),
+        ("cuda", "fp16", 8, [], False),
+        ("cuda", "bf16", 2, [], False),
+    ],
+)
+def test_attention_is_quadratic_where_torch_has_no_lean_kernel(
+    device, precision, key_heads, patches, is_quadratic
+):
+    with torch.device("meta"):
+        shape = {"hidden_size": 256, "num_attention_heads": 8, "num_key_value_heads": key_heads}
+        model = LlamaForCausalLM(LlamaConfig(num_hidden_layers=2, **shape))
+    estimate = partial(
+        MemoryEstimate, model, Hardware(torch.device(device), precision), "none", None, patches
+    )
+    assert (estimate(4096).peak(4096, False) > estimate(64).peak(4096, False)) == is_quadratic
+
+
 class LiveTensors(TorchDispatchMode):
     """Counts the bytes of the tensors that are made within it, for as long as they live."""
 
@@ -119,6 +142,16 @@ class LiveTensors(TorchDispatchMode):
         ("granite", {"vocab_size": 4000}, {"new_tokens": 1}),
         ("phi", {"vocab_size": 4000}, {}),
         ("mixtral", {}, {}),
+        (
+            "falcon_h1",
+            {"mamba_n_heads": 16, "mamba_d_head": 2, "mamba_d_state": 64, "mamba_chunk_size": 256},
+            {},
+        ),
+        (
+            "qwen3_5",
+            {"text_config": FAMILIES["qwen3_5"][0]["text_config"] | {"linear_key_head_dim": 128}},
+            {},
+        ),
         pytest.param("mamba", {"state_size": 16}, {}, marks=pytest.mark.slow),
     ],
     ids=str,
@@ -141,6 +174,7 @@ def test_a_run_is_sized_by_the_paths_that_it_gets(save_random_model, work, monke
         base = save_random_model("llama", **FAMILIES["llama"][0] | {"vocab_size": 30_000})
         return work.fit(model={"name": base}, dry_run=True).estimated_memory_mb
 
+    monkeypatch.setattr(psutil.Process, "memory_info", lambda _: SimpleNamespace(rss=0))
     fused = estimate()
     monkeypatch.setenv("LORAKIT_CACHE", str(work.folder / "another cache"))
     monkeypatch.setattr("lorakit.fast.head._scale_and_cap", lambda _: None)

@@ -38,6 +38,19 @@ def test_a_resumed_run_keeps_its_micro_batch(choose):
     assert choose(10**6, earlier_tokens=256) == (256, False)
 
 
+@pytest.mark.parametrize(
+    ("width", "length", "shared", "tokens"),
+    [(1024, 256, 0, 256), (512, 256, 0, 1024), (1024, 64, 0, 1024), (1024, 256, 100, 1024)],
+)
+def test_a_wide_model_takes_long_examples_singly_unless_they_begin_alike(tiny, width, length, shared, tokens):
+    spec = lora_spec(tiny)
+    spec.config.n_embd = width
+    plan = memory.plan_memory(
+        spec, TrainSection(batch_size=16), np.full(40, length), available=2**40, shared=shared
+    )
+    assert plan.tokens == tokens
+
+
 def test_if_nothing_fits_the_setting_that_would_is_named(choose):
     for available, remedy in {
         3000: "model.quantize: int8",
