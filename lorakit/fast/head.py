@@ -13,8 +13,7 @@ from lorakit.fast.ops import is_compiled_for
 from lorakit.model import HEAD_CHUNK, has_int8_kernel, int8_head_chunk
 from lorakit.model.embeddings import Rows, split_rows
 from lorakit.model.logprobs import Replacement, replaced
-from lorakit.model.streamed import Streamed, mean_row, parts, stored, widened
-from lorakit.system.allocator import discard
+from lorakit.model.streamed import give_back, mean_row, parts, stored, widened
 from lorakit.system.hardware import Hardware
 
 INT8_HEAD = "int8 head and fp16 embedding"
@@ -73,18 +72,19 @@ class Int8Head(Head):
         from lorakit.fast.int8 import Int8Matrix
 
         self.weight = weight
-        self.centre, self._spread = kept("moments", [stored(weight)], lambda: _moments(stored(weight)))
+        self.centre, self.spread = kept("moments", [stored(weight)], lambda: _moments(weight))
         self._matrix = Int8Matrix(stored(weight), prepare=self._evened)
         self.chunk = int8_head_chunk(*weight.shape)
+        give_back(weight)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self._matrix(hidden * self._spread)
+        return self._matrix(hidden * self.spread)
 
     def backward(self, probs: Tensor, targets: Tensor) -> Tensor:
-        return (self._matrix(probs, backward=True) * self._spread).addr_(probs.sum(dim=1), self.centre)
+        return (self._matrix(probs, backward=True) * self.spread).addr_(probs.sum(dim=1), self.centre)
 
     def _evened(self, rows: Tensor) -> Tensor:
-        return (rows - self.centre).div_(self._spread)
+        return (rows - self.centre).div_(self.spread)
 
 
 def _moments(weight: Tensor) -> list[Tensor]:
@@ -102,10 +102,19 @@ class SparseHead(Head):
 
     def __init__(self, dense: Head) -> None:
         self.weight, self.centre, self._dense = dense.weight, dense.centre, dense
-        self._mean, self.chunk = dense.centre if dense.centre.any() else mean_row(self.weight), dense.chunk
+        self._mean = dense.centre if isinstance(dense, Int8Head) else mean_row(self.weight)
+        self._spread, self.chunk = getattr(dense, "spread", 1), dense.chunk
+        self._bytes = None if getattr(self.weight, "pages", None) is None else self._rounded()
         vocabulary = len(self.weight)
         # A window of draws for each target: they vary by position, but not with what else is in the batch.
         self._thresholds = torch.rand(2 * vocabulary, generator=torch.Generator().manual_seed(0)) * CERTAIN
+
+    def _rounded(self) -> Tensor:
+        """The file is too slow to read for each position. Each row is followed by its scale and its zero."""
+        rows = torch.empty((len(self.weight), len(self._mean) + 8), dtype=torch.uint8)
+        for own, part in zip(rows.split(len(parts(self.weight)[0])), widened(self.weight), strict=True):
+            own[:] = torch.ops.quantized.embedding_bag_byte_prepack(part.sub_(self._mean).div_(self._spread))
+        return rows
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self._dense.logits(hidden)
@@ -117,6 +126,10 @@ class SparseHead(Head):
         positions = torch.repeat_interleave(counts)
         shares = probs[positions, columns].clamp_(min=CERTAIN)
         starts = counts.cumsum(0) - counts
+        if self._bytes is not None:
+            bag = torch.ops.quantized.embedding_bag_byte_rowwise_offsets
+            centred = bag(self._bytes, columns, starts, per_sample_weights=shares) * self._spread
+            return centred.addr_(probs.sum(dim=1), self._mean)
         rows = stored(self.weight)
         mixed = F.embedding_bag(columns, rows, starts, mode="sum", per_sample_weights=shares.to(rows)).float()
         # The rows have much in common, so mass that the sample misses or doubles goes to their mean.
@@ -247,7 +260,6 @@ class FusedHead:
         }
         self.approximations = [name for name in suits if suits[name] and name in allowed]
         if INT8_HEAD in self.approximations:
-            _halve_embeddings(model)
             self._frozen_head  # noqa: B018 (made now, before a step needs the memory)
             self._layer.forward = model.get_output_embeddings().forward = self._logits
 
@@ -282,20 +294,6 @@ class FusedHead:
             # Kept with the weight, which the copies of a model share.
             return vars(weight).get("int8_head") or vars(weight).setdefault("int8_head", Int8Head(weight))
         return Head(weight) if self._hardware.precision == "fp32" else HalfHead(weight, self._hardware.dtype)
-
-
-def _halve_embeddings(model: PreTrainedModel) -> None:
-    """Beside an int8 head, rows are only looked up. From the file, they go straight to fp16."""
-    for layer in (model.get_input_embeddings(), model.get_output_embeddings()):
-        weight = split_rows(layer)[0].weight
-        if isinstance(weight, Streamed) and (
-            weight.pages is not None or weight.stored.dtype != torch.float16
-        ):
-            half = torch.empty(weight.shape, dtype=torch.float16)
-            for rows, part in zip(parts(half), parts(weight.stored), strict=True):
-                rows.copy_(part)
-                discard(part)  # So it is never in memory twice.
-            weight.data = half
 
 
 @torch.no_grad()

@@ -12,6 +12,7 @@ from peft.utils.other import TrainableTokensWrapper
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from lorakit.model import has_int8_kernel
 from lorakit.model.files import ModelFiles, saved_tensors
 from lorakit.model.logprobs import replaced
 from lorakit.model.streamed import Streamed, mean_row, parts, replace_parameters, stored, widened
@@ -28,7 +29,7 @@ class Rows(NamedTuple):
     values: Tensor
 
 
-def token_tables(model: PreTrainedModel) -> set[nn.Module]:
+def token_tables(model: PreTrainedModel) -> set[Any]:
     """The layers with about a row for each token: the head and the embedding, or several of them."""
     head = model.get_output_embeddings()
     embeddings = (layer for layer in model.modules() if isinstance(layer, nn.Embedding))
@@ -64,13 +65,15 @@ def _resize(model: PreTrainedModel, size: int) -> None:
     for name, param in old.items():
         if (new := model.get_parameter(name)).is_meta:
             if new.shape != param.shape and param not in grown:
-                grown[param] = nn.Parameter(_grown(param, len(new)), param.requires_grad)
+                # Beside int8 layers, rows are only looked up, or rounded further.
+                dtype = torch.float16 if has_int8_kernel(model) and param.dim() > 1 else stored(param).dtype
+                grown[param] = nn.Parameter(_grown(param, len(new), dtype), param.requires_grad)
             owner, _, leaf = name.rpartition(".")
             setattr(model.get_submodule(owner), leaf, grown.get(param, param))
 
 
-def _grown(old: Tensor, length: int) -> Tensor:
-    new = stored(old).new_empty((length, *old.shape[1:]))
+def _grown(old: Tensor, length: int, dtype: torch.dtype) -> Tensor:
+    new = torch.empty((length, *old.shape[1:]), dtype=dtype, device=old.device)
     for rows, part in zip(parts(new[: len(old)]), widened(old), strict=True):
         rows.copy_(part)
     new[len(old) :] = mean_row(old)
@@ -78,8 +81,10 @@ def _grown(old: Tensor, length: int) -> Tensor:
 
 
 def _set_rows(weight: Tensor, ids: list[int], values: Tensor) -> None:
-    if isinstance(weight, Streamed):
-        weight.pages = None  # Or the file's own would come back.
+    if isinstance(weight, Streamed) and weight.pages is not None:
+        weight.pages = weight.pages[
+            : min(ids)
+        ]  # The rest is not given back, or the file's rows would return.
     stored(weight)[ids] = values.to(stored(weight))
 
 

@@ -211,7 +211,6 @@ def load_on_one_base(specs: Sequence[ModelSpec], quantize: Quantize = "auto") ->
         base = _sharing_weights(bases[key])
         make_rows(base, range(spec.files.vocab_size, spec.vocab_size))
         built.append((_with_adapter(base, spec, speedups.precision), speedups))
-    # Last, as the int8 head rounds the embedding for good.
     return [_patched_to_generate(model, speedups) for model, speedups in built]
 
 
@@ -301,12 +300,11 @@ def _load_base(
     from lorakit.model import quantize as low
 
     if bits != "none" and kernel_obstacle(bits, device, files.config):
-        return low.keep_trainable(
-            _from_pretrained(files, device, **low.bitsandbytes_options(files, bits, dtype))
-        )
+        options = low.bitsandbytes_options(files, bits, dtype)
+        return low.keep_trainable(_from_pretrained(files, device, **options))
     # Loaded in 16 bits, a model would have its constants rounded, and what its file keeps in fp32.
     with reading(files.name, "weights"):
-        options: dict[str, Any] = {"state_dict": low.streamed_weights(files)}
+        options = {"state_dict": low.streamed_weights(files)}
         if (files.folder / "generation_config.json").exists():
             options["generation_config"] = GenerationConfig.from_pretrained(files.folder)
     model = _from_pretrained(files, CPU, meta_model(spec), **options).requires_grad_(False)

@@ -12,7 +12,7 @@ from lorakit.model import fast
 from lorakit.model.embeddings import token_tables
 from lorakit.model.files import ModelFiles, read_json, saved_quantization, saved_tensors
 from lorakit.model.lora import block_layers, is_plain_linear, linear_weight
-from lorakit.model.streamed import Streamed, give_back, replace_parameters, stored
+from lorakit.model.streamed import Streamed, replace_parameters, stored
 from lorakit.recipe import Quantize
 from lorakit.system.allocator import close_gaps, discard, mapped_files
 
@@ -23,10 +23,8 @@ def streamed_weights(files: ModelFiles) -> dict[str, Tensor]:
     if paths[1:] and (index := files.folder / "model.safetensors.index.json").exists():
         paths = [path for path in paths if path.name in {*read_json(index)["weight_map"].values()}]
     for path in paths:
-        tensors, spans = (
-            load_file(path) if path.suffix != ".bin" else dict(saved_tensors(path)),
-            mapped_files(),
-        )
+        tensors = dict(saved_tensors(path)) if path.suffix == ".bin" else load_file(path)
+        spans = mapped_files()
         for name, tensor in tensors.items():
             pages = tensor if any(tensor.data_ptr() in span for span in spans) else None
             is_matrix = tensor.dim() > 1 and tensor.is_floating_point()
@@ -39,9 +37,9 @@ def to_int8(model: PreTrainedModel) -> PreTrainedModel:
     """Rounds one layer at a time out of a streamed model, so that the float model is never in memory."""
     for name, layer in _convertible_layers(model).items():
         model.set_submodule(name, fast("int8_layer")(stored(linear_weight(layer)), layer.bias))
-        give_back(layer.weight)
+        discard(stored(layer.weight))
         close_gaps()
-    # The tables stay streamed, for the head to round. The file is unmapped once nothing is a view of it.
+    # The tables stay in the file: the head gets a copy in int8, and else only a few rows are looked up.
     replace_parameters({*model.modules()} - token_tables(model), Tensor.clone)
     return model
 

@@ -43,12 +43,8 @@ class Streamed(Tensor):
             result = first.shape == last.shape and all(map(torch.equal, widened(first), widened(last)))
         elif operator in (aten.mm.default, aten.addmm.default) and isinstance(last, cls) and not kwargs:
             result = _matmul(args[-2], last).add_(first if args[2:] else 0)
-        elif (
-            operator is aten.bmm.default
-            and isinstance(last, cls)
-            and not (last.stride(0) and last[1:].numel())
-        ):
-            result = _matmul(first, last[0])
+        elif operator is aten.bmm.default and isinstance(last, cls) and 0 in (last.stride(0), len(last) - 1):
+            result = _matmul(first, last[0])  # One matrix for the whole batch.
         else:
             whole, options = tree_map_only(cls, lambda tensor: tensor.stored.float(), (args, kwargs or {}))
             result = operator(*whole, **options)

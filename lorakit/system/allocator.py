@@ -43,8 +43,10 @@ def close_gaps() -> None:
 
 
 def mapped_files() -> list[range]:
-    """The addresses at which files are mapped. Only Linux says."""
-    lines = Path("/proc/self/maps").read_bytes().splitlines() if sys.platform == "linux" else []
+    """The addresses at which files are mapped. Only Linux says, and only there does `discard` wipe others."""
+    if sys.platform != "linux":
+        return [range(2**64)]
+    lines = Path("/proc/self/maps").read_bytes().splitlines()
     spans = (span.split(b"-") for span, _, _, _, inode, *_ in map(bytes.split, lines) if int(inode))
     return [range(int(start, 16), int(end, 16)) for start, end in spans]
 

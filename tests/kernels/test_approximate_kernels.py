@@ -4,6 +4,7 @@ import torch.nn.functional as F
 
 from lorakit.fast.head import HalfHead, Head, Int8Head, SparseHead, head_logprobs
 from lorakit.model.embeddings import Rows
+from lorakit.model.streamed import Streamed
 from tests.kernels.errors import error, worst_error
 from tests.models import needs_int8
 
@@ -11,6 +12,10 @@ from tests.models import needs_int8
 @pytest.fixture(autouse=True)
 def seed():
     torch.manual_seed(0)
+
+
+def in_file(weight):
+    return Streamed(weight, pages=weight[:0])
 
 
 def head_inputs(sharpness):
@@ -30,6 +35,8 @@ def head_inputs(sharpness):
         (lambda weight: SparseHead(Head(weight)), 1e-5, 0.03),
         pytest.param(Int8Head, 0.005, 0.02, marks=needs_int8),
         pytest.param(lambda weight: SparseHead(Int8Head(weight)), 0.005, 0.03, marks=needs_int8),
+        pytest.param(lambda weight: SparseHead(Int8Head(in_file(weight))), 0.005, 0.03, marks=needs_int8),
+        (lambda weight: SparseHead(Head(in_file(weight))), 1e-5, 0.03),
     ],
 )
 def test_heads_on_flat_and_sharp_predictions(make, loss_limit, gradient_limit, sharpness):

@@ -115,5 +115,7 @@ def test_the_probe_takes_no_outer_product(tiny_llama):
 
     model = lora_model(tiny_llama).get_base_model()
     with sdpa_kernel(SDPBackend.MATH), Products():  # The kernel that CUDA takes for grouped heads in fp32.
+        model(torch.tensor([[1, 2, 3]]))
+        in_any_pass = inner_sizes.count(1)  # In transformers 5.17, the rotary embedding takes one.
         assert skip_head(model)
-    assert min(inner_sizes) > 1
+    assert inner_sizes.count(1) == 2 * in_any_pass < len(inner_sizes)

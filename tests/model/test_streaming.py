@@ -1,9 +1,10 @@
+import json
 import sys
 from dataclasses import replace
 
 import pytest
 import torch
-from peft import LoraConfig, get_peft_model
+from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
 from torch.profiler import profile
 
@@ -15,6 +16,7 @@ from lorakit.model.lora import lora_config
 from lorakit.recipe import LoraSection
 from tests.families import FAMILIES, LLAMA
 from tests.models import EXACT, all_patches, base_spec, lora_spec, needs_int8, random_examples
+from tests.training.test_processes import fit_in_two_processes
 
 IDS = torch.tensor([[1, 2, 3]])
 
@@ -76,6 +78,14 @@ def test_int8_rounds_neither_the_embeddings_scale_nor_what_is_saved_in_fp32(gemm
     assert torch.equal(model.model.norm.weight, plain.model.norm.weight)
 
 
+def test_a_spare_row_that_is_set_in_the_file_stays_set(gemma):
+    spec, ids = base_spec(gemma, new_tokens={500: [5, 6], 900: []}), torch.tensor([[500, 7, 900]])
+    model, plain = build_model(spec, quantize="streamed"), build_model(spec)
+    for _ in range(2):
+        torch.testing.assert_close(model(ids).logits, plain(ids).logits, rtol=0, atol=0.05)
+    assert not torch.allclose(load(gemma, "streamed")(ids).logits, plain(ids).logits, rtol=0, atol=0.5)
+
+
 def test_shards_that_the_index_does_not_name_are_not_read(tiny_llama, tmp_path):
     plain = load(tiny_llama, "none")
     plain.save_pretrained(tmp_path, max_shard_size="100KB")
@@ -103,4 +113,27 @@ def test_no_table_is_ever_in_fp32_on_its_way_to_int8(save_random_model, small_pa
     assert INT8_HEAD in speedups.patches and not speedups.refusal
     mapped = spec.files.weight_files[0].stat().st_size
     sizes = {event.nbytes() for event in profiler.profiler.kineto_results.events()} - {mapped}
-    assert 2 <= max(sizes) / (vocabulary * width) < 2.1
+    assert 1 <= max(sizes) / (vocabulary * width) < (2 if spare_rows else 2.1)  # One that grows is in fp16.
+
+
+@needs_int8
+def test_an_adapter_that_holds_a_whole_head_loads_on_int8(tiny_llama, tmp_path):
+    stock = get_peft_model(load(tiny_llama, "none"), LoraConfig(modules_to_save=["lm_head"]))
+    stock.get_output_embeddings().weight.data.mul_(-1)
+    stock.save_pretrained(tmp_path)
+    logits, expected = (
+        PeftModel.from_pretrained(load(tiny_llama, "int8"), tmp_path)(IDS).logits,
+        stock(IDS).logits,
+    )
+    assert (logits - expected).norm() < 0.05 * expected.norm()
+
+
+@needs_int8
+@pytest.mark.slow
+def test_two_processes_train_on_tables_that_stay_in_their_file(work, tiny):
+    recipe = json.loads(work.recipe.read_text()) | {"model": {"name": tiny, "quantize": "int8"}}
+    work.recipe.write_text(json.dumps(recipe))
+    settings = {"train.max_steps": 2}
+    together, said = fit_in_two_processes("torchrun", work, settings)
+    assert "base in int8" in said
+    assert together["eval_loss"] == pytest.approx(work.fit("alone", **settings).eval_loss, abs=0.01)
