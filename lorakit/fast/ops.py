@@ -13,7 +13,6 @@ import torch
 import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 from lorakit.model.logprobs import NO_LIMIT
@@ -29,8 +28,6 @@ WIDE = 1280
 """From this width on, int8 trades 2% of a step's time for a quarter of what the step holds."""
 _MOST_PADDED = 4
 """Times the tokens. Lengths that are so uneven go in several calls."""
-_WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-"""cuDNN would plan anew for each shape."""
 
 
 @functools.cache
@@ -271,8 +268,7 @@ def _batched(heads: list[Tensor], rule: _Rule) -> Tensor:
     if softcap:  # No fused kernel takes one. The scores are made again, or every layer would keep its own.
         attended = checkpoint(capped, q, k, v, sees, use_reentrant=False, preserve_rng_state=False)
     else:
-        with sdpa_kernel(_WITHOUT_CUDNN):
-            attended = F.scaled_dot_product_attention(q, k, v, sees, is_causal=sees is None, scale=scale)
+        attended = F.scaled_dot_product_attention(q, k, v, sees, is_causal=sees is None, scale=scale)
     return attended.transpose(1, 2).flatten(0, 1)
 
 

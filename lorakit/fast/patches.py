@@ -42,7 +42,7 @@ from lorakit.model import (
     has_int8_kernel,
     is_int8,
 )
-from lorakit.model.embeddings import split_rows
+from lorakit.model.embeddings import look_up, split_rows
 from lorakit.model.logprobs import (
     Model,
     PackedRow,
@@ -322,18 +322,7 @@ def look_up_rows(model: PreTrainedModel) -> list[Replacement]:
     """peft copies the whole embedding to put a few rows in, and takes a gradient for all of it."""
     embedding = model.get_input_embeddings()
     frozen, rows = split_rows(embedding)
-    if rows is None:
-        return []
-    slot_of = torch.full((len(frozen.weight),), -1, device=rows.ids.device)
-    slot_of[rows.ids] = torch.arange(len(rows.ids), device=rows.ids.device)
-    scale = getattr(frozen, "embed_scale", 1)  # Gemma, XGLM and BioGPT scale each row as they look it up.
-
-    def forward(ids: Tensor) -> Tensor:
-        slots = slot_of[ids]
-        added = F.embedding(slots.clamp(min=0), rows.values) * scale
-        return torch.where(slots[..., None] >= 0, added, frozen(ids))
-
-    return [(embedding, "forward", forward)]
+    return [(embedding, "forward", partial(look_up, frozen, rows))] if rows else []
 
 
 # Checkpoints store these names.

@@ -69,7 +69,7 @@ def choose(recipe: Recipe, data: TokenizedData, processes: int = 1) -> dict[str,
 
     # A long prompt with a short answer teaches little, so a step needs several all the same.
     tokens = min(
-        data.train.token_count / examples - _shared(data.train), 3 * data.train.target_count / examples
+        data.train.token_count / examples - shared_tokens(data.train), 3 * data.train.target_count / examples
     )
     batch_size = 2 ** round(math.log2(max(1, STEP_TOKENS / max(1, tokens)))) if is_usual else MOST_EXAMPLES
     # On small data, smaller steps come first: they take no longer, and repeat no example more often.
@@ -89,7 +89,7 @@ def choose(recipe: Recipe, data: TokenizedData, processes: int = 1) -> dict[str,
     }
 
 
-def _shared(split: Split) -> int:
+def shared_tokens(split: Split) -> int:
     """The tokens that all examples begin with, such as a system prompt. A step computes them once."""
     rows = [split.dataset[row]["input_ids"].tolist() for row in range(0, len(split), len(split) // 8 + 1)]
     return len(os.path.commonprefix(rows)) if len(rows) > 1 else 0  # noqa: RUF071 (they are no paths)

@@ -23,7 +23,7 @@ from lorakit.results import DryRunResult
 from lorakit.system import processes
 from lorakit.system.hardware import clock, peak_memory
 from lorakit.training.collator import parity_sample
-from lorakit.training.defaults import ENOUGH_STEPS, _shared, rate
+from lorakit.training.defaults import ENOUGH_STEPS, rate, shared_tokens
 from lorakit.training.finish import rows_to_answer
 from lorakit.training.run import Run
 from lorakit.training.trainer import LoraTrainer
@@ -49,7 +49,7 @@ def make_plan(spec: ModelSpec, run: Run) -> tuple[Speedups, MemoryPlan]:
     if is_auto:
         quantize = "int8" if train.precision == "auto" and int8_is_faster(spec) else "none"
     # This refuses what cannot fit before any weights load.
-    fitting = partial(plan_memory, spec, train, lengths, shared=_shared(data.train))
+    fitting = partial(plan_memory, spec, train, lengths, shared=shared_tokens(data.train))
     available = fitting(quantize, None, state.micro_batch_tokens).available
     check = partial(choose_speedups, spec, parity_sample(data.train), train.precision)
     speedups = processes.on_first(
