@@ -257,17 +257,21 @@ def _padded(heads: list[Tensor], lengths: tuple[int, ...], shared: tuple[int, ..
 
 def _batched(heads: list[Tensor], rule: _Rule) -> Tensor:
     """From (sequences, tokens, heads, head width) to a row again."""
-    (q, k, v), (scale, window, softcap), sees = (x.transpose(1, 2) for x in heads), rule, None
-    if (length := q.shape[2]) > window or softcap:
-        sees = q.new_ones((length, length), dtype=torch.bool).tril_().triu_(1 - min(window, length))
+    (q, k, v), (scale, window, softcap) = (x.transpose(1, 2) for x in heads), rule
+    length, device = q.shape[2], q.device
 
-    def capped(q: Tensor, k: Tensor, v: Tensor, sees: Tensor) -> Tensor:
+    def mask() -> Tensor:
+        everything = torch.ones((length, length), dtype=torch.bool, device=device)
+        return everything.tril_().triu_(1 - min(window, length))
+
+    def capped(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         scores = torch.tanh((q * (scale / softcap) @ k.mT).float()) * softcap
-        return scores.where(sees, -torch.inf).softmax(-1).to(v.dtype) @ v
+        return scores.where(mask(), -torch.inf).softmax(-1).to(v.dtype) @ v
 
     if softcap:  # No fused kernel takes one. The scores are made again, or every layer would keep its own.
-        attended = checkpoint(capped, q, k, v, sees, use_reentrant=False, preserve_rng_state=False)
+        attended = checkpoint(capped, q, k, v, use_reentrant=False, preserve_rng_state=False)
     else:
+        sees = mask() if length > window else None
         attended = F.scaled_dot_product_attention(q, k, v, sees, is_causal=sees is None, scale=scale)
     return attended.transpose(1, 2).flatten(0, 1)
 
