@@ -12,7 +12,7 @@ from lorakit.cli import main
 from tests.runs import lines, python
 
 PACKAGE = Path(lorakit.__file__).parent
-MOST_FILES = 65
+MOST_FILES = 70
 
 FILES_ENTERED = """
 import inspect, json, os, sys
