@@ -23,7 +23,7 @@ from benchmarks.sweep import shuffled_rows
 from benchmarks.workloads import GPT2, examples_for_peers
 from lorakit.system.hardware import choose_hardware
 
-PEER = {"train.batch_size": 16, "lora.rank": 8, "lora.alpha": 16}
+PEER = {"train.device": "cpu", "train.batch_size": 16, "lora.rank": 8, "lora.alpha": 16}
 RATES = (5e-4, 1e-3, 2e-3, 4e-3, 8e-3, 16e-3)
 LADDER = [round(10 * 2 ** (rung / 3)) for rung in range(25)]
 
