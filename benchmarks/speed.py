@@ -21,6 +21,7 @@ from lorakit.model.lora import lora_config
 from lorakit.model.memory import plan_memory
 from lorakit.recipe_file import load_recipe
 from lorakit.system.hardware import Hardware, choose_hardware
+from lorakit.training.defaults import shared_tokens
 
 OURS = [
     Side("lorakit, floats", "lorakit", {"model.quantize": "none"}),
@@ -125,7 +126,9 @@ def estimate(settings: dict, hardware: Hardware) -> int:
     recipe = load_recipe(None, settings)
     spec = ModelSpec(find_model(recipe.model), hardware.device, train=True)
     spec = replace(spec, lora=lora_config(recipe.lora, meta_model(spec), []))
-    return plan_memory(spec, recipe.train, tokenized(recipe).train.lengths, recipe.model.quantize).estimate
+    split = tokenized(recipe).train
+    plan = plan_memory(spec, recipe.train, split.lengths, recipe.model.quantize, shared=shared_tokens(split))
+    return plan.estimate
 
 
 if __name__ == "__main__":
