@@ -4,5 +4,5 @@ model:
   name: distilbert/distilgpt2
   quantize: auto
 train:
-  epochs: 4
-  save_epochs: 2
+  epochs: 2
+  batch_size: 1
