@@ -9,7 +9,7 @@ if [ ! "$home/ready" -nt constraints.txt ]; then
   rm -rf "$home"
   micromamba create -qy -r "$home/mamba" -p "$home/python" --platform linux-aarch64 -c conda-forge python=3.11
   .venv/bin/python -m uv pip install -q --target "$home/python/lib/python3.11/site-packages" --compile-bytecode \
-    --python .venv/bin/python --python-platform aarch64-manylinux_2_28 --python-version 3.11 -c constraints.txt \
+    --python .venv/bin/python --python-platform aarch64-manylinux_2_31 --python-version 3.11 -c constraints.txt \
     . hypothesis pytest pytest-timeout
   mkdir -p "$home/root/proc"
   ln -s /usr/aarch64-linux-gnu/lib "$home/root/lib"
