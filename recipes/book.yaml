@@ -8,11 +8,10 @@ model:
 data:
   train: data/lighthouse.txt
   format: text
-  max_length: 256
-  eval_fraction: 0.05  # held out in one piece
+  max_length: 128  # this suits the sample; for a whole book, take 256
+  eval_fraction: 0.1  # held out in one piece
 train:
   epochs: 4
-  batch_size: 4
   micro_batch_size: 1  # a block at a time, for the least memory; the result is the same
   save_epochs: 2  # a snapshot, which `generate` and `merge` take like any adapter
   keep_checkpoints: 10
