@@ -24,6 +24,7 @@ from lorakit.errors import UserError, did_you_mean
 from lorakit.model.embeddings import trainable_rows
 from lorakit.model.files import ADAPTER_WEIGHTS, ModelFiles
 from lorakit.model.logprobs import replaced
+from lorakit.model.parts import text_parts
 from lorakit.recipe import LoraSection
 
 _WITHOUT_OUT_PROJ = ("mamba", "mamba2", "falcon_mamba", "falcon_h1", "nemotron_h")
@@ -152,9 +153,7 @@ def block_layers(model: PreTrainedModel) -> dict[str, nn.Linear | Conv1D]:
 
     GPT-2's are Conv1D: a Linear with its weight transposed.
     """
-    is_nested = model.config.get_text_config() is not model.config
-    body = set((model.get_decoder() if is_nested else model).modules())
-    body -= set(model.get_output_embeddings().modules())
+    body = set(text_parts(model)) - set(model.get_output_embeddings().modules())
     # Mamba takes the weight of dt_proj without calling it, so neither LoRA nor int8 can stand in.
     left_out = ("dt_proj", "out_proj") if model.config.model_type in _WITHOUT_OUT_PROJ else ("dt_proj",)
     body -= {getattr(mixer, name, None) for mixer in _mamba_mixers(model) for name in left_out}
