@@ -83,8 +83,10 @@ def keep_attention_in_fp16(model: PreTrainedModel) -> list[Replacement]:
     return pack_attention(model, saves_fp16=True) if has_int8_kernel(model) else []
 
 
-def _attend(saves_fp16: bool, row: PackedRow, q: Tensor, k: Tensor, v: Tensor, *rule: Any) -> Tensor:
-    return partial(packed_attention, saves_fp16=saves_fp16)(q, k, v, row.lengths, row.shared, *rule)
+def _attend(
+    saves_fp16: bool, row: PackedRow, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int, cap: float
+) -> Tensor:
+    return packed_attention(q, k, v, row.lengths, row.shared, scale, window, cap, saves_fp16)
 
 
 def _look_back(row: PackedRow, x: Tensor, count: int) -> Tensor:
