@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 os.environ["HF_HUB_OFFLINE"] = "1"
+os.environ.pop("HF_HUB_ETAG_TIMEOUT", None)  # The only Hub here is a local one.
 # Tiny models are faster on one thread, and subprocesses inherit this.
 os.environ["OMP_NUM_THREADS"] = "1"
 # The kernels are compiled once for all tests, and kept for the next time.

@@ -1,9 +1,10 @@
 """A tiny random chat model of each family that has GGUF, with its traits and its kind of tokenizer."""
 
 import json
+from pathlib import Path
 
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load, save_file
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, processors, trainers
 from tokenizers.pre_tokenizers import ByteLevel, Digits, Sequence, Split
 from transformers import GemmaTokenizer, PreTrainedTokenizerFast
@@ -142,7 +143,7 @@ def save_base(save_random_model, name, **changes):
         settings["initializer_range"] = 0.2
     folder = save_random_model(kind, tokenizer(), **settings)
     # Norms all start alike, so that one in another's place would not show.
-    tensors = load_file(file := f"{folder}/model.safetensors")
+    tensors = load((file := Path(folder, "model.safetensors")).read_bytes())  # Windows keeps a mapped file.
     moved = {
         key: value + 0.3 * torch.randn_like(value) * (value.dim() == 1) for key, value in tensors.items()
     }

@@ -167,6 +167,7 @@ def test_weights_that_another_tool_has_changed_cannot_be_checked(trained, tmp_pa
             share(model)
 
 
+@pytest.mark.skipif(not shutil.which("git"), reason="git is not installed")
 def test_outside_run_an_adapters_own_folder_holds_nothing_private(adapter, tmp_path):
     folder = shutil.copytree(adapter, tmp_path / "adapter")
     subprocess.run(["git", "init", "--quiet", folder], check=True)
