@@ -213,7 +213,7 @@ def _main(file: Path) -> None:
         del sys.modules[name]
     from lorakit.system.hardware import choose_hardware, peak_memory
 
-    result["peak_bytes"] = peak_memory(choose_hardware(settings["train.device"]))
+    result["peak_bytes"] = peak_memory(choose_hardware(settings["train.device"]).device)
     file.write_text(json.dumps(result))
 
 

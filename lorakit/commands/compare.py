@@ -1,6 +1,5 @@
 """lorakit compare: finished runs side by side, or any models on the same rows."""
 
-import gc
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,6 +8,7 @@ from lorakit.commands import command
 from lorakit.errors import UserError
 from lorakit.recipe import Data, Device, Quantize
 from lorakit.results import Answer, ComparedRun, CompareResult, short_names
+from lorakit.system.allocator import let_go
 
 
 @command
@@ -66,7 +66,7 @@ def compare(
         )
         tasks, answers = tasks_for(models, data, checked_metrics(metrics or ())), list[list[Answer]]()
         for saved, task, name in zip(models, tasks, short_names(names), strict=True):
-            gc.collect()  # One model in memory at a time.
+            let_go()  # One model in memory at a time.
             answers.append(task.ask(load_for_generation(saved.spec(where), quantize), name))
         rows = compared(finished).runs if finished else [ComparedRun(output=name) for name in names]
         result = compared_on(tasks[0], rows, answers)

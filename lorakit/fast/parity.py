@@ -4,7 +4,6 @@ It compares twice. First the patches alone, in fp32, where a small fault cannot 
 that will really run. Both are held to the loss and the gradient of stock transformers and peft in fp32.
 """
 
-import gc
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -27,7 +26,7 @@ from lorakit.model.load import ModelSpec, Quantization, build_model
 from lorakit.model.logprobs import IGNORE_INDEX, Batch, Patches, Replacement, replaced, token_logprobs
 from lorakit.model.lora import layer_kind
 from lorakit.recipe import Quantize
-from lorakit.system.allocator import close_gaps, rare_collections
+from lorakit.system.allocator import let_go, rare_collections
 from lorakit.system.hardware import CPU, Hardware, is_out_of_memory
 
 _TOKENS, _LONGEST = 60, 21
@@ -195,8 +194,7 @@ class _Candidate:
 
     def _release(self) -> None:
         self._held = None
-        gc.collect()  # The patches and the model refer to each other.
-        close_gaps()
+        let_go()
 
 
 def samples_of(examples: Sequence[Sequence[int]]) -> list[list[Tensor]]:

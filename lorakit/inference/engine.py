@@ -3,6 +3,7 @@
 Each step is one forward pass. It takes the tokens that each running request has not put through the model
 yet: a part of its prompt, the token that it chose, and those that its constraint forced after that one. A
 request that ends gives its place to a waiting one. Beams share the slots of what they have in common.
+If the cache fills up, the newest requests give their slots back, and wait to be computed again.
 """
 
 import threading
@@ -11,6 +12,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import chain
+from statistics import fmean
 
 import numpy as np
 import torch
@@ -48,10 +50,10 @@ class _Running:
     def tokens(self) -> list[int]:
         return [*self.request.prompt, *self.request.ids]
 
-    @property
-    def slots_to_come(self) -> int:
-        """For beams an estimate: most die out, and the rest share most of their tokens."""
-        return len(self.request.prompt) + self.request.budget * (2 if self.search else 1) - len(self.slots)
+    def slots_to_come(self, usual: float = NO_LIMIT) -> int:
+        """For an answer of the usual length. Most beams die out, and the rest share most of their tokens."""
+        length = int(min(self.request.budget, max(usual, 2 * len(self.request.ids))))
+        return len(self.request.prompt) + length * (2 if self.search else 1) - len(self.slots)
 
     def sequences(self, new: list[int]) -> list[tuple[list[int], list[int], int]]:
         """Its part in a pass: slots, new tokens, and how many of those need logits."""
@@ -64,18 +66,20 @@ class _Running:
 class Engine:
     """For one caller at a time, and for as long as the weights stay as they are."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, cache_bytes: int = CACHE_BYTES) -> None:
         self.model, base, config = model, base_of(model), model.config.get_text_config()
         self.context_length: int = getattr(config, "max_position_embeddings", None) or NO_LIMIT
         self._waiting: deque[Request] = deque()
         self._running: list[_Running] = []
-        self._cache = KVCache()
+        self._lengths: deque[int] = deque(maxlen=MOST_RUNNING)
+        """Of the latest answers."""
         self._has_kernel, self._rope_limit = has_int8_kernel(model), rope_limit(model)
         with _ONE_AT_A_TIME:
             self._patches = list(getattr(model.eval(), "generation_patches", list)())
-            self._slot_bytes = token_bytes(base)
+            slot_bytes = token_bytes(base)
             self._packing = packed_layers(base, "lorakit_paged", Pass.attend, Pass.look_back)
-        self.packs = bool(self._slot_bytes)
+        self._cache_bytes, self._cache = cache_bytes, KVCache(cache_bytes // max(1, slot_bytes))
+        self.packs = bool(slot_bytes)
         """Else every request goes through transformers' own `generate`."""
 
     @property
@@ -115,12 +119,12 @@ class Engine:
         except BaseException:  # The cache may name slots that were never filled.
             for request in (*self._waiting, *(row.request for row in self._running)):
                 request.cancel()
-            self._waiting, self._running, self._cache = deque(), [], KVCache()
+            self._waiting, self._running, self._cache = deque(), [], KVCache(self._cache.capacity)
             raise
         for row in self._running:
             if row.request.finish_reason:
-                self._fork(row, [])
-                self._cache.release(row.slots)
+                self._release(row)
+                self._lengths.append(len(row.request.ids))
         # A stock batch, a prompt without room and a constraint with one choice end without having run.
         ended = [request for request in self._waiting if request.finish_reason]
         for request in ended:
@@ -140,7 +144,7 @@ class Engine:
         waiting = [each for each in self._waiting if not (each.finish_reason or self._can_pack(each))]
         if waiting:
             with self._patched():
-                stock.generate(self.model, stock.next_batch(self.model, waiting, CACHE_BYTES))
+                stock.generate(self.model, stock.next_batch(self.model, waiting, self._cache_bytes))
 
     def _step_packed(self) -> None:
         fed = self._schedule()
@@ -175,6 +179,10 @@ class Engine:
         for branch in earlier:
             self._cache.release(branch)
 
+    def _release(self, row: _Running) -> None:
+        self._fork(row, [])
+        self._cache.release(row.slots)
+
     def _schedule(self) -> list[tuple[_Running, list[int]]]:
         """The tokens of each request in the next pass, with their slots made. The oldest go first."""
         fed: list[tuple[_Running, list[int]]] = []
@@ -185,7 +193,7 @@ class Engine:
                 return fed
         for row, new in fed if (spare := _SPARE_TOKENS - (STEP_TOKENS - room)) > 0 else ():
             if not (row.request.given or row.search):
-                guess = _guess(row.tokens)[: min(spare, row.slots_to_come - 1)]
+                guess = _guess(row.tokens)[: min(spare, row.slots_to_come() - 1)]
                 self._cache.extend(row.slots, guess, 0)
                 new += guess
                 spare -= len(guess)
@@ -205,18 +213,19 @@ class Engine:
 
     def _rows(self) -> Iterator[_Running]:
         """Those that run, and then as many waiting ones as are asked for and could be finished in memory."""
-        running = [row for row in self._running if not row.request.finish_reason]
-        # If beams have outgrown their estimate, the oldest request finishes alone.
-        is_full = self._cache.slots_in_use * self._slot_bytes > CACHE_BYTES
-        yield from running[:1] if is_full else running
-        promised = self._cache.slots_in_use + sum(row.slots_to_come for row in self._running)
+        while self._running[1:] and self._cache.slots_in_use > self._cache.capacity:
+            self._release(row := self._running.pop())
+            self._waiting.appendleft(row.request)
+        yield from [row for row in self._running if not row.request.finish_reason]
+        usual = fmean(self._lengths or [NO_LIMIT])
+        promised = self._cache.slots_in_use + sum(row.slots_to_come(usual) for row in self._running)
         while self._waiting and len(self._running) < MOST_RUNNING:
             if (request := self._waiting[0]).finish_reason or not self._can_pack(request):
                 return
             row = _Running(request, BeamSearch(request) if request.config.num_beams > 1 else None)
             self._cache.reuse(row.slots, request.prompt)
-            promised += row.slots_to_come
-            if self._running and promised * self._slot_bytes > CACHE_BYTES:
+            promised += row.slots_to_come(usual)
+            if self._running and promised > self._cache.capacity:
                 return self._cache.release(row.slots)
             self._waiting.popleft()
             self._running.append(row)

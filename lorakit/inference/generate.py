@@ -12,7 +12,7 @@ from lorakit.console import Progress, counted
 from lorakit.data.answers import AnswerConfig
 from lorakit.data.records import Prompt
 from lorakit.data.template import ChatTemplate
-from lorakit.inference.engine import MOST_RUNNING, Engine
+from lorakit.inference.engine import CACHE_BYTES, MOST_RUNNING, Engine
 from lorakit.inference.request import Constraint, GenerationConfig, Request
 from lorakit.model.logprobs import Model
 
@@ -39,8 +39,10 @@ def generation_config(answers: AnswerConfig, **asked: Any) -> GenerationConfig:
 class Answerer:
     """A model with its template and its kind of answers."""
 
-    def __init__(self, model: Model, template: ChatTemplate, answers: AnswerConfig) -> None:
-        self.engine, self.template, self.answers = Engine(model), template, answers
+    def __init__(
+        self, model: Model, template: ChatTemplate, answers: AnswerConfig, cache_bytes: int = CACHE_BYTES
+    ) -> None:
+        self.engine, self.template, self.answers = Engine(model, cache_bytes), template, answers
 
     @cached_property
     def constraint_for(self) -> Callable[[Prompt], Constraint | None]:

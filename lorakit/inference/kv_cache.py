@@ -27,7 +27,9 @@ _START = -1
 
 
 class KVCache:
-    def __init__(self) -> None:
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        """The slots that there is memory for. One long sequence gets more, if it has to."""
         self.layers: list[list[Tensor]] = []
         """Keys and values, each as (slots, heads, head width). Or a convolution's inputs."""
         self._users: list[int] = []
@@ -77,7 +79,9 @@ class KVCache:
         if layer == len(self.layers):
             self.layers.append([heads[:0] for heads in new])
         if len(self.layers[layer][0]) < (size := len(self._users)):
-            self.layers[layer] = [_grown(pool, size + size // 2) for pool in self.layers[layer]]
+            # In few strides, as each leaves gaps in the heap. A pass may go a little past the capacity.
+            size = min(4 * size, max(size, self.capacity) * 5 // 4)
+            self.layers[layer] = [_grown(pool, size) for pool in self.layers[layer]]
         for pool, heads in zip(self.layers[layer], new, strict=True):
             pool.index_copy_(0, slots, heads)
         return self.layers[layer]
@@ -85,7 +89,7 @@ class KVCache:
     def _new_slot(self) -> int:
         if self._free:
             slot = self._free.pop()
-        elif len(self._idle) > _IDLE_SLOTS:
+        elif len(self._idle) > (_IDLE_SLOTS if len(self._users) < self.capacity else 0):
             slot, _ = self._idle.popitem(last=False)
             del self._slot_of[self._edge_to.pop(slot)]
         else:

@@ -14,6 +14,7 @@ from lorakit.data.dataset import Question, TokenizedData
 from lorakit.data.template import ChatTemplate, without_reasoning
 from lorakit.errors import UserError
 from lorakit.inference.confidence import coverage
+from lorakit.inference.engine import CACHE_BYTES
 from lorakit.inference.generate import Answerer, Reply, generation_config
 from lorakit.inference.metrics import (
     Pairs,
@@ -47,6 +48,10 @@ class Task:
     expected: AnswerConfig
     """What they should be. A model that writes freely may be expected to give labels all the same."""
     generation: GenerationConfig
+    cache_bytes: int = CACHE_BYTES
+
+    def answerer(self, model: Model) -> Answerer:
+        return Answerer(model, self.template, self.asked, self.cache_bytes)
 
     def ask(self, model: Model, who: str = "the model") -> list[Answer]:
         """The lines of a predictions file."""
@@ -74,7 +79,7 @@ class Task:
     def _replies(self, model: Model, questions: Sequence[Question], who: str) -> list[Reply]:
         logger.info(f"Answering {counted(len(questions), 'prompt')} with {who}.")
         prompts = [question.prompt for question in questions]
-        return Answerer(model, self.template, self.asked).answer(prompts, self.generation)
+        return self.answerer(model).answer(prompts, self.generation)
 
     def score(self, answers: Sequence[Answer]) -> Scores:
         if not (answers and self.metrics):

@@ -6,7 +6,6 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-import psutil
 from numpy.typing import NDArray
 from peft import LoraConfig
 from peft.tuners.tuners_utils import check_target_module_exists
@@ -30,8 +29,7 @@ from lorakit.model.embeddings import token_tables
 from lorakit.model.load import SCAN_CHUNK, ModelSpec, meta_model
 from lorakit.model.lora import block_layers, linear_weight
 from lorakit.recipe import Quantize, TrainSection
-from lorakit.system.allocator import close_gaps
-from lorakit.system.hardware import Hardware, available_memory, choose_hardware
+from lorakit.system.hardware import CPU, Hardware, available_memory, choose_hardware, held_memory
 
 _FASTEST_TOKENS = {"cpu": 1024, "mps": 4096, "cuda": 16384}
 """Beyond this many tokens at once, a micro-batch costs memory and gains no speed."""
@@ -99,9 +97,7 @@ def plan_memory(
         halves = (fastest >> shift for shift in range(fastest.bit_length()))
         limits = [*(tokens for tokens in halves if tokens > longest), longest]
 
-    close_gaps()
-    held = psutil.Process().memory_info().rss + _LATER
-    sizes = longest, usual, spec.vocab_size, held
+    sizes = longest, usual, spec.vocab_size, held_memory(CPU) + _LATER
     estimate = MemoryEstimate(meta_model(spec), hardware, quantize, spec.lora, patches, *sizes)
     modes = [False, True] if train.gradient_checkpointing is None else [train.gradient_checkpointing]
     plans = [

@@ -42,6 +42,12 @@ def close_gaps() -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
+def let_go() -> None:
+    """Frees a model that is no longer used, and the files that it maps. Its patches refer back to it."""
+    gc.collect()
+    close_gaps()
+
+
 def mapped_files() -> list[range]:
     """The addresses at which files are mapped. Only Linux says, and only there does `discard` wipe others."""
     if sys.platform != "linux":

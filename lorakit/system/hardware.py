@@ -20,6 +20,7 @@ import torch
 
 from lorakit.errors import RunError, UserError
 from lorakit.recipe import Precision
+from lorakit.system.allocator import close_gaps
 from lorakit.system.file_names import cache_folder
 
 T = TypeVar("T")
@@ -172,10 +173,18 @@ def available_memory(device: torch.device) -> int:
     return free // _local_processes() + psutil.Process().memory_info().rss
 
 
-def peak_memory(hardware: Hardware) -> int:
-    """Bytes so far: allocated on a CUDA device, else resident in this process."""
-    if hardware.device.type == "cuda":
-        return torch.cuda.max_memory_allocated(hardware.device)
+def held_memory(device: torch.device) -> int:
+    """Bytes now: allocated on a CUDA device, else resident in this process."""
+    close_gaps()
+    return (
+        torch.cuda.memory_allocated(device) if device.type == "cuda" else psutil.Process().memory_info().rss
+    )
+
+
+def peak_memory(device: torch.device) -> int:
+    """The most that was held so far."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
     if sys.platform == "linux":
         # Linux carries ru_maxrss over from the parent process, so that would not do.
         return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024

@@ -1,6 +1,5 @@
 """What `lorakit eval` measures of a stored model and of its base, with seen rows apart from unseen ones."""
 
-import gc
 import logging
 import math
 from collections import defaultdict
@@ -30,6 +29,7 @@ from lorakit.model.load import ModelSpec, build_model, choose_speedups, load_for
 from lorakit.model.logprobs import Model, Patches
 from lorakit.recipe import DpoSection, Quantize
 from lorakit.results import Answer, EvalResult, Scores, perplexity
+from lorakit.system.allocator import let_go
 from lorakit.training.collator import MicroBatchSize, collator_for, parity_sample
 from lorakit.training.dpo import answer_logprobs, collate_pairs, preference_measures, with_preferences
 from lorakit.training.objectives import known_losses, logprobs_of
@@ -73,7 +73,7 @@ def evaluate(
         if not (task and quantize == "auto"):
             return logprobs, patches.model
         del patches
-        gc.collect()
+        let_go()
         return logprobs, load_for_generation(spec)
 
     # The model.
@@ -160,7 +160,7 @@ def evaluate(
 
 def _loaded(spec: ModelSpec, split: Split, quantize: Quantize) -> Patches:
     """For the loss, which is exact unless the user names a quantization."""
-    gc.collect()
+    let_go()
     quantize = "none" if quantize == "auto" else quantize
     speedups = choose_speedups(spec, parity_sample(split), "fp32", quantize)
     return patch(build_model(spec, quantize=quantize), speedups)
@@ -249,7 +249,7 @@ def copied_share(spec: ModelSpec, train: Sequence[Example], end_id: int) -> floa
     """Starts the model on the openings of training examples, and looks its greedy text up in all of them."""
     picked = np.random.default_rng(0).choice(len(train), min(PROMPTS, len(train)), replace=False)
     prompts = [_opening(train[int(index)]) for index in picked]
-    gc.collect()
+    let_go()
     requests = (Request(prompt, GenerationConfig(NEW_TOKENS), [end_id]) for prompt in prompts)
     continuations = [request.ids for request in Engine(build_model(spec)).run(requests)]
     # The end of the prompt counts towards a span, so that a short answer can be a copy too.

@@ -1,6 +1,5 @@
 """Turning a complete run's checkpoints into its result: the best weights, their scores, and a verdict."""
 
-import gc
 import logging
 import math
 from collections.abc import Mapping
@@ -17,7 +16,6 @@ from lorakit.display.report import Scored, render_report
 from lorakit.display.terminal import show_before_and_after
 from lorakit.errors import RunError, UserError
 from lorakit.inference.confidence import calibrate
-from lorakit.inference.generate import Answerer
 from lorakit.inference.task import Task, for_base, sample
 from lorakit.model.load import ModelSpec, build_model, load_for_generation
 from lorakit.model.logprobs import Model
@@ -31,8 +29,9 @@ from lorakit.results import (
     score_text,
     with_interval,
 )
+from lorakit.system.allocator import let_go
 from lorakit.system.file_names import REPORT, RUN, SUSPECTS
-from lorakit.system.hardware import Hardware, explaining_exhausted_memory, peak_memory
+from lorakit.system.hardware import explaining_exhausted_memory, held_memory, peak_memory
 from lorakit.training.dpo import with_preferences
 from lorakit.training.run import Run
 
@@ -46,6 +45,7 @@ _FEWEST_PROMPTS, _MOST_PROMPTS = 200, 1000
 """To score unasked. In between, it is a twentieth of the rows that were trained on."""
 _FEWEST_CHECKED, _FEWEST_COUNTED = 100, 20_000
 """Rows that the model, and that naive Bayes, look through for wrong labels. A longer run affords more."""
+_SMALLEST_CACHE = 2**26
 
 
 class Assessment(NamedTuple):
@@ -58,14 +58,12 @@ class Assessment(NamedTuple):
 
 def finish(run: Run, spec: ModelSpec, task: Task | None) -> FitResult:
     recipe, data, state, losses = run.recipe, run.data, run.state, run.state.eval_losses
-    peak_bytes = peak_memory(Hardware(spec.device, "fp32"))
     preferred = state.ranking if recipe.train.keep_best else []
     if not (step := run.checkpoints.first_whole([*preferred, state.step])):
         raise RunError(f"{run.checkpoint} changed under the run. Run the same command again.")
     weights = run.checkpoints.path(step)
     if losses and losses[step] >= losses[0] and recipe.train.keep_best and state.may_keep_start:
         step, weights = 0, run.checkpoints.staging / "start"
-        gc.collect()
         save_weights(build_model(spec, quantize=recipe.model.quantize), weights)
         save_tokenizer(data.template, weights)
         describe(weights, run.record(), data.template)
@@ -90,7 +88,7 @@ def finish(run: Run, spec: ModelSpec, task: Task | None) -> FitResult:
         perplexity=after.get("eval_perplexity"),
         base_perplexity=before.get("eval_perplexity"),
         tokens_per_second=state.tokens_per_second(),
-        peak_memory_mb=round(peak_bytes / 2**20),
+        peak_memory_mb=round(peak_memory(spec.device) / 2**20),
         suspects=None if suspects is None else len(suspects),
         baseline_accuracy=baseline[0] if baseline else None,
         baseline_rows=baseline[1] if baseline else None,
@@ -148,7 +146,6 @@ def _assess(task: Task, weights: Path, untrained: ModelSpec, run: Run) -> Assess
         task = replace(task, questions=sample(task.questions, count))
 
     def load(spec: ModelSpec) -> Model:
-        gc.collect()  # One model in memory at a time.
         if section.quantize in ("int8", "nf4"):
             return load_for_generation(spec, section.quantize, run.state.speedups.get("patches", []))
         return load_for_generation(spec)
@@ -157,20 +154,26 @@ def _assess(task: Task, weights: Path, untrained: ModelSpec, run: Run) -> Assess
     try:
         with explaining_exhausted_memory():
             model = load(open_named(weights, section.trust_remote_code).spec(untrained.device))
+            # Scoring stays within what training took. Half of that is for a pass's own tensors.
+            spare = peak_memory(untrained.device) - held_memory(untrained.device)
+            task = replace(task, cache_bytes=min(task.cache_bytes, max(_SMALLEST_CACHE, spare // 2)))
             assessed = Assessment(task, answers := task.ask(model))
             if task.has_confidence:
                 assessed = Assessment(task := _calibrated(task, answers), answers)
-            if len(task.asked.labels) > 1 and task.metrics:
+            if has_labels := len(task.asked.labels) > 1 and task.metrics:
                 from lorakit.inference.baseline import baseline_accuracy
                 from lorakit.inference.suspects import find_suspects, labelled_rows
 
                 rows = labelled_rows(run.data, max(_FEWEST_COUNTED, trained_rows))
                 checked = _checked_rows(min(len(rows), trained_rows))
-                suspects = find_suspects(rows, Answerer(model, task.template, task.asked), checked)
-                assessed = Assessment(task, answers, suspects, baseline_accuracy(rows, task))
+                assessed = Assessment(task, answers, find_suspects(rows, task.answerer(model), checked))
             del model
+            let_go()  # One model in memory at a time.
             start = replace(untrained, train=False, lora=None if untrained.scratch else run.start.lora)
             task.ask_base(load(start), answers, for_base(range(len(answers))))
+            let_go()
+            if has_labels:
+                assessed = assessed._replace(baseline=baseline_accuracy(rows, task))
     except (RunError, UserError) as error:
         cause, lacking = str(error).partition(". ")[0].rstrip("."), "some scores" if assessed else "scores"
         logger.info(f"{cause}. So the result is saved without {lacking}: `lorakit eval` can measure them.")

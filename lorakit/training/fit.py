@@ -17,6 +17,7 @@ from lorakit.model.lora import lora_config
 from lorakit.recipe import Recipe
 from lorakit.results import DryRunResult, FitResult
 from lorakit.system import processes
+from lorakit.system.allocator import let_go
 from lorakit.system.hardware import clock, explaining_exhausted_memory, limit_threads
 from lorakit.training.callbacks import train
 from lorakit.training.collator import Collator
@@ -90,7 +91,8 @@ def fit(
                 return dry_run_result(trainer, expected)
             processes.on_first(lambda: run.prepare_folder(learned))
             train(trainer, deadline(trainer, began, expected), callbacks)
-            del patches, trainer, expected  # Scoring needs their memory.
+            del patches, trainer, expected
+            let_go()  # Scoring needs their memory.
 
         # 7. The best checkpoint is scored, and becomes the adapter.
         return processes.on_first(lambda: finish(run, spec, task))

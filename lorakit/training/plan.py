@@ -182,7 +182,7 @@ def dry_run_result(trainer: LoraTrainer, expected: Forecast) -> DryRunResult:
         expected_seconds=expected.seconds(steps),
         tokens_per_second=expected.tokens_per_second,
         estimated_memory_mb=round(trainer.memory.estimate / 2**20),
-        peak_memory_mb=round(peak_memory(trainer.patches.hardware) / 2**20),
+        peak_memory_mb=round(peak_memory(trainer.patches.hardware.device) / 2**20),
     )
 
 

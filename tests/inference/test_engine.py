@@ -21,6 +21,8 @@ from lorakit.inference.generate import Answerer
 from lorakit.inference.request import GenerationConfig, Request
 from lorakit.model import FUSED_LORA, Speedups, has_int8_kernel
 from lorakit.model.load import load_for_generation, load_on_one_base
+from lorakit.model.logprobs import base_of
+from lorakit.model.packing import token_bytes
 from tests.families import FAMILIES, IS_OLD, LLAMA, LONG_ROPE, SWEEP
 from tests.models import all_patches, generate, lora_model, needs_int8
 
@@ -92,9 +94,9 @@ def test_a_request_that_reaches_the_long_angles_leaves_the_others_theirs(save_ra
 
 @pytest.mark.skipif(IS_OLD, reason="LFM2 is not packed")
 def test_the_cache_takes_the_bytes_that_the_probe_counted(save_random_model):
-    engine = Engine(lora_model(save_random_model("lfm2", **FAMILIES["lfm2"][0])))
+    engine = Engine(model := lora_model(save_random_model("lfm2", **FAMILIES["lfm2"][0])))
     list(engine.run([Request(SYSTEM, GenerationConfig(2), [END])]))
-    assert engine._slot_bytes == sum(pool[0].nbytes for pools in engine._cache.layers for pool in pools)
+    assert token_bytes(base_of(model)) == sum(pool[0].nbytes for own in engine._cache.layers for pool in own)
 
 
 def test_a_model_whose_tokens_meet_outside_attention_is_not_packed(tiny):
@@ -174,9 +176,9 @@ def test_searches_run_together_read_their_prompt_once_and_tell_only_their_end(ti
     assert sizes == [len(SYSTEM) + 2, 8, 8]
 
 
-def test_beams_that_share_nothing_stay_within_the_cache_and_a_cancelled_search_frees_it(model, monkeypatch):
-    engine, apart, used = Engine(model), OneOf([*[n] * 10, END] for n in range(1, 7)), []
-    monkeypatch.setattr(scheduling, "CACHE_BYTES", 120 * engine._slot_bytes)
+def test_beams_that_share_nothing_stay_within_the_cache_and_a_cancelled_search_frees_it(model):
+    engine, used = Engine(model, 120 * token_bytes(base_of(model))), []
+    apart = OneOf([*[n] * 10, END] for n in range(1, 7))
     asked = [Request([5], GenerationConfig(11, num_beams=6), [END], apart.copy()) for _ in range(5)]
     for request in asked:
         engine.add(request)
@@ -186,7 +188,23 @@ def test_beams_that_share_nothing_stay_within_the_cache_and_a_cancelled_search_f
         if len(used) == 8:
             asked[-1].cancel()
     assert [len(request.ids) for request in asked] == [10, 10, 10, 10, 0]
-    assert max(used) <= 120 + 60 and used[-1] == 0
+    assert max(used) <= 120 + 30 and used[-1] == 0
+
+
+def test_answers_that_outgrow_the_cache_take_turns_and_stay_the_same(model):
+    def requests():
+        """After so many short answers, the engine counts on more."""
+        for n in range(40):
+            config = GenerationConfig(2 if n < 20 else 40, n % 2, seed=n, num_beams=3 if n % 8 == 0 else 1)
+            yield Request([5, 6, 10 + n], config, [], given=range(50, 80) if n == 39 else ())
+
+    small, sizes = Engine(model, 200 * token_bytes(base_of(model))), passes_of(model)
+    expected = list(Engine(model).run(requests()))
+    roomy, sizes[:] = [*sizes], []
+    for got, twin in zip(small.run(requests()), expected, strict=True):
+        assert got.ids == twin.ids and got.logprobs == pytest.approx(twin.logprobs, abs=1e-4)
+    assert sum(sizes) > sum(roomy) and len(sizes) < 20 * 40 / 3  # Some twice, and never one by one.
+    assert len(small._cache.layers[0][0]) <= 250
 
 
 def test_a_shared_prefix_and_forced_tokens_take_no_pass_of_their_own(tiny):

@@ -102,7 +102,7 @@ def test_beams_equal_stock_search_alone_or_together_and_streamed(trained, capsys
 
 
 def test_a_long_list_of_prompts_shows_its_progress(tiny, monkeypatch, capsys):
-    monkeypatch.setattr("lorakit.inference.engine.CACHE_BYTES", 1)
+    monkeypatch.setattr("lorakit.inference.engine.MOST_RUNNING", 1)
     monkeypatch.setattr("lorakit.inference.generate._SECONDS_OF_SILENCE", 0)
     lorakit.generate(tiny, prompts=["a", "b"], max_new_tokens=1)
     assert capsys.readouterr().err.count("Answering: prompt 1/2") == 1

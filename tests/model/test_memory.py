@@ -1,3 +1,4 @@
+import gc
 import weakref
 from functools import partial
 from types import SimpleNamespace
@@ -9,7 +10,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from transformers import GPT2Config, GPT2LMHeadModel, LlamaConfig, LlamaForCausalLM
 
+import lorakit
 from lorakit.fast.patches import patch_names
+from lorakit.inference.engine import Engine
 from lorakit.model import PACKING, kernel_obstacle
 from lorakit.model.load import meta_model
 from lorakit.model.lora import lora_config
@@ -179,3 +182,31 @@ def test_a_run_is_sized_by_the_paths_that_it_gets(save_random_model, work, monke
     monkeypatch.setenv("LORAKIT_CACHE", str(work.folder / "another cache"))
     monkeypatch.setattr("lorakit.fast.head._scale_and_cap", lambda _: None)
     assert estimate() > fused + 10
+
+
+@pytest.mark.skipif(not hasattr(psutil.Process, "memory_maps"), reason="the system lists no mapped files")
+@pytest.mark.parametrize("run", ["trained", "sorter"])
+def test_a_finished_command_maps_no_tokens_so_windows_can_delete_them(run, request, tmp_path, monkeypatch):
+    recipe = request.getfixturevalue(run).recipe
+    monkeypatch.setenv("LORAKIT_CACHE", str(tmp_path / "cache"))
+
+    def mapped():
+        return [part.path for part in psutil.Process().memory_maps() if tmp_path.name in part.path]
+
+    gc.disable()
+    try:
+        lorakit.fit(recipe, output=tmp_path / "out", train={"max_steps": 2})
+        assert mapped() == []
+        lorakit.evaluate(tmp_path / "out")
+        assert mapped() == []
+    finally:
+        gc.enable()
+
+
+def test_scoring_gets_a_cache_within_what_training_took(sorter, tmp_path, monkeypatch):
+    sizes, start = [], Engine.__init__
+    monkeypatch.setattr(Engine, "__init__", lambda *given: sizes.append(given[2]) or start(*given))
+    monkeypatch.setattr("lorakit.training.finish.peak_memory", lambda _: 1000 * MIB)
+    monkeypatch.setattr("lorakit.training.finish.held_memory", lambda _: 700 * MIB)
+    lorakit.fit(sorter.recipe, output=tmp_path, train={"max_steps": 2})
+    assert sizes == [150 * MIB] * 3  # For the model, for the wrong labels and for the base.
