@@ -24,6 +24,8 @@ Attend = Callable[[Any, Tensor, Tensor, Tensor, float, int, float], Tensor]
 LookBack = Callable[[Any, Tensor, int], Tensor]
 """Takes `packed`, (tokens, width) and a count. Gives so many rows that end with each token's own, as
 (count, tokens, width), with zeros before a sequence's start."""
+MaskCheck = Callable[[Any, int], bool]
+"""Whether a layer's mask says no more than its window does."""
 
 _KNOWN_LAYERS = {"full_attention", "sliding_attention", "conv"}
 _PASSING_THROUGH = ("position_ids", "cache_position", "logits_to_keep")
@@ -36,15 +38,22 @@ class Unsupported(Exception):
     """The model asks for something that a stand-in does not compute."""
 
 
-def packed_layers(model: PreTrainedModel, name: str, attend: Attend, look: LookBack) -> list[Replacement]:
-    """The stand-ins. transformers knows the attention by that name."""
-    AttentionInterface.register(name, partial(_attention, attend))
+def packed_layers(
+    model: PreTrainedModel,
+    name: str,
+    attend: Attend,
+    look: LookBack,
+    is_plain: MaskCheck = lambda mask, window: mask is None,
+) -> list[Replacement]:
+    """The stand-ins. transformers knows the attention by that name, and makes no mask for a new one."""
+    AttentionInterface.register(name, partial(_attention, attend, is_plain))
     found: list[Replacement] = [(model.config.get_text_config(), "_attn_implementation", name)]
     return found + [(part, "forward", partial(_convolve, look, own)) for part, *own in _convolutions(model)]
 
 
 def _attention(
     attend: Attend,
+    is_plain: MaskCheck,
     module: nn.Module,
     query: Tensor,
     key: Tensor,
@@ -58,9 +67,8 @@ def _attention(
 ) -> tuple[Tensor, None]:
     """transformers' interface: (rows, heads, tokens, head width) in, heads and tokens swapped out."""
     window, scale = sliding_window or NO_LIMIT, query.shape[-1] ** -0.5 if scaling is None else scaling
-    is_plain = _is_window(attention_mask, window) if attend is _note_heads else attention_mask is None
     extras = [name for name in options if isinstance(options[name], Tensor) and name not in _PASSING_THROUGH]
-    if packed is None or extras or not is_plain:
+    if packed is None or extras or not is_plain(attention_mask, window):
         raise Unsupported
     q, k, v = (heads.transpose(1, 2).flatten(0, 1) for heads in (query, key, value))
     return attend(packed, q, k, v, scale, window, softcap or 0.0).unflatten(0, (len(query), -1)), None
@@ -117,7 +125,8 @@ def _probe(model: PreTrainedModel) -> int:
     # In place of its mask, attention gets the function that the mask would be made from.
     AttentionMaskInterface.register(_PROBE, lambda mask_function, **_: mask_function)
     no_head = model.get_output_embeddings(), "forward", lambda hidden: hidden
-    with rows_in_place(model), replaced([*packed_layers(model, _PROBE, _note_heads, _note_row), no_head]):
+    stand_ins = packed_layers(model, _PROBE, _note_heads, _note_row, _is_window)
+    with rows_in_place(model), replaced([*stand_ins, no_head]):
         outputs = model(**tensors, packed=layers, use_cache=False).logits
     pairs = [(outputs[0, 0], outputs[1, 1]), *((noted[0][1], noted[0][5]) for noted in layers)]
     is_whole = outputs.shape[1] == 2 and len(layers) >= model.config.get_text_config().num_hidden_layers
