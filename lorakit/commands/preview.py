@@ -64,19 +64,16 @@ def print_examples(source: str | os.PathLike[str] | None = None, **settings: Any
     """Print every training example as the model gets it, one JSON object a line."""
     data, _ = _prepare(load_recipe(source, settings))
     _log(data.notices, data.dropped)
-
-    def fields(example: Any) -> dict[str, Any]:
-        shown = [
-            {"text": text, "learned": learned} for text, learned in spans(example, data.template.tokenizer)
-        ]
-        return {
-            "input_ids": example["input_ids"].tolist(),
-            "loss_mask": example["loss_mask"].tolist(),
-            "spans": shown,
-        } | ({"rejected": fields(example["rejected"])} if "rejected" in example else {})
-
     for example in data.train.dataset:
-        print(_json_line(fields(example)))
+        print(_json_line(_fields(example, data.template.tokenizer)))
+
+
+def _fields(example: "Example", tokenizer: "SafeTokenizer") -> dict[str, Any]:
+    return {
+        "input_ids": example["input_ids"].tolist(),
+        "loss_mask": example["loss_mask"].tolist(),
+        "spans": [{"text": text, "learned": learned} for text, learned in spans(example, tokenizer)],
+    } | ({"rejected": _fields(example["rejected"], tokenizer)} if "rejected" in example else {})
 
 
 def spans(example: "Example", tokenizer: "SafeTokenizer") -> list[tuple[str, bool]]:

@@ -1,7 +1,6 @@
 import gc
 import weakref
 from functools import partial
-from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -11,6 +10,7 @@ from torch.utils._pytree import tree_leaves
 from transformers import GPT2Config, GPT2LMHeadModel, LlamaConfig, LlamaForCausalLM
 
 import lorakit
+from lorakit.commands.preview import print_examples
 from lorakit.fast.patches import patch_names
 from lorakit.inference.engine import Engine
 from lorakit.model import PACKING, kernel_obstacle
@@ -177,7 +177,7 @@ def test_a_run_is_sized_by_the_paths_that_it_gets(save_random_model, work, monke
         base = save_random_model("llama", **FAMILIES["llama"][0] | {"vocab_size": 30_000})
         return work.fit(model={"name": base}, dry_run=True).estimated_memory_mb
 
-    monkeypatch.setattr(psutil.Process, "memory_info", lambda _: SimpleNamespace(rss=0))
+    monkeypatch.setattr("lorakit.model.memory.held_memory", lambda _: 0)
     fused = estimate()
     monkeypatch.setenv("LORAKIT_CACHE", str(work.folder / "another cache"))
     monkeypatch.setattr("lorakit.fast.head._scale_and_cap", lambda _: None)
@@ -198,6 +198,8 @@ def test_a_finished_command_maps_no_tokens_so_windows_can_delete_them(run, reque
         lorakit.fit(recipe, output=tmp_path / "out", train={"max_steps": 2})
         assert mapped() == []
         lorakit.evaluate(tmp_path / "out")
+        lorakit.preview(recipe)
+        print_examples(recipe)
         assert mapped() == []
     finally:
         gc.enable()
