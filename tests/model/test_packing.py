@@ -112,3 +112,12 @@ def test_another_convolution_is_not_packed(save_random_model):
     part = model.base_model.model.model.layers[0].conv
     part.out_proj = torch.nn.Sequential(torch.nn.SiLU(), part.out_proj)
     assert not packs(model)
+
+
+def test_rounding_that_goes_by_the_place_in_memory_does_not_end_packing(tiny):
+    """A vector's last lanes may round otherwise, and int8 layers blow that up to several per cent."""
+    model = lora_model(tiny)
+    model.base_model.model.transformer.h[0].ln_1.register_forward_hook(
+        lambda _, inputs, out: out * (1 + torch.arange(out.numel()).sin().view_as(out) / 5)
+    )
+    assert Engine(model).packs
