@@ -35,7 +35,7 @@ _FASTEST_TOKENS = {"cpu": 1024, "mps": 4096, "cuda": 16384}
 """Beyond this many tokens at once, a micro-batch costs memory and gains no speed."""
 _BLOCK, _WIDE = 256, 1024
 """In so wide a model, so many tokens keep a CPU busy. More gain only by what they have in common."""
-_LATER = 60 * 2**20
+_LATER = 100 * 2**20
 """What the libraries take after the plan is made."""
 _GAPS = 1.35
 """Freed blocks that the allocator cannot reuse, as micro-batches differ in size."""

@@ -29,7 +29,7 @@ from lorakit.results import (
     score_text,
     with_interval,
 )
-from lorakit.system.allocator import let_go
+from lorakit.system.allocator import close_gaps, let_go
 from lorakit.system.file_names import REPORT, RUN, SUSPECTS
 from lorakit.system.hardware import explaining_exhausted_memory, held_memory, peak_memory
 from lorakit.training.dpo import with_preferences
@@ -166,6 +166,7 @@ def _assess(task: Task, weights: Path, untrained: ModelSpec, run: Run) -> Assess
 
                 rows = labelled_rows(run.data, max(_FEWEST_COUNTED, trained_rows))
                 checked = _checked_rows(min(len(rows), trained_rows))
+                close_gaps()  # The first cache has left large ones.
                 assessed = Assessment(task, answers, find_suspects(rows, task.answerer(model), checked))
             del model
             let_go()  # One model in memory at a time.
