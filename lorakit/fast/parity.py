@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import torch
 from peft.tuners import lora
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from lorakit.errors import first_line
@@ -23,7 +23,7 @@ from lorakit.fast.patches import Unsupported, patch
 from lorakit.model import Speedups
 from lorakit.model.embeddings import split_rows
 from lorakit.model.load import ModelSpec, Quantization, build_model
-from lorakit.model.logprobs import IGNORE_INDEX, Batch, Patches, Replacement, replaced, token_logprobs
+from lorakit.model.logprobs import IGNORE_INDEX, Batch, Model, Patches, Replacement, replaced, token_logprobs
 from lorakit.model.lora import layer_kind
 from lorakit.recipe import Quantize
 from lorakit.system.allocator import let_go, rare_collections
@@ -245,8 +245,16 @@ def difference(got: Measurement, plain: Measurement) -> Difference:
     return Difference(loss, float((errors / sizes).max().sqrt()), float((along / sizes).abs().max()))
 
 
-def _as_if_trained(model: nn.Module) -> Iterator[Replacement]:
-    """While B is zero, so are the update and the gradient of A, whatever is wrong with them."""
+def _as_if_trained(model: Model) -> Iterator[Replacement]:
+    """While B is zero, so are the update and the gradient of A, whatever is wrong with them.
+
+    A new token takes a common token's rows. The mean row that it starts from, and leaves in a few steps, is
+    rounded in a streamed model, and is so unlike any token that rounding upsets gpt2-large's whole gradient.
+    """
+    for frozen, added in map(split_rows, (model.get_input_embeddings(), model.get_output_embeddings())):
+        if added:
+            common = (len(frozen.weight) // 64 + torch.arange(len(added.ids))) % len(frozen.weight)
+            yield added.values, "data", frozen.weight[common].to(added.values)
     generator = torch.Generator().manual_seed(0)
     for layer in model.modules():
         if isinstance(layer, lora.LoraLayer) and layer.lora_B:

@@ -3,16 +3,21 @@
 import copy
 import json
 import re
+import shutil
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 from lorakit.errors import RunError, UserError
 from lorakit.fast import int8_linear, ops, parity, patches
 from lorakit.fast.parity import check_parity, sample_rows
 from lorakit.fast.patches import patch_names
 from lorakit.model import quantize as quantization
+from lorakit.model.embeddings import split_rows
+from lorakit.model.load import build_model
 from lorakit.system.hardware import CPU, Hardware
+from tests.families import LLAMA
 from tests.models import all_patches, lora_model, lora_spec, needs_int8, random_examples
 from tests.runs import assert_same_weights, lines
 
@@ -23,7 +28,7 @@ ROWS = sample_rows(each["input_ids"] for each in random_examples(300))
 @pytest.fixture(autouse=True)
 def own_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("LORAKIT_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(parity.gc, "collect", lambda *_: 0)  # It takes longer than a tiny model's check.
+    monkeypatch.setattr(parity, "let_go", lambda: None)  # It takes longer than a tiny model's check.
 
 
 def check(folder, hardware=AUTO, quantize="none"):
@@ -168,6 +173,24 @@ def test_patches_that_pass_alone_are_not_used_together_if_that_fails(tiny, monke
     assert not dropped(check(tiny))
     monkeypatch.setitem(patches.EXACT_PATCHES, "first", first)
     assert dropped(check(tiny)) == ["first"]
+
+
+def test_a_verdict_does_not_rest_on_the_row_that_a_new_token_starts_from(tiny):
+    model = lora_model(tiny, new_tokens=1)
+    before = parity.measure(all_patches(model), ROWS)
+    split_rows(model.get_input_embeddings())[1].values.data.zero_()
+    torch.testing.assert_close(parity.measure(all_patches(model), ROWS), before, rtol=0, atol=0)
+
+
+def test_the_streamed_reference_equals_the_plain_model_on_added_tokens(save_random_model):
+    """As Pythia's, this head has rows of its own, which lie so far from zero that 16 bits round the mean."""
+    folder = save_random_model("llama", **LLAMA | {"tie_word_embeddings": False})
+    base = AutoModelForCausalLM.from_pretrained(folder)
+    base.lm_head.weight.data += 2 * torch.randn(base.lm_head.in_features)
+    base.to(torch.bfloat16).save_pretrained(saved := shutil.copytree(folder, f"{folder}-in-bf16"))
+    models = (build_model(lora_spec(saved, new_tokens=1), quantize=way) for way in ("streamed", "none"))
+    streamed, plain = (parity.measure(patches.patch(model, AUTO, []), ROWS) for model in models)
+    torch.testing.assert_close(streamed.losses, plain.losses, rtol=0, atol=1e-4)
 
 
 def test_measuring_leaves_weights_gradients_and_the_random_state_alone(tiny):

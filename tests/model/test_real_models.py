@@ -1,10 +1,13 @@
-"""Trained models have outliers that tiny random ones lack. `make test-real` downloads four, about 1.3 GB."""
+"""Trained models have outliers that tiny random ones lack. `make test-real` downloads five, about 4.5 GB."""
+
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from transformers import AutoTokenizer
 
+import lorakit
 from lorakit.fast.head import SPARSE_HEAD
 from lorakit.fast.parity import check_parity, sample_rows
 from lorakit.fast.patches import patch, patch_names
@@ -82,3 +85,12 @@ def test_what_the_check_admits_equals_stock_peft(reference, hardware, quantize, 
         assert not speedups.refusal and not speedups.notices
         assert loss.item() == pytest.approx(expected_loss, rel=loss_limit)
         assert error < gradient_limit
+
+
+@needs_int8
+def test_the_readmes_recipe_passes_the_check_on_its_own_base(monkeypatch, capsys):
+    """With its speakers' rows as they start, gpt2-large's gradient was 69% off in int8."""
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
+    recipe = Path(__file__).parents[2] / "recipes/gpt2-large-dms.yaml"
+    lorakit.fit(recipe, dry_run=True, train={"device": "cpu"})
+    assert "base in int8" in (told := capsys.readouterr().err) and "Not using" not in told
