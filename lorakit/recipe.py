@@ -219,8 +219,8 @@ class TrainSection:
     optimizer: Literal["auto", "adamw", "muon"] = "auto"
     """muon, for lora only, needs fewer steps. auto takes it under sft, unless lr is named."""
     lr: float | None = _number(None, gt=0)
-    """The peak learning rate. Default: 2e-3 for lora, 1e-4 for full and 1e-3 for scratch. With muon, 1e-2
-    for up to 100 steps, and less for more. Under dpo, a quarter: 1.25e-3 with muon."""
+    """The peak learning rate. Default: 2e-3 for lora, 1e-4 for full and 1e-3 for scratch. With muon, 1e-2,
+    and less for over 100 steps or a model larger than gpt2. Under dpo, a quarter: 1.25e-3 with muon."""
     schedule: Literal["linear", "cosine", "constant"] = "linear"
     """The learning rate after the warm-up."""
     warmup: float = _number(0.05, ge=0, lt=1)

@@ -24,7 +24,9 @@ STEP_TOKENS = 400
 MOST_EXAMPLES = 16
 EPOCHS, MOST_EPOCHS = 3, 10
 ENOUGH_STEPS = 100
-SHORT_RUNS_RATE = 1e-2
+HIGHEST_RATE = 1e-2
+SMALL_MODEL = 110_000_000
+"""Weights in the blocks. gpt2 has 85 million, and SmolLM2-135M has 106."""
 MINUTES = 30
 _STEPS_BETWEEN_EVALUATIONS = 25
 
@@ -95,11 +97,12 @@ def shared_tokens(split: Split) -> int:
     return len(os.path.commonprefix(rows)) if len(rows) > 1 else 0  # noqa: RUF071 (they are no paths)
 
 
-def rate(recipe: Recipe, steps: int) -> dict[str, float]:
-    """Muon's steps have one size, so the noise in them adds up as the root of their number."""
+def rate(recipe: Recipe, steps: int, block_weights: int) -> dict[str, float]:
+    """Muon moves each weight by one size. The noise in that adds up as the root of steps and of weights."""
     if recipe.train.optimizer != "muon" or recipe.train.objective != "sft":
         return {}
-    return {"train.lr": float(f"{SHORT_RUNS_RATE * min(1, math.sqrt(ENOUGH_STEPS / steps)):.2g}")}
+    excess = max(1, steps / ENOUGH_STEPS) * max(1, block_weights / SMALL_MODEL)
+    return {"train.lr": float(f"{HIGHEST_RATE / math.sqrt(excess):.2g}")}
 
 
 def rows_together(data: TokenizedData) -> int:

@@ -85,7 +85,7 @@ def fit(
 
             # 6. The training loop.
             trainer = LoraTrainer(patches, objective, memory, run, users_collator)
-            expected = fit_into_budget(trainer, began, dry_run=dry_run)
+            expected = fit_into_budget(trainer, spec, began, dry_run=dry_run)
             show_plan(trainer, spec, expected)
             if dry_run and expected:
                 return dry_run_result(trainer, expected)

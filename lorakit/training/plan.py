@@ -17,6 +17,7 @@ from lorakit.errors import UserError
 from lorakit.model import FUSED_HEAD, PACKING, Speedups, describe_backend, has_int8_kernel
 from lorakit.model.load import ModelSpec, choose_speedups, int8_is_faster, meta_model
 from lorakit.model.logprobs import Batch, Patches
+from lorakit.model.lora import block_layers
 from lorakit.model.memory import MemoryPlan, plan_memory
 from lorakit.recipe import LoraSection, TrainSection
 from lorakit.results import DryRunResult
@@ -135,7 +136,9 @@ def forecast(trainer: LoraTrainer, seconds: float = 0) -> Forecast:
     return Forecast(trainer, *processes.total(tokens / spent))
 
 
-def fit_into_budget(trainer: LoraTrainer, began: float, *, dry_run: bool = False) -> Forecast | None:
+def fit_into_budget(
+    trainer: LoraTrainer, spec: ModelSpec, began: float, *, dry_run: bool = False
+) -> Forecast | None:
     """Shortens the run to train.max_minutes, if set, and suits its evaluations and rate to that."""
     run, state, expected = trainer.run, trainer.run.state, None
     seconds, steps = 60 * (trainer.recipe.train.max_minutes or math.inf), state.total_steps
@@ -162,7 +165,8 @@ def fit_into_budget(trainer: LoraTrainer, began: float, *, dry_run: bool = False
                 trainer.args.max_steps = fitting
     if not state.step:
         state.eval_tokens = eval_tokens(trainer, state.total_steps)
-        run.settle(rate(run.recipe, state.total_steps))
+        blocks = block_layers(meta_model(spec)).values()
+        run.settle(rate(run.recipe, state.total_steps, sum(layer.weight.numel() for layer in blocks)))
         trainer.args.learning_rate = run.recipe.train.peak_lr
     return expected
 

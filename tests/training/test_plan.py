@@ -170,6 +170,12 @@ def test_a_longer_run_gets_a_lower_rate_and_keeps_it(bare, monkeypatch):
     assert max(metrics(bare.output, "lr")) == pytest.approx(0.005)
 
 
+def test_a_larger_model_gets_a_lower_rate(bare, monkeypatch):
+    monkeypatch.setattr(defaults, "SMALL_MODEL", 2 * 12 * 64**2 // 4)  # A quarter of the tiny model's blocks.
+    bare.fit(train={"max_steps": 2})
+    assert max(metrics(bare.output, "lr")) == pytest.approx(0.005)
+
+
 @pytest.fixture
 def bases(tmp_path, tiny, tiny_llama, monkeypatch):
     """A folder of a base's name goes before the Hub."""
