@@ -155,11 +155,13 @@ class MemoryEstimate:
         vocabulary, width = self.model.get_output_embeddings().weight.shape
         depth = config.num_hidden_layers
         per_block = self._kept_per_token() / depth
+        scores = getattr(config, "num_attention_heads", 0) * min(self.longest, tokens)
         if self._has_quadratic_attention:
-            # Every head keeps its scores, and their softmax.
-            per_block += getattr(config, "num_attention_heads", 0) * min(self.longest, tokens) * 8
+            per_block += 8 * scores  # Every head keeps its scores, and their softmax.
         # The block that the backward pass is in holds gradients as well.
         blocks = tokens * (2 * per_block + depth * width * 4 if checkpointing else (depth + 0.5) * per_block)
+        if self.hardware.device.type != "cpu" and getattr(config, "attn_logit_softcapping", None):
+            blocks += 16 * tokens * scores  # No lean kernel takes a cap, so one block's are made again.
 
         if FUSED_HEAD in self.patches:
             chunk = int8_head_chunk(vocabulary, width) if self._integer_kernel else HEAD_CHUNK

@@ -172,6 +172,17 @@ def test_the_estimate_covers_the_tensors_of_a_step(save_random_model, family, sh
     assert 0.8 < estimate.passing(3 * length, checkpointing=False) / tensors.peak < 2.1
 
 
+def test_the_estimate_covers_capped_attention_as_a_gpu_runs_it(save_random_model, monkeypatch):
+    monkeypatch.setattr("lorakit.fast.ops.float_obstacle", lambda: "a GPU has no kernels")
+    folder = save_random_model("gemma2", **FAMILIES["gemma2"][0] | {"num_hidden_layers": 2})
+    patches = all_patches(model := lora_model(folder))
+    with LiveTensors() as tensors:
+        patched_loss_and_gradients(model.train(), patches, random_examples(300, lengths=[512] * 2))
+    gpu, lora = Hardware(torch.device("cuda"), "fp32"), model.active_peft_config
+    estimate = MemoryEstimate(meta_model(base_spec(folder)), gpu, "none", lora, patches.names, 512)
+    assert 0.9 < estimate.passing(1024, checkpointing=False) / tensors.peak < 1.25
+
+
 def test_a_run_is_sized_by_the_paths_that_it_gets(save_random_model, work, monkeypatch):
     def estimate():
         base = save_random_model("llama", **FAMILIES["llama"][0] | {"vocab_size": 30_000})
