@@ -15,6 +15,8 @@ aten = torch.ops.aten
 
 _PART = 2**20
 """The numbers that are widened at a time."""
+_LAUNCHERS_CPU = torch.device("cpu", 0)
+"""Under torchrun, the model is moved there. To torch that is another device, which needs a copy."""
 
 
 class Streamed(Tensor):
@@ -35,6 +37,8 @@ class Streamed(Tensor):
         if operator.is_view:
             views = operator(first.stored, *args[1:], **kwargs or {})
             return tree_map_only(Tensor, lambda view: cls(view, first.pages), views)
+        if operator is aten._to_copy.default and kwargs.get("device") == _LAUNCHERS_CPU:
+            return cls(first.stored, first.pages)
         if operator.overloadpacket.__name__.endswith("_") and isinstance(first, cls):
             first.data = first.stored.to(torch.float32, copy=True)
         if operator in (aten.embedding.default, aten.index.Tensor):

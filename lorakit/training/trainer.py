@@ -58,6 +58,9 @@ class LoraTrainer(Trainer):
         self._modules = list(patches.model.modules())
         if memory.gradient_checkpointing:
             patches.model.gradient_checkpointing_enable()
+        # Every process has read these itself. DDP would send them round, and widen those kept in their file.
+        frozen = [name for name, param in patches.model.named_parameters() if not param.requires_grad]
+        patches.model._ddp_params_and_buffers_to_ignore = frozen
         validation = data.validation.dataset if data.validation else None
         super().__init__(patches.model, self._arguments(), collator, data.train.dataset, validation)
         self.remove_callback(PrinterCallback)

@@ -1,5 +1,8 @@
 import json
+import os
+import shutil
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
@@ -16,7 +19,8 @@ from lorakit.model.lora import lora_config
 from lorakit.recipe import LoraSection
 from tests.families import FAMILIES, LLAMA
 from tests.models import EXACT, all_patches, base_spec, lora_spec, needs_int8, random_examples
-from tests.training.test_processes import fit_in_two_processes
+from tests.runs import python
+from tests.training.test_processes import fit_in_two_processes, free_port
 
 IDS = torch.tensor([[1, 2, 3]])
 
@@ -128,6 +132,22 @@ def test_an_adapter_that_holds_a_whole_head_loads_on_int8(tiny_llama, tmp_path):
     assert (logits - expected).norm() < 0.05 * expected.norm()
 
 
+IN_EACH_PROCESS = """
+import sys, lorakit, torch, transformers
+
+sent, send = [], torch.distributed._broadcast_coalesced
+torch.distributed._broadcast_coalesced = lambda *given: sent.extend(given[1]) or send(*given)
+
+class Check(transformers.TrainerCallback):
+    def on_step_end(self, *_, model, **parts):
+        assert model.get_input_embeddings().weight.pages is not None
+        assert len(sent) == sum(param.requires_grad for param in model.parameters())
+
+lorakit.fit(sys.argv[1], train={"max_steps": 1}, callbacks=[Check()])
+print("checked")
+"""
+
+
 @needs_int8
 @pytest.mark.slow
 def test_two_processes_train_on_tables_that_stay_in_their_file(work, tiny):
@@ -137,3 +157,10 @@ def test_two_processes_train_on_tables_that_stay_in_their_file(work, tiny):
     together, said = fit_in_two_processes("torchrun", work, settings)
     assert "base in int8" in said
     assert together["eval_loss"] == pytest.approx(work.fit("alone", **settings).eval_loss, abs=0.01)
+
+    shutil.rmtree(work.output)
+    both = os.environ | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": "2"}
+    environments = [both | {"RANK": rank, "LOCAL_RANK": rank} for rank in "01"]
+    with ThreadPoolExecutor() as pool:
+        told = pool.map(lambda env: python("-c", IN_EACH_PROCESS, str(work.recipe), env=env), environments)
+        assert all("checked" in said for said in told)
