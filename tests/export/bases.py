@@ -144,8 +144,7 @@ def save_base(save_random_model, name, **changes):
     folder = save_random_model(kind, tokenizer(), **settings)
     # Norms all start alike, so that one in another's place would not show.
     tensors = load((file := Path(folder, "model.safetensors")).read_bytes())  # Windows keeps a mapped file.
-    moved = {
-        key: value + 0.3 * torch.randn_like(value) * (value.dim() == 1) for key, value in tensors.items()
-    }
+    in_order = sorted(tensors.items())  # They come in another order each time.
+    moved = {key: value + 0.3 * torch.randn_like(value) * (value.dim() == 1) for key, value in in_order}
     save_file(moved, file, {"format": "pt"})
     return folder
