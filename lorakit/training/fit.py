@@ -85,8 +85,9 @@ def fit(
 
             # 6. The training loop.
             trainer = LoraTrainer(patches, objective, memory, run, users_collator)
-            expected = fit_into_budget(trainer, spec, began, dry_run=dry_run)
-            show_plan(trainer, spec, expected)
+            layers = meta_model(spec)  # A quantized layer no longer shows its size.
+            expected = fit_into_budget(trainer, layers, began, dry_run=dry_run)
+            show_plan(trainer, spec, layers, expected)
             if dry_run and expected:
                 return dry_run_result(trainer, expected)
             processes.on_first(lambda: run.prepare_folder(learned))

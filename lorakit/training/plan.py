@@ -15,7 +15,7 @@ from lorakit.console import aligned, counted, duration, size
 from lorakit.display.terminal import data_facts
 from lorakit.errors import UserError
 from lorakit.model import FUSED_HEAD, PACKING, Speedups, describe_backend, has_int8_kernel
-from lorakit.model.load import ModelSpec, choose_speedups, int8_is_faster, meta_model
+from lorakit.model.load import ModelSpec, choose_speedups, int8_is_faster
 from lorakit.model.logprobs import Batch, Patches
 from lorakit.model.lora import block_layers
 from lorakit.model.memory import MemoryPlan, plan_memory
@@ -137,7 +137,7 @@ def forecast(trainer: LoraTrainer, seconds: float = 0) -> Forecast:
 
 
 def fit_into_budget(
-    trainer: LoraTrainer, spec: ModelSpec, began: float, *, dry_run: bool = False
+    trainer: LoraTrainer, layers: PreTrainedModel, began: float, *, dry_run: bool = False
 ) -> Forecast | None:
     """Shortens the run to train.max_minutes, if set, and suits its evaluations and rate to that."""
     run, state, expected = trainer.run, trainer.run.state, None
@@ -165,7 +165,7 @@ def fit_into_budget(
                 trainer.args.max_steps = fitting
     if not state.step:
         state.eval_tokens = eval_tokens(trainer, state.total_steps)
-        blocks = block_layers(meta_model(spec)).values()
+        blocks = block_layers(layers).values()
         run.settle(rate(run.recipe, state.total_steps, sum(layer.weight.numel() for layer in blocks)))
         trainer.args.learning_rate = run.recipe.train.peak_lr
     return expected
@@ -190,7 +190,9 @@ def dry_run_result(trainer: LoraTrainer, expected: Forecast) -> DryRunResult:
     )
 
 
-def show_plan(trainer: LoraTrainer, spec: ModelSpec, expected: Forecast | None) -> None:
+def show_plan(
+    trainer: LoraTrainer, spec: ModelSpec, layers: PreTrainedModel, expected: Forecast | None
+) -> None:
     run, recipe, hardware, objective = (
         trainer.run,
         trainer.recipe,
@@ -216,7 +218,7 @@ def show_plan(trainer: LoraTrainer, spec: ModelSpec, expected: Forecast | None) 
         ("approximations", _approximations(trainer.patches)),
         ("method", method),
         ("objective", ", ".join([objective.name, *settings])),
-        ("parameters", _parameters(trainer.model, meta_model(spec))),
+        ("parameters", _parameters(trainer.model, layers)),
         *data_facts(trainer.data.overview()),
         ("steps", f"{steps:,}, of up to {counted(train.examples_per_step, 'example')} ({epochs})"),
         ("learning rate", f"{train.peak_lr:g}, {train.schedule}, with {train.optimizer}"),
