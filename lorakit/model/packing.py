@@ -121,7 +121,12 @@ def _probe(model: PreTrainedModel) -> int:
 
     Every number keeps its place in memory, and so its last bit, which rounding to int8 would blow up.
     """
-    (out, layers), (cut_out, cut_layers) = _noted(model, rows=1), _noted(model, rows=2)
+    # In place of its mask, attention gets the function that the mask would be made from.
+    AttentionMaskInterface.register(_PROBE, lambda mask_function, **_: mask_function)
+    no_head = model.get_output_embeddings(), "forward", lambda hidden: hidden
+    stand_ins = packed_layers(model, _PROBE, _note_heads, _note_row, _is_window)
+    with rows_in_place(model), replaced([*stand_ins, no_head]):
+        (out, layers), (cut_out, cut_layers) = _noted(model, rows=1), _noted(model, rows=2)
     pairs = [(out, cut_out), *((whole[0], cut[0]) for whole, cut in zip(layers, cut_layers, strict=True))]
     is_whole = len(out) == 1 and len(layers) >= model.config.get_text_config().num_hidden_layers
     is_alike = all(agree(one.float().flatten(1), other.float().flatten(1), 0.02) for one, other in pairs)
@@ -132,13 +137,8 @@ def _noted(model: PreTrainedModel, rows: int) -> tuple[Tensor, list[list[Tensor]
     """What the third token gives the head, and what each layer has noted."""
     positions, layers = torch.arange(4, device=model.device).view(rows, -1), list[list[Tensor]]()
     third = positions.new_tensor([2 % positions.shape[1]])
-    # In place of its mask, attention gets the function that the mask would be made from.
-    AttentionMaskInterface.register(_PROBE, lambda mask_function, **_: mask_function)
-    no_head = model.get_output_embeddings(), "forward", lambda hidden: hidden
-    stand_ins = packed_layers(model, _PROBE, _note_heads, _note_row, _is_window)
-    with rows_in_place(model), replaced([*stand_ins, no_head]):
-        inputs = {"input_ids": 5 + positions, "position_ids": positions, "logits_to_keep": third}
-        return model(**inputs, packed=layers, use_cache=False).logits[-1], layers
+    inputs = {"input_ids": 5 + positions, "position_ids": positions, "logits_to_keep": third}
+    return model(**inputs, packed=layers, use_cache=False).logits[-1], layers
 
 
 def _note_heads(layers: list[list[Tensor]], query: Tensor, key: Tensor, value: Tensor, *_: float) -> Tensor:
