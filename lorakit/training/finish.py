@@ -67,6 +67,7 @@ def finish(run: Run, spec: ModelSpec, task: Task | None) -> FitResult:
         save_weights(build_model(spec, quantize=recipe.model.quantize), weights)
         save_tokenizer(data.template, weights)
         describe(weights, run.record(), data.template)
+        let_go()  # Before scoring loads it again.
 
     assessed = _assess(task, weights, spec, run) if task else None
     task, answers, suspects, baseline = assessed or (None, list[Answer](), None, None)
